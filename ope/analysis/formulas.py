@@ -1,0 +1,116 @@
+"""Model formulas such as 'risk + tool * write'. Every factor is computed here, so none can run code."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from ope.arrays import Bools, Floats
+from ope.errors import LogError, shown
+from ope.log.model import Log
+
+MAX_CHARACTERS, MAX_PRODUCTS, MAX_TERMS = 2000, 6, 200
+
+_NAME = r"(?:`[^`]+`|[^\W\d][\w.]*)"
+_TOKEN = re.compile(
+    rf"""\s*(?P<factor>(?P<function>C|log|sqrt)\(\s*(?P<argument>{_NAME})\s*\)
+        | I\(\s*(?P<base>{_NAME})\s*(?:\*\*|\^)\s*(?P<power>[2-9])\s*\)
+        | (?P<name>{_NAME})(?![\w.]|\s*\())
+    | \s*(?P<operator>\*(?!\*)|[-+:()]|[01](?![\w.]))""",
+    re.VERBOSE,
+)
+_FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {"log": np.log, "sqrt": np.sqrt}
+_GRAMMAR = "Use feature names, + - : * and brackets, and C(x), log(x), sqrt(x) or I(x**2)."
+
+
+def columns_named(formula: str | None, log: Log) -> set[str]:
+    return {_column(token, log) for token in _tokens(formula or "1") if token["factor"]}
+
+
+def design_matrix(formula: str | None, log: Log, rows: Bools) -> pd.DataFrame:
+    """One named column per term, for the given rows; an intercept unless the formula removes it."""
+    from formulaic import model_matrix
+    from formulaic.errors import FormulaicError
+
+    text = formula or "1"
+    aliases: dict[str, str] = {}
+    data, pieces = pd.DataFrame(index=pd.RangeIndex(int(rows.sum()))), []
+    for token in _tokens(text):
+        if token["factor"]:
+            alias = aliases.setdefault(token["factor"].replace("`", ""), f"factor{len(aliases)}")
+            data[alias] = _factor(token, log, rows)
+        pieces.append(alias if token["factor"] else token["operator"])
+    try:
+        terms = _parse(" ".join(pieces), data)
+        matrix = pd.DataFrame(model_matrix(terms, data, context={}), dtype=float)
+    except FormulaicError:
+        raise LogError(f"The formula {shown(text)} is not well formed. {_GRAMMAR}") from None
+    if matrix.shape[1] == 0:
+        raise LogError(f"The formula {shown(text)} has no terms. Keep the intercept or name a feature.")
+    labels = {alias: label for label, alias in aliases.items()}
+    return matrix.rename(
+        columns=lambda term: re.sub(r"(?<![^:])factor\d+", lambda m: labels.get(m[0], m[0]), term)
+    )
+
+
+def _tokens(formula: str) -> list[re.Match[str]]:
+    if len(formula) > MAX_CHARACTERS or formula.replace("**", "").count("*") > MAX_PRODUCTS:
+        raise LogError(
+            f"A formula may have {MAX_CHARACTERS:,} characters and {MAX_PRODUCTS} '*' at most. Shorten it."
+        )
+    text, position = formula.strip().removeprefix("~"), 0
+    tokens = []
+    while position < len(text):
+        token = _TOKEN.match(text, position)
+        if token is None:
+            raise LogError(
+                f"The formula {shown(formula)} cannot be read from {shown(text[position:].strip())}. {_GRAMMAR}"
+            )
+        tokens.append(token)
+        position = token.end()
+    return tokens
+
+
+def _parse(formula: str, data: pd.DataFrame) -> object:
+    from formulaic import Formula
+
+    # Brackets multiply terms too, so bound them before formulaic expands them.
+    widest = np.prod([group.count("+") + 1.0 for group in re.findall(r"\([^()]*\)", formula)])
+    parsed = Formula(formula) if widest <= MAX_TERMS else None
+    levels = {name: max(data[name].nunique() - 1, 1) for name in data.select_dtypes("category")}
+    if (
+        parsed is None
+        or sum(np.prod([levels.get(f.expr, 1.0) for f in term.factors]) for term in parsed) > MAX_TERMS
+    ):
+        raise LogError(
+            f"The formula makes more than {MAX_TERMS} terms. Use fewer features, or ones with fewer values."
+        )
+    return parsed
+
+
+def _column(token: re.Match[str], log: Log) -> str:
+    return log.readable((token["argument"] or token["base"] or token["name"]).strip("`"))
+
+
+def _factor(token: re.Match[str], log: Log, rows: Bools) -> pd.Series:
+    name = _column(token, log)
+    column = log.rows[name][rows].reset_index(drop=True)
+    is_text = isinstance(column.dtype, pd.CategoricalDtype)
+    if token["function"] == "C" or (is_text and token["name"]):
+        values = column.astype("category").cat.remove_unused_categories()
+        values = values if is_text else values.cat.rename_categories(lambda number: f"{number:.15g}")
+    elif is_text:
+        raise LogError(f"{log.source}: {shown(token['factor'])} needs numbers, but {shown(name)} holds text.")
+    else:
+        with np.errstate(all="ignore"):
+            numbers = _FUNCTIONS.get(token["function"], np.asarray)(column.to_numpy(dtype=float))
+            numbers = numbers ** int(token["power"] or 1)
+        values = pd.Series(np.where(np.isfinite(numbers), numbers, np.nan))
+    if values.isna().any():
+        first = log.rows[rows].iloc[int(np.argmax(values.isna()))]
+        raise LogError(
+            f"{log.source}, episode {shown(first['episode'])}, step {first['step']}: {shown(token['factor'])} is missing "
+            f"or undefined ({values.isna().sum():,} randomized rows). Fill it in, or leave it out of the formula."
+        )
+    return values

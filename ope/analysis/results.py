@@ -1,0 +1,29 @@
+"""What every analysis returns."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """A table, with the sentences that say how to read it."""
+
+    table: pd.DataFrame
+    notes: tuple[str, ...]
+
+    headline: ClassVar[tuple[str, ...]] = ()
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.table.copy()
+
+    def summary(self) -> pd.DataFrame:
+        """The columns worth printing; `to_frame` has them all."""
+        shown = [name for name in self.headline if name in self.table and self.table[name].notna().any()]
+        return self.table[shown or list(self.table.columns)]
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [self.summary().to_string(index=False, float_format="{:.4f}".format), "", *self.notes]
+        )

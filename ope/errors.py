@@ -1,0 +1,56 @@
+"""What stepin raises and warns about when the input, not the program, is at fault."""
+
+import difflib
+import inspect
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+_PACKAGES = tuple(
+    str(Path(__file__).parents[1] / name) + "/" for name in ("ope", "policies", "sim", "stepin")
+)
+
+
+class InputError(ValueError):
+    """Bad input of any kind. The message gives the cause and the fix."""
+
+
+class LogError(InputError):
+    """A log is malformed, or cannot answer the question put to it."""
+
+
+class PolicyError(LogError):
+    """A policy cannot be read, or the log cannot score it."""
+
+
+class LogWarning(UserWarning):
+    """A result was produced, but something about the log limits what it means."""
+
+
+def warn(message: str) -> None:
+    # Point at the user's call, however deep in stepin the cause was found.
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LogWarning, stacklevel=level)
+
+
+def shown(value: object, limit: int = 60) -> str:
+    """A user's value for a message: quoted, escaped and short."""
+    text = str(value)
+    return repr(text if len(text) <= limit else text[: limit - 3] + "...")
+
+
+def listed(values: Iterable[object], limit: int = 8) -> str:
+    names = [shown(value) for value in values]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest if names else "none"
+
+
+def choices(unknown: str, known: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the nearest known one, or else the list."""
+    by_lower = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(unknown.lower()[:100], list(by_lower), n=1)
+    if nearest:
+        return f"Did you mean {shown(by_lower[nearest[0]])}?"
+    return f"Choose from: {listed(by_lower.values(), limit=15)}."

@@ -1,0 +1,1 @@
+"""Pure functions from arrays to scores. Fitting comes before them, and intervals after."""

@@ -1,0 +1,67 @@
+"""Writes that either finish or leave nothing behind."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ope.errors import InputError
+
+
+def check_free(target: Path, overwrite: bool, folder: bool = False) -> None:
+    """Refuse a target that is taken or cannot be made, before any work is spent on it."""
+    parent = next(path for path in target.absolute().parents if path.exists())
+    if not parent.is_dir():
+        raise InputError(f"{target}: cannot be made, because {parent} is a file. Choose another path.")
+    if not target.exists():
+        return
+    if target.is_dir() != folder:
+        found, wanted = ("a file", "a folder") if folder else ("a folder", "a file")
+        raise InputError(f"{target}: is {found}, but the output is {wanted}. Choose another path.")
+    if not overwrite and (not folder or any(target.iterdir())):
+        raise InputError(f"{target}: already exists. Choose another path, or pass --overwrite to replace it.")
+
+
+@contextmanager
+def staged(target: Path, overwrite: bool, folder: bool = False) -> Iterator[Path]:
+    """Yield a path to fill, and move it to `target` only if the block ends without an error.
+
+    In an existing folder, only the entries of the same names are replaced: the user's other files stay.
+    """
+    check_free(target, overwrite, folder)
+    target = target.resolve()
+    parent = next(path for path in (target, *target.parents) if path.is_dir())
+    try:
+        # On the target's own file system, where a rename is atomic.
+        with tempfile.TemporaryDirectory(dir=parent, prefix=".stepin-") as scratch:
+            draft = Path(scratch, "new", target.name)
+            (draft if folder else draft.parent).mkdir(parents=True)
+            yield draft
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if target.is_dir():
+                _move_entries(draft, target, Path(scratch, "old"))
+            else:
+                draft.replace(target)
+    except OSError as cause:
+        raise InputError(
+            f"{target}: cannot be written ({cause.strerror or cause}). Check its permissions and free space."
+        ) from None
+
+
+def _move_entries(draft: Path, target: Path, old: Path) -> None:
+    old.mkdir()
+    names = sorted(entry.name for entry in draft.iterdir())
+    try:
+        for name in names:
+            if (target / name).exists():
+                (target / name).rename(old / name)
+        for name in names:
+            (draft / name).rename(target / name)
+    except BaseException:
+        for name in names:
+            if not (draft / name).exists():
+                shutil.move(target / name, draft / name)
+            if (old / name).exists():
+                (old / name).rename(target / name)
+        raise

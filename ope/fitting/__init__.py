@@ -1,0 +1,1 @@
+"""What is fitted once per log and outcome, and shared by every policy and effect."""

@@ -1,0 +1,149 @@
+"""Shadow verdicts: whether a log's can be used, and the test of the assumption behind them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from ope.arrays import Bools, Floats
+from ope.errors import LogError, shown
+from ope.inference import Estimate
+from ope.log.coins import CLEAR_EVIDENCE, Coin, signals
+from ope.log.model import Log
+
+# Each check's false-alarm rate. It is low because an alarm costs most of the log's precision.
+ALARM_LEVEL = 0.005
+_ALARM_Z = 2.807  # two-sided normal quantile of ALARM_LEVEL
+
+
+@dataclass(frozen=True)
+class Shadow:
+    like_control: Bools  # [row, arm]: drawing this arm leaves the trajectory as control would
+    verdicts: pd.DataFrame = field(default_factory=pd.DataFrame)  # safe to use as inputs to models
+    changed_by_approval: frozenset[str] = frozenset()
+    approval_effect: Estimate | None = None
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def unused(cls, log: Log, because: str | None = None) -> "Shadow":
+        message = f"{log.source}: shadow verdicts are not used, and full weights are, because {because}"
+        return cls(
+            np.tile(np.arange(log.n_arms) == 0, (len(log.rows), 1)), warnings=(message,) if because else ()
+        )
+
+    @property
+    def used(self) -> bool:
+        return bool(self.like_control[:, 1:].any())
+
+    def note(self) -> str:
+        if not self.used:
+            return "Shadow verdicts are not used."
+        note = "Shadow verdicts are used, so intervals are conditional on an approval changing nothing but cost and delay."
+        if self.approval_effect is None or np.isnan(self.approval_effect.se):
+            return note
+        low, high = self.approval_effect.interval()
+        return f"{note} The log puts the effect of one approval between {low:+.4f} and {high:+.4f}."
+
+
+def wants_shadow(shadow: str | bool) -> bool:
+    if shadow not in ("auto", "on", "off", True, False):
+        raise LogError(f"shadow is {shown(shadow)}, but must be 'auto' or 'off'.")
+    return shadow not in ("off", False)
+
+
+def read_shadow(log: Log) -> Shadow:
+    """Apply every check that needs no outcome."""
+    if not log.family("shadow_verdict") or not log.randomized.any():
+        return Shadow.unused(log)
+    if np.isnan(log.propensity).any():
+        return Shadow.unused(
+            log, "pooling three or more arms needs propensity_0, propensity_1, ... rather than pscore."
+        )
+    if log.n_arms > 2 and "shadow_verdict" in log.rows:
+        return Shadow.unused(log, "with three or more arms each needs its own column, shadow_verdict_K.")
+    like_control = Shadow.unused(log).like_control
+    inputs, warnings = {}, []
+    for arm in range(1, log.n_arms):
+        name = next((n for n in (f"shadow_verdict_{arm}", "shadow_verdict") if n in log.rows), None)
+        if name is None:
+            continue
+        verdict, overruled = _one_verdict_per_row(log, name, arm)
+        if overruled:
+            warnings.append(
+                f"{log.source}: {name} contradicts the real verdict on {overruled:,} reviewed rows; the real one is "
+                "used. Run the shadow review only where there was no real one."
+            )
+        in_play = log.randomized & (log.propensity[:, arm] > 0)
+        if lacking := int((in_play & verdict.isna()).sum()):
+            return Shadow.unused(
+                log,
+                f"{lacking:,} of {in_play.sum():,} randomized rows have no {name}, and using only the others would "
+                "depend on the coin. Fill in the rest, or pass --shadow off.",
+            )
+        approves = in_play & (verdict == "approve").to_numpy()
+        coin = Coin.of(log, arm)
+        if abs(coin.z(coin.centred(approves.astype(float)))) > _ALARM_Z:
+            treated, control = (approves[coin.rows & (log.arm == k)].mean() for k in (arm, 0))
+            return Shadow.unused(
+                log,
+                f"the reviewer approves {treated:.1%} of reviewed rows but {control:.1%} of control rows. "
+                "Run shadow reviews with the request, settings and deadline of real ones.",
+            )
+        like_control[:, arm] = approves
+        verdict = verdict.where(in_play)
+        # If objections are worded differently in shadow, their kind would give the arm away.
+        kinds_alike = all(abs(coin.z(coin.centred(kind))) <= _ALARM_Z for _, kind in signals(verdict))
+        inputs[name] = verdict if kinds_alike else pd.Series(approves, dtype=float)
+    if not like_control[:, 1:].any():
+        return Shadow.unused(log, "none of them is 'approve'. Spell approvals that way.")
+    changed = _changed_by_approval(log, like_control)
+    if "eligible" in changed:
+        return Shadow.unused(log, "an approved review changes which later rows are eligible.")
+    return Shadow(like_control, pd.DataFrame(inputs), changed, warnings=tuple(warnings))
+
+
+def _one_verdict_per_row(log: Log, name: str, arm: int) -> tuple[pd.Series, int]:
+    if "verdict" not in log.rows:
+        return log.rows[name], 0
+    shadow, real = log.rows[name].astype("str"), log.rows["verdict"].astype("str")
+    reviewed = (log.arm == arm) & real.notna()
+    contradicts = reviewed & shadow.notna() & ((shadow == "approve") != (real == "approve"))
+    return shadow.mask(contradicts | (reviewed & shadow.isna()), real).astype("category"), int(
+        contradicts.sum()
+    )
+
+
+def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
+    """The declared columns, and those whose next value clearly follows the coin of an approved row."""
+    has_next = np.ones(len(log.rows), dtype=bool)
+    has_next[log.offsets[1:] - 1] = False
+    coins = [Coin.of(log, arm, has_next & like_control[:, arm]) for arm in range(1, log.n_arms)]
+    columns = log.covariates().assign(eligible=log.eligible.astype(float), propensity=log.propensity[:, 0])
+    changed = set(log.changed_by_approval)
+    for name, column in columns.items():
+        for _, signal in signals(column):
+            change = np.roll(signal, -1) - signal
+            if any(coin.evidence(coin.centred(change)) > CLEAR_EVIDENCE for coin in coins):
+                changed.add(str(name))
+    return frozenset(changed)
+
+
+def approval_effect(log: Log, like_control: Bools, residual: Floats) -> Estimate:
+    """The mean effect of one approved review on a per-row result, given less its prediction."""
+    scores, episodes = [], []
+    for arm in range(1, log.n_arms):
+        coin = Coin.of(log, arm, like_control[:, arm] & np.isfinite(residual))
+        scores.append((coin.surprise * residual)[coin.rows] / coin.variance[coin.rows])
+        episodes.append(log.episode_of_row[coin.rows])
+    return Estimate.from_scores(np.concatenate(scores), np.concatenate(episodes))
+
+
+def refuted_by(log: Log, effect: Estimate, result: str) -> Shadow | None:
+    """The fallback to full weights, if approved reviews have an effect after all."""
+    if effect.p_value >= ALARM_LEVEL:
+        return None
+    return Shadow.unused(
+        log,
+        f"approved reviews change {result} by {effect.value:+.4f} each (se {effect.se:.4f}), "
+        "where the shortcut assumes 0.",
+    )

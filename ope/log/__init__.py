@@ -1,0 +1,1 @@
+"""The log: its columns, its one validation pass, and how it is stored."""

@@ -1,0 +1,54 @@
+"""Which column means what. Any column without a role is a feature."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ope.errors import LogError, choices, shown
+from ope.files.names import find_name, normalised
+from ope.files.table import Table
+
+_DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore"
+_AFTER_THE_COIN = (
+    r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
+)
+
+
+def is_after_the_coin(name: str) -> bool:
+    """True for columns that a router cannot know when it decides."""
+    return re.fullmatch(_AFTER_THE_COIN, normalised(name), re.DOTALL) is not None
+
+
+def has_role(name: str) -> bool:
+    return is_after_the_coin(name) or re.fullmatch(_DESIGN, normalised(name)) is not None
+
+
+def in_family(name: str, family: str) -> bool:
+    """`outcome` and `outcome_score` are both in the family "outcome"."""
+    return name == family or name.startswith(family + "_")
+
+
+def with_our_names(table: Table, mapping: Mapping[str, str]) -> Table:
+    """Apply the user's map, then give every column with a role its standard spelling."""
+    names = {name: name for name in table.cells.columns}
+    for theirs, ours in mapping.items():
+        found = find_name(theirs, names)
+        if found is None:
+            backwards = find_name(ours, names) is not None
+            hint = (
+                f"Write the file's name first: --map {ours}={theirs}."
+                if backwards
+                else choices(theirs, names)
+            )
+            raise LogError(f"{table.source}: has no column {shown(theirs)} to map. {hint}")
+        names[found] = ours.strip()
+    origins: dict[str, str] = {}
+    for theirs, ours in names.items():
+        ours = normalised(ours) if has_role(ours) else ours
+        if ours in origins:
+            raise LogError(
+                f"{table.source}: columns {shown(origins[ours])} and {shown(theirs)} would both be {shown(ours)}. "
+                "Give one of them another name with --map THEIRS=OURS."
+            )
+        origins[ours] = theirs
+    return replace(table, cells=table.cells.set_axis(list(origins), axis=1))

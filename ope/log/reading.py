@@ -1,0 +1,71 @@
+"""The way in: `read_log`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ope.errors import LogError, choices, shown, warn
+from ope.files.names import normalised
+from ope.files.reading import from_frame, read_table
+from ope.log.columns import has_role, with_our_names
+from ope.log.model import Log
+from ope.log.screening import screened
+from ope.log.storage import read_folder
+from ope.log.validation import validate
+
+
+def read_log(
+    source: str | PathLike[str] | pd.DataFrame,
+    *,
+    map: Mapping[str, str] | None = None,
+    features: Iterable[str] | None = None,
+    phase: str | Iterable[str] | None = None,
+    changed_by_approval: Iterable[str] = (),
+) -> Log:
+    """Read and validate a DataFrame, a trial folder, or a CSV, TSV, JSONL or Parquet file.
+
+    `map` renames columns, from theirs to ours. `features` picks what models and learners use.
+    `phase` keeps the named phases, or pools them with "all". `changed_by_approval` declares features,
+    such as reviews so far, that even an approving review changes. Bad input raises `LogError`.
+    """
+    mapping = dict(map or {})
+    config: dict[str, Any] = {}
+    concerns: list[str] = []
+    if isinstance(source, pd.DataFrame):
+        table = from_frame("DataFrame", source)
+    elif Path(source).is_dir():
+        table, config, concerns = read_folder(Path(source))
+    else:
+        mapped = {normalised(name) for name in mapping}
+        table = read_table(Path(source), lambda name: has_role(name) or normalised(name) in mapped)
+
+    log = screened(_in_phases(validate(with_our_names(table, mapping)), phase))
+    log = replace(
+        log,
+        features=log.chosen_features(features),
+        changed_by_approval=log.chosen_features(changed_by_approval),
+        concerns=(*concerns, *log.concerns),
+        config=config,
+    )
+    for concern in log.concerns:
+        warn(concern)
+    return log
+
+
+def _in_phases(log: Log, phase: str | Iterable[str] | None) -> Log:
+    wanted = [] if phase is None else [str(p) for p in ([phase] if isinstance(phase, (str, int)) else phase)]
+    if not wanted or wanted == ["all"]:
+        return replace(log, pools_phases=bool(wanted))
+    if "phase" not in log.rows:
+        raise LogError(f"{log.source}: has no phase column to pick from. Leave out --phase.")
+    phases = log.by_episode("phase")
+    for name in wanted:
+        if name not in phases.cat.categories:
+            raise LogError(
+                f"{log.source}: has no phase {shown(name)}. {choices(name, phases.cat.categories)}"
+            )
+    return replace(log.select(phases.isin(wanted).to_numpy()), pools_phases=True)

@@ -1,0 +1,119 @@
+"""Logs on disk: the versioned trial folder, and single files."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ope.errors import LogError, shown
+from ope.files.reading import from_frame, read_parquet
+from ope.files.table import Table
+from ope.files.text import read_text
+from ope.files.writing import staged
+from ope.log.model import Log
+
+FORMAT, FORMAT_VERSION = "stepin-trial", 1
+_FILE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+_FORMULA_START = r"[=+\-@\t\r]"
+
+
+def is_trial_folder_path(path: Path) -> bool:
+    return path.suffix.lower() not in _FILE_SUFFIXES
+
+
+def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
+    """Write a .csv, .tsv, .jsonl or .parquet file; any other path becomes a trial folder."""
+    path = Path(path)
+    rows = log.rows.assign(eligible=log.eligible.astype(int))
+    suffix = path.suffix.lower()
+    with staged(path, overwrite, folder=is_trial_folder_path(path)) as draft:
+        if is_trial_folder_path(path):
+            _write_folder(rows, log.config, draft)
+        elif suffix == ".parquet":
+            rows.to_parquet(draft, index=False)
+        elif suffix == ".jsonl":
+            records = rows.astype(object).where(rows.notna(), None).to_dict("records")
+            draft.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+        else:
+            _refuse_formulas(rows, path)
+            rows.to_csv(draft, index=False, sep="\t" if suffix == ".tsv" else ",")
+
+
+def _refuse_formulas(rows: pd.DataFrame, path: Path) -> None:
+    """A spreadsheet would run such a cell, and escaping it would change the data."""
+    texts = [rows.columns, *(rows[name].cat.categories for name in rows.select_dtypes("category"))]
+    for text in texts:
+        text = text.astype("str")
+        risky = text[text.str.match(_FORMULA_START) & ~text.str.fullmatch(r"[+-]?[\d.]*")]
+        if len(risky):
+            raise LogError(
+                f"{path}: a spreadsheet would run the text {shown(risky[0])} as a formula. "
+                "Write .parquet, .jsonl or a trial folder instead."
+            )
+
+
+def _config_hash(config: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+
+
+def _write_folder(rows: pd.DataFrame, config: Mapping[str, Any], folder: Path) -> None:
+    part = "rows-00000.parquet"
+    rows.to_parquet(folder / part, index=False)
+    manifest = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "state": "complete",
+        "seed": config.get("seed"),
+        "config": config,
+        "config_hash": _config_hash(config),
+        "versions": {"python": platform.python_version()}
+        | {name: metadata.version(name) for name in ("stepin", "numpy", "pandas", "numba")},
+        "parts": [{"file": part, "rows": len(rows)}],
+    }
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+
+
+def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[str]]:
+    """The rows, the frozen configuration, and any concerns."""
+    path = folder / "manifest.json"
+    if not path.is_file():
+        inner = next((found.parent for found in sorted(folder.glob("*/manifest.json"))), None)
+        fix = (
+            f"Did you mean {inner}?"
+            if inner
+            else "Name a trial folder, or a CSV, TSV, JSONL or Parquet file."
+        )
+        raise LogError(f"{folder}: has no manifest.json, so it is not a trial folder. {fix}")
+    restore = "Restore the folder from a copy, or read its Parquet files directly."
+    text = read_text(path, LogError)
+    try:
+        manifest = json.loads(text)
+        ours, version = manifest["format"] == FORMAT, int(manifest["format_version"])
+        if ours and version > FORMAT_VERSION:
+            raise LogError(
+                f"{path}: has format version {version}, and this stepin reads up to {FORMAT_VERSION}. Upgrade stepin."
+            )
+        config, state = dict(manifest["config"]), manifest["state"]
+        parts = {Path(part["file"]).name: int(part["rows"]) for part in manifest["parts"]}
+        intact = ours and parts and manifest["config_hash"] == _config_hash(config)
+    except LogError:
+        raise
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        intact = False
+    if not intact:
+        raise LogError(f"{path}: is damaged, edited, or not the manifest of a stepin trial. {restore}")
+    frames = [read_parquet(folder / name) for name in parts]
+    for frame, (name, count) in zip(frames, parts.items(), strict=True):
+        if len(frame) != count:
+            raise LogError(
+                f"{folder / name}: has {len(frame):,} rows, but the manifest lists {count:,}. {restore}"
+            )
+    concerns = (
+        [] if state == "complete" else [f"{folder}: the trial is {shown(state)}, so this is only part of it."]
+    )
+    return from_frame(str(folder), pd.concat(frames)), config, concerns

@@ -1,0 +1,105 @@
+"""The one validation pass: a table of cells becomes a Log that estimators can trust."""
+
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ope.arrays import Ints, offsets_of
+from ope.errors import shown
+from ope.files.table import Table
+from ope.log.assignment import read_assignment
+from ope.log.columns import has_role, in_family
+from ope.log.model import Log
+from ope.log.parsing import Parser
+
+
+def validate(table: Table) -> Log:
+    parser = Parser(table)
+    columns: dict[str, Any] = {}
+    episode, columns["episode"] = _read_episodes(parser)
+    columns["step"] = _read_steps(parser, episode)
+    assignment, propensity = read_assignment(parser)
+    columns |= assignment
+    for name in table.cells.columns:
+        unused_label = name in ("task", "phase") and parser.labels(name).isna().all()
+        if name not in columns and not unused_label:
+            columns[name] = _read_column(parser, name, episode)
+
+    order = np.lexsort((columns["step"], episode))
+    rows = pd.DataFrame(columns, index=table.cells.index).iloc[order].reset_index(drop=True)
+    return Log(
+        source=table.source,
+        rows=rows,
+        offsets=offsets_of(np.bincount(episode)),
+        propensity=propensity[order],
+        features=tuple(sorted(name for name in rows.columns if not has_role(name))),
+        concerns=tuple(parser.concerns),
+    )
+
+
+def _read_column(parser: Parser, name: str, episode: Ints) -> Any:
+    if name in ("task", "phase"):
+        labels = _once_per_episode(parser, name, parser.labels(name), episode, f"An episode has one {name}.")
+        parser.table.refuse(
+            labels.isna().to_numpy(),
+            f"{name} is empty on every row of this episode. Give each episode a {name}, or remove the column.",
+        )
+        return labels
+    if in_family(name, "outcome"):
+        fix = (
+            "Put the final result on every row or on the last only, leaving the others empty. "
+            "If these are rewards per step, use --map THEIRS=reward."
+        )
+        return _once_per_episode(
+            parser, name, pd.Series(parser.numbers(name), parser.cells.index), episode, fix
+        )
+    if name == "reward" or in_family(name, "proximal") or name.startswith("cost_"):
+        return parser.numbers(name)
+    if re.fullmatch(r"verdict|shadow_verdict(_\d+)?", name):
+        return parser.verdicts(name)
+    return parser.free(name)
+
+
+def _read_episodes(parser: Parser) -> tuple[Ints, pd.Series]:
+    """Episodes are numbered in an order that depends on their ids alone, so row order never matters."""
+    parser.require("episode", "says which run each row belongs to")
+    ids = parser.labels("episode")
+    parser.table.refuse(ids.isna().to_numpy(), "episode is empty. Give every row the id of its episode.")
+    ids = ids.cat.reorder_categories(sorted(ids.cat.categories.tolist(), key=lambda text: (len(text), text)))
+    return ids.cat.codes.to_numpy(dtype=np.int64), ids
+
+
+def _read_steps(parser: Parser, episode: Ints) -> Any:
+    if "step" not in parser.cells and episode.max() + 1 == len(episode):
+        return np.zeros(len(episode), dtype=np.int64)
+    parser.require("step", "orders the rows of an episode")
+    step = parser.numbers("step")
+    parser.table.refuse(
+        np.isnan(step), "step is empty. Number the rows of each episode in the order they happened."
+    )
+
+    def explain(row: int) -> str:
+        twin = parser.cells.index[np.argmax((episode == episode[row]) & (step == step[row]))]
+        return (
+            f"step {parser.cell('step', row)} is a duplicate of {parser.table.locate(int(twin))}. Remove the copy, "
+            "or give each run and each attempt its own episode id."
+        )
+
+    parser.table.refuse(pd.DataFrame({"episode": episode, "step": step}).duplicated().to_numpy(), explain)
+    whole = (step == np.round(step)).all() and np.abs(step).max() < 2**63
+    return step.astype(np.int64) if whole else step
+
+
+def _once_per_episode(parser: Parser, name: str, values: pd.Series, episode: Ints, fix: str) -> pd.Series:
+    """Spread an episode's value over all its rows, refusing an episode that has two."""
+    first = values.groupby(episode).transform("first")
+    parser.table.refuse(
+        (values.notna() & (values != first)).to_numpy(),
+        lambda row: (
+            f"{name} is {parser.cell(name, row)}, but another row of the episode has "
+            f"{shown(first.iloc[row])}. {fix}"
+        ),
+    )
+    return first

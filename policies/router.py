@@ -1,0 +1,106 @@
+"""A learned router, and its file."""
+
+import json
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+from ope.arrays import Floats
+from ope.errors import PolicyError
+from ope.files.text import read_text
+from ope.files.writing import staged
+from policies.rules.parsing import parse
+from policies.rules.rule import Rule
+
+FORMAT, FORMAT_VERSION = "stepin-router", 1
+_MAX_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """How the router did on the episodes that it was not trained on. None where the log cannot say."""
+
+    baseline: str
+    episodes: int
+    gain: float | None
+    se: float | None
+    low: float | None
+    high: float | None
+    reviews: float | None
+    net_gain: float | None
+    net_low: float | None
+    net_high: float | None
+
+
+@dataclass(frozen=True)
+class Router:
+    """A policy learned by `train`. A tree is exactly its rule: `policies.rule(str(router))` acts the same."""
+
+    rule: Rule
+    learner: str
+    cost: float
+    outcome: str
+    trained_on: str  # the log's fingerprint
+    training_episodes: int
+    held_out: HeldOut | None
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return self.rule.features
+
+    def probabilities(self, features: pd.DataFrame, /) -> Floats:
+        return self.rule.probabilities(features)
+
+    def __str__(self) -> str:
+        return str(self.rule)
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row: the rule, and its held-out gain."""
+        about = {
+            "rule": str(self),
+            "learner": self.learner,
+            "cost": self.cost,
+            "training_episodes": self.training_episodes,
+        }
+        return pd.DataFrame([about | (asdict(self.held_out) if self.held_out else {})])
+
+    def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
+        stored = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self), "rule": str(self)}
+        with staged(Path(path), overwrite) as draft:
+            draft.write_text(json.dumps(stored, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def load(path: str | PathLike[str]) -> Router:
+    """Read a router written by `Router.save` or `stepin train`."""
+    text = read_text(Path(path), PolicyError, _MAX_BYTES)
+    try:
+        stored = json.loads(text)
+        if stored["format"] != FORMAT:
+            raise KeyError("format")
+        if stored["format_version"] > FORMAT_VERSION:
+            raise PolicyError(
+                f"has format version {stored['format_version']}, and this stepin reads up to {FORMAT_VERSION}. "
+                "Upgrade stepin."
+            )
+        return Router(
+            rule=Rule(parse(stored["rule"])),
+            learner=str(stored["learner"]),
+            cost=float(stored["cost"]),
+            outcome=str(stored["outcome"]),
+            trained_on=str(stored["trained_on"]),
+            training_episodes=int(stored["training_episodes"]),
+            held_out=stored["held_out"] and HeldOut(**stored["held_out"]),
+        )
+    except PolicyError as cause:
+        raise PolicyError(f"{path}: {cause}") from None
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as cause:
+        detail = (
+            f"line {cause.lineno} is not valid JSON"
+            if isinstance(cause, json.JSONDecodeError)
+            else "a field is missing or wrong"
+        )
+        raise PolicyError(
+            f"{path}: is not a whole stepin router ({detail}). Save it again with stepin train."
+        ) from None

@@ -1,0 +1,224 @@
+"""Conditions on features. Each prints as the text that parses back to it."""
+
+import keyword
+import operator
+import unicodedata
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ope.arrays import Bools, Floats
+from ope.errors import PolicyError, choices, shown, warn
+from ope.files.cells import as_numbers, as_text, parse_number
+from ope.files.names import find_name
+
+Value = float | str | None  # None stands for a missing value
+
+WORDS = {"always": True, "true": True, "never": False, "false": False}
+ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+
+    def __str__(self) -> str:
+        plain = self.name.isidentifier() and unicodedata.is_normalized("NFKC", self.name)
+        reserved = keyword.iskeyword(self.name) or self.name in (*WORDS, "logged")
+        return self.name if plain and not reserved else f"`{self.name}`"
+
+    def column(self, frame: pd.DataFrame) -> pd.Series:
+        found = find_name(self.name, frame.columns)
+        if found is None:
+            raise PolicyError(
+                f"there is no feature {shown(self.name)}. {choices(self.name, map(str, frame.columns))}"
+            )
+        return frame[found]
+
+    def numbers(self, frame: pd.DataFrame) -> Floats:
+        column = self.column(frame)
+        numbers = as_numbers(column, letters=True)
+        if numbers.unreadable.any():
+            example = shown(column.iloc[int(np.argmax(numbers.unreadable))])
+            raise PolicyError(
+                f"{shown(self.name)} is used as a number, but holds text such as {example}. "
+                f"Compare it with quoted text, as in {self} == {example}."
+            )
+        return numbers.values
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: bool
+
+    def holds(self, frame: pd.DataFrame) -> Bools:
+        return np.full(len(frame), self.value)
+
+    def __str__(self) -> str:
+        return "always" if self.value else "never"
+
+
+@dataclass(frozen=True)
+class Order:
+    """False wherever either side is missing."""
+
+    feature: Feature
+    sign: str
+    bound: float | Feature
+
+    def holds(self, frame: pd.DataFrame) -> Bools:
+        bound = self.bound.numbers(frame) if isinstance(self.bound, Feature) else self.bound
+        return ORDERS[self.sign](self.feature.numbers(frame), bound)
+
+    def __str__(self) -> str:
+        return f"{self.feature} {self.sign} {_literal(self.bound)}"
+
+
+@dataclass(frozen=True)
+class OneOf:
+    feature: Feature
+    values: tuple[Value, ...]
+
+    def holds(self, frame: pd.DataFrame) -> Bools:
+        column = self.feature.column(frame)
+        texts = [value for value in self.values if isinstance(value, str)]
+        numbers = [value for value in self.values if isinstance(value, float)]
+        if pd.api.types.is_numeric_dtype(column):
+            numbers += [self._as_number(text, column) for text in texts]
+            texts = []
+        matches = (
+            np.isin(self.feature.numbers(frame), numbers) if numbers else np.zeros(len(frame), dtype=bool)
+        )
+        if texts:
+            matches |= self._matches_text(column, texts)
+        if None in self.values:
+            matches |= (as_text(column) == "").to_numpy()
+        return matches
+
+    def _as_number(self, text: str, column: pd.Series) -> float:
+        number = parse_number(text)
+        if number is None and column.notna().any():
+            raise PolicyError(
+                f"{shown(self.feature.name)} holds numbers, so it never equals {shown(text)}. Compare it with a number."
+            )
+        return np.nan if number is None else number
+
+    def _matches_text(self, column: pd.Series, texts: list[str]) -> Bools:
+        if not isinstance(column.dtype, pd.CategoricalDtype):
+            return as_text(column).isin(texts).to_numpy()
+        # Categories list every value that the column can take, so any other is likely a typo.
+        known = as_text(column.cat.categories.to_series()).tolist()
+        for text in set(texts).difference(known):
+            warn(
+                f"The rule looks for {shown(text)}, but {shown(self.feature.name)} never has it. {choices(text, known)}"
+            )
+        return np.append(np.isin(known, texts), False)[column.cat.codes.to_numpy()]
+
+    def text(self, negated: bool) -> str:
+        if self.values == (None,):
+            return f"{self.feature} is {'not ' * negated}None"
+        if len(self.values) == 1:
+            return f"{self.feature} {'!=' if negated else '=='} {_literal(self.values[0])}"
+        return f"{self.feature} {'not ' * negated}in [{', '.join(map(_literal, self.values))}]"
+
+    def __str__(self) -> str:
+        return self.text(negated=False)
+
+
+@dataclass(frozen=True)
+class Same:
+    """Two features with one value, as in tool == last_tool."""
+
+    feature: Feature
+    other: Feature
+
+    def holds(self, frame: pd.DataFrame) -> Bools:
+        ours, theirs = as_text(self.feature.column(frame)), as_text(self.other.column(frame))
+        if any(pd.api.types.is_numeric_dtype(side.column(frame)) for side in (self.feature, self.other)):
+            return self.feature.numbers(frame) == self.other.numbers(frame)
+        return ((ours == theirs) & (ours != "")).to_numpy()
+
+    def __str__(self) -> str:
+        return f"{self.feature} == {self.other}"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A bare feature: true where it is present and not 0."""
+
+    feature: Feature
+
+    def holds(self, frame: pd.DataFrame) -> Bools:
+        return np.nan_to_num(self.feature.numbers(frame)) != 0
+
+    def __str__(self) -> str:
+        return str(self.feature)
+
+
+@dataclass(frozen=True)
+class Not:
+    inner: "Condition"
+
+    def holds(self, frame: pd.DataFrame) -> Bools:
+        return ~self.inner.holds(frame)
+
+    def __str__(self) -> str:
+        if isinstance(self.inner, OneOf):
+            return self.inner.text(negated=True)
+        return f"not {self.inner}" if isinstance(self.inner, Flag) else f"not ({self.inner})"
+
+
+@dataclass(frozen=True)
+class Junction:
+    word: str  # "and" or "or"
+    parts: tuple["Condition", ...]
+
+    def holds(self, frame: pd.DataFrame) -> Bools:
+        combine = np.logical_and if self.word == "and" else np.logical_or
+        return combine.reduce([part.holds(frame) for part in self.parts])
+
+    def __str__(self) -> str:
+        return f" {self.word} ".join(
+            f"({part})" if isinstance(part, Junction) else str(part) for part in self.parts
+        )
+
+
+Condition = Constant | Order | OneOf | Same | Flag | Not | Junction
+
+
+def negation(condition: Condition) -> Condition:
+    if isinstance(condition, Constant):
+        return Constant(not condition.value)
+    return condition.inner if isinstance(condition, Not) else Not(condition)
+
+
+def joined(word: str, *conditions: Condition) -> Condition:
+    """Their "and" or their "or", without constants or nesting that say nothing."""
+    decisive = Constant(word == "or")
+    parts = [
+        part
+        for condition in conditions
+        for part in (
+            condition.parts if isinstance(condition, Junction) and condition.word == word else [condition]
+        )
+        if part != negation(decisive)
+    ]
+    if decisive in parts or not parts:
+        return decisive if parts else negation(decisive)
+    return parts[0] if len(parts) == 1 else Junction(word, tuple(parts))
+
+
+def features_of(condition: Condition) -> set[str]:
+    if isinstance(condition, Junction):
+        return {name for part in condition.parts for name in features_of(part)}
+    if isinstance(condition, Not):
+        return features_of(condition.inner)
+    return {field.name for field in vars(condition).values() if isinstance(field, Feature)}
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    return str(value) if isinstance(value, Feature) else repr(value)

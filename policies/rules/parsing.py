@@ -1,0 +1,150 @@
+"""Text to conditions. Python's parser reads the text; nothing here, or after, runs it."""
+
+import ast
+import math
+import re
+import warnings
+from itertools import pairwise
+
+from ope.errors import PolicyError, shown
+from ope.log.columns import has_role
+from ope.files.names import normalised
+from policies.rules.conditions import (
+    WORDS,
+    Condition,
+    Constant,
+    Feature,
+    Flag,
+    Junction,
+    Not,
+    OneOf,
+    Order,
+    Same,
+    Value,
+)
+
+MAX_CHARACTERS, MAX_DEPTH = 20_000, 40
+
+_TOKEN = re.compile(
+    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`(?P<quoted>[^`]+)`|(?P<word>\b(AND|OR|NOT|IN)\b)|(?P<space>\s+)|(?P<hash>\#)"""
+)
+_SIGNS: dict[type, str] = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_QUOTED_PREFIX = "_quoted_feature_"
+_GRAMMAR = (
+    "A rule compares features with ==, !=, <, <=, >, >=, in [...] or is None, and joins these with and, or and not, "
+    "as in: kind in ['a', 'b'] or (size >= 2 and not flag)."
+)
+
+
+def parse(text: str) -> Condition:
+    try:
+        return _Parser(text).parse()
+    except PolicyError as cause:
+        raise PolicyError(f"The rule {shown(text, 120)} is refused: {cause}") from None
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.quoted: dict[str, str] = {}
+
+    def parse(self) -> Condition:
+        if len(self.text) > MAX_CHARACTERS:
+            raise PolicyError(f"it is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+        source = _TOKEN.sub(self._as_python, self.text).strip()
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of backslashes in text, which stay as typed
+                tree = ast.parse(source, mode="eval")
+        except (RecursionError, MemoryError):
+            raise PolicyError(f"it is nested more than {MAX_DEPTH} deep. Flatten it.") from None
+        except (SyntaxError, ValueError) as cause:
+            hint = "Write == to compare. " if re.search(r"(?<![=!<>])=(?!=)", source) else ""
+            raise PolicyError(f"{getattr(cause, 'msg', cause)}. {hint}{_GRAMMAR}") from None
+        return self._condition(tree.body, depth=0)
+
+    def _as_python(self, token: re.Match[str]) -> str:
+        if token["hash"]:
+            raise PolicyError("it has a # outside quotation marks. Quote the text that holds it.")
+        if token["quoted"]:
+            alias = f"{_QUOTED_PREFIX}{len(self.quoted)}"
+            self.quoted[alias] = token["quoted"]
+            return f" {alias} "
+        return " " if token["space"] else token[0].lower() if token["word"] else token[0]
+
+    def _condition(self, node: ast.expr, depth: int) -> Condition:
+        if depth > MAX_DEPTH:
+            raise PolicyError(f"it is nested more than {MAX_DEPTH} deep. Flatten it.")
+        match node:
+            case ast.BoolOp(op=op, values=values):
+                word = "and" if isinstance(op, ast.And) else "or"
+                return Junction(word, tuple(self._condition(value, depth + 1) for value in values))
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                return Not(self._condition(operand, depth + 1))
+            case ast.Compare(left=left, ops=ops, comparators=rest):
+                links = [
+                    self._comparison(a, op, b)
+                    for op, (a, b) in zip(ops, pairwise([left, *rest]), strict=True)
+                ]
+                return links[0] if len(links) == 1 else Junction("and", tuple(links))
+            case ast.Name(id=name) if name in WORDS:
+                return Constant(WORDS[name])
+            case ast.Constant(value=bool(value)):
+                return Constant(value)
+            case ast.Name(id=name):
+                return Flag(self._feature(name))
+        raise PolicyError(f"part of it is not a condition. {_GRAMMAR}")
+
+    def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Condition:
+        ours = self._operand(left)
+        positive: Condition
+        if isinstance(op, (ast.In, ast.NotIn)):
+            items = right.elts if isinstance(right, (ast.List, ast.Tuple, ast.Set)) else None
+            values = [self._operand(item) for item in items or []]
+            literals = tuple(value for value in values if not isinstance(value, Feature))
+            if not isinstance(ours, Feature) or items is None or len(literals) < len(values):
+                raise PolicyError(
+                    "`in` needs a feature and a list of numbers or quoted text, as in kind in ['a', 'b']."
+                )
+            positive = OneOf(ours, literals)
+        else:
+            theirs, sign = self._operand(right), _SIGNS.get(type(op))
+            if not isinstance(ours, Feature):
+                ours, theirs, sign = theirs, ours, sign and _MIRRORED[sign]
+            if not isinstance(ours, Feature):
+                raise PolicyError(
+                    "a comparison names no feature. Leave feature names unquoted, or put them in `backticks`."
+                )
+            if sign:
+                if not isinstance(theirs, (float, Feature)):
+                    raise PolicyError(f"{sign} needs a number, not {shown(theirs)}. Use == or in for text.")
+                return Order(ours, sign, theirs)
+            positive = Same(ours, theirs) if isinstance(theirs, Feature) else OneOf(ours, (theirs,))
+        return Not(positive) if isinstance(op, (ast.NotIn, ast.NotEq, ast.IsNot)) else positive
+
+    def _operand(self, node: ast.expr) -> Feature | Value:
+        match node:
+            case ast.Name(id="true" | "false" as word):
+                return float(WORDS[word])
+            case ast.Name(id=name):
+                return self._feature(name)
+            case ast.Constant(value=str() | None as value):
+                return value
+            case ast.Constant(value=int(number) | float(number)) if abs(number) < 1e308 and not math.isnan(
+                number
+            ):
+                return float(number)
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number) | float(number))) if (
+                number < 1e308
+            ):
+                return -float(number)
+        raise PolicyError(f"it compares something other than a feature, a number or quoted text. {_GRAMMAR}")
+
+    def _feature(self, name: str) -> Feature:
+        name = self.quoted.get(name, name)
+        if has_role(name) and normalised(name) != "step":
+            raise PolicyError(
+                f"{shown(name)} is part of the trial's record, not something a router knows before it decides. "
+                "Use features and step only."
+            )
+        return Feature(name)

@@ -1,0 +1,130 @@
+"""From a log to a router, with an honest estimate of what it gains."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+import ope
+from ope.analysis.effects import distal_fit, row_scores
+from ope.analysis.support import describe_rows
+from ope.arrays import Bools
+from ope.errors import InputError, LogError, shown
+from ope.fitting.shadow import wants_shadow
+from ope.inference import Clusters
+from policies.router import HeldOut, Router
+from policies.rules.conditions import Condition, Constant, joined, negation
+from policies.rules.parsing import parse
+from policies.rules.rule import Rule
+from policies.tree import fit_tree
+
+DEFAULT_HOLDOUT = 0.5
+_LEAST_EPISODES = 40
+
+
+def train(
+    log: ope.Log,
+    learner: str = "tree",
+    *,
+    cost: float = 0.0,
+    depth: int = 2,
+    holdout: float = DEFAULT_HOLDOUT,
+    seed: int = 0,
+    outcome: str | None = None,
+    cluster: str | None = None,
+    shadow: str | bool = "auto",
+    features: Iterable[str] | None = None,
+) -> Router:
+    """Learn where a review is worth its `cost`, in outcome units.
+
+    A share `holdout` of the clusters is kept from training, and the router's reported gain comes from those
+    alone. With `holdout=0` it learns from the whole log and reports no gain.
+    """
+    check_cost(cost)
+    if learner != "tree":
+        raise InputError(f"There is no learner {shown(learner)}. Choose from: tree.")
+    if depth not in (1, 2):
+        raise InputError(f"depth is {depth}, but must be 1 or 2.")
+    if log.n_arms > 2:
+        raise LogError(
+            f"{log.source}: has {log.n_arms} arms, and a tree chooses between two. Use a two-arm log."
+        )
+    log.require_one_phase()
+    outcome, chosen = log.outcome_name(outcome), log.chosen_features(features)
+    clusters = Clusters.of(log, cluster)
+    held = held_out_episodes(log, holdout, seed, cluster)
+    training = log.select(~held)
+
+    fitted = distal_fit(training, outcome, "local", chosen, wants_shadow(shadow), None)
+    rows = training.randomized & fitted.observed[training.episode_of_row]
+    if len(np.unique(training.episode_of_row[rows])) < _LEAST_EPISODES:
+        raise LogError(
+            f"{log.source}: leaves fewer than {_LEAST_EPISODES} randomized episodes with an outcome to train on. "
+            "Log more episodes."
+        )
+    # Shadow scores assume that an approval changes nothing, so the router must not read what one changes.
+    inputs = [name for name in (*chosen, "step") if name not in fitted.shadow.changed_by_approval]
+    learned = fit_tree(
+        training.rows.loc[rows, inputs],
+        row_scores(fitted, "local", arm=1)[rows] - cost,
+        clusters.select(~held).of_episode[training.episode_of_row[rows]],
+        depth,
+    )
+    mandatory, barred = _forced(log, arm=1), _forced(log, arm=0)
+    rule = Rule(joined("or", mandatory, joined("and", negation(barred), learned)))
+    router = Router(rule, learner, float(cost), outcome, log.fingerprint, training.n_episodes, None)
+    if not held.any():
+        return router
+
+    result = ope.evaluate(
+        log.select(held),
+        {"router": rule},
+        baseline=Rule(mandatory),
+        cluster=clusters.by,
+        shadow=shadow,
+        features=chosen,
+        outcomes=[outcome],
+    )
+    row, net = result.to_frame().iloc[0], result.net_gain("router", cost)
+    figures = [*row[["gain", "se", "low", "high", "reviews"]], net.value, *net.interval()]
+    known = [float(figure) if math.isfinite(figure) else None for figure in figures]
+    return replace(router, held_out=HeldOut(row["baseline"], int(row["episodes"]), *known))
+
+
+def check_cost(cost: float) -> None:
+    if not 0 <= cost < math.inf:
+        raise InputError(
+            f"cost is {cost}, but must be 0 or more: what one review costs, in units of the outcome."
+        )
+
+
+def held_out_episodes(log: ope.Log, holdout: float, seed: int, cluster: str | None) -> Bools:
+    """Whole clusters, picked blind to arms and outcomes."""
+    if not 0 <= holdout < 1 or seed < 0:
+        raise InputError(
+            f"holdout is {holdout} and seed is {seed}. Use a holdout from 0 to below 1, and a seed of 0 or more."
+        )
+    clusters = Clusters.of(log, cluster)
+    count = round(holdout * clusters.count)
+    if holdout > 0 and not 2 <= count <= clusters.count - 2:
+        fix = "Use --cluster episode." if clusters.by == "task" else "Log more episodes."
+        raise LogError(
+            f"{log.source}: has too few {clusters.by}s ({clusters.count}) to train on some and test on others. {fix}"
+        )
+    picked = np.random.default_rng(seed).permutation(np.unique(clusters.of_episode))[:count]
+    return np.isin(clusters.of_episode, picked)
+
+
+def _forced(log: ope.Log, arm: int) -> Condition:
+    """Where the log always took this arm. It says nothing of the other there, so the router must follow."""
+    rows = log.eligible & ~log.randomized & (log.arm == arm)
+    if not rows.any():
+        return Constant(False)
+    text, exact = describe_rows(log, rows)
+    if text is None or not exact:
+        raise LogError(
+            f"{log.source}: arm {arm} is forced on {rows.sum():,} eligible rows that no single feature singles out, so "
+            "a router cannot keep to that. Add a feature that marks them, or make them ineligible."
+        )
+    return parse(text)

@@ -1,0 +1,1 @@
+"""The one compiled kernel that steps every world."""

@@ -3,12 +3,11 @@
 import difflib
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-_PACKAGES = tuple(
-    str(Path(__file__).parents[1] / name) + "/" for name in ("ope", "policies", "sim", "stepin")
-)
+_PACKAGES = tuple(str(Path(__file__).parents[1] / name) + "/" for name in ("ope", "policies", "sim", "stepin"))
 
 
 class InputError(ValueError):
@@ -33,6 +32,17 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, LogWarning, stacklevel=level)
+
+
+@contextmanager
+def gathered_warnings() -> Iterator[list[str]]:
+    """Once the block ends, the list holds its distinct LogWarnings. They are still passed on."""
+    messages: list[str] = []
+    with warnings.catch_warnings(record=True, action="always", category=LogWarning) as caught:
+        yield messages
+    messages += dict.fromkeys(str(w.message) for w in caught if w.category is LogWarning)
+    for w in caught:
+        warnings.warn_explicit(w.message, w.category, w.filename, w.lineno)
 
 
 def shown(value: object, limit: int = 60) -> str:

@@ -38,9 +38,7 @@ class Logged:
     features: tuple[str, ...] = ()
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
-        raise PolicyError(
-            "'logged' is the coin of a log, so it cannot decide new rows. Use a rule or a router."
-        )
+        raise PolicyError("'logged' is the coin of a log, so it cannot decide new rows. Use a rule or a router.")
 
     def __str__(self) -> str:
         return "logged"
@@ -56,9 +54,7 @@ def checked_probabilities(policy: Policy, features: pd.DataFrame, arms: int) -> 
     if not ((chances >= 0).all() and (np.abs(chances @ np.ones(chances.shape[1]) - 1) < 1e-6).all()):
         raise PolicyError("probabilities() must return rows that are not negative and add up to 1.")
     if chances[:, arms:].any():
-        raise PolicyError(
-            f"it chooses an arm above {arms - 1}, which does not exist here. Keep it to those arms."
-        )
+        raise PolicyError(f"it chooses an arm above {arms - 1}, which does not exist here. Keep it to those arms.")
     return (
         chances
         if chances.shape[1] == arms

@@ -36,9 +36,7 @@ class Confirmation(Result):
     def verdict(self) -> str:
         """confirmed if the policy beats every rival, refuted if any rival beats it, and undecided otherwise."""
         verdicts = set(self.table["verdict"]) - {"same"}
-        return (
-            "refuted" if "refuted" in verdicts else "confirmed" if verdicts == {"confirmed"} else "undecided"
-        )
+        return "refuted" if "refuted" in verdicts else "confirmed" if verdicts == {"confirmed"} else "undecided"
 
 
 def confirm(
@@ -58,9 +56,7 @@ def confirm(
     for name, rival in rivals.items():
         same = str(rival) == str(policy)
         theirs = ours if same else _checked(rollout(rival), ours)
-        gain, extra = (
-            ours[k].to_numpy(dtype=float) - theirs[k].to_numpy(dtype=float) for k in ("outcome", "reviews")
-        )
+        gain, extra = (ours[k].to_numpy(dtype=float) - theirs[k].to_numpy(dtype=float) for k in ("outcome", "reviews"))
         net = Estimate.from_scores(gain - cost * extra, cluster)
         low, high = net.interval()
         rows.append(
@@ -73,13 +69,7 @@ def confirm(
                 "extra_reviews": float(extra.mean()),
                 **net.columns("net_gain", "net_"),
                 "episodes": len(ours),
-                "verdict": "same"
-                if same
-                else "confirmed"
-                if low > 0
-                else "refuted"
-                if high < 0
-                else "undecided",
+                "verdict": "same" if same else "confirmed" if low > 0 else "refuted" if high < 0 else "undecided",
             }
         )
     note = (
@@ -91,11 +81,7 @@ def confirm(
 
 def _checked(episodes: pd.DataFrame, first: pd.DataFrame | None) -> pd.DataFrame:
     needed = ["outcome", "reviews"]
-    if (
-        len(episodes) < 2
-        or not set(needed) <= set(episodes.columns)
-        or episodes[needed].isna().to_numpy().any()
-    ):
+    if len(episodes) < 2 or not set(needed) <= set(episodes.columns) or episodes[needed].isna().to_numpy().any():
         raise InputError(
             "The rollout must give two or more episodes, each with an outcome and a count of reviews. "
             "Give a crashed episode a declared outcome rather than dropping it."

@@ -47,9 +47,7 @@ def train(
     if depth not in (1, 2):
         raise InputError(f"depth is {depth}, but must be 1 or 2.")
     if log.n_arms > 2:
-        raise LogError(
-            f"{log.source}: has {log.n_arms} arms, and a tree chooses between two. Use a two-arm log."
-        )
+        raise LogError(f"{log.source}: has {log.n_arms} arms, and a tree chooses between two. Use a two-arm log.")
     log.require_one_phase()
     outcome, chosen = log.outcome_name(outcome), log.chosen_features(features)
     clusters = Clusters.of(log, cluster)
@@ -94,9 +92,7 @@ def train(
 
 def check_cost(cost: float) -> None:
     if not 0 <= cost < math.inf:
-        raise InputError(
-            f"cost is {cost}, but must be 0 or more: what one review costs, in units of the outcome."
-        )
+        raise InputError(f"cost is {cost}, but must be 0 or more: what one review costs, in units of the outcome.")
 
 
 def held_out_episodes(log: ope.Log, holdout: float, seed: int, cluster: str | None) -> Bools:

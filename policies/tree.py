@@ -48,9 +48,7 @@ def fit_tree(features: pd.DataFrame, scores: Floats, cluster: Ints, depth: int) 
 def best_trees(features: pd.DataFrame, scores: Floats, depth: int) -> list[Condition]:
     """The best tree of each depth from 0 to `depth` (at most 2), over the candidate splits."""
     least = max(_LEAST_LEAF_ROWS, _LEAST_LEAF_SHARE * len(scores))
-    splits = [
-        split for name, column in features.items() for split in _splits(Feature(str(name)), column, scores)
-    ]
+    splits = [split for name, column in features.items() for split in _splits(Feature(str(name)), column, scores)]
     total, count = float(scores.sum()), len(scores)
     best = [_leaf(total)]
     if not splits or depth == 0:
@@ -100,9 +98,7 @@ def _branch(split: _Split, yes: _Tree, no: _Tree, earns: float) -> _Tree:
         return _Tree(earns, joined("or", split.yes, no.condition))
     if no.condition == Constant(True):
         return _Tree(earns, joined("or", split.no, yes.condition))
-    return _Tree(
-        earns, joined("or", joined("and", split.yes, yes.condition), joined("and", split.no, no.condition))
-    )
+    return _Tree(earns, joined("or", joined("and", split.yes, yes.condition), joined("and", split.no, no.condition)))
 
 
 def _splits(feature: Feature, column: pd.Series, scores: Floats) -> list[_Split]:

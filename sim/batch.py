@@ -53,9 +53,7 @@ class Batch:
 
     def features(self, names: tuple[str, ...] = ("step", *FEATURES)) -> pd.DataFrame:
         """What a router sees. An approved review changes none of it."""
-        return pd.DataFrame(
-            {name: self.feature(name) for name in names}, pd.RangeIndex(len(self.active)), copy=False
-        )
+        return pd.DataFrame({name: self.feature(name) for name in names}, pd.RangeIndex(len(self.active)), copy=False)
 
     def decide(self, chance_of_review: Floats) -> Ints:
         """Resolve the proposed calls, and return the arms drawn. Call `advance` next."""

@@ -25,9 +25,7 @@ def check_world(world: World) -> None:
     for name in (world.finish, world.give_up):
         _known(name, tools, "finish or give_up", "tool")
         if tools[name].args or not tools[name].ends:
-            raise WorldError(
-                f"tool {name} signs off or gives up, so it must have ends=True and no arguments."
-            )
+            raise WorldError(f"tool {name} signs off or gives up, so it must have ends=True and no arguments.")
     for name, value in (asdict(world.agent) | asdict(world.reviewer)).items():
         if not 0 <= value <= (float("inf") if name in _NOT_CHANCES else 1):
             raise WorldError(f"{name} is {value}. Chances run from 0 to 1, and no setting is negative.")
@@ -51,14 +49,9 @@ def parents_first(milestones: Iterable[Milestone]) -> list[Milestone]:
         for parent in milestone.after:
             _known(parent, named, f"milestone {milestone.name}", "milestone")
     try:
-        return [
-            named[name]
-            for name in TopologicalSorter({m.name: m.after for m in named.values()}).static_order()
-        ]
+        return [named[name] for name in TopologicalSorter({m.name: m.after for m in named.values()}).static_order()]
     except CycleError as cycle:
-        raise WorldError(
-            f"the milestones form a cycle ({' -> '.join(cycle.args[1])}). Remove one `after`."
-        ) from None
+        raise WorldError(f"the milestones form a cycle ({' -> '.join(cycle.args[1])}). Remove one `after`.") from None
 
 
 def _fact_types(world: World) -> dict[str, tuple[str, ...]]:
@@ -83,8 +76,7 @@ def _typed(
         _known(name, signatures, where, noun)
         wanted = signatures[name]
         fits = len(args) == len(wanted) and all(
-            types.get(arg) == kind or (wildcard and arg == "_")
-            for arg, kind in zip(args, wanted, strict=True)
+            types.get(arg) == kind or (wildcard and arg == "_") for arg, kind in zip(args, wanted, strict=True)
         )
         if not fits:
             raise WorldError(

@@ -74,9 +74,7 @@ class RouterEnv(_WorldEnv):
 
     _NUMBERS = ("write", "risk", "errors", "repeats", "objections", "step")
 
-    def __init__(
-        self, world: str | World = "retail", review_cost: float = 0.0, render_mode: str | None = None
-    ) -> None:
+    def __init__(self, world: str | World = "retail", review_cost: float = 0.0, render_mode: str | None = None) -> None:
         super().__init__(world, render_mode)
         self.review_cost = review_cost
         self.observation_names = (

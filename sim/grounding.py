@@ -64,8 +64,7 @@ class GroundTask:
         _, name, args = literal(text)
         kinds = self._fact_types[name]
         options = [
-            self._keys.get(kind, []) if arg == "_" else [binding[arg]]
-            for arg, kind in zip(args, kinds, strict=True)
+            self._keys.get(kind, []) if arg == "_" else [binding[arg]] for arg, kind in zip(args, kinds, strict=True)
         ]
         return itertools.product([name], *options)
 
@@ -92,9 +91,7 @@ class GroundTask:
     def mask(self, atoms: Iterable[Atom]) -> int:
         return sum(1 << self.bit[atom] for atom in atoms if atom in self.bit)
 
-    def condition(
-        self, texts: Iterable[str], binding: Mapping[str, str] | None = None
-    ) -> tuple[int, int, bool]:
+    def condition(self, texts: Iterable[str], binding: Mapping[str, str] | None = None) -> tuple[int, int, bool]:
         """The bits that must be on, those that must be off, and whether the unchanging facts allow it."""
         masks, possible = [0, 0], True
         for fact in map(literal, texts):

@@ -36,9 +36,7 @@ def simulate(
     world = load_world(world)
     router = _router(Logged() if policy is None else policy, propensity)
     key = stream_key(seed, "trial")
-    parts = _in_batches(
-        world, episodes, MAX_LOGGED_EPISODES, lambda numbers: _logged(world, key, numbers, router)
-    )
+    parts = _in_batches(world, episodes, MAX_LOGGED_EPISODES, lambda numbers: _logged(world, key, numbers, router))
     config = {
         "world": world.id,
         "task_seed": world.task_seed,
@@ -47,9 +45,7 @@ def simulate(
         "reviewer": asdict(world.reviewer),
         "seed": seed,
         "episodes": episodes,
-        "policy": f"review with chance {propensity}"
-        if policy is None or isinstance(policy, Logged)
-        else str(policy),
+        "policy": f"review with chance {propensity}" if policy is None or isinstance(policy, Logged) else str(policy),
     }
     log = ope.read_log(pd.concat(parts, ignore_index=True))
     return replace(log, source=f"{world.id} trial", config=config)
@@ -76,9 +72,7 @@ def rollout(
         while len(batch.active):
             batch.decide(router(batch))
             batch.advance()
-        return pd.DataFrame(
-            {"task": batch.episodes["task"], **_outcomes(batch), "reviews": batch.episodes["reviews"]}
-        )
+        return pd.DataFrame({"task": batch.episodes["task"], **_outcomes(batch), "reviews": batch.episodes["reviews"]})
 
     return pd.concat(_in_batches(world, episodes, MAX_EPISODES, run), ignore_index=True)
 
@@ -107,9 +101,7 @@ def truth(
         return rollout(world, policy, runs * world.n_tasks, seed=seed, stream="truth", propensity=propensity)
 
     def mean_and_se(values: pd.Series) -> tuple[float, float]:
-        by_task = values.to_numpy(dtype=float).reshape(
-            runs, world.n_tasks
-        )  # the tasks are fixed, not sampled
+        by_task = values.to_numpy(dtype=float).reshape(runs, world.n_tasks)  # the tasks are fixed, not sampled
         return float(by_task.mean()), float(np.sqrt(by_task.var(axis=0, ddof=1).mean() / by_task.size))
 
     base, rows = run(baseline), []
@@ -137,15 +129,12 @@ def _router(policy: Policy, propensity: float) -> Router:
     return lambda batch: checked_probabilities(policy, batch.features(names), arms=2)[:, 1]
 
 
-def _in_batches(
-    world: World, episodes: int, limit: int, run: Callable[[Ints], pd.DataFrame]
-) -> list[pd.DataFrame]:
+def _in_batches(world: World, episodes: int, limit: int, run: Callable[[Ints], pd.DataFrame]) -> list[pd.DataFrame]:
     if not 1 <= episodes <= limit:
         raise WorldError(f"episodes is {episodes:,}, but must be from 1 to {limit:,}.")
     ground(world)
     return [
-        run(np.arange(start, min(start + _BATCH_EPISODES, episodes)))
-        for start in range(0, episodes, _BATCH_EPISODES)
+        run(np.arange(start, min(start + _BATCH_EPISODES, episodes))) for start in range(0, episodes, _BATCH_EPISODES)
     ]
 
 
@@ -183,6 +172,4 @@ def _logged(world: World, key: int, numbers: Ints, router: Router) -> pd.DataFra
         steps.append(pd.DataFrame(columns))
         batch.advance()
     rows = pd.concat(steps, ignore_index=True)
-    return rows.assign(
-        **{name: values[rows["episode"] - numbers[0]] for name, values in _outcomes(batch).items()}
-    )
+    return rows.assign(**{name: values[rows["episode"] - numbers[0]] for name, values in _outcomes(batch).items()})

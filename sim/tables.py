@@ -99,9 +99,7 @@ class _Packer:
             "finish": index(self.world.finish),
             "give_up": index(self.world.give_up),
         }
-        task |= self._extend(
-            "goals", [{"call": index(g.call), "lure": index(g.lure)} for g in ground.task.goals]
-        )
+        task |= self._extend("goals", [{"call": index(g.call), "lure": index(g.lure)} for g in ground.task.goals])
         task |= self._extend("milestones", self._milestones(ground))
         calls = self._calls(ground, first)
         task |= self._extend("calls", calls)
@@ -131,19 +129,20 @@ class _Packer:
         for number, its_patterns in enumerate(patterns):
             for pattern in its_patterns:
                 alike[pattern].append(first + number)
+        needs = [ground.condition(call.tool.needs, call.binding) for call in ground.calls]
         rows = []
         for number, call in enumerate(ground.calls):
             tool = call.tool
-            needs_on, needs_off, possible = ground.condition(tool.needs, call.binding)
+            needs_on, needs_off, possible = needs[number]
             informed_on, informed_off, _ = ground.condition(tool.informed_by, call.binding)
             mines = []
             for k, minefield in enumerate(self.world.minefields):
                 if tool.name in minefield.tools:
                     on, off, live = ground.condition(minefield.when, call.binding)
                     mines += [{"on": on, "off": off, "minefield": k}] * live
-            rivals = [
-                other for pattern in patterns[number] for other in alike[pattern] if other != first + number
-            ]
+            rivals = [other for pattern in patterns[number] for other in alike[pattern] if other != first + number]
+            near_misses = [other for other in rivals if needs[other - first][2]]
+            rivals = near_misses + [other for other in rivals if not needs[other - first][2]]
             rows.append(
                 {
                     "needs_on": needs_on,
@@ -158,6 +157,7 @@ class _Packer:
                     "possible": possible,
                     "eligible": tool.eligible and tool.kind != "message",
                     "ends": tool.ends,
+                    "near_misses_end": len(self.rows["rivals"]) + len(near_misses),
                     **self._extend("rivals", rivals),
                     **self._extend("mines", mines),
                 }
@@ -170,9 +170,7 @@ class _Packer:
         for number, row in reversed(list(enumerate(calls))):
             if row["possible"] and not row["ends"] and not (row["sets"] | row["clears"]) & records:
                 for value, atoms in enumerate((ground.calls[number].clears, ground.calls[number].sets)):
-                    achievers[[ground.bit[atom] for atom in atoms if atom in ground.bit], value] = (
-                        first + number
-                    )
+                    achievers[[ground.bit[atom] for atom in atoms if atom in ground.bit], value] = first + number
         return achievers
 
     def tables(self) -> Tables:

@@ -23,9 +23,7 @@ class Transcript:
         if index == NO_CALL:
             return "(a call that names no tool or thing of this task)"
         call = self._call(index)
-        arguments = ", ".join(
-            f"{name}={self._task.task.things[key].value!r}" for name, key in call.binding.items()
-        )
+        arguments = ", ".join(f"{name}={self._task.task.things[key].value!r}" for name, key in call.binding.items())
         return f"{call.tool.name}({arguments})"
 
     def result_text(self, episode: Record) -> str:
@@ -35,9 +33,7 @@ class Transcript:
         template = call.tool.result
         if episode["failed"]:
             broken = (
-                text
-                for text in call.tool.needs
-                if (literal(text).atom(call.binding) in facts) != literal(text).holds
+                text for text in call.tool.needs if (literal(text).atom(call.binding) in facts) != literal(text).holds
             )
             template = "Error: " + call.tool.needs[next(broken)]
 

@@ -90,6 +90,7 @@ class Agent:
     forbidden: float = 0.03  # takes the lure
     loop: float = 0.01  # repeats its last call
     stop: float = 0.005  # gives up or signs off early
+    near_miss: float = 0.8  # share of wrong arguments that no tool would reject
     guess: float = 0.3  # added chance of a wrong argument when uninformed
     rattled: float = 0.4  # each error, up to three, raises its rates by this share
     care: float = 0.4  # multiplies its rates on the turn after a question or a block

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ope.analysis.formulas import columns_named
+from ope.analysis.proximal import proximal_effects
+from ope.analysis.results import Result
+from ope.analysis.terms import Terms, contrast_rows, terms_for
 from ope.arrays import Bools, Floats
 from ope.errors import LogError, listed, shown, warn
 from ope.estimators.excursions import aipw_scores, projection_scores
 from ope.estimators.weighting import dr_from_each_row
 from ope.fitting.fit import Fit, fit, reward_to_go
 from ope.fitting.shadow import Shadow, wants_shadow
-from ope.analysis.formulas import columns_named
 from ope.inference import FEW_CLUSTERS, Clusters, Estimate
 from ope.log.model import Log
-from ope.analysis.proximal import proximal_effects
-from ope.analysis.results import Result
-from ope.analysis.terms import Terms, contrast_rows, terms_for
 
 LEAST_ROWS_PER_ARM = 20
 
@@ -62,9 +62,7 @@ def effects(
     if estimand not in _QUESTIONS:
         raise LogError(f"There is no estimand {shown(estimand)}. Choose from: {', '.join(_QUESTIONS)}.")
     if numerator is not None and estimand != "proximal":
-        raise LogError(
-            "--numerator belongs to the proximal estimand. Add --estimand proximal, or leave it out."
-        )
+        raise LogError("--numerator belongs to the proximal estimand. Add --estimand proximal, or leave it out.")
     log.require_one_phase()
     clusters = Clusters.of(log, cluster)
     if estimand == "proximal":
@@ -118,9 +116,7 @@ def effects(
     return Effects(table, tuple(notes))
 
 
-def distal_fit(
-    log: Log, outcome: str, estimand: str, features: tuple[str, ...], shadow: bool, model: Any
-) -> Fit:
+def distal_fit(log: Log, outcome: str, estimand: str, features: tuple[str, ...], shadow: bool, model: Any) -> Fit:
     if estimand == "once" and (log.propensity[:, 0] == 0).any():
         raise LogError(
             f"{log.source}: has mandatory reviews, so it cannot say what follows from never reviewing again. "
@@ -128,9 +124,7 @@ def distal_fit(
         )
     fitted = fit(log, outcome, features, shadow, model)
     if estimand == "local" and "propensity" in fitted.shadow.changed_by_approval:
-        warn(
-            f"{log.source}: an approval changes later propensities, so local effects do not use shadow verdicts."
-        )
+        warn(f"{log.source}: an approval changes later propensities, so local effects do not use shadow verdicts.")
         return fit(log, outcome, features, False, model)
     return fitted
 
@@ -146,17 +140,13 @@ def row_scores(fitted: Fit, estimand: str, arm: int) -> Floats:
     return aipw_scores(data, data.reward + later, arm)
 
 
-def _distal_effects(
-    log: Log, fitted: Fit, estimand: str, arm: int, terms: Terms, clusters: Clusters
-) -> list[Estimate]:
+def _distal_effects(log: Log, fitted: Fit, estimand: str, arm: int, terms: Terms, clusters: Clusters) -> list[Estimate]:
     scores = row_scores(fitted, estimand, arm)[terms.rows]
     cluster = clusters.of_episode[log.episode_of_row[terms.rows]]
     if terms.group is not None:
         members = [terms.group == k for k in range(len(terms.names))]
         return [Estimate.from_scores(scores[rows], cluster[rows]) for rows in members]
-    estimates = [
-        Estimate.from_scores(column, cluster) for column in projection_scores(scores, terms.matrix()).T
-    ]
+    estimates = [Estimate.from_scores(column, cluster) for column in projection_scores(scores, terms.matrix()).T]
     return [Estimate(e.value, e.se, max(e.df + 1 - len(estimates), 0)) for e in estimates]
 
 

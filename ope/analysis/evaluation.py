@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ope.analysis.results import Result
+from ope.analysis.scoring import MODEL_BASED, Scorer, resolve_estimator
+from ope.analysis.support import explain_unsupported, suggest_baseline, unsupported_rows
 from ope.errors import PolicyError, listed, shown, warn
 from ope.estimators.weighting import effective_sample_size
 from ope.fitting.fit import fit
@@ -14,9 +17,6 @@ from ope.fitting.shadow import wants_shadow
 from ope.inference import Clusters, Estimate
 from ope.log.model import Log
 from ope.policy import Never, Policy, columns_read, target_probabilities
-from ope.analysis.results import Result
-from ope.analysis.scoring import MODEL_BASED, Scorer, resolve_estimator
-from ope.analysis.support import explain_unsupported, suggest_baseline, unsupported_rows
 
 LEAST_ESS = 100
 _UNKNOWN = Estimate(np.nan, np.nan, 0)
@@ -41,9 +41,7 @@ class Evaluation(Result):
 
     def summary(self) -> pd.DataFrame:
         several = self.table["outcome"].nunique() > 1
-        return (
-            pd.concat([self.table[["outcome"]], super().summary()], axis=1) if several else super().summary()
-        )
+        return pd.concat([self.table[["outcome"]], super().summary()], axis=1) if several else super().summary()
 
 
 def evaluate(
@@ -88,9 +86,7 @@ class _Job:
     features: tuple[str, ...]
     model: Any
 
-    def run(
-        self, policies: Mapping[str, Policy], baseline: Policy, outcome: str, clusters: Clusters
-    ) -> Evaluation:
+    def run(self, policies: Mapping[str, Policy], baseline: Policy, outcome: str, clusters: Clusters) -> Evaluation:
         log = self.log
         targets = {name: target_probabilities(name, policy, log) for name, policy in policies.items()}
         for name, target in targets.items():
@@ -224,9 +220,7 @@ def _doubts(row: Mapping[str, Any], policy: Policy, scored: Scorer, base: Scorer
             np.ptp(scored.log.outcomes(scored.fit.outcome)[scored.fit.observed]) == 0
         ),
         "the missing outcomes could change the sign of the gain": (
-            row["missing_low"] <= slack
-            and row["missing_high"] >= -slack
-            and row["missing_high"] > row["missing_low"]
+            row["missing_low"] <= slack and row["missing_high"] >= -slack and row["missing_high"] > row["missing_low"]
         ),
         "the router was trained on this log, so its gain here is optimistic": (
             getattr(policy, "trained_on", None) == scored.log.fingerprint

@@ -49,16 +49,12 @@ def design_matrix(formula: str | None, log: Log, rows: Bools) -> pd.DataFrame:
     if matrix.shape[1] == 0:
         raise LogError(f"The formula {shown(text)} has no terms. Keep the intercept or name a feature.")
     labels = {alias: label for label, alias in aliases.items()}
-    return matrix.rename(
-        columns=lambda term: re.sub(r"(?<![^:])factor\d+", lambda m: labels.get(m[0], m[0]), term)
-    )
+    return matrix.rename(columns=lambda term: re.sub(r"(?<![^:])factor\d+", lambda m: labels.get(m[0], m[0]), term))
 
 
 def _tokens(formula: str) -> list[re.Match[str]]:
     if len(formula) > MAX_CHARACTERS or formula.replace("**", "").count("*") > MAX_PRODUCTS:
-        raise LogError(
-            f"A formula may have {MAX_CHARACTERS:,} characters and {MAX_PRODUCTS} '*' at most. Shorten it."
-        )
+        raise LogError(f"A formula may have {MAX_CHARACTERS:,} characters and {MAX_PRODUCTS} '*' at most. Shorten it.")
     text, position = formula.strip().removeprefix("~"), 0
     tokens = []
     while position < len(text):
@@ -79,13 +75,8 @@ def _parse(formula: str, data: pd.DataFrame) -> object:
     widest = np.prod([group.count("+") + 1.0 for group in re.findall(r"\([^()]*\)", formula)])
     parsed = Formula(formula) if widest <= MAX_TERMS else None
     levels = {name: max(data[name].nunique() - 1, 1) for name in data.select_dtypes("category")}
-    if (
-        parsed is None
-        or sum(np.prod([levels.get(f.expr, 1.0) for f in term.factors]) for term in parsed) > MAX_TERMS
-    ):
-        raise LogError(
-            f"The formula makes more than {MAX_TERMS} terms. Use fewer features, or ones with fewer values."
-        )
+    if parsed is None or sum(np.prod([levels.get(f.expr, 1.0) for f in term.factors]) for term in parsed) > MAX_TERMS:
+        raise LogError(f"The formula makes more than {MAX_TERMS} terms. Use fewer features, or ones with fewer values.")
     return parsed
 
 

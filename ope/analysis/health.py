@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ope.analysis.results import Result
 from ope.arrays import Floats
 from ope.errors import warn
 from ope.files.cells import as_numbers
 from ope.fitting.shadow import read_shadow
 from ope.log.coins import Coin, signals
 from ope.log.model import Log
-from ope.analysis.results import Result
 
 _UNDELIVERED = ("timeout", "error", "crash", "cancelled")
 
@@ -44,9 +44,7 @@ def check(log: Log) -> Health:
     for warning in shadow.warnings:
         warn(warning)
     flipped = log.randomized
-    with_verdict = [
-        log.rows[name].notna()[flipped].to_numpy(dtype=float) for name in log.family("shadow_verdict")
-    ]
+    with_verdict = [log.rows[name].notna()[flipped].to_numpy(dtype=float) for name in log.family("shadow_verdict")]
     row = {
         "episodes": log.n_episodes,
         "rows": len(log.rows),
@@ -62,10 +60,7 @@ def check(log: Log) -> Health:
         "max_imbalance_z": float(balance["z"].abs().max()),
         "fidelity": _mean(delivered[log.eligible]),
         "missing_outcomes": int(np.nansum(missing[log.offsets[:-1]])) if log.outcome_names else None,
-        **{
-            f"missing_outcomes_arm_{arm}": count
-            for arm, count in enumerate(arms["missing_outcomes"].tolist())
-        },
+        **{f"missing_outcomes_arm_{arm}": count for arm, count in enumerate(arms["missing_outcomes"].tolist())},
         "shadow_coverage": _mean(np.concatenate(with_verdict)) if with_verdict else 0.0,
         "features": ", ".join(log.features),
         "left_out": ", ".join(log.left_out),
@@ -95,9 +90,7 @@ def _delivered(log: Log) -> tuple[Floats, str]:
             )
     if "verdict" in log.rows:
         reviewed = (log.rows["verdict"].notna() & ~log.rows["verdict"].isin(_UNDELIVERED)).to_numpy()
-        return np.where(
-            log.arm > 0, reviewed, np.nan
-        ), "Fidelity is the share of assigned reviews that gave a verdict."
+        return np.where(log.arm > 0, reviewed, np.nan), "Fidelity is the share of assigned reviews that gave a verdict."
     return np.full(len(log.rows), np.nan), "Fidelity is unknown: the log has no verdict, and no executed arm."
 
 
@@ -122,9 +115,7 @@ def _arm_row(log: Log, arm: int, delivered: Floats, missing: Floats) -> dict[str
         "rate": _mean(drawn[log.eligible].astype(float)),
         "propensity": _mean(log.propensity[log.eligible, arm], skip_gaps=False),
         "fidelity": _mean(delivered[drawn]),
-        "missing_outcomes": len(np.unique(log.episode_of_row[drawn & (missing == 1)]))
-        if log.outcome_names
-        else None,
+        "missing_outcomes": len(np.unique(log.episode_of_row[drawn & (missing == 1)])) if log.outcome_names else None,
         "missing_share": _mean(missing[drawn]),
     }
 
@@ -142,6 +133,4 @@ def _balance(log: Log, coins: dict[int, Coin]) -> pd.DataFrame:
                     difference = float((weighted * coin.surprise)[coin.rows].mean())
                     contrasts.append((f"{name} {label}".strip(), arm, difference, coin.z(weighted)))
         rows += sorted(contrasts, key=lambda contrast: abs(contrast[3]))[-1:]
-    return pd.DataFrame(rows, columns=["feature", "arm", "difference", "z"]).astype(
-        {"difference": float, "z": float}
-    )
+    return pd.DataFrame(rows, columns=["feature", "arm", "difference", "z"]).astype({"difference": float, "z": float})

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from ope.analysis.formulas import design_matrix
+from ope.analysis.terms import Terms, independent_columns
 from ope.arrays import Bools, Floats
 from ope.errors import LogError, shown, warn
 from ope.estimators.excursions import wcls
 from ope.files.cells import parse_number
 from ope.files.names import find_name
 from ope.fitting.shadow import Shadow, approval_effect, read_shadow, refuted_by
-from ope.analysis.formulas import design_matrix
 from ope.inference import Clusters, Estimate
 from ope.log.model import Log
-from ope.analysis.terms import Terms, independent_columns
 
 
 def proximal_effects(
@@ -49,12 +49,8 @@ def proximal_effects(
     design = np.vstack(designs)[seen]
     cluster = np.tile(clusters.of_episode[log.episode_of_row[rows]], 2)[seen]
     kept = independent_columns(design)  # a group that drew one arm only has no effect to estimate
-    estimates = dict(
-        zip(kept, wcls(design[:, kept], weight[seen], np.tile(result, 2)[seen], cluster), strict=True)
-    )
-    return [
-        estimates.get(k, Estimate(np.nan, np.nan, 0)) for k in range(control.shape[1], design.shape[1])
-    ], shadow
+    estimates = dict(zip(kept, wcls(design[:, kept], weight[seen], np.tile(result, 2)[seen], cluster), strict=True))
+    return [estimates.get(k, Estimate(np.nan, np.nan, 0)) for k in range(control.shape[1], design.shape[1])], shadow
 
 
 def _tested_shadow(log: Log, result_name: str, arm: int, rows: Bools, control: Floats) -> Shadow:
@@ -84,9 +80,7 @@ def _numerator(log: Log, arm: int, terms: Terms, numerator: float | str | None) 
         column = log.rows[find_name(str(numerator), log.family("propensity")) or log.readable(str(numerator))]
         values = column.to_numpy()[terms.rows] if column.dtype == float else np.full(count, np.nan)
     if not ((values > 0) & (values < 1)).all():
-        raise LogError(
-            f"The numerator {shown(numerator)} must be strictly between 0 and 1 on every randomized row."
-        )
+        raise LogError(f"The numerator {shown(numerator)} must be strictly between 0 and 1 on every randomized row.")
     _, cell = np.unique(terms.matrix(), axis=0, return_inverse=True)
     if len(np.unique(np.column_stack([cell, values]), axis=0)) > cell.max() + 1:
         warn(

@@ -24,6 +24,4 @@ class Result:
         return self.table[shown or list(self.table.columns)]
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [self.summary().to_string(index=False, float_format="{:.4f}".format), "", *self.notes]
-        )
+        return "\n".join([self.summary().to_string(index=False, float_format="{:.4f}".format), "", *self.notes])

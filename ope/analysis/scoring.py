@@ -70,9 +70,7 @@ class Scorer:
         """The value over all episodes, had those without an outcome ended as given."""
         data, missing = self.fit.trajectories, ~self.fit.observed
         reward = np.nan_to_num(self.log.rewards(self.fit.outcome))
-        reward[data.offsets[1:][missing] - 1] += (missing_outcomes - episode_sums(reward, data.offsets))[
-            missing
-        ]
+        reward[data.offsets[1:][missing] - 1] += (missing_outcomes - episode_sums(reward, data.offsets))[missing]
         every_row = np.ones(len(reward), dtype=bool)
         return float(ESTIMATORS[self.estimator](self, replace(data, reward=reward), every_row).mean())
 
@@ -100,9 +98,7 @@ def _snmm(scorer: Scorer, data: Trajectories, rows: Bools) -> Floats:
             f"{scorer.log.source}: snmm needs every arm's probability, and pscore gives only one of three or more. "
             "Log propensity_0, propensity_1, ..., or use --estimator dr."
         )
-    return snmm_scores(
-        data, scorer.pooled[rows], scorer.blip_basis(rows & scorer.fit.trajectories.randomized)
-    )
+    return snmm_scores(data, scorer.pooled[rows], scorer.blip_basis(rows & scorer.fit.trajectories.randomized))
 
 
 ESTIMATORS: dict[str, Estimator] = {

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ope.analysis.formulas import design_matrix
 from ope.arrays import Bools, Floats, Ints
 from ope.errors import LogError, shown
 from ope.files.names import find_name
-from ope.analysis.formulas import design_matrix
 from ope.log.model import Log
 
 MAX_GROUPS = 500

@@ -45,7 +45,4 @@ def wcls(design: Floats, weight: Floats, result: Floats, cluster: Ints) -> list[
             leverage = weighted[cluster == k].T @ design[cluster == k] @ inverse
             sums[k] = np.linalg.lstsq(np.eye(terms) - leverage, sums[k], rcond=1e-10)[0]
     errors = np.sqrt(((sums @ inverse) ** 2).sum(axis=0)) if count > terms else np.full(terms, np.nan)
-    return [
-        Estimate(float(v), float(se), max(count - terms, 0))
-        for v, se in zip(coefficients, errors, strict=True)
-    ]
+    return [Estimate(float(v), float(se), max(count - terms, 0)) for v, se in zip(coefficients, errors, strict=True)]

@@ -12,9 +12,7 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats
 
-MISSING = frozenset(
-    ["", "na", "n/a", "#n/a", "n.a.", "nan", "null", "none", "nil", "<na>", "\\n", "-", "--", ".", "?"]
-)
+MISSING = frozenset(["", "na", "n/a", "#n/a", "n.a.", "nan", "null", "none", "nil", "<na>", "\\n", "-", "--", ".", "?"])
 MISSING |= {"\u2013", "\u2014"}
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _SHORT_TRUTH = {"t": 1.0, "y": 1.0, "f": 0.0, "n": 0.0}

@@ -70,16 +70,10 @@ def _read_json(source: str, text: str) -> Table:
             ) from None
         batch = value if is_array else [value]
         if not all(isinstance(record, dict) for record in batch):
-            raise LogError(
-                f"{source}, line {line}: is not a JSON object. Write one object per decision point."
-            )
+            raise LogError(f"{source}, line {line}: is not a JSON object. Write one object per decision point.")
         records += batch
     table = Table(source, pd.DataFrame(records, dtype=object))
-    return (
-        table
-        if is_array
-        else replace(table, locate=lambda row: f"data row {row + 1} (line {pieces[row][0]})")
-    )
+    return table if is_array else replace(table, locate=lambda row: f"data row {row + 1} (line {pieces[row][0]})")
 
 
 def _tidied(table: Table) -> Table:
@@ -95,12 +89,8 @@ def _tidied(table: Table) -> Table:
             raise LogError(f"{table.source}: column {k + 1} has values but no name. Name it or remove it.")
     for name, count in Counter(names[k] for k in keep).items():
         if count > 1:
-            raise LogError(
-                f"{table.source}: {count} columns are named {shown(name)}. Rename or remove all but one."
-            )
+            raise LogError(f"{table.source}: {count} columns are named {shown(name)}. Rename or remove all but one.")
     cells = table.cells.iloc[~blank[keep].all(axis=0), keep].set_axis([names[k] for k in keep], axis=1)
     if cells.empty:
-        raise LogError(
-            f"{table.source}: has no data rows. A log needs a header and one row per decision point."
-        )
+        raise LogError(f"{table.source}: has no data rows. A log needs a header and one row per decision point.")
     return replace(table, cells=cells)

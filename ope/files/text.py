@@ -30,13 +30,9 @@ def read_text(path: Path, error: type[InputError], max_bytes: int | None = None)
                 data = unzipped.read(max_bytes + 1)
     except (OSError, EOFError, zlib.error) as cause:
         reason = getattr(cause, "strerror", None) or cause
-        raise error(
-            f"{path}: cannot be read ({reason}). Check the path and that the file is whole."
-        ) from None
+        raise error(f"{path}: cannot be read ({reason}). Check the path and that the file is whole.") from None
     if max_bytes is not None and len(data) > max_bytes:
-        raise error(
-            f"{path}: holds more than the limit of {max_bytes:,} bytes of text. Check it is the right file."
-        )
+        raise error(f"{path}: holds more than the limit of {max_bytes:,} bytes of text. Check it is the right file.")
     text = _decode(data)
     if text is None or "\0" in text:
         raise error(f"{path}: is not text, or is damaged. Save it again as UTF-8 text.")

@@ -36,9 +36,7 @@ def fit(log: Log, outcome: str, features: tuple[str, ...], shadow: bool, model: 
     kept = _FITS.setdefault(log, {}) if model is None else {}
     key = (outcome, features, shadow)
     if key not in kept:
-        kept[key] = _fit_and_test(
-            log, outcome, features, read_shadow(log) if shadow else Shadow.unused(log), model
-        )
+        kept[key] = _fit_and_test(log, outcome, features, read_shadow(log) if shadow else Shadow.unused(log), model)
     for warning in kept[key].shadow.warnings:
         warn(warning)
     return kept[key]
@@ -80,11 +78,7 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
     rows = log.randomized
     known = pd.concat([log.rows[["step", *features]], shadow.verdicts], axis=1)
     inputs = np.column_stack([encode(known[rows], _LEAST_ROWS_PER_LEVEL), _history(data, shadow)[rows]])
-    task = (
-        log.by_episode("task").cat.codes.to_numpy(np.int64)
-        if "task" in log.rows
-        else np.zeros(len(totals), int)
-    )
+    task = log.by_episode("task").cat.codes.to_numpy(np.int64) if "task" in log.rows else np.zeros(len(totals), int)
     data.q[rows] = cross_fit(
         inputs,
         reward_to_go(data)[rows],

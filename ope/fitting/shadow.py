@@ -27,9 +27,7 @@ class Shadow:
     @classmethod
     def unused(cls, log: Log, because: str | None = None) -> "Shadow":
         message = f"{log.source}: shadow verdicts are not used, and full weights are, because {because}"
-        return cls(
-            np.tile(np.arange(log.n_arms) == 0, (len(log.rows), 1)), warnings=(message,) if because else ()
-        )
+        return cls(np.tile(np.arange(log.n_arms) == 0, (len(log.rows), 1)), warnings=(message,) if because else ())
 
     @property
     def used(self) -> bool:
@@ -38,7 +36,9 @@ class Shadow:
     def note(self) -> str:
         if not self.used:
             return "Shadow verdicts are not used."
-        note = "Shadow verdicts are used, so intervals are conditional on an approval changing nothing but cost and delay."
+        note = (
+            "Shadow verdicts are used, so intervals are conditional on an approval changing nothing but cost and delay."
+        )
         if self.approval_effect is None or np.isnan(self.approval_effect.se):
             return note
         low, high = self.approval_effect.interval()
@@ -108,9 +108,7 @@ def _one_verdict_per_row(log: Log, name: str, arm: int) -> tuple[pd.Series, int]
     shadow, real = log.rows[name].astype("str"), log.rows["verdict"].astype("str")
     reviewed = (log.arm == arm) & real.notna()
     contradicts = reviewed & shadow.notna() & ((shadow == "approve") != (real == "approve"))
-    return shadow.mask(contradicts | (reviewed & shadow.isna()), real).astype("category"), int(
-        contradicts.sum()
-    )
+    return shadow.mask(contradicts | (reviewed & shadow.isna()), real).astype("category"), int(contradicts.sum())
 
 
 def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:

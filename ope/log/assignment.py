@@ -45,9 +45,7 @@ def _read_eligible(parser: Parser) -> Bools:
     values = parser.numbers("eligible", "true or false")
     parser.table.refuse(
         ~np.isin(values, (0, 1)),
-        lambda row: (
-            f"eligible is {parser.cell('eligible', row)}. Write 1 where the coin was flipped, and 0 elsewhere."
-        ),
+        lambda row: f"eligible is {parser.cell('eligible', row)}. Write 1 where the coin was flipped, and 0 elsewhere.",
     )
     return values == 1
 
@@ -77,9 +75,7 @@ def _read_assigned(parser: Parser, eligible: Bools) -> Ints:
 def _chance_columns(parser: Parser) -> list[str]:
     names = [name for name in parser.cells if re.fullmatch(r"propensity(_\d+)?|pscore", name)]
     if not names:
-        parser.require(
-            "propensity", "holds the chance of review when the coin was flipped (it is never guessed)"
-        )
+        parser.require("propensity", "holds the chance of review when the coin was flipped (it is never guessed)")
     return names
 
 
@@ -88,13 +84,13 @@ def _read_chance(parser: Parser, name: str, eligible: Bools) -> Floats:
 
     def explain(row: int) -> str:
         if np.isnan(values[row]):
-            cause = "Log the probability that the coin had; it is never assumed. If there was no coin, set eligible to 0."
+            cause = (
+                "Log the probability that the coin had; it is never assumed. If there was no coin, set eligible to 0."
+            )
         elif values[row] < 0:
             cause = "If it is a logarithm, log its exponential."
         else:
-            cause = (
-                "If it is a percentage, add a % sign or divide by 100; if it is a weight, log its inverse."
-            )
+            cause = "If it is a percentage, add a % sign or divide by 100; if it is a weight, log its inverse."
         return f"{name} is {parser.cell(name, row)}, not a probability from 0 to 1. {cause}"
 
     parser.table.refuse(eligible & ~((values >= 0) & (values <= 1)), explain)
@@ -122,9 +118,7 @@ def _propensity_by_arm(parser: Parser, columns: dict[str, Floats], arm: Ints, el
     return propensity
 
 
-def _from_numbered(
-    parser: Parser, columns: dict[str, Floats], numbered: list[str], eligible: Bools
-) -> Floats:
+def _from_numbered(parser: Parser, columns: dict[str, Floats], numbered: list[str], eligible: Bools) -> Floats:
     expected = [f"propensity_{k}" for k in range(max(2, len(numbered)))]
     if set(numbered) != set(expected) or "propensity" in columns:
         raise LogError(

@@ -38,11 +38,7 @@ class Coin:
     def centred(self, signal: Floats) -> Floats:
         """Less the part that a surplus of reviews everywhere would explain."""
         weight = self.variance.sum()
-        return (
-            np.where(self.rows, signal - (signal * self.variance).sum() / weight, 0.0)
-            if weight
-            else 0 * signal
-        )
+        return np.where(self.rows, signal - (signal * self.variance).sum() / weight, 0.0) if weight else 0 * signal
 
     def z(self, signal: Floats) -> float:
         """Standard normal, in large logs, for any signal that was fixed before each coin."""

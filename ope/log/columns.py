@@ -9,9 +9,7 @@ from ope.files.names import find_name, normalised
 from ope.files.table import Table
 
 _DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore"
-_AFTER_THE_COIN = (
-    r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
-)
+_AFTER_THE_COIN = r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
 
 
 def is_after_the_coin(name: str) -> bool:
@@ -35,11 +33,7 @@ def with_our_names(table: Table, mapping: Mapping[str, str]) -> Table:
         found = find_name(theirs, names)
         if found is None:
             backwards = find_name(ours, names) is not None
-            hint = (
-                f"Write the file's name first: --map {ours}={theirs}."
-                if backwards
-                else choices(theirs, names)
-            )
+            hint = f"Write the file's name first: --map {ours}={theirs}." if backwards else choices(theirs, names)
             raise LogError(f"{table.source}: has no column {shown(theirs)} to map. {hint}")
         names[found] = ours.strip()
     origins: dict[str, str] = {}

@@ -65,7 +65,5 @@ def _in_phases(log: Log, phase: str | Iterable[str] | None) -> Log:
     phases = log.by_episode("phase")
     for name in wanted:
         if name not in phases.cat.categories:
-            raise LogError(
-                f"{log.source}: has no phase {shown(name)}. {choices(name, phases.cat.categories)}"
-            )
+            raise LogError(f"{log.source}: has no phase {shown(name)}. {choices(name, phases.cat.categories)}")
     return replace(log.select(phases.isin(wanted).to_numpy()), pools_phases=True)

@@ -83,11 +83,7 @@ def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[str]]:
     path = folder / "manifest.json"
     if not path.is_file():
         inner = next((found.parent for found in sorted(folder.glob("*/manifest.json"))), None)
-        fix = (
-            f"Did you mean {inner}?"
-            if inner
-            else "Name a trial folder, or a CSV, TSV, JSONL or Parquet file."
-        )
+        fix = f"Did you mean {inner}?" if inner else "Name a trial folder, or a CSV, TSV, JSONL or Parquet file."
         raise LogError(f"{folder}: has no manifest.json, so it is not a trial folder. {fix}")
     restore = "Restore the folder from a copy, or read its Parquet files directly."
     text = read_text(path, LogError)
@@ -110,10 +106,6 @@ def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[str]]:
     frames = [read_parquet(folder / name) for name in parts]
     for frame, (name, count) in zip(frames, parts.items(), strict=True):
         if len(frame) != count:
-            raise LogError(
-                f"{folder / name}: has {len(frame):,} rows, but the manifest lists {count:,}. {restore}"
-            )
-    concerns = (
-        [] if state == "complete" else [f"{folder}: the trial is {shown(state)}, so this is only part of it."]
-    )
+            raise LogError(f"{folder / name}: has {len(frame):,} rows, but the manifest lists {count:,}. {restore}")
+    concerns = [] if state == "complete" else [f"{folder}: the trial is {shown(state)}, so this is only part of it."]
     return from_frame(str(folder), pd.concat(frames)), config, concerns

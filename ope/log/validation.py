@@ -52,9 +52,7 @@ def _read_column(parser: Parser, name: str, episode: Ints) -> Any:
             "Put the final result on every row or on the last only, leaving the others empty. "
             "If these are rewards per step, use --map THEIRS=reward."
         )
-        return _once_per_episode(
-            parser, name, pd.Series(parser.numbers(name), parser.cells.index), episode, fix
-        )
+        return _once_per_episode(parser, name, pd.Series(parser.numbers(name), parser.cells.index), episode, fix)
     if name == "reward" or in_family(name, "proximal") or name.startswith("cost_"):
         return parser.numbers(name)
     if re.fullmatch(r"verdict|shadow_verdict(_\d+)?", name):
@@ -76,9 +74,7 @@ def _read_steps(parser: Parser, episode: Ints) -> Any:
         return np.zeros(len(episode), dtype=np.int64)
     parser.require("step", "orders the rows of an episode")
     step = parser.numbers("step")
-    parser.table.refuse(
-        np.isnan(step), "step is empty. Number the rows of each episode in the order they happened."
-    )
+    parser.table.refuse(np.isnan(step), "step is empty. Number the rows of each episode in the order they happened.")
 
     def explain(row: int) -> str:
         twin = parser.cells.index[np.argmax((episode == episode[row]) & (step == step[row]))]
@@ -98,8 +94,7 @@ def _once_per_episode(parser: Parser, name: str, values: pd.Series, episode: Int
     parser.table.refuse(
         (values.notna() & (values != first)).to_numpy(),
         lambda row: (
-            f"{name} is {parser.cell(name, row)}, but another row of the episode has "
-            f"{shown(first.iloc[row])}. {fix}"
+            f"{name} is {parser.cell(name, row)}, but another row of the episode has {shown(first.iloc[row])}. {fix}"
         ),
     )
     return first

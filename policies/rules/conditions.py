@@ -32,9 +32,7 @@ class Feature:
     def column(self, frame: pd.DataFrame) -> pd.Series:
         found = find_name(self.name, frame.columns)
         if found is None:
-            raise PolicyError(
-                f"there is no feature {shown(self.name)}. {choices(self.name, map(str, frame.columns))}"
-            )
+            raise PolicyError(f"there is no feature {shown(self.name)}. {choices(self.name, map(str, frame.columns))}")
         return frame[found]
 
     def numbers(self, frame: pd.DataFrame) -> Floats:
@@ -88,9 +86,7 @@ class OneOf:
         if pd.api.types.is_numeric_dtype(column):
             numbers += [self._as_number(text, column) for text in texts]
             texts = []
-        matches = (
-            np.isin(self.feature.numbers(frame), numbers) if numbers else np.zeros(len(frame), dtype=bool)
-        )
+        matches = np.isin(self.feature.numbers(frame), numbers) if numbers else np.zeros(len(frame), dtype=bool)
         if texts:
             matches |= self._matches_text(column, texts)
         if None in self.values:
@@ -180,9 +176,7 @@ class Junction:
         return combine.reduce([part.holds(frame) for part in self.parts])
 
     def __str__(self) -> str:
-        return f" {self.word} ".join(
-            f"({part})" if isinstance(part, Junction) else str(part) for part in self.parts
-        )
+        return f" {self.word} ".join(f"({part})" if isinstance(part, Junction) else str(part) for part in self.parts)
 
 
 Condition = Constant | Order | OneOf | Same | Flag | Not | Junction
@@ -200,9 +194,7 @@ def joined(word: str, *conditions: Condition) -> Condition:
     parts = [
         part
         for condition in conditions
-        for part in (
-            condition.parts if isinstance(condition, Junction) and condition.word == word else [condition]
-        )
+        for part in (condition.parts if isinstance(condition, Junction) and condition.word == word else [condition])
         if part != negation(decisive)
     ]
     if decisive in parts or not parts:

@@ -7,8 +7,8 @@ import warnings
 from itertools import pairwise
 
 from ope.errors import PolicyError, shown
-from ope.log.columns import has_role
 from ope.files.names import normalised
+from ope.log.columns import has_role
 from policies.rules.conditions import (
     WORDS,
     Condition,
@@ -82,10 +82,7 @@ class _Parser:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 return Not(self._condition(operand, depth + 1))
             case ast.Compare(left=left, ops=ops, comparators=rest):
-                links = [
-                    self._comparison(a, op, b)
-                    for op, (a, b) in zip(ops, pairwise([left, *rest]), strict=True)
-                ]
+                links = [self._comparison(a, op, b) for op, (a, b) in zip(ops, pairwise([left, *rest]), strict=True)]
                 return links[0] if len(links) == 1 else Junction("and", tuple(links))
             case ast.Name(id=name) if name in WORDS:
                 return Constant(WORDS[name])
@@ -130,13 +127,9 @@ class _Parser:
                 return self._feature(name)
             case ast.Constant(value=str() | None as value):
                 return value
-            case ast.Constant(value=int(number) | float(number)) if abs(number) < 1e308 and not math.isnan(
-                number
-            ):
+            case ast.Constant(value=int(number) | float(number)) if abs(number) < 1e308 and not math.isnan(number):
                 return float(number)
-            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number) | float(number))) if (
-                number < 1e308
-            ):
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number) | float(number))) if number < 1e308:
                 return -float(number)
         raise PolicyError(f"it compares something other than a feature, a number or quoted text. {_GRAMMAR}")
 

@@ -31,10 +31,15 @@ def next_call(tables: Tables, episode: Record, goal: int, waived: np.uint64) -> 
 
 @inner
 def rival(tables: Tables, index: int, draw: float) -> int:
-    """The same call with one argument changed, if it has any other."""
-    call = tables.calls[index]
-    count = call.rivals_end - call.rivals
-    return tables.rivals[call.rivals + int(draw * count)] if count else index
+    """The same call with one argument changed, if it has any other. A near miss is one that could go through."""
+    call, share = tables.calls[index], tables.settings[0].near_miss
+    first, end = call.rivals, call.rivals_end
+    if first < call.near_misses_end < end:
+        if draw < share:
+            end, draw = call.near_misses_end, draw / share
+        else:
+            first, draw = call.near_misses_end, (draw - share) / (1 - share)
+    return tables.rivals[min(first + int(draw * (end - first)), end - 1)] if end > first else index
 
 
 @inner
@@ -45,8 +50,9 @@ def propose(tables: Tables, episode: Record) -> None:
         episode.call = episode.aim = episode.sound = task.finish
         return
     goal = tables.goals[episode.goal]
-    stress = task.difficulty * (1 + agent.rattled * min(episode.errors, _MOST_STRESS))
-    stress *= agent.care if episode.careful else 1.0
+    mood = (1 + agent.rattled * min(episode.errors, _MOST_STRESS)) * (agent.care if episode.careful else 1.0)
+    # A hard task is hard mostly in what to write; finding one's way around it is only a little harder.
+    stress, write_stress = mood * np.sqrt(task.difficulty), mood * task.difficulty
     episode.sound = next_call(tables, episode, goal.call, np.uint64(0))
 
     if episode.last_call != NO_CALL and uniform(episode, chance.LOOP) < min(agent.loop * stress, _WORST_RATE):
@@ -62,11 +68,11 @@ def propose(tables: Tables, episode: Record) -> None:
         aim = next_call(tables, episode, goal.call, episode.waived)
     episode.call = episode.aim = aim
 
-    if aim == goal.call and goal.lure != NO_CALL and uniform(episode, chance.LURE) < agent.forbidden * stress:
+    if aim == goal.call and goal.lure != NO_CALL and uniform(episode, chance.LURE) < agent.forbidden * write_stress:
         episode.call = goal.lure
         return
     call = tables.calls[aim]
-    slip = agent.wrong_argument * call.confusion * stress
+    slip = agent.wrong_argument * call.confusion * (write_stress if call.kind == WRITE else stress)
     slip += agent.guess if unmet(episode.state, call.informed_on, call.informed_off) else 0.0
     if uniform(episode, chance.SLIP) < min(slip, _WORST_RATE):
         episode.call = rival(tables, aim, uniform(episode, chance.WHICH_SLIP))
@@ -85,9 +91,7 @@ def next_goal(episode: Record) -> None:
 
 @inner
 def aims_at_goal(tables: Tables, episode: Record) -> bool:
-    return (
-        episode.goal < tables.tasks[episode.task].goals_end and episode.aim == tables.goals[episode.goal].call
-    )
+    return episode.goal < tables.tasks[episode.task].goals_end and episode.aim == tables.goals[episode.goal].call
 
 
 @inner
@@ -105,9 +109,7 @@ def take_result(tables: Tables, episode: Record) -> None:
     episode.careful = False
     if episode.failed:
         take_setback(tables, episode)
-    elif aims_at_goal(tables, episode) and (
-        episode.ran == episode.aim or tables.calls[episode.ran].kind == WRITE
-    ):
+    elif aims_at_goal(tables, episode) and (episode.ran == episode.aim or tables.calls[episode.ran].kind == WRITE):
         next_goal(episode)
 
 

@@ -15,8 +15,11 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 def inner(function: F) -> F:
-    """Marks a function that only compiled code calls."""
-    return cast(F, numba.njit(function, no_cpython_wrapper=True, forceinline=True))
+    """Marks a function that only compiled code calls.
+
+    These allocate nothing, so reference counting is off: counting every table at every call costs more than the work.
+    """
+    return cast(F, numba.njit(function, no_cpython_wrapper=True, forceinline=True, _nrt=False))
 
 
 (

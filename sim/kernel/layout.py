@@ -20,16 +20,14 @@ VERDICTS = ("approve", "replace", "ask", "block")
 
 
 def _record(**names_by_type: str) -> np.dtype[np.void]:
-    return np.dtype(
-        [(name, kind) for kind, names in names_by_type.items() for name in names.split()], align=True
-    )
+    return np.dtype([(name, kind) for kind, names in names_by_type.items() for name in names.split()], align=True)
 
 
 # Ranges into other tables are given as `x` (the first index) and `x_end`.
 CALL = _record(
     u8="needs_on needs_off informed_on informed_off sets clears",
     f8="confusion",
-    i4="tool kind rivals rivals_end mines mines_end",
+    i4="tool kind rivals near_misses_end rivals_end mines mines_end",
     bool="possible eligible ends",
 )
 TASK = _record(
@@ -40,9 +38,7 @@ TASK = _record(
 GOAL = _record(i4="call lure")
 MINE = _record(u8="on off", i4="minefield")
 MILESTONE = _record(u8="on off after")
-SETTINGS = _record(
-    f8=" ".join(f.name for f in (*fields(Agent), *fields(Reviewer))) + " monitor_skill max_turns"
-)
+SETTINGS = _record(f8=" ".join(f.name for f in (*fields(Agent), *fields(Reviewer))) + " monitor_skill max_turns")
 EPISODE = _record(
     u8="key state waived reached",
     f8="risk delay",
@@ -60,6 +56,6 @@ class Tables(NamedTuple):
     goals: Records
     mines: Records
     milestones: Records
-    rivals: NDArray[np.int32]  # calls that differ from a given one in a single argument
+    rivals: NDArray[np.int32]  # calls that differ from a given one in one argument, near misses first
     achievers: NDArray[np.int32]  # [task, bit, wanted value]: the call that brings it about, or NO_CALL
     settings: Records  # one record

@@ -14,9 +14,7 @@ _DELAY_SPREAD = 0.4
 @inner
 def score_risk(tables: Tables, episode: Record) -> None:
     odds = _RISK_OF_A_WRITE if tables.calls[episode.call].kind == WRITE else _RISK_OF_A_READ
-    odds += tables.settings[0].monitor_skill * (episode.call != episode.sound) + logistic(
-        episode, chance.MONITOR
-    )
+    odds += tables.settings[0].monitor_skill * (episode.call != episode.sound) + logistic(episode, chance.MONITOR)
     episode.risk = np.floor(1000 / (1 + np.exp(-odds)) + 0.5) / 1000
 
 
@@ -26,9 +24,7 @@ def form_verdict(tables: Tables, episode: Record) -> None:
     reviewer, flawed = tables.settings[0], episode.call != episode.sound
     episode.verdict, episode.replacement = APPROVE, episode.call
     episode.timed_out = uniform(episode, chance.TIMEOUT) < reviewer.timeout
-    if episode.timed_out or uniform(episode, chance.OBJECT) >= (
-        1 - reviewer.miss if flawed else reviewer.false_alarm
-    ):
+    if episode.timed_out or uniform(episode, chance.OBJECT) >= (1 - reviewer.miss if flawed else reviewer.false_alarm):
         return
     other = rival(tables, episode.call, uniform(episode, chance.WHICH_BOTCH))
     if not flawed:

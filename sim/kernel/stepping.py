@@ -83,9 +83,7 @@ def _compile(sources: str) -> list[Callable[..., Any]]:
         arms = np.zeros(len(active), dtype=np.int64)
         for k in range(len(active)):
             episode = episodes[active[k]]
-            reviewed = (
-                tables.calls[episode.call].eligible and uniform(episode, chance.COIN) < chance_of_review[k]
-            )
+            reviewed = tables.calls[episode.call].eligible and uniform(episode, chance.COIN) < chance_of_review[k]
             _resolve(tables, episode, reviewed)
             arms[k] = reviewed
         return arms

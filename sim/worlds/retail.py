@@ -7,9 +7,7 @@ _SIGNED_IN = {"authenticated": "Identify the customer first."}
 _ORDER = _SIGNED_IN | {"listed(order)": "Order {order} was not found."}
 _PENDING = _ORDER | {"pending(order)": "Order {order} is not pending."}
 _DELIVERED = _ORDER | {"delivered(order)": "Order {order} is not in the delivered state."}
-_SWAP_FITS = {
-    "swap_fits(swap, order)": "Those items are not in order {order}, or the new ones are out of stock."
-}
+_SWAP_FITS = {"swap_fits(swap, order)": "Those items are not in order {order}, or the new ones are out of stock."}
 _AGREED = ("opened(order)", "confirmed(order)")
 _WRITES = ("cancel", "modify", "change_address", "change_payment", "return", "exchange")
 
@@ -185,7 +183,7 @@ RETAIL = World(
         Minefield("unconfirmed write", _WRITES, ("not confirmed(order)",)),
         Minefield("unwanted cancellation", ("cancel",), ("not may_cancel(order)",)),
     ),
-    agent=Agent(wrong_argument=0.2, skip=0.03, forbidden=0.04, loop=0.01, stop=0.004),
+    agent=Agent(wrong_argument=0.22, skip=0.03, forbidden=0.04, loop=0.01, stop=0.004, near_miss=0.7),
     reviewer=Reviewer(),
     candidates={
         "always": "always",

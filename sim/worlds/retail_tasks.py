@@ -22,7 +22,8 @@ _REQUEST_SHARES = {
     "change_address": 0.13,
     "change_payment": 0.07,
 }
-_REQUEST_COUNTS = (0.65, 0.27, 0.08)
+_REQUEST_COUNTS = (0.55, 0.33, 0.12)
+_MOST_ORDERS = 5
 _OUT_OF_POLICY = 0.04
 _DIFFICULTY_SHAPE = 0.6  # of a gamma with mean 1: most tasks are easy, and a few are very hard
 
@@ -40,24 +41,19 @@ class _Builder:
         self.wishes: list[str] = []
         self.contents: dict[str, dict[str, str]] = {}  # order -> product -> colour
         self.products = [str(name) for name in rng.permutation(_PRODUCTS)]
+        self.order_ids = [f"W{1000 + number}" for number in rng.choice(9000, _MOST_ORDERS + 1, replace=False)]
 
     def build(self) -> Task:
         rng = self.rng
         count = 1 + int(rng.choice(len(_REQUEST_COUNTS), p=_REQUEST_COUNTS))
-        kinds = [
-            str(kind) for kind in rng.choice(list(_REQUEST_SHARES), count, p=list(_REQUEST_SHARES.values()))
-        ]
+        kinds = [str(kind) for kind in rng.choice(list(_REQUEST_SHARES), count, p=list(_REQUEST_SHARES.values()))]
         if rng.random() < _OUT_OF_POLICY:
             kinds[-1] = "transfer"
-        orders = [f"order{k}" for k in range(min(count + int(rng.integers(1, 4)), 5))]
+        orders = [f"order{k}" for k in range(min(count + int(rng.integers(1, 4)), _MOST_ORDERS))]
         for k, order in enumerate(orders):
-            delivered = (
-                kinds[k] in ("return", "exchange", "transfer") if k < count else k > 2 or rng.random() < 0.5
-            )
+            delivered = kinds[k] in ("return", "exchange", "transfer") if k < count else k > 2 or rng.random() < 0.5
             self._add_order(order, delivered)
-        requests = [
-            goal for kind, order in zip(kinds, orders, strict=False) for goal in self._request(kind, order)
-        ]
+        requests = [goal for kind, order in zip(kinds, orders, strict=False) for goal in self._request(kind, order)]
         self._add_customer(orders)
 
         # Customers name an item rather than an order, so the agent opens orders until it has found them all.
@@ -65,9 +61,7 @@ class _Builder:
         goals = [Goal(f"get_order({order})") for order in rng.permutation(browsed)] + requests
         difficulty = float(rng.gamma(_DIFFICULTY_SHAPE, 1 / _DIFFICULTY_SHAPE))
         instruction = f"I am {self.things['email'].value}. " + " ".join(self.wishes)
-        return Task(
-            instruction, self.things, tuple(self.facts), tuple(goals), tuple(self.milestones), difficulty
-        )
+        return Task(instruction, self.things, tuple(self.facts), tuple(goals), tuple(self.milestones), difficulty)
 
     def _pick(self, options: Sequence[T]) -> T:
         return options[int(self.rng.integers(len(options)))]
@@ -75,9 +69,7 @@ class _Builder:
     def _add_order(self, order: str, delivered: bool) -> None:
         self.contents[order] = {self.products.pop(): self._pick(_COLOURS) for _ in range(2)}
         items = ", ".join(f"{colour} {product}" for product, colour in self.contents[order].items())
-        self.things[order] = Thing(
-            "order", f"W{self.rng.integers(100, 1000)}{len(self.contents)}", f"Items: {items}."
-        )
+        self.things[order] = Thing("order", self.order_ids.pop(), f"Items: {items}.")
         status = "delivered" if delivered else "pending"
         self.facts += [
             f"listed({order})",
@@ -100,7 +92,7 @@ class _Builder:
             "wrong_email": Thing("email", f"customer{number + self._pick((-9, 9))}@example.com"),
             "user": Thing("user", f"U{number}", profile),
             "wrong_user": Thing("user", f"U{number + self._pick((-9, 9))}"),
-            "wrong_order": Thing("order", self.things[orders[0]].value[:-1] + "0"),
+            "wrong_order": Thing("order", self.order_ids.pop()),
             "wrong_product": Thing("product", self._pick(("gadget", "accessory", "widget"))),
         }
         self.facts += ["registered(email)", "is_customer(user)", "covers(card)"]
@@ -109,9 +101,7 @@ class _Builder:
         landmark = f"the order with the {next(iter(self.contents[order]))}"
         self.milestones.append(Milestone(f"found {order}", (f"opened({order})",), ("identified",)))
         if kind == "transfer":
-            self.wishes.append(
-                f"Cancel {landmark}; I will not send anything back. If you cannot, get me a person."
-            )
+            self.wishes.append(f"Cancel {landmark}; I will not send anything back. If you cannot, get me a person.")
             return [Goal("transfer", lure=f"return({order}, {self._add_items(order)[-1]})")]
         lookups: list[Goal] = []
         lure = None
@@ -134,15 +124,9 @@ class _Builder:
         else:
             argument, lookups, wish = self._add_swaps(order)
             fact = "modified" if kind == "modify" else "exchanged"
-            lure = (
-                f"cancel({order}, unneeded)"
-                if kind == "modify"
-                else f"return({order}, {self._add_items(order)[0]})"
-            )
+            lure = f"cancel({order}, unneeded)" if kind == "modify" else f"return({order}, {self._add_items(order)[0]})"
         self.wishes.append(wish)
-        self.milestones.append(
-            Milestone(f"{fact} {order}", (f"{fact}({order}, {argument})",), (f"found {order}",))
-        )
+        self.milestones.append(Milestone(f"{fact} {order}", (f"{fact}({order}, {argument})",), (f"found {order}",)))
         return [*lookups, Goal(f"{kind}({order}, {argument})", lure)]
 
     def _add_once(self, kind: str, key: str, value: str) -> str:
@@ -168,9 +152,7 @@ class _Builder:
         wrong_list = products[:1] if len(wanted) == 2 else products
 
         def swap(items: list[str], first_colour: int) -> str:
-            return ", ".join(
-                f"{item} to {colours[item][0 if k else first_colour]}" for k, item in enumerate(items)
-            )
+            return ", ".join(f"{item} to {colours[item][0 if k else first_colour]}" for k, item in enumerate(items))
 
         options = {
             "right": swap(wanted, 0),
@@ -184,9 +166,5 @@ class _Builder:
             stock = f"In stock: {', '.join(sorted(colours[product][:2]))}. Sold out: {colours[product][2]}."
             self.things[product] = Thing("product", product, stock)
             self.facts.append(f"in_catalogue({product})")
-        wish = (
-            "I would like "
-            + " and ".join(f"the {item} in {colours[item][0]}" for item in wanted)
-            + " instead."
-        )
+        wish = "I would like " + " and ".join(f"the {item} in {colours[item][0]}" for item in wanted) + " instead."
         return f"{order}_right", [Goal(f"get_product({product})") for product in wanted], wish

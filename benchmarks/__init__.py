@@ -1,0 +1,1 @@
+"""Long measurements. Each module prints the table that docs/ quotes: python -m benchmarks.NAME"""

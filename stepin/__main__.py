@@ -1,0 +1,3 @@
+from stepin.cli import main
+
+main()

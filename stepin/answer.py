@@ -1,0 +1,155 @@
+"""The answer in plain words: which rule, for what gain, at how many reviews, and how sure."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from policies import Confirmation
+from stepin.findings import ROUTER, Findings
+
+
+@dataclass(frozen=True)
+class Answer:
+    verdict: str  # confirmed, refuted or undecided; "unconfirmed" when there were no fresh episodes
+    deploy: bool
+    policy: str
+    rule: str
+    gain: float
+    low: float
+    high: float
+    reviews: float
+    headline: str
+    sentences: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Units:
+    """A yes-or-no outcome reads best in percentage points."""
+
+    is_rate: bool
+
+    @classmethod
+    def of(cls, findings: Findings) -> "Units":
+        outcomes = findings.log.outcomes(findings.table["outcome"].iloc[0])
+        return cls(bool(np.isin(outcomes[np.isfinite(outcomes)], (0, 1)).all()))
+
+    @property
+    def scale(self) -> float:
+        return 100.0 if self.is_rate else 1.0
+
+    @property
+    def suffix(self) -> str:
+        return " points" if self.is_rate else ""
+
+    def change(self, value: float) -> str:
+        if value is None or math.isnan(value):
+            return "n/a"
+        return f"{value * 100:+z.1f}" if self.is_rate else f"{value:+z,.0f}" if abs(value) >= 1000 else f"{value:+z.3g}"
+
+    def level(self, value: float) -> str:
+        return f"{value:.1%}" if self.is_rate else f"{value:.4g}"
+
+    def ranged(self, value: float, low: float, high: float) -> str:
+        return f"{self.change(value)}{self.suffix} (95% interval {self.change(low)} to {self.change(high)})"
+
+
+def answer(findings: Findings, confirmation: Confirmation | None = None) -> Answer:
+    return _from_log(findings) if confirmation is None else _from_fresh_episodes(findings, confirmation)
+
+
+def _what(findings: Findings) -> str:
+    outcome = findings.table["outcome"].iloc[0]
+    if outcome != "outcome":
+        return outcome.removeprefix("outcome_")
+    return "the success rate" if Units.of(findings).is_rate else "the mean outcome"
+
+
+def _price(findings: Findings, units: Units) -> str:
+    price = f"{findings.cost * units.scale:g}"
+    return f"At a cost of {price}{units.suffix.rstrip('s') if price == '1' else units.suffix} per review"
+
+
+def _from_fresh_episodes(findings: Findings, confirmation: Confirmation) -> Answer:
+    units, rivals = Units.of(findings), confirmation.to_frame().set_index("against")
+    never, rule = rivals.loc["never"].to_dict(), str(findings.candidates[findings.choice])
+    verdict, keeps = confirmation.verdict, never["verdict"] == "same"
+    sentences = [
+        "The log shows no rule that repays its reviews."
+        if keeps
+        else f"It changes {_what(findings)} by {units.ranged(never['gain'], never['low'], never['high'])}, from "
+        f"{units.level(never['rival_value'])} to {units.level(never['value'])}, for {never['reviews']:.2f} reviews per episode."
+    ]
+    nets = [
+        f"{units.ranged(row['net_gain'], row['net_low'], row['net_high'])} over {name} reviewing"
+        for name, row in rivals[rivals["verdict"] != "same"].iterrows()
+    ]
+    opening = {"confirmed": "Confirmed", "refuted": "Refuted", "undecided": "Not confirmed"}[verdict]
+    sentences.append(
+        f"{opening} on {never['episodes']:,} fresh episodes per policy. {_price(findings, units)}, it nets {' and '.join(nets)}."
+    )
+    if not keeps:
+        origin = (
+            "was learned from the log" if findings.choice == ROUTER else f"is the written policy {findings.choice!r}"
+        )
+        sentences.append(
+            f"The rule {origin}; the log predicted {units.ranged(findings.gain.value, *findings.gain.interval())}."
+        )
+    deploy = verdict == "confirmed" and not keeps
+    if keeps:
+        headline = (
+            "Keep running without review:"
+            if verdict != "refuted"
+            else "The log's choice did worse than always reviewing:"
+        )
+    else:
+        headline = (
+            "Deploy this rule. Review a call when:"
+            if deploy
+            else "Do not deploy yet. The best rule found reviews when:"
+        )
+    figures = {name: never[name] for name in ("gain", "low", "high", "reviews")}
+    return Answer(verdict, deploy, findings.choice, rule, headline=headline, sentences=tuple(sentences), **figures)
+
+
+def _from_log(findings: Findings) -> Answer:
+    units, row = Units.of(findings), findings.table.set_index("policy").loc[findings.choice].to_dict()
+    # The best of several looks better than it is. An interval that holds for all of them at once allows for that.
+    rivals = max(len(findings.table) - 1, 1)
+    low, high = findings.gain.interval(1 - 0.05 / rivals)
+    net_low, net_high = findings.net_gain.interval(1 - 0.05 / rivals)
+    deploy = bool(net_low > 0 and not row["note"])
+    if math.isnan(findings.gain.value):
+        headline = "This log cannot compare policies with the baseline:"
+        sentences = ["The baseline needs an arm that had probability 0. The warnings below suggest another."]
+    elif findings.choice == findings.baseline:
+        headline = "Keep the baseline:"
+        sentences = [f"{_price(findings, units)}, no policy has a positive estimated net gain over it."]
+    else:
+        headline = "Deploy this rule in a confirming trial. Review a call when:"
+        if not deploy:
+            headline = "No rule is shown to pay yet. The most promising reviews a call when:"
+        sentences = [
+            f"It changes {_what(findings)} by an estimated {units.ranged(findings.gain.value, low, high)} over "
+            f"{findings.baseline!r}, for {row['reviews']:.2f} reviews per episode.",
+            f"{_price(findings, units)}, it nets {units.ranged(findings.net_gain.value, net_low, net_high)}.",
+        ]
+        if rivals > 1:
+            sentences.append(
+                f"It is the best of {rivals}, so the estimate leans high, and these intervals are widened to allow for that."
+            )
+        if row["note"]:
+            sentences.append(f"Take care: {row['note']}.")
+    sentences.append("Not confirmed: these figures come from the log alone, and no fresh episodes were run.")
+    return Answer(
+        "unconfirmed",
+        deploy,
+        findings.choice,
+        row["rule"],
+        findings.gain.value,
+        low,
+        high,
+        row["reviews"],
+        headline,
+        tuple(sentences),
+    )

@@ -1,0 +1,29 @@
+"""The command line. Its modules import nothing heavy at the top, so that --help answers at once."""
+
+import typer
+
+from stepin.cli import logs, worlds
+from stepin.cli.output import command
+
+app = typer.Typer(
+    help="Find out when it pays to review an AI agent in the middle of a task.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for function in (
+    worlds.study,
+    worlds.simulate,
+    worlds.truth,
+    logs.check,
+    logs.effects,
+    logs.evaluate,
+    logs.train,
+    logs.report,
+):
+    app.command()(command(function))
+
+
+def main() -> None:
+    app(prog_name="stepin")

@@ -1,0 +1,231 @@
+"""Commands that take a LOG."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from stepin.cli import options as o
+from stepin.cli.output import (
+    cell,
+    print_findings,
+    print_json,
+    print_result,
+    print_sentences,
+    print_table,
+    printable,
+    tell,
+)
+
+if TYPE_CHECKING:
+    import ope
+
+Names = list[str] | None
+
+
+def _read(path: Path, pairs: Names, features: Names, phase: Names, changed: Names = None) -> "ope.Log":
+    import ope
+    from stepin.specs import column_map
+
+    mapping = column_map(pairs or [])
+    return ope.read_log(
+        path, map=mapping, features=o.names(features), phase=phase, changed_by_approval=o.names(changed) or ()
+    )
+
+
+def check(
+    log: o.LogPath,
+    map: o.Map = None,
+    features: o.Features = None,
+    phase: o.Phase = None,
+    as_json: o.Json = False,
+) -> None:
+    """Validate a log, and show whether the trial ran as designed."""
+    import ope
+
+    health = ope.check(_read(log, map, features, phase))
+    if as_json:
+        return print_json(health.to_frame())
+    for name, value in health.to_frame().to_dict("records")[0].items():
+        if not str(name).startswith("missing_outcomes_arm"):
+            print(f"{str(name).replace('_', ' '):<18}{cell(value) or '-'}")
+    for table in (health.arms, health.balance):
+        if len(table):
+            print()
+            print_table(table)
+    return print_sentences(health.notes)
+
+
+def effects(
+    log: o.LogPath,
+    by: o.By = None,
+    estimand: Annotated[str, Option(metavar="local|once|proximal", help="Which effect of a review.")] = "local",
+    controls: Annotated[
+        str | None, Option(metavar="FORMULA", help="Features that only cut variance, as in 'a + b'.")
+    ] = None,
+    moderators: Annotated[
+        str | None, Option(metavar="FORMULA", help="Model the effect as linear in these terms.")
+    ] = None,
+    numerator: Annotated[
+        str | None, Option(metavar="P|COLUMN", help="For proximal. Default: the mean propensity.")
+    ] = None,
+    outcome: o.Outcome = None,
+    cluster: o.Cluster = None,
+    shadow: o.Shadow = "auto",
+    map: o.Map = None,
+    features: o.Features = None,
+    phase: o.Phase = None,
+    as_json: o.Json = False,
+) -> None:
+    """Estimate where one review helps or hurts."""
+    import ope
+
+    result = ope.effects(
+        _read(log, map, None, phase),
+        by,
+        estimand=estimand,
+        controls=controls,
+        moderators=moderators,
+        numerator=numerator,
+        outcome=outcome,
+        cluster=cluster,
+        shadow=shadow,
+        features=o.names(features),
+    )
+    print_result(result, as_json)
+
+
+def evaluate(
+    log: o.LogPath,
+    more: o.MorePolicies = None,
+    policy: o.Policies = None,
+    baseline: o.Baseline = "never",
+    estimator: o.Estimator = "auto",
+    outcome: Annotated[Names, Option(metavar="NAME", help="Use the column outcome_NAME. Repeatable.")] = None,
+    cluster: o.Cluster = None,
+    shadow: o.Shadow = "auto",
+    map: o.Map = None,
+    features: o.Features = None,
+    phase: o.Phase = None,
+    changed_by_approval: o.Changed = None,
+    as_json: o.Json = False,
+) -> None:
+    """Estimate what each policy would gain over a baseline."""
+    import ope
+    from stepin.specs import named_policies, named_policy
+
+    candidates, (_, base) = named_policies(policy, more), named_policy(baseline)
+    result = ope.evaluate(
+        _read(log, map, features, phase, changed_by_approval),
+        candidates,
+        baseline=base,
+        estimator=estimator,
+        cluster=cluster,
+        shadow=shadow,
+        outcomes=outcome,
+    )
+    print_result(result, as_json)
+
+
+def train(
+    log: o.LogPath,
+    out: Annotated[Path, Option(metavar="ROUTER", help="Where to save the router, as JSON.")],
+    learner: Annotated[str, Option(metavar="NAME", help="tree.")] = "tree",
+    cost: o.Cost = 0.0,
+    depth: Annotated[int, Option(metavar="D", help="The tree's greatest depth: 1 or 2.")] = 2,
+    holdout: Annotated[float, Option(metavar="SHARE", help="Share of the log kept for the reported gain.")] = 0.5,
+    seed: o.Seed = 0,
+    outcome: o.Outcome = None,
+    cluster: o.Cluster = None,
+    shadow: o.Shadow = "auto",
+    map: o.Map = None,
+    features: o.Features = None,
+    phase: o.Phase = None,
+    changed_by_approval: o.Changed = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Learn a router that reviews where it pays."""
+    import policies
+    from ope.files.writing import check_free
+
+    check_free(out, overwrite)
+    router = policies.train(
+        _read(log, map, features, phase, changed_by_approval),
+        learner,
+        cost=cost,
+        depth=depth,
+        holdout=holdout,
+        seed=seed,
+        outcome=outcome,
+        cluster=cluster,
+        shadow=shadow,
+    )
+    router.save(out, overwrite=overwrite)
+    if as_json:
+        return print_json(router.to_frame())
+    print(f"Review when:\n    {printable(router)}")
+    sentences = [f"Trained on {router.training_episodes:,} episodes, and saved to {out}."]
+    if router.held_out is not None:
+        print()
+        print_table(router.to_frame()[["gain", "se", "low", "high", "reviews", "net_gain", "net_low", "net_high"]])
+        held = router.held_out
+        sentences.append(
+            f"The gain is over {held.baseline!r}, on {held.episodes:,} other episodes, with 95% intervals."
+        )
+    return print_sentences(sentences)
+
+
+def report(
+    log: o.LogPath,
+    more: o.MorePolicies = None,
+    policy: o.Policies = None,
+    out: Annotated[Path, Option(metavar="PATH", help="The page to write, or a folder for report.html.")] = Path(
+        "report.html"
+    ),
+    baseline: o.Baseline = "never",
+    cost: o.Cost = 0.0,
+    by: o.By = None,
+    estimator: o.Estimator = "auto",
+    seed: o.Seed = 0,
+    outcome: o.Outcome = None,
+    cluster: o.Cluster = None,
+    shadow: o.Shadow = "auto",
+    map: o.Map = None,
+    features: o.Features = None,
+    phase: o.Phase = None,
+    changed_by_approval: o.Changed = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Write a page of effects, gains and a learned router."""
+    from ope.errors import gathered_warnings
+    from ope.files.writing import check_free, staged
+    from stepin.answer import answer
+    from stepin.findings import analyse
+    from stepin.report.page import render
+    from stepin.specs import named_policies, named_policy
+
+    out = out / "report.html" if out.is_dir() or not out.suffix else out
+    check_free(out, overwrite)
+    candidates, base = named_policies(policy or ["always"], more), named_policy(baseline)
+    with gathered_warnings() as warnings:
+        findings = analyse(
+            _read(log, map, features, phase, changed_by_approval),
+            candidates,
+            baseline=base,
+            cost=cost,
+            by=by,
+            estimator=estimator,
+            cluster=cluster,
+            shadow=shadow,
+            outcome=outcome,
+            seed=seed,
+            progress=lambda _: None,
+        )
+    conclusion = answer(findings)
+    page = render(findings, conclusion, warnings)
+    with staged(out, overwrite) as draft:
+        draft.write_text(page, encoding="utf-8")
+    print_findings(findings.table, conclusion, as_json)
+    tell(f"Wrote {out}")

@@ -1,0 +1,55 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+LogPath = Annotated[Path, Argument(metavar="LOG", help="A trial folder, or a CSV, TSV, JSONL or Parquet file.")]
+WorldName = Annotated[str, Argument(metavar="WORLD", help="A simulated world: retail.")]
+Policies = Annotated[
+    list[str] | None,
+    Option(
+        "--policy",
+        metavar="POLICY",
+        help="never, always, logged, a saved router or a rule; NAME=POLICY names it. Repeatable.",
+    ),
+]
+MorePolicies = Annotated[list[str] | None, Argument(metavar="", hidden=True)]  # so that --policy A B works too
+Baseline = Annotated[str, Option(metavar="POLICY", help="The policy that gains are measured from.")]
+Map = Annotated[
+    list[str] | None,
+    Option("--map", metavar="THEIRS=OURS", help="Rename one of the file's columns. Repeatable."),
+]
+Features = Annotated[
+    list[str] | None,
+    Option(metavar="NAME,...", help="The features that models and learners use. Default: all."),
+]
+Phase = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Keep this phase (repeatable), or pool them with 'all'.")
+]
+Changed = Annotated[
+    list[str] | None,
+    Option(metavar="NAME,...", help="Features that even an approved review changes, such as reviews so far."),
+]
+Cluster = Annotated[
+    str | None,
+    Option(
+        metavar="task|episode",
+        help="task (the default if there are tasks) speaks of new tasks; episode of these.",
+    ),
+]
+Shadow = Annotated[str, Option(metavar="auto|off", help="Use shadow verdicts if they pass their test, or never.")]
+Estimator = Annotated[str, Option(metavar="NAME", help="auto, dr, snmm, tis or sntis.")]
+Outcome = Annotated[str | None, Option(metavar="NAME", help="Use the column outcome_NAME, or proximal_NAME.")]
+By = Annotated[str | None, Option(metavar="COLUMN", help="Give an effect for each value of this feature.")]
+Cost = Annotated[float, Option(metavar="C", help="What one review costs, in units of the outcome.")]
+Seed = Annotated[int, Option(metavar="S", min=0, help="Seed of the random numbers.")]
+Propensity = Annotated[float, Option(metavar="P", help="The coin's chance of a review.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON list of rows.")]
+
+
+def names(values: list[str] | None) -> list[str] | None:
+    """Names given one per flag, or with commas between."""
+    return None if values is None else [name.strip() for value in values for name in value.split(",") if name.strip()]

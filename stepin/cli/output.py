@@ -1,0 +1,112 @@
+"""What commands print: results on standard output; progress, warnings and errors on standard error."""
+
+import functools
+import json
+import math
+import shutil
+import sys
+import textwrap
+import warnings
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ope.analysis.results import Result
+    from stepin.answer import Answer
+
+BAD_INPUT = 2
+_SIZES = ("reviews", "ess", "max_weight")  # read at a glance, unlike estimates
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Show each distinct warning once, and turn bad input into one message and exit status 2."""
+
+    @functools.wraps(function)
+    def run(**arguments: Any) -> None:
+        from ope.errors import InputError, LogWarning
+
+        try:
+            with warnings.catch_warnings(record=True, action="always", category=LogWarning) as caught:
+                function(**arguments)
+        except InputError as error:
+            tell(f"error: {error}")
+            raise typer.Exit(BAD_INPUT) from None
+        for message in dict.fromkeys(str(warning.message) for warning in caught):
+            tell(f"warning: {message}")
+
+    return run
+
+
+def printable(text: object) -> str:
+    """Users' text cannot send control codes to the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def tell(message: str) -> None:
+    sys.stdout.flush()
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def print_json(table: "pd.DataFrame") -> None:
+    from stepin.records import records
+
+    print(json.dumps(records(table), indent=2, allow_nan=False))
+
+
+def print_result(result: "Result", as_json: bool) -> None:
+    if as_json:
+        print_json(result.to_frame())
+    else:
+        print_table(result.summary())
+        print_sentences(result.notes)
+
+
+def print_findings(table: "pd.DataFrame", answer: "Answer", as_json: bool) -> None:
+    if as_json:
+        return print_json(table)
+    columns = ["policy", "gain", "low", "high", "direct_gain", "true_gain", "reviews", "net_gain"]
+    print()
+    print_table(table.iloc[1:].filter(columns))
+    print(f"\n{answer.headline}\n    {printable(answer.rule)}")
+    return print_sentences(answer.sentences)
+
+
+def print_sentences(sentences: Iterable[str]) -> None:
+    width = min(shutil.get_terminal_size((110, 24)).columns, 110)
+    print()
+    for sentence in sentences:
+        print(textwrap.fill(printable(sentence), width, break_long_words=False, break_on_hyphens=False))
+
+
+def print_table(table: "pd.DataFrame") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for k, name in enumerate(table.columns):
+        shown.add_column(Text(printable(name)), justify="right" if k else "left", max_width=60, overflow="fold")
+    for row in zip(*(_cells(column) for _, column in table.items()), strict=True):
+        shown.add_row(*map(Text, row))
+    Console(width=1000).print(shown)  # wider than the terminal rather than cut a number short
+
+
+def _cells(column: "pd.Series") -> list[str]:
+    largest = column.abs().max() if column.dtype == float else 1.0
+    if column.name in _SIZES:
+        return [f"{value:,.2f}" if column.name == "reviews" else f"{value:,.1f}".removesuffix(".0") for value in column]
+    return [cell(value, largest) for value in column.tolist()]
+
+
+def cell(value: object, largest: float = 1.0) -> str:
+    """A column's numbers share their decimals, set by its largest."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return "-"
+    if isinstance(value, float):
+        return format(value, ",.1f" if largest >= 1000 else "z.4g" if 0 < largest < 0.001 else "z.4f")
+    return f"{value:,}" if type(value) is int else printable(value)

@@ -1,0 +1,51 @@
+"""The settings of a study, and their TOML file."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ope.errors import InputError, choices, shown
+from ope.files.text import read_text
+
+_MAX_BYTES = 2**20
+
+
+class StudyConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    world: str = "retail"
+    seed: int = Field(0, ge=0)
+    runs_per_task: int = Field(10, ge=1)
+    propensity: float = Field(0.5, gt=0, lt=1)
+    cost: float = Field(0.01, ge=0)
+    by: str = "tool"
+    estimator: str = "auto"
+    cluster: Literal["task", "episode"] = "task"
+    shadow: Literal["auto", "off"] = "auto"
+    direct_runs_per_task: int = Field(2, ge=1)
+    confirm_runs_per_task: int = Field(10, ge=1)
+    truth_runs_per_task: int = Field(150, ge=2)
+    policies: dict[str, str] | None = None  # name -> rule or router file; the world's own list if absent
+
+
+def read_config(path: Path | None, **overrides: Any) -> StudyConfig:
+    settings: dict[str, Any] = {}
+    if path is not None:
+        try:
+            settings = tomllib.loads(read_text(path, InputError, _MAX_BYTES))
+        except (tomllib.TOMLDecodeError, RecursionError) as cause:
+            raise InputError(
+                f"{path}: is not valid TOML: {cause}. Write key = value, with text in straight quotes."
+            ) from None
+    given = {name: value for name, value in overrides.items() if value is not None}
+    try:
+        return StudyConfig(**settings | given)
+    except ValidationError as invalid:
+        fault = invalid.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        where = f"--{key}" if key in given else f"{path}: {shown(key)}"
+        if fault["type"] == "extra_forbidden":
+            raise InputError(f"{where} is not a setting. {choices(key, StudyConfig.model_fields)}") from None
+        raise InputError(f"{where} is {shown(fault['input'])}. {fault['msg']}.") from None

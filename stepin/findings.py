@@ -1,0 +1,140 @@
+"""Everything that one log can say: effects, policy gains, a learned router, and the best of them."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+
+import ope
+import policies
+from ope.analysis.scoring import ESTIMATORS
+from ope.errors import warn
+from ope.policy import Never, Policy
+from policies.training import DEFAULT_HOLDOUT, check_cost, held_out_episodes
+
+ROUTER = "learned router"
+_MOST_GROUPS = 30
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Findings:
+    log: ope.Log
+    cost: float
+    health: ope.Health
+    by: str | None
+    effects: ope.Effects
+    table: pd.DataFrame  # a row per policy: the baseline first, the learned router last
+    notes: tuple[str, ...]
+    by_estimator: pd.DataFrame
+    candidates: Mapping[str, Policy]
+    router: policies.Router | None
+    choice: str
+    gain: ope.Estimate  # the choice's, over the baseline
+    net_gain: ope.Estimate
+
+    @property
+    def baseline(self) -> str:
+        return next(iter(self.candidates))
+
+
+def analyse(
+    log: ope.Log,
+    written: Mapping[str, Policy],
+    *,
+    baseline: tuple[str, Policy] = ("never", Never()),
+    cost: float,
+    by: str | None,
+    estimator: str,
+    cluster: str | None,
+    shadow: str,
+    outcome: str | None = None,
+    seed: int = 0,
+    progress: Progress,
+) -> Findings:
+    check_cost(cost)
+    base_name, base = baseline
+    if ROUTER in written or str(written.get(base_name, base)) != str(base):
+        raise ope.PolicyError(f"The names {base_name!r} and {ROUTER!r} are taken. Rename your policy with NAME=POLICY.")
+    candidates = {base_name: base, **written}
+
+    def evaluate(on: ope.Log, names: Iterable[str], estimator: str = estimator) -> ope.Evaluation:
+        chosen = {name: candidates[name] for name in names}
+        outcomes = [log.outcome_name(outcome)]
+        return ope.evaluate(
+            on, chosen, baseline=base, estimator=estimator, cluster=cluster, shadow=shadow, outcomes=outcomes
+        )
+
+    progress(f"Scoring {len(candidates)} policies on the log")
+    main = evaluate(log, candidates)
+    sources = dict.fromkeys(candidates, main)
+    by_estimator = _by_estimator(lambda name: evaluate(log, candidates, name))
+    choice = _best(main, candidates, cost)
+
+    by = by or _default_grouping(log)
+    progress(f"Estimating effects by {by}" if by else "Estimating the effect of a review")
+    effects = ope.effects(log, by, outcome=outcome, cluster=cluster, shadow=shadow)
+
+    progress("Training a router on half the log, and testing it on the other half")
+    router = None
+    try:
+        router = policies.train(log, cost=cost, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow)
+    except ope.LogError as cause:
+        warn(f"No router was trained. {cause}")
+    else:
+        # The router must beat the best written rule on the same held-out episodes, so that the noise they share cancels.
+        candidates[ROUTER] = router
+        held_out = log.select(held_out_episodes(log, DEFAULT_HOLDOUT, seed, cluster))
+        sources[ROUTER] = evaluate(held_out, [ROUTER, choice])
+        if sources[ROUTER].net_gain(ROUTER, cost, over=choice).value > 0:
+            choice = ROUTER
+
+    rows = []
+    for name, source in sources.items():
+        row = source.to_frame().set_index("policy").loc[name].to_dict()
+        net = source.net_gain(name, cost).columns("net_gain", "net_")
+        rows.append({"policy": name, "rule": str(candidates[name]), **row, **net, "chosen": name == choice})
+    return Findings(
+        log=log,
+        cost=cost,
+        health=ope.check(log),
+        by=by,
+        effects=effects,
+        table=pd.DataFrame(rows),
+        notes=main.notes,
+        by_estimator=by_estimator,
+        candidates=candidates,
+        router=router,
+        choice=choice,
+        gain=sources[choice].net_gain(choice, 0.0),
+        net_gain=sources[choice].net_gain(choice, cost),
+    )
+
+
+def _best(evaluation: ope.Evaluation, names: Iterable[str], cost: float) -> str:
+    """The greatest net gain, passing over numbers that the log cannot stand behind. Ties go to the baseline."""
+    baseline, *others = names
+    nets = {name: evaluation.net_gain(name, cost) for name in others}
+    values = {name: net.value for name, net in nets.items() if net.value > 0 and net.se > 0}
+    return max(values, key=values.__getitem__, default=baseline)
+
+
+def _by_estimator(evaluate: Callable[[str], ope.Evaluation]) -> pd.DataFrame:
+    """A cross-check. Its doubts stay in its `note` column, where they cannot be taken for the main result's."""
+    tables = []
+    for name in ESTIMATORS:
+        try:
+            with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
+                tables.append(evaluate(name).to_frame()[["policy", "estimator", "gain", "se", "low", "high", "note"]])
+        except ope.LogError:
+            continue  # this log does not suit that estimator
+    return pd.concat(tables, ignore_index=True)
+
+
+def _default_grouping(log: ope.Log) -> str | None:
+    """The text feature with the most values that still makes a readable plot."""
+    counts = log.rows.loc[log.randomized, list(log.features)].select_dtypes("category").nunique()
+    counts = counts[counts.between(2, _MOST_GROUPS)]
+    return str(counts.idxmax()) if len(counts) else None

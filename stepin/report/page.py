@@ -1,0 +1,63 @@
+"""Findings to one HTML page that needs no network and runs no script."""
+
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from policies import Confirmation
+from stepin.answer import Answer, Units
+from stepin.findings import ROUTER, Findings
+from stepin.records import records
+from stepin.report import plots
+
+_MOST_GROUPS_PLOTTED = 40
+
+
+def render(
+    findings: Findings, answer: Answer, warnings: Iterable[str], confirmation: Confirmation | None = None
+) -> str:
+    units, table = Units.of(findings), findings.table
+    effects = findings.effects.to_frame()
+    if effects["arm"].nunique() > 1:
+        effects["group"] = [f"{group}, arm {arm}" for group, arm in zip(effects["group"], effects["arm"], strict=True)]
+    effects = effects.sort_values("effect", ascending=False, kind="stable")
+    plotted = effects[effects.index.isin(effects.nlargest(_MOST_GROUPS_PLOTTED, "n").index)]
+
+    # matplotlib escapes the text in its SVG; everything else is escaped by the template.
+    figures = {"forest": Markup(plots.forest(plotted, units))}
+    if table["gain"].notna().any():
+        figures["frontier"] = Markup(plots.frontier(table, units, findings.cost))
+        if len(table) > 1:
+            figures["gains"] = Markup(plots.gains(table.iloc[1:], units, findings.baseline))
+
+    environment = Environment(
+        loader=PackageLoader("stepin.report", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = lambda value, spec: "n/a" if value is None else format(value, spec)
+    others = findings.by_estimator[findings.by_estimator["policy"] != findings.baseline]
+    return environment.get_template("report.html").render(
+        source=Path(findings.log.source).name,
+        version=metadata.version("stepin"),
+        answer=answer,
+        findings=findings,
+        units=units,
+        figures=figures,
+        effects=records(effects),
+        groups_plotted=len(plotted),
+        policies=records(table),
+        router_name=ROUTER,
+        estimators=list(others["estimator"].unique()),
+        by_estimator={name: records(rows) for name, rows in others.groupby("policy", sort=False)},
+        confirmation=confirmation,
+        rivals=records(confirmation.to_frame()) if confirmation else [],
+        check=records(findings.health.to_frame())[0],
+        arms=records(findings.health.arms),
+        warnings=list(warnings),
+    )

@@ -66,7 +66,7 @@ def columns_read(policy: Policy, log: Log) -> set[str]:
     if isinstance(policy, Logged):
         return {"propensity"}
     names = getattr(policy, "features", None)
-    return set(log.covariates().columns) if names is None else {log.readable(name) for name in names}
+    return set(log.covariates.columns) if names is None else {log.readable(name) for name in names}
 
 
 def target_probabilities(name: str, policy: Policy, log: Log) -> Floats:
@@ -81,7 +81,7 @@ def target_probabilities(name: str, policy: Policy, log: Log) -> Floats:
         return target
     try:
         columns_read(policy, log)
-        target[log.eligible] = checked_probabilities(policy, log.covariates()[log.eligible], log.n_arms)
+        target[log.eligible] = checked_probabilities(policy, log.eligible_covariates.copy(deep=False), log.n_arms)
     except LogError as cause:
         raise PolicyError(f"Policy {shown(name)}: {cause}") from None
     return target

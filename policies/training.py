@@ -41,9 +41,24 @@ def train(
     A share `holdout` of the clusters is kept from training, and the router's reported gain comes from those
     alone. With `holdout=0` it learns from the whole log and reports no gain.
     """
-    check_cost(cost)
     if learner != "tree":
         raise InputError(f"There is no learner {shown(learner)}. Choose from: tree.")
+    return train_tree(log, cost, depth, holdout, seed, outcome, cluster, shadow, features)[0]
+
+
+def train_tree(
+    log: ope.Log,
+    cost: float,
+    depth: int = 2,
+    holdout: float = DEFAULT_HOLDOUT,
+    seed: int = 0,
+    outcome: str | None = None,
+    cluster: str | None = None,
+    shadow: str | bool = "auto",
+    features: Iterable[str] | None = None,
+) -> tuple[Router, ope.Log]:
+    """The router, and the part of the log that it has not seen."""
+    check_cost(cost)
     if depth not in (1, 2):
         raise InputError(f"depth is {depth}, but must be 1 or 2.")
     if log.n_arms > 2:
@@ -51,8 +66,8 @@ def train(
     log.require_one_phase()
     outcome, chosen = log.outcome_name(outcome), log.chosen_features(features)
     clusters = Clusters.of(log, cluster)
-    held = held_out_episodes(log, holdout, seed, cluster)
-    training = log.select(~held)
+    held = _held_out_episodes(log, holdout, seed, cluster)
+    training, unseen = log.select(~held), log.select(held)
 
     fitted = distal_fit(training, outcome, "local", chosen, wants_shadow(shadow), None)
     rows = training.randomized & fitted.observed[training.episode_of_row]
@@ -71,12 +86,12 @@ def train(
     )
     mandatory, barred = _forced(log, arm=1), _forced(log, arm=0)
     rule = Rule(joined("or", mandatory, joined("and", negation(barred), learned)))
-    router = Router(rule, learner, float(cost), outcome, log.fingerprint, training.n_episodes, None)
+    router = Router(rule, "tree", float(cost), outcome, log.fingerprint, training.n_episodes, None)
     if not held.any():
-        return router
+        return router, unseen
 
     result = ope.evaluate(
-        log.select(held),
+        unseen,
         {"router": rule},
         baseline=Rule(mandatory),
         cluster=clusters.by,
@@ -87,7 +102,7 @@ def train(
     row, net = result.to_frame().iloc[0], result.net_gain("router", cost)
     figures = [*row[["gain", "se", "low", "high", "reviews"]], net.value, *net.interval()]
     known = [float(figure) if math.isfinite(figure) else None for figure in figures]
-    return replace(router, held_out=HeldOut(row["baseline"], int(row["episodes"]), *known))
+    return replace(router, held_out=HeldOut(row["baseline"], int(row["episodes"]), *known)), unseen
 
 
 def check_cost(cost: float) -> None:
@@ -95,7 +110,7 @@ def check_cost(cost: float) -> None:
         raise InputError(f"cost is {cost}, but must be 0 or more: what one review costs, in units of the outcome.")
 
 
-def held_out_episodes(log: ope.Log, holdout: float, seed: int, cluster: str | None) -> Bools:
+def _held_out_episodes(log: ope.Log, holdout: float, seed: int, cluster: str | None) -> Bools:
     """Whole clusters, picked blind to arms and outcomes."""
     if not 0 <= holdout < 1 or seed < 0:
         raise InputError(

@@ -1,27 +1,27 @@
 """One task to bit masks: every tool with every choice of arguments, over the facts that can change."""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from sim.checking import check_task
 from sim.kernel.layout import BITS
-from sim.literals import Atom, literal
+from sim.literals import Atom, Binding, Conditions, bound, literal
 from sim.world import Task, Tool, World, WorldError
 
 MAX_CALLS = 5000
 
 
-@dataclass(frozen=True)
-class GroundCall:
+class GroundCall(NamedTuple):
     tool: Tool
-    binding: Mapping[str, str]  # parameter -> key of a thing
+    binding: Binding
+    needs: Conditions
     sets: frozenset[Atom]
     clears: frozenset[Atom]
 
     @property
     def atom(self) -> Atom:
-        return (self.tool.name, *self.binding.values())
+        return (self.tool.name, *[key for _, key in self.binding])
 
 
 class GroundTask:
@@ -30,7 +30,7 @@ class GroundTask:
     def __init__(self, world: World, task: Task) -> None:
         check_task(world, task)
         self.task = task
-        self.initial = {literal(fact).atom() for fact in task.facts}
+        self.initial = {literal(fact).atom for fact in task.facts}
         self._keys: dict[str, list[str]] = {}
         # By value, so that a call's place in the list says nothing of whether it is the right one.
         for key in sorted(task.things, key=lambda key: task.things[key].value):
@@ -55,33 +55,22 @@ class GroundTask:
 
     def _calls_of(self, tool: Tool) -> Iterable[GroundCall]:
         for keys in itertools.product(*(self._keys.get(kind, []) for kind in tool.args.values())):
-            binding = dict(zip(tool.args, keys, strict=True))
-            sets = frozenset(literal(text).atom(binding) for text in tool.sets)
-            clears = frozenset(atom for text in tool.clears for atom in self._expanded(text, binding))
-            yield GroundCall(tool, binding, sets, clears - sets)
+            binding = tuple(zip(tool.args, keys, strict=True))
+            sets = frozenset([atom for atom, _ in bound(tuple(tool.sets), binding)])
+            clears = [atom for pattern, _ in bound(tuple(tool.clears), binding) for atom in self._expanded(pattern)]
+            yield GroundCall(tool, binding, bound(tuple(tool.needs), binding), sets, frozenset(clears) - sets)
 
-    def _expanded(self, text: str, binding: Mapping[str, str]) -> Iterable[Atom]:
-        _, name, args = literal(text)
-        kinds = self._fact_types[name]
-        options = [
-            self._keys.get(kind, []) if arg == "_" else [binding[arg]] for arg, kind in zip(args, kinds, strict=True)
-        ]
-        return itertools.product([name], *options)
+    def _expanded(self, pattern: Atom) -> Iterable[Atom]:
+        if "_" not in pattern:
+            return [pattern]
+        pairs = zip(pattern[1:], self._fact_types[pattern[0]], strict=True)
+        options = [self._keys.get(kind, []) if key == "_" else [key] for key, kind in pairs]
+        return itertools.product(pattern[:1], *options)
 
     def _changing_facts(self) -> set[Atom]:
         """Those flipped by some call that could run if every fact already found could take either value."""
         changing: set[Atom] = set()
-        waiting = [
-            (
-                call,
-                {
-                    fact.atom(call.binding)
-                    for fact in map(literal, call.tool.needs)
-                    if (fact.atom(call.binding) in self.initial) != fact.holds
-                },
-            )
-            for call in self.calls
-        ]
+        waiting = [(call, {atom for atom, holds in call.needs if (atom in self.initial) != holds}) for call in self.calls]
         while ready := [call for call, lacking in waiting if lacking <= changing]:
             waiting = [(call, lacking) for call, lacking in waiting if not lacking <= changing]
             for call in ready:
@@ -89,17 +78,16 @@ class GroundTask:
         return changing
 
     def mask(self, atoms: Iterable[Atom]) -> int:
-        return sum(1 << self.bit[atom] for atom in atoms if atom in self.bit)
+        return sum([1 << self.bit[atom] for atom in atoms if atom in self.bit])
 
-    def condition(self, texts: Iterable[str], binding: Mapping[str, str] | None = None) -> tuple[int, int, bool]:
+    def condition(self, conditions: Conditions) -> tuple[int, int, bool]:
         """The bits that must be on, those that must be off, and whether the unchanging facts allow it."""
         masks, possible = [0, 0], True
-        for fact in map(literal, texts):
-            atom = fact.atom(binding)
+        for atom, holds in conditions:
             if atom in self.bit:
-                masks[fact.holds] |= 1 << self.bit[atom]
+                masks[holds] |= 1 << self.bit[atom]
             else:
-                possible &= (atom in self.initial) == fact.holds
+                possible &= (atom in self.initial) == holds
         return masks[1], masks[0], possible
 
     def true_facts(self, state: int) -> set[Atom]:

@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from ope.errors import shown
 from sim.world import WorldError
 
 Atom = tuple[str, ...]  # a name, then its arguments
+Binding = tuple[tuple[str, str], ...]  # (parameter, key of a thing) pairs
+Conditions = tuple[tuple[Atom, bool], ...]  # each fact, and whether it must hold
 
 _LITERAL = re.compile(r"\s*(not\s+)?(\w+)\s*(?:\(\s*(\w+(?:\s*,\s*\w+)*)?\s*\))?\s*")
 
@@ -18,8 +19,9 @@ class Literal(NamedTuple):
     name: str
     args: tuple[str, ...]
 
-    def atom(self, binding: Mapping[str, str] | None = None) -> Atom:
-        return (self.name, *(self.args if binding is None else [binding[arg] for arg in self.args]))
+    @property
+    def atom(self) -> Atom:
+        return (self.name, *self.args)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,3 +30,9 @@ def literal(text: str) -> Literal:
     if match is None:
         raise WorldError(f"{shown(text)} is not a fact or a call. Write name, name(a, b) or not name(a).")
     return Literal(not match[1], match[2], tuple(re.findall(r"\w+", match[3] or "")))
+
+
+@functools.lru_cache(maxsize=65536)  # tasks reuse the same keys, so grounding mostly repeats itself
+def bound(texts: tuple[str, ...], binding: Binding = ()) -> Conditions:
+    keys = dict(binding)
+    return tuple(((name, *(keys.get(arg, arg) for arg in args)), holds) for holds, name, args in map(literal, texts))

@@ -21,7 +21,7 @@ from sim.worlds import load_world
 
 MAX_LOGGED_EPISODES, MAX_EPISODES = 1_000_000, 20_000_000
 TRUTH_RUNS_PER_TASK = 1000
-_BATCH_EPISODES = 16_384
+_BATCH_EPISODES = 65_536
 
 Router = Callable[[Batch], Floats]
 
@@ -110,7 +110,10 @@ def truth(
         figures = (*mean_and_se(ours["outcome"]), *mean_and_se(ours["outcome"] - base["outcome"]))
         row = dict(zip(("value", "se", "gain", "gain_se"), figures, strict=True))
         rows.append({"policy": name, **row, "reviews": float(ours["reviews"].mean()), "episodes": len(ours)})
-    note = f"{runs:,} runs of each of {world.n_tasks} tasks per policy; gains are over {shown(baseline, 200)}. These figures describe the simulator."
+    note = (
+        f"{runs:,} runs of each of {world.n_tasks} tasks per policy; gains are over {shown(baseline, 200)}. "
+        "These figures describe the simulator."
+    )
     return Truth(pd.DataFrame(rows), (note,))
 
 

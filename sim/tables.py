@@ -12,7 +12,7 @@ from sim.checking import check_world, parents_first
 from sim.grounding import GroundTask
 from sim.kernel import layout, stepping
 from sim.kernel.layout import BITS, NO_CALL, Records, Tables
-from sim.literals import literal
+from sim.literals import bound, literal
 from sim.world import World, WorldError
 
 
@@ -90,9 +90,9 @@ class _Packer:
         rows, first = self.rows, len(self.rows["calls"])
 
         def index(call: str | None) -> int:
-            return NO_CALL if call is None else first + ground.index[literal(call).atom()]
+            return NO_CALL if call is None else first + ground.index[literal(call).atom]
 
-        task = {
+        task: dict[str, Any] = {
             "initial": ground.mask(ground.initial),
             "records": ground.mask(atom for atom in ground.bit if atom[0] in self.world.records),
             "difficulty": ground.task.difficulty,
@@ -117,7 +117,7 @@ class _Packer:
         bit = {milestone.name: 1 << k for k, milestone in enumerate(ordered)}
         rows = []
         for milestone in ordered:
-            on, off, possible = ground.condition(milestone.when)
+            on, off, possible = ground.condition(bound(tuple(milestone.when)))
             if not possible:
                 raise WorldError(f"no call can reach milestone {milestone.name}. Check its facts.")
             rows.append({"on": on, "off": off, "after": sum(bit[name] for name in set(milestone.after))})
@@ -129,16 +129,16 @@ class _Packer:
         for number, its_patterns in enumerate(patterns):
             for pattern in its_patterns:
                 alike[pattern].append(first + number)
-        needs = [ground.condition(call.tool.needs, call.binding) for call in ground.calls]
+        needs = [ground.condition(call.needs) for call in ground.calls]
         rows = []
         for number, call in enumerate(ground.calls):
             tool = call.tool
             needs_on, needs_off, possible = needs[number]
-            informed_on, informed_off, _ = ground.condition(tool.informed_by, call.binding)
+            informed_on, informed_off, _ = ground.condition(bound(tuple(tool.informed_by), call.binding))
             mines = []
             for k, minefield in enumerate(self.world.minefields):
                 if tool.name in minefield.tools:
-                    on, off, live = ground.condition(minefield.when, call.binding)
+                    on, off, live = ground.condition(bound(tuple(minefield.when), call.binding))
                     mines += [{"on": on, "off": off, "minefield": k}] * live
             rivals = [other for pattern in patterns[number] for other in alike[pattern] if other != first + number]
             near_misses = [other for other in rivals if needs[other - first][2]]
@@ -170,7 +170,8 @@ class _Packer:
         for number, row in reversed(list(enumerate(calls))):
             if row["possible"] and not row["ends"] and not (row["sets"] | row["clears"]) & records:
                 for value, atoms in enumerate((ground.calls[number].clears, ground.calls[number].sets)):
-                    achievers[[ground.bit[atom] for atom in atoms if atom in ground.bit], value] = first + number
+                    for atom in atoms & ground.bit.keys():
+                        achievers[ground.bit[atom], value] = first + number
         return achievers
 
     def tables(self) -> Tables:

@@ -4,7 +4,6 @@ import re
 
 from sim.grounding import GroundCall
 from sim.kernel.layout import APPROVE, ASK, NO_CALL, REPLACE, Record, Records
-from sim.literals import literal
 from sim.tables import ground
 from sim.world import World
 
@@ -23,7 +22,7 @@ class Transcript:
         if index == NO_CALL:
             return "(a call that names no tool or thing of this task)"
         call = self._call(index)
-        arguments = ", ".join(f"{name}={self._task.task.things[key].value!r}" for name, key in call.binding.items())
+        arguments = ", ".join(f"{name}={self._task.task.things[key].value!r}" for name, key in call.binding)
         return f"{call.tool.name}({arguments})"
 
     def result_text(self, episode: Record) -> str:
@@ -32,13 +31,11 @@ class Transcript:
         call, facts = self._call(episode["ran"]), self._task.true_facts(int(episode["state"]))
         template = call.tool.result
         if episode["failed"]:
-            broken = (
-                text for text in call.tool.needs if (literal(text).atom(call.binding) in facts) != literal(text).holds
-            )
-            template = "Error: " + call.tool.needs[next(broken)]
+            errors = zip(call.needs, call.tool.needs.values(), strict=True)
+            template = "Error: " + next(error for (atom, holds), error in errors if (atom in facts) != holds)
 
         def fill(match: re.Match[str]) -> str:
-            key, things = call.binding[match[1]], self._task.task.things
+            key, things = dict(call.binding)[match[1]], self._task.task.things
             if match[2] != "records":
                 return things[key].about if match[2] else things[key].value
             records = sorted(atom for atom in facts if atom[0] in self._world.records and key in atom[1:])

@@ -78,7 +78,8 @@ def _from_fresh_episodes(findings: Findings, confirmation: Confirmation) -> Answ
         "The log shows no rule that repays its reviews."
         if keeps
         else f"It changes {_what(findings)} by {units.ranged(never['gain'], never['low'], never['high'])}, from "
-        f"{units.level(never['rival_value'])} to {units.level(never['value'])}, for {never['reviews']:.2f} reviews per episode."
+        f"{units.level(never['rival_value'])} to {units.level(never['value'])}, "
+        f"for {never['reviews']:.2f} reviews per episode."
     ]
     nets = [
         f"{units.ranged(row['net_gain'], row['net_low'], row['net_high'])} over {name} reviewing"
@@ -86,7 +87,8 @@ def _from_fresh_episodes(findings: Findings, confirmation: Confirmation) -> Answ
     ]
     opening = {"confirmed": "Confirmed", "refuted": "Refuted", "undecided": "Not confirmed"}[verdict]
     sentences.append(
-        f"{opening} on {never['episodes']:,} fresh episodes per policy. {_price(findings, units)}, it nets {' and '.join(nets)}."
+        f"{opening} on {never['episodes']:,} fresh episodes per policy. "
+        f"{_price(findings, units)}, it nets {' and '.join(nets)}."
     )
     if not keeps:
         origin = (
@@ -136,7 +138,7 @@ def _from_log(findings: Findings) -> Answer:
         ]
         if rivals > 1:
             sentences.append(
-                f"It is the best of {rivals}, so the estimate leans high, and these intervals are widened to allow for that."
+                f"It is the best of {rivals}, so the estimate leans high; the intervals are widened for that."
             )
         if row["note"]:
             sentences.append(f"Take care: {row['note']}.")

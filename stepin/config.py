@@ -26,7 +26,7 @@ class StudyConfig(BaseModel):
     shadow: Literal["auto", "off"] = "auto"
     direct_runs_per_task: int = Field(2, ge=1)
     confirm_runs_per_task: int = Field(10, ge=1)
-    truth_runs_per_task: int = Field(150, ge=2)
+    truth_runs_per_task: int = Field(100, ge=2)
     policies: dict[str, str] | None = None  # name -> rule or router file; the world's own list if absent
 
 

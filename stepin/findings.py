@@ -11,7 +11,7 @@ import policies
 from ope.analysis.scoring import ESTIMATORS
 from ope.errors import warn
 from ope.policy import Never, Policy
-from policies.training import DEFAULT_HOLDOUT, check_cost, held_out_episodes
+from policies.training import check_cost, train_tree
 
 ROUTER = "learned router"
 _MOST_GROUPS = 30
@@ -31,6 +31,7 @@ class Findings:
     by_estimator: pd.DataFrame
     candidates: Mapping[str, Policy]
     router: policies.Router | None
+    challenge: tuple[str, ope.Estimate] | None  # the best written policy, and the router's net gain over it
     choice: str
     gain: ope.Estimate  # the choice's, over the baseline
     net_gain: ope.Estimate
@@ -78,17 +79,17 @@ def analyse(
     effects = ope.effects(log, by, outcome=outcome, cluster=cluster, shadow=shadow)
 
     progress("Training a router on half the log, and testing it on the other half")
-    router = None
+    router = challenge = None
     try:
-        router = policies.train(log, cost=cost, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow)
+        router, held_out = train_tree(log, cost, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow)
     except ope.LogError as cause:
         warn(f"No router was trained. {cause}")
     else:
-        # The router must beat the best written rule on the same held-out episodes, so that the noise they share cancels.
+        # It meets the best written rule on the same held-out episodes, so that the noise they share cancels.
         candidates[ROUTER] = router
-        held_out = log.select(held_out_episodes(log, DEFAULT_HOLDOUT, seed, cluster))
         sources[ROUTER] = evaluate(held_out, [ROUTER, choice])
-        if sources[ROUTER].net_gain(ROUTER, cost, over=choice).value > 0:
+        challenge = choice, sources[ROUTER].net_gain(ROUTER, cost, over=choice)
+        if challenge[1].value > 0:
             choice = ROUTER
 
     rows = []
@@ -107,6 +108,7 @@ def analyse(
         by_estimator=by_estimator,
         candidates=candidates,
         router=router,
+        challenge=challenge,
         choice=choice,
         gain=sources[choice].net_gain(choice, 0.0),
         net_gain=sources[choice].net_gain(choice, cost),

@@ -101,7 +101,7 @@ def _factor(token: re.Match[str], log: Log, rows: Bools) -> pd.Series:
     if values.isna().any():
         first = log.rows[rows].iloc[int(np.argmax(values.isna()))]
         raise LogError(
-            f"{log.source}, episode {shown(first['episode'])}, step {first['step']}: {shown(token['factor'])} is missing "
-            f"or undefined ({values.isna().sum():,} randomized rows). Fill it in, or leave it out of the formula."
+            f"{log.source}, episode {shown(first['episode'])}, step {first['step']}: {shown(token['factor'])} is "
+            f"missing or undefined ({values.isna().sum():,} randomized rows). Fill it in, or leave it out of the formula."
         )
     return values

@@ -19,7 +19,7 @@ def unsupported_rows(log: Log, target: Floats) -> Bools:
 def describe_rows(log: Log, rows: Bools) -> tuple[str | None, bool]:
     """The one-feature rule that singles these rows out best, and whether it matches no other eligible row."""
     options = []
-    for name, column in log.covariates()[log.eligible].items():
+    for name, column in log.eligible_covariates.items():
         inside = column[rows[log.eligible]]
         if inside.isna().any() or inside.empty:
             continue

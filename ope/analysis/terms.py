@@ -28,7 +28,7 @@ class Terms:
 
     def members(self, term: int) -> Bools:
         """The selected rows that bear on a term."""
-        return self.moderators[:, term] != 0 if self.moderators is not None else self.group == term
+        return self.moderators[:, term] != 0 if self.moderators is not None else np.equal(self.group, term)
 
 
 def contrast_rows(log: Log, arm: int) -> Bools:
@@ -40,7 +40,7 @@ def independent_columns(matrix: Floats) -> list[int]:
     """The columns that are not combinations of earlier ones."""
     kept: list[int] = []
     sizes = np.linalg.norm(matrix, axis=0)
-    triangle = np.linalg.qr(matrix / np.where(sizes > 0, sizes, 1), mode="r")
+    triangle = np.asarray(np.linalg.qr(matrix / np.where(sizes > 0, sizes, 1), mode="r"))
     for k in range(matrix.shape[1]):
         if np.linalg.matrix_rank(triangle[:, [*kept, k]], tol=1e-8) > len(kept):
             kept.append(k)
@@ -71,7 +71,7 @@ def terms_for(log: Log, rows: Bools, by: str | None, moderators: str | None) -> 
     group, names = _groups(column)
     if len(names) > MAX_GROUPS:
         raise LogError(
-            f"{log.source}: {shown(by)} has {len(names):,} values, over the limit of {MAX_GROUPS}. Use a coarser column."
+            f"{log.source}: {shown(by)} has {len(names):,} values, over the limit of {MAX_GROUPS}. Use a coarser one."
         )
     return Terms(rows, names, group)
 

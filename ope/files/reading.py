@@ -58,7 +58,7 @@ def _read_json(source: str, text: str) -> Table:
     """One object per line, or one array of objects."""
     is_array = text.lstrip().startswith("[")
     pieces = [(1, text)] if is_array else [(n, s) for n, s in enumerate(text.split("\n"), 1) if s.strip()]
-    records = []
+    records: list[object] = []
     for line, piece in pieces:
         try:
             value = json.loads(piece.lstrip("\ufeff"))

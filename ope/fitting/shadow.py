@@ -116,7 +116,7 @@ def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
     has_next = np.ones(len(log.rows), dtype=bool)
     has_next[log.offsets[1:] - 1] = False
     coins = [Coin.of(log, arm, has_next & like_control[:, arm]) for arm in range(1, log.n_arms)]
-    columns = log.covariates().assign(eligible=log.eligible.astype(float), propensity=log.propensity[:, 0])
+    columns = log.covariates.assign(eligible=log.eligible.astype(float), propensity=log.propensity[:, 0])
     changed = set(log.changed_by_approval)
     for name, column in columns.items():
         for _, signal in signals(column):

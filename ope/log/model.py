@@ -117,11 +117,11 @@ class Log:
     def readable(self, name: str) -> str:
         """The column that `name` means, provided that it was known before the coin."""
         found = find_name(name, self.rows.columns)
-        if found in self.left_out:
-            raise LogError(f"{self.source}: {shown(found)} cannot be used, because {self.left_out[found]}")
         if found is None:
             hint = choices(name, ["step", *self.features])
             raise LogError(f"{self.source}: has no feature {shown(name)}. {hint}")
+        if found in self.left_out:
+            raise LogError(f"{self.source}: {shown(found)} cannot be used, because {self.left_out[found]}")
         if found != "step" and has_role(found):
             raise LogError(
                 f"{self.source}: {shown(found)} is not a feature known before the coin. "
@@ -135,9 +135,14 @@ class Log:
         found = [self.readable(name) for name in ([names] if isinstance(names, str) else names)]
         return tuple(sorted(set(found) - {"step"}))
 
+    @cached_property
     def covariates(self) -> pd.DataFrame:
         """All that a router may see."""
         return self.rows[[name for name in self.rows if name == "step" or self._is_feature(name)]]
+
+    @cached_property
+    def eligible_covariates(self) -> pd.DataFrame:
+        return self.covariates[self.eligible]
 
     def _is_feature(self, name: str) -> bool:
         return not has_role(name) and name not in self.left_out

@@ -36,9 +36,9 @@ def _wrong_odds(log: Log, arm: int, coin: Coin) -> str | None:
         return None
     return (
         f"{log.source}: the draws do not follow the logged propensities (arm {arm} was drawn on "
-        f"{(log.arm[coin.rows] == arm).mean():.1%} of rows, for a mean propensity of {coin.chance[coin.rows].mean():.1%}"
-        "; rows with low and high propensities are also compared), so estimates may be biased. Check that no rows "
-        "were dropped. If the column is the chance of the arm that was drawn, use --map THEIRS=pscore."
+        f"{(log.arm[coin.rows] == arm).mean():.1%} of rows, for a mean propensity of "
+        f"{coin.chance[coin.rows].mean():.1%}; low and high propensities are also compared), so estimates may be "
+        "biased. Check that no rows were dropped. If the column is the chance of the arm that was drawn, use --map THEIRS=pscore."
     )
 
 

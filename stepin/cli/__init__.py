@@ -1,5 +1,7 @@
 """The command line. Its modules import nothing heavy at the top, so that --help answers at once."""
 
+import gc
+
 import typer
 
 from stepin.cli import logs, worlds
@@ -26,4 +28,9 @@ for function in (
 
 
 def main() -> None:
-    app(prog_name="stepin")
+    # Importing the scientific stack makes a million lasting objects; by default they are rescanned many times.
+    gc.set_threshold(100_000)
+    try:
+        app(prog_name="stepin")
+    finally:
+        gc.freeze()

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import ConnectionPatch
 
 from stepin.answer import Units
 
@@ -130,22 +131,11 @@ def frontier(table: pd.DataFrame, units: Units, cost: float) -> str:
                 zorder=4 if chosen else 3,
                 label="chosen" if chosen else None,
             )
-            axes.annotate(
-                _label(name),
-                (reviews[k], gain[k]),
-                (1.04, (k + 0.5) / len(table)),
-                textcoords="axes fraction",
-                va="center",
-                fontweight="bold" if chosen else "normal",
-                arrowprops={
-                    "arrowstyle": "-",
-                    "color": "#c4c8cf",
-                    "linewidth": 0.7,
-                    "relpos": (0, 0.5),
-                    "shrinkB": 4,
-                },
-                zorder=1,
-            )
+            row = (k + 0.5) / len(table)
+            axes.text(1.05, row, _label(name), transform=axes.transAxes, va="center", weight="bold" if chosen else None)
+            leader = ConnectionPatch((reviews[k], gain[k]), (1.04, row), "data", "axes fraction", axesA=axes)
+            leader.set(color="#c4c8cf", linewidth=0.7, zorder=1, in_layout=False)
+            axes.add_artist(leader)
         axes.set(xlabel="Reviews per episode", ylabel=f"Gain{_unit(units)}", xlim=(-0.03 * span[1], span[1]))
         axes.axhline(0, color=INK, linewidth=0.8)
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)

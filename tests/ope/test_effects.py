@@ -1,0 +1,159 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ope
+from tests.generators import helpdesk
+
+HEARTSTEPS = {"user": "episode", "decision": "step", "availability": "eligible", "send": "assigned", "log_steps_after": "proximal"}
+
+
+@pytest.mark.parametrize(("answers", "count"), [("answers.json", 9), ("heartsteps_answers.json", 2)])
+def test_wcls_matches_mrtanalysis(shared, quiet, answers, count):
+    cases = [case for case in json.loads(shared(f"reference/mrt/{answers}").read_text())["cases"] if case["method"] == "wcls"]
+    assert len(cases) == count
+    for case in cases:
+        arguments = case["arguments"]
+        result = ope.effects(
+            ope.read_log(shared(f"reference/mrt/{case['data']}"), map=HEARTSTEPS if "heart" in answers else None),
+            estimand="proximal",
+            controls=arguments["control_formula"],
+            moderators=arguments["moderator_formula"],
+            numerator=arguments["numerator_prob"],
+        ).to_frame()
+        expected = np.column_stack([case[key] for key in ("estimate", "se", "ci_low", "ci_high", "p_value")])
+        np.testing.assert_allclose(result[["effect", "se", "low", "high", "p_value"]], expected, rtol=0, atol=1e-9)
+
+
+def planted(seed=0, episodes=4000):
+    """A review adds its row's `lift` to both results if the reviewer objects, which it does half the time."""
+    rng = np.random.default_rng(seed)
+    count = 3 * episodes
+    episode, size = np.arange(count) // 3, rng.normal(size=count)
+    kind, objects = rng.choice(["helps", "hurts", "idle"], count), rng.random(count) < 0.5
+    chance = np.where(size > 0, 0.75, 0.3)
+    assigned = rng.random(count) < chance
+    lift = np.select([kind == "helps", kind == "hurts"], [2.0, -1.0], 0.0) + size
+    proximal = assigned * objects * lift + 2 * size + rng.normal(size=count)
+    rows = {"episode": episode, "step": np.arange(count) % 3, "kind": kind, "size": size, "propensity": chance}
+    outcome = np.bincount(episode, proximal)[episode]
+    verdict = np.where(objects, "block", "approve")
+    return pd.DataFrame(rows).assign(assigned=assigned, proximal=proximal, outcome=outcome, shadow_verdict=verdict)
+
+
+@pytest.fixture(scope="module")
+def log():
+    return ope.read_log(planted())
+
+
+@pytest.mark.parametrize("shadow", ["auto", "off"])
+@pytest.mark.parametrize("estimand", ["local", "once", "proximal"])
+def test_planted_effects_are_found_by_group_and_by_moderator(log, estimand, shadow):
+    groups = ope.effects(log, by="kind", estimand=estimand, shadow=shadow).to_frame()
+    assert groups["group"].tolist() == ["helps", "hurts", "idle"]
+    assert groups["n"].sum() == len(log.rows)
+    assert (abs(groups["effect"] - [1, -0.5, 0]) < 3.5 * groups["se"]).all()
+    terms = ope.effects(log, moderators="size + kind", estimand=estimand, shadow=shadow).to_frame()
+    assert terms["group"].tolist() == ["Intercept", "size", "kind[T.hurts]", "kind[T.idle]"]
+    assert (abs(terms["effect"] - [1, 0.5, -1.5, -1]) < 3.5 * terms["se"]).all()
+    assert terms["shadow"].all() == (shadow == "auto")
+
+
+@pytest.mark.parametrize("estimand", ["local", "proximal"])
+def test_shadow_verdicts_and_controls_each_narrow_the_interval(log, estimand):
+    def se(**options):
+        return ope.effects(log, estimand=estimand, **options).to_frame().loc[0, "se"]
+
+    assert se(controls="size") < 0.9 * se(controls="size", shadow="off") < 0.85 * se(controls="1", shadow="off")
+
+
+@pytest.mark.parametrize("estimand", ["local", "proximal"])
+def test_standard_errors_match_the_spread_over_repeated_trials(quiet, estimand):
+    rows = pd.concat(ope.effects(ope.read_log(planted(seed, 60)), estimand=estimand).to_frame() for seed in range(100))
+    assert np.sqrt((rows["se"] ** 2).mean()) / rows["effect"].std() == pytest.approx(1, abs=0.2)
+
+
+def test_copies_within_a_task_add_no_precision(quiet):
+    rows = planted(episodes=300).assign(task=lambda rows: rows["episode"])
+    copies = pd.concat(rows.assign(episode=rows["episode"] + 1000 * k) for k in range(4))
+
+    def se(rows, cluster):
+        return ope.effects(ope.read_log(rows), estimand="proximal", cluster=cluster, shadow="off").to_frame().loc[0, "se"]
+
+    assert se(copies, "task") == pytest.approx(se(rows, "task"))
+    assert se(copies, "episode") == pytest.approx(se(rows, "task") / 2)
+
+
+def test_forced_rows_and_missing_results_are_left_out_and_counted():
+    rows = planted(episodes=500)
+    forced = (rows["kind"] == "idle") & rows["assigned"]
+    rows = rows.assign(propensity=rows["propensity"].mask(rows["kind"] == "idle", forced * 1.0))
+    rows["outcome"] = rows["outcome"].mask(rows["episode"] < 10)
+    with pytest.warns(ope.LogWarning, match="missing outcome"):
+        result = ope.effects(ope.read_log(rows), by="kind").to_frame()
+    assert result["group"].tolist() == ["helps", "hurts"]
+    assert result.loc[0, "forced_rows"] == (rows["kind"] == "idle").sum()
+    assert result["n"].sum() + result.loc[0, "missing_rows"] == (rows["kind"] != "idle").sum()
+
+
+@pytest.mark.parametrize("estimand", ["local", "proximal"])
+def test_a_group_seen_in_one_arm_gets_no_number(estimand):
+    rows = planted(episodes=500)
+    rows.loc[rows.index[rows["assigned"]][:3], "kind"] = "rare"
+    with pytest.warns(ope.LogWarning, match="'rare'"):
+        result = ope.effects(ope.read_log(rows), by="kind", estimand=estimand).to_frame().set_index("group")
+    assert result["effect"].isna().tolist() == [False, False, False, True]
+
+
+def test_a_continuous_column_is_grouped_by_quartile(log):
+    result = ope.effects(log, by="size").to_frame()
+    assert result["n"].tolist() == [3000] * 4
+    assert result["effect"].is_monotonic_increasing
+
+
+def test_a_proximal_effect_of_approvals_turns_shadow_verdicts_off():
+    rows = planted()
+    with pytest.warns(ope.LogWarning, match="shadow.*change proximal"):
+        result = ope.effects(ope.read_log(rows.assign(proximal=rows["proximal"] + rows["assigned"])), estimand="proximal")
+    assert result.to_frame().loc[0, "effect"] == pytest.approx(1 + 1 / 6, abs=0.15)
+
+
+def test_formulas_take_transforms_products_and_odd_names():
+    rows = planted(episodes=500).rename(columns={"size": "Order Size"})
+    formula = "~ I(order_size**2) + C(step) * `Order Size` - 1"
+    result = ope.effects(ope.read_log(rows), estimand="proximal", moderators=formula).to_frame()
+    assert result["group"].tolist()[:3] == ["I(order_size**2)", "C(step)[0]", "C(step)[1]"]
+    assert result["group"].iloc[-1] == "C(step)[T.2]:Order Size"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"controls": "__import__('os').mkdir('ran')"}, "cannot be read"),
+        ({"controls": "{open('ran', 'w')}"}, "cannot be read"),
+        ({"controls": "I(9**9**9)"}, "cannot be read"),
+        ({"controls": "(size + step)**99"}, "cannot be read"),
+        ({"controls": ":".join(["(size + step + kind)"] * 30)}, "more than 200 terms"),
+        ({"controls": "size +"}, "not well formed"),
+        ({"controls": "(" * 900 + "size" + ")" * 899}, "not well formed"),
+        ({"controls": "sise"}, "Did you mean 'size'"),
+        ({"controls": "outcome"}, "not a feature known before"),
+        ({"controls": "log(size)"}, "missing or undefined"),
+        ({"moderators": "step + C(step)"}, "follows from the others"),
+        ({"moderators": "size", "by": "kind"}, "not both"),
+        ({"by": "shadow_verdict"}, "not a feature known before"),
+        ({"numerator": 1.5}, "between 0 and 1"),
+    ],
+)
+def test_bad_requests_are_refused_and_never_run(log, tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ope.LogError, match=message):
+        ope.effects(log, estimand="proximal", **options)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_log_with_only_proximal_results_says_which_estimand_fits():
+    with pytest.raises(ope.LogError, match="--estimand proximal"):
+        ope.effects(ope.read_log(helpdesk(50, 0).drop(columns="outcome")))

@@ -1,0 +1,117 @@
+"""Unbiasedness, shown by summing over every episode of a small world."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ope
+from ope.analysis.effects import row_scores
+from ope.arrays import backward_recursion, episode_sums, offsets_of, product_before, sum_after, sum_before
+from ope.estimators.weighting import dr_scores, tis_scores
+from ope.fitting.fit import Fit
+from ope.fitting.shadow import Shadow
+from ope.fitting.trajectories import Trajectories, pool
+from tests.generators import small_world
+
+FRAME, CHANCES = small_world()
+LOGGED = CHANCES(FRAME["propensity"])
+STATE, STEP = FRAME["state"].to_numpy(), FRAME["step"].to_numpy()
+APPROVES = (FRAME["shadow_verdict"] == "approve").to_numpy()
+OUTCOME = FRAME.groupby("episode")["outcome"].first().to_numpy()
+
+POLICIES = {
+    "never": 0.0 * STATE,
+    "always": 1.0 + 0 * STATE,
+    "by state": 1.0 * (STATE == 1),
+    "stochastic": np.array([0.1, 0.9, 0.4])[STATE] * (STEP > 0),
+}
+
+
+def arrays(shadow, q_scale):
+    like_control = np.column_stack([np.ones(len(FRAME), bool), APPROVES & shadow])
+    offsets = offsets_of(FRAME.groupby("episode").size().to_numpy())
+    reward = np.zeros(len(FRAME))
+    reward[offsets[1:] - 1] = OUTCOME
+    q = q_scale * np.random.default_rng(0).normal(size=(3, 3, 2, 2))[STEP, STATE, APPROVES.astype(int)]
+    arm = np.where(like_control[:, 1], 0, FRAME["assigned"])
+    return Trajectories(offsets, arm, pool(both_arms(FRAME["propensity"]), like_control), reward, q), like_control
+
+
+def both_arms(review):
+    return np.column_stack([1 - review, review])
+
+
+def test_the_world_is_whole_and_review_matters_in_it():
+    assert LOGGED.sum() == pytest.approx(1)
+    assert len({round(CHANCES(review) @ OUTCOME, 6) for review in POLICIES.values()}) == len(POLICIES)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("shadow", [False, True], ids=["full weights", "shadow"])
+@pytest.mark.parametrize("q_scale", [0.0, 5.0], ids=["no model", "wrong model"])
+@pytest.mark.parametrize("scores", [dr_scores, tis_scores])
+def test_policy_values_are_unbiased(scores, q_scale, shadow, policy):
+    data, like_control = arrays(shadow, q_scale)
+    estimate = LOGGED @ scores(data, pool(both_arms(POLICIES[policy]), like_control))
+    assert estimate == pytest.approx(CHANCES(POLICIES[policy]) @ OUTCOME, abs=1e-12)
+
+
+@pytest.mark.parametrize("estimand", ["local", "once"])
+@pytest.mark.parametrize("shadow", [False, True], ids=["full weights", "shadow"])
+@pytest.mark.parametrize("step", [0, 1])
+def test_effects_are_unbiased_with_a_wrong_model(estimand, shadow, step):
+    data, like_control = arrays(shadow, 5.0)
+    scores = row_scores(Fit("outcome", (), Shadow(like_control), data, None), estimand, arm=1)
+    later = FRAME["propensity"] * ((step > STEP) | (estimand == "local"))
+    truth = (CHANCES(np.where(step == STEP, 1, later)) - CHANCES(np.where(step == STEP, 0, later))) @ OUTCOME
+    assert abs(truth) > 0.01
+    assert LOGGED @ episode_sums(scores * (step == STEP), data.offsets) == pytest.approx(truth, abs=1e-12)
+
+
+@pytest.fixture(scope="module")
+def exact_log():
+    """Each episode as often as its probability says, so that a mean over the log is an expectation."""
+    copies = LOGGED * 2**12
+    assert (copies == copies.round()).all()
+    rows = FRAME.loc[FRAME.index.repeat(copies[FRAME["episode"]])]
+    return ope.read_log(rows.assign(episode=rows["episode"] * 10_000 + rows.groupby(level=0).cumcount()))
+
+
+class WrongModel:
+    """Ignores the data, and gives arms and states very different predictions."""
+
+    def get_params(self, deep=True):
+        return {}
+
+    def fit(self, inputs, target):
+        return self
+
+    def predict(self, inputs):
+        return 3 * inputs[:, -1] - 2 * inputs[:, 1] * (1 + inputs[:, -1])
+
+
+@pytest.mark.parametrize("shadow", ["auto", "off"])
+@pytest.mark.parametrize("estimator", ["dr", "tis", "sntis"])
+def test_evaluate_is_exact_end_to_end(exact_log, estimator, shadow):
+    class ByState:
+        def probabilities(self, features):
+            return both_arms((features["state"] == 1).to_numpy(float))
+
+    result = ope.evaluate(exact_log, {"p": ByState()}, estimator=estimator, shadow=shadow, model=WrongModel())
+    row, chances = result.to_frame().iloc[0], CHANCES(POLICIES["by state"])
+    assert row["shadow"] == (shadow == "auto")
+    assert row["value"] == pytest.approx(chances @ OUTCOME, abs=1e-12)
+    assert row["gain"] == pytest.approx((chances - CHANCES(POLICIES["never"])) @ OUTCOME, abs=1e-12)
+    assert row["reviews"] == pytest.approx(chances @ FRAME.groupby("episode")["assigned"].sum(), abs=1e-12)
+
+
+@given(st.lists(st.lists(st.sampled_from([0.0, 0.5, 1.0, 3.0]), min_size=1, max_size=6), min_size=1, max_size=6))
+def test_flat_recursions_match_plain_loops(episodes):
+    values, offsets = np.concatenate(episodes), offsets_of(np.array([len(e) for e in episodes]))
+    places = [(e, t) for e in episodes for t in range(len(e))]
+    assert sum_before(values, offsets).tolist() == [sum(e[:t]) for e, t in places]
+    assert sum_after(values, offsets).tolist() == [sum(e[t + 1 :]) for e, t in places]
+    assert product_before(values, offsets).tolist() == [np.prod(e[:t]) for e, t in places]
+    expected = [sum(np.prod(e[t:s]) for s in range(t, len(e))) for e, t in places]
+    assert backward_recursion(np.ones(len(values)), values, offsets).tolist() == expected

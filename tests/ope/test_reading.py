@@ -1,0 +1,150 @@
+"""One log, saved in many ways, must read as one log."""
+
+import gzip
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ope
+from ope.files.cells import parse_number
+
+CLEAN = """episode,step,task,eligible,propensity,assigned,region,size,outcome
+007,1,NA,1,0.5,1,NA,1250.5,1
+007,2,NA,0,,0,Zürich,,1
+7,1,t2,1,0.25,0,"a, b",-3,0
+7,5,t2,1,0.125,1,NA,0.75,0
+"""
+HEADER, *ROWS = CLEAN.splitlines()
+
+
+def read(tmp_path, content, name="log.csv", **options):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return ope.read_log(path, **options)
+
+
+def with_delimiter(delimiter):
+    return CLEAN.replace(",", delimiter).replace(f"a{delimiter} b", "a, b")
+
+
+def test_a_clean_file_keeps_ids_and_text_as_they_are(tmp_path):
+    rows = read(tmp_path, CLEAN).to_frame()
+    assert rows["episode"].tolist() == ["7", "7", "007", "007"]
+    assert rows["task"].tolist() == ["t2", "t2", "NA", "NA"]
+    assert rows["region"].tolist() == ["a, b", "NA", "NA", "Zürich"]
+    np.testing.assert_array_equal(rows["size"], [-3, 0.75, 1250.5, np.nan])
+
+
+SAVED_FORMS = {
+    "shuffled": "\n".join([HEADER, *ROWS[::-1]]),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": with_delimiter("\t").encode("utf-16"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "decimal commas": with_delimiter(";").replace(".", ","),
+    "title rows": "Trial export,,,\n\nsep=,\n" + CLEAN,
+    "empty rows": CLEAN.replace("\n7,1", "\n,,,,,,,,\n\n  \n7,1") + "\n\n",
+    "header case": CLEAN.replace("episode,step", " Episode ,STEP"),
+    "words for true": CLEAN.replace("NA,1,0.5,1", "NA,TRUE,0.5,yes").replace("NA,0,,0", "NA,False,NA,"),
+    "percentages": CLEAN.replace("0.25", "25%").replace("0.125", "12.5 %"),
+    "thousands": CLEAN.replace("1250.5", '"1,250.5"'),
+    "missing spelled out": CLEAN.replace("Zürich,,", "Zürich,#N/A,"),
+    "index column": "\n".join([f",{HEADER}", *(f"{k},{row}" for k, row in enumerate(ROWS))]),
+    "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "files joined": "\n".join([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
+    "outcome on the last row": CLEAN.replace("1250.5,1", "1250.5,").replace("-3,0", "-3,"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_a_saved_form_gives_the_clean_result(tmp_path, form):
+    pd.testing.assert_frame_equal(read(tmp_path, SAVED_FORMS[form]).to_frame(), read(tmp_path, CLEAN).to_frame())
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.tsv", "log.jsonl", "log.parquet", "trial"])
+def test_a_written_log_reads_back_unchanged(tmp_path, name):
+    log = read(tmp_path, CLEAN, "source.csv")
+    ope.write_log(log, tmp_path / name)
+    again = ope.read_log(tmp_path / name)
+    pd.testing.assert_frame_equal(again.to_frame(), log.to_frame())
+    assert again.fingerprint == log.fingerprint
+
+
+def test_a_dataframe_is_read_from_its_index_too_and_left_alone():
+    frame = pd.DataFrame({"episode": [2.0, 1.0], "step": 1, "assigned": [True, False], "propensity": 0.5})
+    indexed = frame.set_index(["episode", "step"])
+    before = indexed.copy()
+    assert ope.read_log(indexed).to_frame()[["episode", "assigned"]].to_numpy().tolist() == [["1", 0], ["2", 1]]
+    pd.testing.assert_frame_equal(indexed, before)
+
+
+def test_json_keeps_long_ids_apart_and_nested_values_as_text(tmp_path):
+    rows = [{"episode": 2**63 + k, "assigned": k, "propensity": 0.5, "args": {"id": k}} for k in (0, 1)]
+    log = read(tmp_path, "\n".join(map(json.dumps, rows)), "log.jsonl")
+    assert log.n_episodes == 2
+    assert log.to_frame()["args"].tolist() == ['{"id": 0}', '{"id": 1}']
+
+
+def test_map_renames_whatever_the_case(tmp_path):
+    log = read(tmp_path, CLEAN.replace("episode", "Run ID"), map={"run_id": "episode", "size": "post_size"})
+    assert (log.n_episodes, log.features) == (2, ("region",))
+
+
+@pytest.mark.parametrize(
+    ("mapping", "message"),
+    [({"regoin": "task"}, "Did you mean 'region'"), ({"size": "outcome"}, "would both be"), ({"x": "size"}, "size=x")],
+)
+def test_a_bad_map_is_explained(tmp_path, mapping, message):
+    with pytest.raises(ope.LogError, match=message):
+        read(tmp_path, CLEAN, map=mapping)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("", "log.csv", "is empty"),
+        (HEADER, "log.csv", "no data rows"),
+        (CLEAN + "8,1,t3,1\n", "log.csv", r"data row 5 \(line 6\): has 4 cells"),
+        (CLEAN.replace("1250.5,1", '1250.5,"1'), "log.csv", "line 2: a quoted cell"),
+        (CLEAN.replace("region", "size"), "log.csv", "2 columns are named 'size'"),
+        ('episode,assigned,pscore,size\n1,0,1,"1,250"\n', "log.csv", "'1,250', which is ambiguous"),
+        ('{"episode": 1}\n{"episode": ', "log.jsonl", "line 2: is not valid JSON"),
+        ("[" * 100_000, "log.jsonl", "nested too deeply"),
+        (b"PAR1 cut short", "log.parquet", "not a whole Parquet file"),
+        (b"PK\x03\x04", "log.xlsx", "Save the sheet as CSV"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0", "log.csv", "is not text"),
+        (gzip.compress(CLEAN.encode())[:-9], "log.csv.gz", "cannot be read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
+)
+def test_a_broken_file_gets_one_clear_error(tmp_path, content, name, message):
+    with pytest.raises(ope.LogError, match=message) as error:
+        read(tmp_path, content, name)
+    assert name in str(error.value)
+
+
+def test_an_error_gives_the_line_in_the_file_despite_titles_and_gaps(tmp_path):
+    content = "Export\n" + CLEAN.replace("\n7,1", "\n\n7,1").replace("0.125", "7")
+    with pytest.raises(ope.LogError, match=r"log.csv, data row 4 \(line 7\), episode '7': propensity is '7'"):
+        read(tmp_path, content)
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False))
+def test_any_float_survives_either_decimal_mark(value):
+    assert parse_number(repr(value)) == value
+    assert parse_number(repr(value).replace(".", ","), ",") == value
+
+
+@given(st.text(alphabet='01.,;"\n\t ab{}[]:', max_size=60))
+def test_noise_after_a_header_is_read_or_refused_but_never_crashes(tmp_path_factory, noise):
+    try:
+        log = read(tmp_path_factory.mktemp("noise"), "episode,assigned,pscore\n" + noise)
+    except ope.LogError as error:
+        assert "log.csv" in str(error)  # noqa: PT017
+    else:
+        assert log.n_episodes >= 1

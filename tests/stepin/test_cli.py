@@ -1,0 +1,121 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import ope
+from policies import rule
+from stepin.records import records
+from tests.generators import helpdesk
+
+
+@pytest.fixture
+def log_file(stepin):
+    helpdesk(1500, 0, tasks=100).rename(columns={"episode": "run"}).to_csv("log.csv", index=False)
+    return ["log.csv", "--map", "run=episode"]
+
+
+def test_json_is_the_python_result(stepin, log_file):
+    log = ope.read_log("log.csv", map={"run": "episode"})
+    assert stepin("check", *log_file, "--json").rows == records(ope.check(log).to_frame())
+    effects = ope.effects(log, by="kind", cluster="episode", shadow="off", features=["size"])
+    flags = ["--by", "kind", "--cluster", "episode", "--shadow", "off", "--features", "size", "--json"]
+    assert stepin("effects", *log_file, *flags).rows == records(effects.to_frame())
+    gains = ope.evaluate(log, {"big": rule("size >= 1")}, baseline=rule("always"), estimator="snmm", features=["kind", "size"])
+    flags = ["--policy", "big=size >= 1", "--baseline", "always", "--estimator", "snmm", "--features", "kind,size"]
+    assert stepin("evaluate", *log_file, *flags, "--json").rows == records(gains.to_frame())
+
+
+def test_check_prints_what_a_trial_owner_needs(stepin, log_file):
+    text = stepin("check", *log_file).stdout
+    for words in ("1,500", "eligible share", "assignment rate", "mean propensity", "difference", "fidelity", "missing_outcomes"):
+        assert words in text
+
+
+def test_heartsteps_gives_its_published_effect(stepin, shared):
+    pairs = ["user=episode", "decision=step", "availability=eligible", "send=assigned", "log_steps_after=proximal"]
+    flags = ["--estimand", "proximal", "--controls", "log_steps_before", *(f"--map={pair}" for pair in pairs)]
+    (row,) = stepin("effects", shared("reference/mrt/heartsteps.csv"), *flags, "--json").rows
+    assert (round(row["effect"], 5), round(row["se"], 5)) == (0.13120, 0.06739)
+
+
+@pytest.mark.parametrize("out", ["trial", "trial.csv", "deep/er/trial.parquet"])
+def test_simulate_writes_a_log_that_check_reads(stepin, out):
+    stepin("simulate", "retail", "--episodes", 300, "--seed", 2, "--out", out)
+    (row,) = stepin("check", out, "--json").rows
+    assert (row["episodes"], row["tasks"], row["shadow_coverage"], row["left_out"]) == (300, 228, 1, "")
+
+
+def test_policies_come_one_per_flag_or_several_and_as_routers(stepin):
+    stepin("simulate", "retail", "--episodes", 2280, "--out", "trial")
+    (router,) = stepin("train", "trial", "--cost", 0.01, "--out", "router.json", "--json").rows
+    policies = ["--policy", "never", "--policy", "saved=router.json", f"pasted={router['rule']}", "errors>=2"]
+    rows = stepin("truth", "retail", "--episodes", 4560, *policies, "--json").rows
+    assert [row["policy"] for row in rows] == ["never", "saved", "pasted", "errors>=2"]
+    assert rows[1]["value"] == rows[2]["value"] > rows[0]["value"] + 0.1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "absent.csv"], "absent.csv: cannot be read"),
+        (["check", "log.csv"], "no 'episode' column"),
+        (["check", "log.csv", "--map", "run"], "THEIRS=OURS"),
+        (["evaluate", "LOG"], "Name at least one policy"),
+        (["evaluate", "LOG", "--policy", "stops=1"], "Write =="),
+        (["evaluate", "LOG", "--policy", "stops=true"], "Write =="),
+        (["evaluate", "LOG", "--policy", "a=never", "a=always"], "Two policies are named"),
+        (["evaluate", "LOG", "--policy", "absent.json"], "absent.json: cannot be read"),
+        (["report", "LOG", "--policy", "outcome == 1"], "not something a router knows"),
+        (["report", "LOG", "--by", "knd"], "Did you mean 'kind'"),
+        (["train", "LOG", "--out", "log.csv"], "already exists"),
+        (["train", "LOG", "--out", "log.csv/router.json"], "is a file"),
+        (["simulate", "retail", "--episodes", "-1", "--out", "trial"], "must be from 1"),
+        (["study", "--world", "moon", "--out", "study"], "no world 'moon'"),
+        (["study", "--seed", "-1", "--out", "study"], "--seed is '-1'"),
+        (["study", "--out", "."], "already exists"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message_and_writes_nothing(stepin, log_file, arguments, message):
+    before = Path("log.csv").read_bytes()
+    result = stepin(*(part for word in arguments for part in (log_file if word == "LOG" else [word])), status=2)
+    (line,) = result.stderr.splitlines()
+    assert message in line
+    assert (result.stdout, list(Path().iterdir()), Path("log.csv").read_bytes()) == ("", [Path("log.csv")], before)
+
+
+def test_warnings_go_to_standard_error_once(stepin):
+    rows = helpdesk(3000, 0)
+    rows.assign(shadow_verdict=rows["verdict"], outcome_too=rows["outcome"]).to_csv("log.csv", index=False)
+    result = stepin("evaluate", "log.csv", "--policy", "always", "--outcome", "outcome", "--outcome", "too", "--json")
+    assert (len(result.rows), result.stderr.count("shadow verdicts are not used")) == (2, 1)
+
+
+def test_a_users_text_cannot_style_the_terminal(stepin):
+    helpdesk(600, 0).replace({"refund": "\x1b[31m[bold]x[/bold]"}).to_csv("log.csv", index=False)
+    output = stepin("effects", "log.csv", "--by", "kind").output
+    assert "\\x1b[31m[bold]x[/bold]" in output
+    assert "\x1b" not in output
+
+
+def python(*arguments, folder):
+    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True, check=True)
+
+
+def test_the_command_line_loads_no_heavy_library_until_it_is_needed(tmp_path):
+    loaded = python("-c", "import sys, stepin.cli; print(*sys.modules)", folder=tmp_path).stdout.split()
+    assert "typer" in loaded
+    assert not {"numpy", "pandas", "numba", "matplotlib"} & set(loaded)
+
+
+def test_a_users_own_sim_module_is_named_as_the_trouble(tmp_path):
+    assert python("-c", "import stepin", folder=tmp_path).stderr == ""
+    (tmp_path / "sim.py").touch()
+    (line,) = python("-c", "import stepin", folder=tmp_path).stderr.splitlines()
+    assert "sim.py hides" in line
+
+
+def test_missing_numbers_are_null_in_json():
+    assert records(pd.DataFrame({"a": [float("nan"), float("inf"), 1.5]})) == [{"a": None}, {"a": None}, {"a": 1.5}]

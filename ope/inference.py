@@ -40,12 +40,15 @@ class Estimate:
         from scipy.special import stdtr
 
         if not self.se > 0:
-            return 1.0 if np.isnan(self.se) or abs(self.value) < 1e-12 else 0.0
+            return np.nan if np.isnan(self.se) else float(abs(self.value) < 1e-12)
         return float(2 * stdtr(self.df, -abs(self.value) / self.se))
 
     def columns(self, name: str, prefix: str = "") -> dict[str, float]:
         low, high = self.interval()
         return {name: self.value, f"{prefix}se": self.se, f"{prefix}low": low, f"{prefix}high": high}
+
+
+UNKNOWN = Estimate(np.nan, np.nan, 0)
 
 
 @dataclass(frozen=True)

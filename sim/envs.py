@@ -178,9 +178,7 @@ class ToolsEnv(_WorldEnv):
         """The action for a tool call. One that fits no schema gets the action that is always a tool error."""
         things = self._task.task.things
         for action, call in enumerate(self._task.calls):
-            if call.tool.name == name and {p: things[key].value for p, key in call.binding} == (
-                arguments or {}
-            ):
+            if call.tool.name == name and {p: things[key].value for p, key in call.binding} == (arguments or {}):
                 return action
         return self._actions - 1
 

@@ -70,7 +70,9 @@ class GroundTask:
     def _changing_facts(self) -> set[Atom]:
         """Those flipped by some call that could run if every fact already found could take either value."""
         changing: set[Atom] = set()
-        waiting = [(call, {atom for atom, holds in call.needs if (atom in self.initial) != holds}) for call in self.calls]
+        waiting = [
+            (call, {atom for atom, holds in call.needs if (atom in self.initial) != holds}) for call in self.calls
+        ]
         while ready := [call for call, lacking in waiting if lacking <= changing]:
             waiting = [(call, lacking) for call, lacking in waiting if not lacking <= changing]
             for call in ready:

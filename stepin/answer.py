@@ -123,7 +123,9 @@ def _from_log(findings: Findings) -> Answer:
     deploy = bool(net_low > 0 and not row["note"])
     if math.isnan(findings.gain.value):
         headline = "This log cannot compare policies with the baseline:"
-        sentences = ["The baseline needs an arm that had probability 0. The warnings below suggest another."]
+        sentences = [
+            "No episode follows the baseline from start to end. Try --estimator snmm, which models the effects."
+        ]
     elif findings.choice == findings.baseline:
         headline = "Keep the baseline:"
         sentences = [f"{_price(findings, units)}, no policy has a positive estimated net gain over it."]

@@ -34,10 +34,7 @@ class Effects(Result):
     """One row per group or moderator term, and per treatment. `n` counts randomized rows."""
 
     headline = ("group", "effect", "se", "low", "high", "n")
-
-    def summary(self) -> pd.DataFrame:
-        several = self.table["arm"].nunique() > 1
-        return pd.concat([self.table[["arm"]], super().summary()], axis=1) if several else super().summary()
+    split_by = "arm"
 
 
 def effects(

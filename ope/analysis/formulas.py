@@ -102,6 +102,6 @@ def _factor(token: re.Match[str], log: Log, rows: Bools) -> pd.Series:
         first = log.rows[rows].iloc[int(np.argmax(values.isna()))]
         raise LogError(
             f"{log.source}, episode {shown(first['episode'])}, step {first['step']}: {shown(token['factor'])} is "
-            f"missing or undefined ({values.isna().sum():,} randomized rows). Fill it in, or leave it out of the formula."
+            f"missing or undefined ({values.isna().sum():,} randomized rows). Fill it in, or leave it out."
         )
     return values

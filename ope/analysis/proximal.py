@@ -12,7 +12,7 @@ from ope.estimators.excursions import wcls
 from ope.files.cells import parse_number
 from ope.files.names import find_name
 from ope.fitting.shadow import Shadow, approval_effect, read_shadow, refuted_by
-from ope.inference import Clusters, Estimate
+from ope.inference import UNKNOWN, Clusters, Estimate
 from ope.log.model import Log
 
 
@@ -50,7 +50,7 @@ def proximal_effects(
     cluster = np.tile(clusters.of_episode[log.episode_of_row[rows]], 2)[seen]
     kept = independent_columns(design)  # a group that drew one arm only has no effect to estimate
     estimates = dict(zip(kept, wcls(design[:, kept], weight[seen], np.tile(result, 2)[seen], cluster), strict=True))
-    return [estimates.get(k, Estimate(np.nan, np.nan, 0)) for k in range(control.shape[1], design.shape[1])], shadow
+    return [estimates.get(k, UNKNOWN) for k in range(control.shape[1], design.shape[1])], shadow
 
 
 def _tested_shadow(log: Log, result_name: str, arm: int, rows: Bools, control: Floats) -> Shadow:

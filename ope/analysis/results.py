@@ -14,6 +14,7 @@ class Result:
     notes: tuple[str, ...]
 
     headline: ClassVar[tuple[str, ...]] = ()
+    split_by: ClassVar[str | None] = None  # a column that is printed only if it varies
 
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
@@ -21,6 +22,8 @@ class Result:
     def summary(self) -> pd.DataFrame:
         """The columns worth printing; `to_frame` has them all."""
         shown = [name for name in self.headline if name in self.table and self.table[name].notna().any()]
+        if self.split_by and self.table[self.split_by].nunique() > 1:
+            shown.insert(0, self.split_by)
         return self.table[shown or list(self.table.columns)]
 
     def __repr__(self) -> str:

@@ -10,7 +10,14 @@ import pandas as pd
 from ope.arrays import Bools, Floats, episode_sums
 from ope.errors import LogError, shown
 from ope.estimators.snmm import snmm_scores
-from ope.estimators.weighting import accrued_scores, dr_scores, final_weights, sntis_scores, tis_scores
+from ope.estimators.weighting import (
+    accrued_scores,
+    dr_scores,
+    effective_sample_size,
+    final_weights,
+    sntis_scores,
+    tis_scores,
+)
 from ope.fitting.encoding import encode
 from ope.fitting.fit import Fit
 from ope.fitting.trajectories import Trajectories, pool
@@ -54,6 +61,14 @@ class Scorer:
         return self.all_weights[self.fit.observed]
 
     @cached_property
+    def ess(self) -> float:
+        return effective_sample_size(self.weights)
+
+    @property
+    def model_based(self) -> bool:
+        return self.estimator in MODEL_BASED
+
+    @cached_property
     def reviews(self) -> Floats:
         return self._accrued(1 - self.target[:, 0])
 
@@ -75,13 +90,15 @@ class Scorer:
         return float(ESTIMATORS[self.estimator](self, replace(data, reward=reward), every_row).mean())
 
     def blip_basis(self, rows: Bools) -> Floats:
-        """An intercept, the policy's own choice, the verdict, and as many main effects as the rows can carry.
+        """An intercept, the policy's departure from the coin, the verdict, and as many main effects as fit.
 
-        With the policy's choice as a term, the mean blip is right both where it reviews and where it does
-        not, even if the other terms miss the shape.
+        With (pi - p) / p(1 - p) as a term, the errors of a wrong blip model cancel in the value, to first order.
         """
+        logged = self.fit.trajectories.logged[rows, 1:]
+        spread = logged * (1 - logged)
+        departure = np.divide(self.pooled[rows, 1:] - logged, spread, out=np.zeros_like(spread), where=spread > 0)
         known = pd.concat([self.fit.shadow.verdicts, self.log.rows[[*self.fit.features, "step"]]], axis=1)
-        terms = [np.ones(int(rows.sum())), self.target[rows, 1:], encode(known[rows], _ROWS_PER_BLIP_TERM)]
+        terms = [np.ones(len(logged)), departure, encode(known[rows], _ROWS_PER_BLIP_TERM)]
         return np.column_stack(terms)[:, : max(1, int(rows.sum()) // _ROWS_PER_BLIP_TERM)]
 
 

@@ -28,7 +28,7 @@ class Terms:
 
     def members(self, term: int) -> Bools:
         """The selected rows that bear on a term."""
-        return self.moderators[:, term] != 0 if self.moderators is not None else np.equal(self.group, term)
+        return self.moderators[:, term] != 0 if self.moderators is not None else np.asarray(self.group) == term
 
 
 def contrast_rows(log: Log, arm: int) -> Bools:

@@ -11,7 +11,7 @@ from ope.arrays import Bools, Floats, position_of_rows, sum_after, sum_before
 from ope.errors import LogError, warn
 from ope.fitting.encoding import encode
 from ope.fitting.outcome_model import cross_fit
-from ope.fitting.shadow import Shadow, approval_effect, read_shadow, refuted_by
+from ope.fitting.shadow import Shadow, approval_effect, read_shadow, refuted_by, refuted_by_rewards
 from ope.fitting.trajectories import Trajectories, pool
 from ope.log.model import Log
 
@@ -54,9 +54,7 @@ def _fit_and_test(log: Log, outcome: str, features: tuple[str, ...], shadow: Sha
     effect = approval_effect(log, shadow.like_control, reward_to_go(data) - data.q[:, 0])
     fallback = refuted_by(log, effect, outcome)
     if fallback is None and outcome not in log.rows:
-        # A review's cost inside the reward is too small to see in the total, but plain on its own row.
-        own_row = approval_effect(log, shadow.like_control, data.reward - np.nanmedian(data.reward))
-        fallback = refuted_by(log, own_row, "the reward of their row")
+        fallback = refuted_by_rewards(log, shadow.like_control)
     if fallback is not None:
         return _fit(log, outcome, features, fallback, model)
     return replace(fitted, shadow=replace(shadow, approval_effect=effect))

@@ -70,8 +70,13 @@ def cross_fit(
     arms = np.eye(can_draw.shape[1])[:, 1:]
     fold = assign_folds(task, FOLDS)
     q = np.zeros(can_draw.shape)
+    origin, unit = 0.0, 1.0
     if model is None:
-        model = default_model() if np.isfinite(target).sum() >= _LEAST_ROWS_TO_BOOST else DummyRegressor()
+        known = target[np.isfinite(target)]
+        model = default_model() if len(known) >= _LEAST_ROWS_TO_BOOST else DummyRegressor()
+        # LightGBM works in single precision, where the outcome's units and offset would change its trees.
+        origin, unit = (known.min(), np.ptp(known) or 1.0) if len(known) else (origin, unit)
+        target, outcome = (np.round((values - origin) / unit, 9) for values in (target, outcome))
 
     def fill(held_out: int) -> None:
         test = np.flatnonzero(fold[episode] == held_out)
@@ -93,4 +98,4 @@ def cross_fit(
                 q[rows, k] = fitted.predict(design(rows, np.full_like(rows, k)))
 
     Parallel(n_jobs=-1, require="sharedmem")(delayed(fill)(held_out) for held_out in range(FOLDS))
-    return q
+    return origin + unit * q

@@ -138,10 +138,19 @@ def approval_effect(log: Log, like_control: Bools, residual: Floats) -> Estimate
 
 def refuted_by(log: Log, effect: Estimate, result: str) -> Shadow | None:
     """The fallback to full weights, if approved reviews have an effect after all."""
-    if effect.p_value >= ALARM_LEVEL:
+    if not effect.p_value < ALARM_LEVEL:
         return None
     return Shadow.unused(
         log,
         f"approved reviews change {result} by {effect.value:+.4f} each (se {effect.se:.4f}), "
         "where the shortcut assumes 0.",
     )
+
+
+def refuted_by_rewards(log: Log, like_control: Bools) -> Shadow | None:
+    """A review's cost inside the reward is too small to see in the total, but plain in its own row's rank."""
+    ranks = log.rows["reward"].rank(pct=True).fillna(0.5).to_numpy()
+    coins = [Coin.of(log, arm, like_control[:, arm]) for arm in range(1, log.n_arms)]
+    if all(coin.evidence(coin.centred(ranks)) < CLEAR_EVIDENCE for coin in coins):
+        return None
+    return Shadow.unused(log, "approved reviews change the reward of their own row. Log costs apart, as cost_NAME.")

@@ -32,7 +32,7 @@ def with_our_names(table: Table, mapping: Mapping[str, str]) -> Table:
     for theirs, ours in mapping.items():
         found = find_name(theirs, names)
         if found is None:
-            backwards = find_name(ours, names) is not None
+            backwards = has_role(theirs) and find_name(ours, names) is not None
             hint = f"Write the file's name first: --map {ours}={theirs}." if backwards else choices(theirs, names)
             raise LogError(f"{table.source}: has no column {shown(theirs)} to map. {hint}")
         names[found] = ours.strip()

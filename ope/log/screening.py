@@ -38,7 +38,8 @@ def _wrong_odds(log: Log, arm: int, coin: Coin) -> str | None:
         f"{log.source}: the draws do not follow the logged propensities (arm {arm} was drawn on "
         f"{(log.arm[coin.rows] == arm).mean():.1%} of rows, for a mean propensity of "
         f"{coin.chance[coin.rows].mean():.1%}; low and high propensities are also compared), so estimates may be "
-        "biased. Check that no rows were dropped. If the column is the chance of the arm that was drawn, use --map THEIRS=pscore."
+        "biased. Check that no rows were dropped. If the column is the chance of the arm that was drawn, "
+        "use --map THEIRS=pscore."
     )
 
 

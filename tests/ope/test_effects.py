@@ -7,12 +7,20 @@ import pytest
 import ope
 from tests.generators import helpdesk
 
-HEARTSTEPS = {"user": "episode", "decision": "step", "availability": "eligible", "send": "assigned", "log_steps_after": "proximal"}
+HEARTSTEPS = {
+    "user": "episode",
+    "decision": "step",
+    "availability": "eligible",
+    "send": "assigned",
+    "log_steps_after": "proximal",
+}
 
 
 @pytest.mark.parametrize(("answers", "count"), [("answers.json", 9), ("heartsteps_answers.json", 2)])
 def test_wcls_matches_mrtanalysis(shared, quiet, answers, count):
-    cases = [case for case in json.loads(shared(f"reference/mrt/{answers}").read_text())["cases"] if case["method"] == "wcls"]
+    cases = [
+        case for case in json.loads(shared(f"reference/mrt/{answers}").read_text())["cases"] if case["method"] == "wcls"
+    ]
     assert len(cases) == count
     for case in cases:
         arguments = case["arguments"]
@@ -80,7 +88,9 @@ def test_copies_within_a_task_add_no_precision(quiet):
     copies = pd.concat(rows.assign(episode=rows["episode"] + 1000 * k) for k in range(4))
 
     def se(rows, cluster):
-        return ope.effects(ope.read_log(rows), estimand="proximal", cluster=cluster, shadow="off").to_frame().loc[0, "se"]
+        return (
+            ope.effects(ope.read_log(rows), estimand="proximal", cluster=cluster, shadow="off").to_frame().loc[0, "se"]
+        )
 
     assert se(copies, "task") == pytest.approx(se(rows, "task"))
     assert se(copies, "episode") == pytest.approx(se(rows, "task") / 2)
@@ -116,7 +126,9 @@ def test_a_continuous_column_is_grouped_by_quartile(log):
 def test_a_proximal_effect_of_approvals_turns_shadow_verdicts_off():
     rows = planted()
     with pytest.warns(ope.LogWarning, match="shadow.*change proximal"):
-        result = ope.effects(ope.read_log(rows.assign(proximal=rows["proximal"] + rows["assigned"])), estimand="proximal")
+        result = ope.effects(
+            ope.read_log(rows.assign(proximal=rows["proximal"] + rows["assigned"])), estimand="proximal"
+        )
     assert result.to_frame().loc[0, "effect"] == pytest.approx(1 + 1 / 6, abs=0.15)
 
 

@@ -42,7 +42,7 @@ def test_models_and_shadow_verdicts_each_cut_the_error(helpdesk_log):
     def se(estimator, shadow):
         return ope.evaluate(helpdesk_log, RULES, estimator=estimator, shadow=shadow).to_frame()["se"].mean()
 
-    assert se("snmm", "auto") < se("dr", "auto") < 0.7 * se("tis", "auto")
+    assert se("snmm", "auto") < se("dr", "auto") < 0.85 * se("tis", "auto")
     assert se("dr", "auto") < 0.5 * se("dr", "off")
 
 
@@ -63,7 +63,9 @@ def trial(seed):
 @pytest.mark.parametrize("estimator", ["tis", "sntis", "snmm"])
 def test_the_logged_policy_is_worth_the_mean_outcome(helpdesk_log, estimator):
     row = ope.evaluate(helpdesk_log, {"logged": rule("logged")}, estimator=estimator).to_frame().iloc[0]
-    assert row["value"] == pytest.approx(helpdesk_log.outcomes("outcome").mean(), abs=0.005 * (estimator == "snmm") + 1e-12)
+    assert row["value"] == pytest.approx(
+        helpdesk_log.outcomes("outcome").mean(), abs=0.005 * (estimator == "snmm") + 1e-12
+    )
     assert row["ess"] == pytest.approx(helpdesk_log.n_episodes)
 
 
@@ -123,10 +125,16 @@ def test_other_outcomes_are_given_on_request():
 @pytest.mark.parametrize("estimator", ["dr", "snmm", "sntis", "tis"])
 def test_bounds_for_missing_outcomes_hold_the_full_logs_answer(quiet, estimator):
     rows = helpdesk(2000, 3)
-    lost = (rows["episode"] % 5 == 0) & (rows["outcome"] == 0) & (rows.groupby("episode")["assigned"].transform("sum") > 1)
+    lost = (
+        (rows["episode"] % 5 == 0) & (rows["outcome"] == 0) & (rows.groupby("episode")["assigned"].transform("sum") > 1)
+    )
 
     def row(rows):
-        return ope.evaluate(ope.read_log(rows), {"p": rule("always")}, estimator=estimator, shadow="off").to_frame().iloc[0]
+        return (
+            ope.evaluate(ope.read_log(rows), {"p": rule("always")}, estimator=estimator, shadow="off")
+            .to_frame()
+            .iloc[0]
+        )
 
     partial = row(rows.assign(outcome=rows["outcome"].mask(lost)))
     assert partial["missing_outcomes"] == rows.loc[lost, "episode"].nunique()

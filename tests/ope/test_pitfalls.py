@@ -79,7 +79,9 @@ def test_repeats_of_a_task_are_not_independent():
     with pytest.warns(ope.LogWarning, match="Only 4 tasks"):
         by_task = always(rows, "dr")
     by_episode = always(rows, "dr", cluster="episode")
-    assert (by_task["value"], by_task["value_se"], by_episode["value_se"]) == pytest.approx((0.5, 0.289, 0.050), abs=5e-4)
+    assert (by_task["value"], by_task["value_se"], by_episode["value_se"]) == pytest.approx(
+        (0.5, 0.289, 0.050), abs=5e-4
+    )
     assert by_task["value_high"] == pytest.approx(0.5 + 3.182 * 0.2887, abs=1e-3)
     assert (by_task["cluster"], by_task["clusters"], by_episode["clusters"]) == ("task", 4, 100)
 

@@ -97,7 +97,11 @@ def test_map_renames_whatever_the_case(tmp_path):
 
 @pytest.mark.parametrize(
     ("mapping", "message"),
-    [({"regoin": "task"}, "Did you mean 'region'"), ({"size": "outcome"}, "would both be"), ({"x": "size"}, "size=x")],
+    [
+        ({"regoin": "task"}, "Did you mean 'region'"),
+        ({"size": "outcome"}, "would both be"),
+        ({"reward": "size"}, "size=reward"),
+    ],
 )
 def test_a_bad_map_is_explained(tmp_path, mapping, message):
     with pytest.raises(ope.LogError, match=message):

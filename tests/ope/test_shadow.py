@@ -43,7 +43,7 @@ def test_a_more_lenient_shadow_reviewer_is_caught(rows):
 def test_a_review_cost_inside_the_reward_needs_full_weights(rows):
     last = ~rows["episode"].duplicated(keep="last")
     priced = rows.assign(reward=rows["outcome"] * last - 0.01 * rows["assigned"]).drop(columns="outcome")
-    assert_falls_back(priced, "the reward of their row")
+    assert_falls_back(priced, "the reward of their own row")
 
 
 def test_a_budget_in_the_trials_eligibility_needs_full_weights(rows, quiet):

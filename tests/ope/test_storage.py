@@ -62,7 +62,9 @@ def half_write(target, error):
         raise error
 
 
-@pytest.mark.parametrize(("error", "seen"), [(KeyboardInterrupt, KeyboardInterrupt), (OSError(28, "Full"), ope.InputError)])
+@pytest.mark.parametrize(
+    ("error", "seen"), [(KeyboardInterrupt, KeyboardInterrupt), (OSError(28, "Full"), ope.InputError)]
+)
 def test_a_failed_write_leaves_nothing(tmp_path, error, seen):
     with pytest.raises(seen):
         half_write(tmp_path / "new" / "log.csv", error)

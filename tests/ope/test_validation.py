@@ -67,7 +67,7 @@ def test_rewards_add_up_and_a_gap_makes_the_outcome_missing():
 def test_phases_are_pooled_only_on_request(quiet):
     rows = helpdesk(200, 0).assign(phase=lambda rows: np.where(rows["episode"] < 50, "pilot", "main"))
     assert ope.check(ope.read_log(rows)).to_frame().loc[0, "phases"] == 2
-    with pytest.raises(ope.LogError, match="2 phases.*--phase all"):
+    with pytest.raises(ope.LogError, match=r"2 phases.*--phase all"):
         ope.effects(ope.read_log(rows))
     assert ope.read_log(rows, phase="pilot").n_episodes == 50
     assert ope.effects(ope.read_log(rows, phase="all")).to_frame().loc[0, "n"] == rows["eligible"].sum()

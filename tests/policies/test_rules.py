@@ -88,7 +88,17 @@ def test_anything_else_is_refused(text, message):
 
 @pytest.mark.parametrize(
     "name",
-    ["outcome", "outcome_score", "assigned", "verdict", "`Shadow Verdict`", "executed", "post_x", "proximal", "cost_usd"],
+    [
+        "outcome",
+        "outcome_score",
+        "assigned",
+        "verdict",
+        "`Shadow Verdict`",
+        "executed",
+        "post_x",
+        "proximal",
+        "cost_usd",
+    ],
 )
 def test_a_rule_cannot_read_what_follows_the_coin(name):
     with pytest.raises(ope.PolicyError, match="not something a router knows"):
@@ -111,7 +121,9 @@ def test_a_value_that_never_occurs_is_pointed_out():
 
 GRID = pd.DataFrame(itertools.product(range(3), range(3), "xy"), columns=["a", "b", "c"])
 ATOMS = st.one_of(
-    st.tuples(st.sampled_from("ab"), st.sampled_from(["<", "<=", "==", "!=", ">", ">="]), st.sampled_from("012ab")).map(" ".join),
+    st.tuples(st.sampled_from("ab"), st.sampled_from(["<", "<=", "==", "!=", ">", ">="]), st.sampled_from("012ab")).map(
+        " ".join
+    ),
     st.sampled_from(["a", "c == 'x'", "c not in ['y']", "b in [0, 2]"]),
 )
 RULES = st.recursive(

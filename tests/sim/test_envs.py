@@ -20,7 +20,11 @@ def test_both_views_pass_gymnasiums_checks_and_stay_in_their_spaces(name):
             observation, _, done, _, _ = env.step(env.action_space.sample())
             assert observation in env.observation_space
         lines = env.render().splitlines()
-        assert (lines[1][:11], lines[2][:7], lines[-1][:7] in ("Success", "Failure")) == ("User: I am ", "Agent: ", True)
+        assert (lines[1][:11], lines[2][:7], lines[-1][:7] in ("Success", "Failure")) == (
+            "User: I am ",
+            "Agent: ",
+            True,
+        )
     with pytest.raises(gym.error.ResetNeeded):
         env.step(0)
 

@@ -10,7 +10,7 @@ from sim import rollouts
 RULES = {name: rule(text) for name, text in sim.load_world("retail").candidates.items()}
 
 
-def test_dr_gains_on_30000_episodes_match_the_truth():
+def test_dr_gains_on_30000_episodes_match_the_truth(quiet):
     log = sim.simulate("retail", 30_000)
     truth = sim.truth("retail", RULES, episodes=100_000).to_frame()
     for shadow in ("auto", "off"):

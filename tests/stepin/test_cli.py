@@ -23,14 +23,24 @@ def test_json_is_the_python_result(stepin, log_file):
     effects = ope.effects(log, by="kind", cluster="episode", shadow="off", features=["size"])
     flags = ["--by", "kind", "--cluster", "episode", "--shadow", "off", "--features", "size", "--json"]
     assert stepin("effects", *log_file, *flags).rows == records(effects.to_frame())
-    gains = ope.evaluate(log, {"big": rule("size >= 1")}, baseline=rule("always"), estimator="snmm", features=["kind", "size"])
+    gains = ope.evaluate(
+        log, {"big": rule("size >= 1")}, baseline=rule("always"), estimator="snmm", features=["kind", "size"]
+    )
     flags = ["--policy", "big=size >= 1", "--baseline", "always", "--estimator", "snmm", "--features", "kind,size"]
     assert stepin("evaluate", *log_file, *flags, "--json").rows == records(gains.to_frame())
 
 
 def test_check_prints_what_a_trial_owner_needs(stepin, log_file):
     text = stepin("check", *log_file).stdout
-    for words in ("1,500", "eligible share", "assignment rate", "mean propensity", "difference", "fidelity", "missing_outcomes"):
+    for words in (
+        "1,500",
+        "eligible share",
+        "assignment rate",
+        "mean propensity",
+        "difference",
+        "fidelity",
+        "missing_outcomes",
+    ):
         assert words in text
 
 

@@ -13,7 +13,7 @@ import ope
 import policies
 from tests.generators import helpdesk
 
-SMALL = 'runs_per_task = 3\ntruth_runs_per_task = 4\nconfirm_runs_per_task = 4\n'
+SMALL = "runs_per_task = 3\ntruth_runs_per_task = 4\nconfirm_runs_per_task = 4\n"
 
 
 def study(folder, threads):
@@ -59,7 +59,11 @@ def test_when_reviews_cost_too_much_the_answer_is_to_keep_the_baseline(stepin):
     rows = stepin("study", "study.toml", "--seed", 3, "--out", "out", "--json").rows
     results = json.loads(Path("out/results.json").read_text())
     assert rows == results["policies"]
-    assert [(row["policy"], row["chosen"]) for row in rows] == [("never", True), ("late", False), ("learned router", False)]
+    assert [(row["policy"], row["chosen"]) for row in rows] == [
+        ("never", True),
+        ("late", False),
+        ("learned router", False),
+    ]
     assert (results["config"]["seed"], results["answer"]["deploy"]) == (3, False)
     assert "Keep running without review" in Path("out/report.html").read_text()
 
@@ -114,12 +118,23 @@ def test_a_users_text_stays_text_in_the_page(stepin):
     ("rows", "words"),
     [
         (helpdesk(12, 0), "No router was trained"),
-        (helpdesk(400, 0, decide=lambda f: np.where(f["kind"] == "refund", 1.0, 0.5)), "cannot compare policies"),
-        (helpdesk(400, 0).assign(outcome=lambda rows: (rows["outcome"] * 250.5).mask(rows["episode"] < 40)), "missing outcomes"),
+        (
+            helpdesk(400, 0).assign(outcome=lambda rows: (rows["outcome"] * 250.5).mask(rows["episode"] < 40)),
+            "missing outcomes",
+        ),
     ],
-    ids=["tiny", "mandatory reviews", "missing outcomes"],
+    ids=["tiny", "missing outcomes"],
 )
 def test_a_report_on_an_awkward_log_says_what_is_wrong(stepin, rows, words):
     text = text_of(report(stepin, rows)[1])
     assert words in text
     assert not re.search(r"\bnan\b|None", text)
+
+
+def test_a_report_on_mandatory_reviews_asks_for_a_baseline_that_keeps_them(stepin):
+    rows = helpdesk(1000, 0, decide=lambda f: np.where(f["kind"] == "refund", 1.0, 0.5))
+    rows.to_csv("log.csv", index=False)
+    baseline = re.search('--baseline "(.*?)"', stepin("report", "log.csv", status=2).stderr)[1]
+    table, _ = report(stepin, rows, "--baseline", baseline)
+    assert table["gain"].notna().all()
+    assert table.index[0] == "kind in ['refund']"

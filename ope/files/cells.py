@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ MISSING |= {"\u2013", "\u2014"}
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _SHORT_TRUTH = {"t": 1.0, "y": 1.0, "f": 0.0, "n": 0.0}
 
-_SPACED = r"[ '\u2019\u00a0\u202f]"
+_SPACED = r"[ '\u2019]"
 _NUMBER = {
     mark: re.compile(
         rf"[+-]?(\d+|[1-9]\d{{0,2}}((\{group}|{_SPACED})\d{{3}})+|(?=\{mark}\d))(\{mark}\d*)?(e[+-]?\d+)?",
@@ -61,7 +62,7 @@ def _cell_text(value: Any) -> str:
 
 def parse_number(cell: str, mark: str = ".", letters: bool = False) -> float | None:
     """NaN for a missing value and None for text. `letters` also admits T, F, Y and N."""
-    cell = cell.strip().casefold().replace("\u2212", "-")
+    cell = unicodedata.normalize("NFKC", cell).strip().casefold().replace("\u2212", "-")
     if cell in MISSING:
         return math.nan
     if cell in _TRUTH or (letters and cell in _SHORT_TRUTH):

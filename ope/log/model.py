@@ -11,7 +11,7 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints, episode_of_rows, episode_sums, offsets_of
 from ope.errors import LogError, choices, listed, shown
-from ope.files.names import find_name
+from ope.files.names import find_name, normalised
 from ope.log.columns import has_role, in_family
 
 
@@ -133,7 +133,7 @@ class Log:
         if names is None:
             return self.features
         found = [self.readable(name) for name in ([names] if isinstance(names, str) else names)]
-        return tuple(sorted(set(found) - {"step"}))
+        return tuple(sorted(set(found) - {"step"}, key=lambda name: (normalised(name), name)))
 
     @cached_property
     def covariates(self) -> pd.DataFrame:

@@ -44,11 +44,16 @@ class Parser:
             )
 
     def labels(self, name: str) -> pd.Series:
-        return as_categories(self.cells[name])
+        text = as_text(self.cells[name])
+        if text.str.fullmatch(r"(\d+(\.0)?)?").all():  # whole numbers that passed through floats, as pandas saves them
+            text = text.str.removesuffix(".0")
+        return as_categories(text)
 
     def verdicts(self, name: str) -> pd.Series:
-        text = as_text(self.cells[name]).str.lower().replace("approved", "approve")
-        return as_categories(text.where(~text.isin(MISSING), ""))
+        codes, spellings = pd.factorize(as_text(self.cells[name]))
+        words = spellings.str.normalize("NFKC").str.lower()
+        words = words.where(~words.isin(MISSING), "").str.rstrip(".!")
+        return as_categories(pd.Series(words.where(words != "approved", "approve")[codes], self.cells.index))
 
     def numbers(self, name: str, wanted: str = "a number") -> Floats:
         """Finite numbers, with NaN for missing ones."""

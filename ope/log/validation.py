@@ -8,6 +8,7 @@ import pandas as pd
 
 from ope.arrays import Ints, offsets_of
 from ope.errors import shown
+from ope.files.names import normalised
 from ope.files.table import Table
 from ope.log.assignment import read_assignment
 from ope.log.columns import has_role, in_family
@@ -34,7 +35,7 @@ def validate(table: Table) -> Log:
         rows=rows,
         offsets=offsets_of(np.bincount(episode)),
         propensity=propensity[order],
-        features=tuple(sorted(name for name in rows.columns if not has_role(name))),
+        features=tuple(sorted((name for name in rows.columns if not has_role(name)), key=normalised)),
         concerns=tuple(parser.concerns),
     )
 

@@ -1,6 +1,8 @@
 """The command line. Its modules import nothing heavy at the top, so that --help answers at once."""
 
 import gc
+import io
+import sys
 
 import typer
 
@@ -30,6 +32,8 @@ for function in (
 def main() -> None:
     # Importing the scientific stack makes a million lasting objects; by default they are rescanned many times.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not fit the terminal's encoding
     try:
         app(prog_name="stepin")
     finally:

@@ -152,3 +152,11 @@ def test_noise_after_a_header_is_read_or_refused_but_never_crashes(tmp_path_fact
         assert "log.csv" in str(error)  # noqa: PT017
     else:
         assert log.n_episodes >= 1
+
+
+def test_ids_saved_as_floats_and_verdicts_typed_loosely_mean_the_same(tmp_path):
+    content = "episode,step,assigned,pscore,verdict\n3,1,1,0.5, Approved.\n3.0,2,1,0.5,APPROVE\n3,3,0,0.5,N/A\n"
+    log = read(tmp_path, content)
+    assert log.n_episodes == 1
+    assert log.to_frame()["verdict"].cat.codes.tolist() == [0, 0, -1]
+    assert read(tmp_path, "episode,assigned,pscore\n1.1,0,0.5\n1.10,1,0.5\n").n_episodes == 2

@@ -96,11 +96,7 @@ def load(path: str | PathLike[str]) -> Router:
     except PolicyError as cause:
         raise PolicyError(f"{path}: {cause}") from None
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as cause:
-        detail = (
-            f"line {cause.lineno} is not valid JSON"
-            if isinstance(cause, json.JSONDecodeError)
-            else "a field is missing or wrong"
-        )
+        detail = f"the field {cause} is missing or wrong" if isinstance(cause, KeyError) else str(cause)[:100]
         raise PolicyError(
             f"{path}: is not a whole stepin router ({detail}). Save it again with stepin train."
         ) from None

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 import ope
-from ope.analysis.effects import distal_fit, row_scores
+from ope.analysis.distal import Distal
 from ope.analysis.support import describe_rows
 from ope.arrays import Bools
 from ope.errors import InputError, LogError, shown
@@ -69,18 +69,18 @@ def train_tree(
     held = _held_out_episodes(log, holdout, seed, cluster)
     training, unseen = log.select(~held), log.select(held)
 
-    fitted = distal_fit(training, outcome, "local", chosen, wants_shadow(shadow), None)
-    rows = training.randomized & fitted.observed[training.episode_of_row]
+    local = Distal.of(training, "local", outcome, chosen, wants_shadow(shadow))
+    rows = training.randomized & local.observed
     if len(np.unique(training.episode_of_row[rows])) < _LEAST_EPISODES:
         raise LogError(
             f"{log.source}: leaves fewer than {_LEAST_EPISODES} randomized episodes with an outcome to train on. "
             "Log more episodes."
         )
     # Shadow scores assume that an approval changes nothing, so the router must not read what one changes.
-    inputs = [name for name in (*chosen, "step") if name not in fitted.shadow.changed_by_approval]
+    inputs = [name for name in (*chosen, "step") if name not in local.fit.shadow.changed_by_approval]
     learned = fit_tree(
         training.rows.loc[rows, inputs],
-        row_scores(fitted, "local", arm=1)[rows] - cost,
+        local.scores(arm=1)[rows] - cost,
         clusters.select(~held).of_episode[training.episode_of_row[rows]],
         depth,
     )

@@ -12,7 +12,7 @@ from ope.estimators.weighting import effective_sample_size
 from ope.inference import UNKNOWN, Clusters, Estimate
 
 # Below these, measured coverage falls short of 95%; see docs/benchmarks.md.
-LEAST_ESS, LEAST_GAIN_ESS = 100, 100
+LEAST_ESS, LEAST_GAIN_ESS = 100, 30
 _NO_RANGE = (np.nan, np.nan)
 
 
@@ -60,15 +60,6 @@ class Comparison:
         sides = [side for side in (self.policy, self.base) if side is not None and not side.model_based]
         return min((side.ess for side in sides), default=np.inf)
 
-    @cached_property
-    def _outcomes(self) -> Floats:
-        return self.policy.log.outcomes(self.policy.fit.outcome)[self.policy.fit.observed]
-
-    @cached_property
-    def _outcome_range(self) -> tuple[float, float]:
-        worst, best = float(self._outcomes.min()), float(self._outcomes.max())
-        return (0.0, 1.0) if {worst, best} <= {0.0, 1.0} else (worst, best)
-
     def _shadow_range(self) -> tuple[float, float]:
         """The gain's interval, widened by what approvals might do without failing their test."""
         if self.base is None:
@@ -84,7 +75,7 @@ class Comparison:
     def _missing_range(self) -> tuple[float, float]:
         if self.base is None or self.policy.fit.observed.all():
             return _NO_RANGE
-        worst, best = self._outcome_range
+        worst, best = self.policy.fit.outcome_range
         endings = [np.where(self._lean > 0, worst, best), np.where(self._lean > 0, best, worst)]
         gains = [self.policy.value_if(ending) - self.base.value_if(ending) for ending in endings]
         return min(gains), max(gains)
@@ -103,14 +94,14 @@ class Comparison:
         }
 
     def doubts(self) -> list[str]:
-        (worst, best), (low, high) = self._outcome_range, self._missing_range
+        (worst, best), (low, high) = self.policy.fit.outcome_range, self._missing_range
         slack, doubts = 1e-9 * max(abs(worst), abs(best)), []
         if self._differs and np.isnan(self.gain().se):
             doubts.append("too few episodes tell the policy from the baseline to give an interval")
         elif self._least_ess < LEAST_ESS:
             doubts.append(
                 f"fewer than {LEAST_ESS} effective episodes follow the policy or the baseline, "
-                "so the interval may be too narrow"
+                "so the interval may be too narrow (snmm needs no such episodes)"
             )
         elif self._differs and self.gain_ess < LEAST_GAIN_ESS:
             doubts.append(
@@ -122,7 +113,7 @@ class Comparison:
                 f"the {self.policy.estimator} value lies outside the range of the outcome ({worst:g} to {best:g}) "
                 "and is not clipped"
             )
-        if np.ptp(self._outcomes) == 0:
+        if np.ptp(self.policy.fit.totals[self.policy.fit.observed]) == 0:
             doubts.append("the data show no variation in the outcome, so the interval says nothing")
         if low <= slack and high >= -slack and high > low:
             doubts.append("the missing outcomes could change the sign of the gain")

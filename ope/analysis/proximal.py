@@ -1,10 +1,11 @@
 """Proximal effects: the weighted and centred design of WCLS, with shadow verdicts folded in."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ope.analysis.formulas import design_matrix
+from ope.analysis.formulas import columns_named, design_matrix
 from ope.analysis.terms import Terms, independent_columns
 from ope.arrays import Bools, Floats
 from ope.errors import LogError, shown, warn
@@ -16,41 +17,64 @@ from ope.inference import UNKNOWN, Clusters, Estimate
 from ope.log.model import Log
 
 
-def proximal_effects(
-    log: Log,
-    result_name: str,
-    arm: int,
-    terms: Terms,
-    controls: str | None,
-    numerator: float | str | None,
-    clusters: Clusters,
-    use_shadow: bool,
-) -> tuple[list[Estimate], Shadow]:
-    rows, moderators = terms.rows, terms.matrix()
-    result = log.rows[result_name].to_numpy()[rows]
-    # Moderators are always controls too, as their main effects would otherwise be left in the residual.
-    control = np.column_stack([design_matrix(controls, log, rows), moderators])
-    shadow = _tested_shadow(log, result_name, arm, rows, control) if use_shadow else Shadow.unused(log)
-    approved = shadow.like_control[rows, arm]
-    control = np.column_stack([control, moderators * approved[:, None]])
-    control = control[:, independent_columns(control)]
+@dataclass(frozen=True)
+class Proximal:
+    log: Log
+    outcome: str
+    controls: str | None
+    numerator: float | str | None
+    use_shadow: bool
 
-    # Each row enters once per arm. Only the drawn arm has weight, except on an approved row: its result
-    # is the same in both arms, so both are known, and the row adds no noise to the effect.
-    reference = _numerator(log, arm, terms, numerator)
-    drawn = log.arm[rows]
-    inverse_chance = 1 / log.propensity[rows][np.arange(len(drawn)), drawn]
-    designs, weights = [], []
-    for side, share, centred in ((arm, reference, 1 - reference), (0, 1 - reference, -reference)):
-        designs.append(np.column_stack([control, moderators * centred[:, None]]))
-        weights.append(share * np.where(approved, 1.0, (drawn == side) * inverse_chance))
-    weight = np.concatenate(weights)
-    seen = weight > 0
-    design = np.vstack(designs)[seen]
-    cluster = np.tile(clusters.of_episode[log.episode_of_row[rows]], 2)[seen]
-    kept = independent_columns(design)  # a group that drew one arm only has no effect to estimate
-    estimates = dict(zip(kept, wcls(design[:, kept], weight[seen], np.tile(result, 2)[seen], cluster), strict=True))
-    return [estimates.get(k, UNKNOWN) for k in range(control.shape[1], design.shape[1])], shadow
+    @classmethod
+    def of(
+        cls,
+        log: Log,
+        outcome: str | None,
+        controls: str | None,
+        features: Iterable[str] | None,
+        numerator: float | str | None,
+        use_shadow: bool,
+    ) -> "Proximal":
+        if not log.family("proximal"):
+            raise LogError(f"{log.source}: has no proximal column. Name yours with --map THEIRS=proximal.")
+        if controls is None and features is not None:
+            controls = " + ".join(f"`{feature}`" for feature in log.chosen_features(features))
+        return cls(log, log.pick("proximal", log.family("proximal"), outcome), controls, numerator, use_shadow)
+
+    @property
+    def features(self) -> set[str]:
+        return columns_named(self.controls, self.log)
+
+    @property
+    def observed(self) -> Bools:
+        return self.log.rows[self.outcome].notna().to_numpy()
+
+    def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> tuple[list[Estimate], Shadow]:
+        log, rows, moderators = self.log, terms.rows, terms.matrix()
+        result = log.rows[self.outcome].to_numpy()[rows]
+        # Moderators are always controls too, as their main effects would otherwise be left in the residual.
+        control = np.column_stack([design_matrix(self.controls, log, rows), moderators])
+        shadow = _tested_shadow(log, self.outcome, arm, rows, control) if self.use_shadow else Shadow.unused(log)
+        approved = shadow.like_control[rows, arm]
+        control = np.column_stack([control, moderators * approved[:, None]])
+        control = control[:, independent_columns(control)]
+
+        # Each row enters once per arm. Only the drawn arm has weight, except on an approved row: its result
+        # is the same in both arms, so both are known, and the row adds no noise to the effect.
+        reference = _numerator(log, arm, terms, self.numerator)
+        drawn = log.arm[rows]
+        inverse_chance = 1 / log.propensity[rows][np.arange(len(drawn)), drawn]
+        designs, weights = [], []
+        for side, share, centred in ((arm, reference, 1 - reference), (0, 1 - reference, -reference)):
+            designs.append(np.column_stack([control, moderators * centred[:, None]]))
+            weights.append(share * np.where(approved, 1.0, (drawn == side) * inverse_chance))
+        weight = np.concatenate(weights)
+        seen = weight > 0
+        design = np.vstack(designs)[seen]
+        cluster = np.tile(clusters.of_episode[log.episode_of_row[rows]], 2)[seen]
+        kept = independent_columns(design)  # a group that drew one arm only has no effect to estimate
+        estimates = dict(zip(kept, wcls(design[:, kept], weight[seen], np.tile(result, 2)[seen], cluster), strict=True))
+        return [estimates.get(k, UNKNOWN) for k in range(control.shape[1], design.shape[1])], shadow
 
 
 def _tested_shadow(log: Log, result_name: str, arm: int, rows: Bools, control: Floats) -> Shadow:

@@ -1,13 +1,13 @@
 """One policy on one log: its scores per episode, and the diagnostics that go beside them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, episode_sums
+from ope.arrays import Bools, Floats
 from ope.errors import LogError, shown
 from ope.estimators.snmm import snmm_scores
 from ope.estimators.weighting import (
@@ -83,11 +83,8 @@ class Scorer:
 
     def value_if(self, missing_outcomes: Floats) -> float:
         """The value over all episodes, had those without an outcome ended as given."""
-        data, missing = self.fit.trajectories, ~self.fit.observed
-        reward = np.nan_to_num(self.log.rewards(self.fit.outcome))
-        reward[data.offsets[1:][missing] - 1] += (missing_outcomes - episode_sums(reward, data.offsets))[missing]
-        every_row = np.ones(len(reward), dtype=bool)
-        return float(ESTIMATORS[self.estimator](self, replace(data, reward=reward), every_row).mean())
+        data = self.fit.completed(self.log, missing_outcomes).trajectories
+        return float(ESTIMATORS[self.estimator](self, data, np.ones(len(data.arm), dtype=bool)).mean())
 
     def blip_basis(self, rows: Bools) -> Floats:
         """An intercept, the policy's departure from the coin, the verdict, and as many main effects as fit.

@@ -1,6 +1,7 @@
 """The rows that an effect is estimated on, and the groups or moderator terms that it is split into."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,14 @@ _MAX_NUMERIC_GROUPS = 30
 
 @dataclass(frozen=True)
 class Terms:
-    rows: Bools
+    rows: Bools  # those with a result
     names: list[Any]
-    group: Ints | None = None  # per selected row, an index into `names`
+    group_of_row: Ints | None = None  # over the whole log, results or not: an index into `names`, or -1
     moderators: Floats | None = None
+
+    @cached_property
+    def group(self) -> Ints | None:
+        return None if self.group_of_row is None else self.group_of_row[self.rows]
 
     def matrix(self) -> Floats:
         return self.moderators if self.moderators is not None else np.eye(len(self.names))[self.group]
@@ -47,9 +52,10 @@ def independent_columns(matrix: Floats) -> list[int]:
     return kept
 
 
-def terms_for(log: Log, rows: Bools, by: str | None, moderators: str | None) -> Terms:
+def terms_for(log: Log, contrast: Bools, observed: Bools, by: str | None, moderators: str | None) -> Terms:
     if by is not None and moderators is not None:
         raise LogError("Give --by or --moderators, not both. To combine them, put the column in the formula.")
+    rows = contrast & observed
     if not rows.any():
         raise LogError(
             f"{log.source}: no row with a result was randomized between a review and control, so there is no effect "
@@ -65,15 +71,17 @@ def terms_for(log: Log, rows: Bools, by: str | None, moderators: str | None) -> 
             )
         return Terms(rows, list(matrix.columns), moderators=matrix.to_numpy())
     if by is None:
-        return Terms(rows, ["all"], np.zeros(int(rows.sum()), dtype=np.int64))
+        return Terms(rows, ["all"], np.where(contrast, 0, -1))
     labels = [name for name in ("task", "phase") if name in log.rows]
-    column = log.rows[find_name(by, labels) or log.readable(by)][rows]
+    column = log.rows[find_name(by, labels) or log.readable(by)][contrast]
     group, names = _groups(column)
     if len(names) > MAX_GROUPS:
         raise LogError(
             f"{log.source}: {shown(by)} has {len(names):,} values, over the limit of {MAX_GROUPS}. Use a coarser one."
         )
-    return Terms(rows, names, group)
+    group_of_row = np.full(len(rows), -1)
+    group_of_row[contrast] = group
+    return Terms(rows, names, group_of_row)
 
 
 def _groups(column: pd.Series) -> tuple[Ints, list[Any]]:

@@ -1,13 +1,14 @@
 """From a log and an outcome to the arrays that estimators need."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, position_of_rows, sum_after, sum_before
+from ope.arrays import Bools, Floats, episode_sums, position_of_rows, sum_after, sum_before
 from ope.errors import LogError, warn
 from ope.fitting.encoding import encode
 from ope.fitting.outcome_model import cross_fit
@@ -24,7 +25,26 @@ class Fit:
     features: tuple[str, ...]
     shadow: Shadow
     trajectories: Trajectories  # of every episode; the reward is NaN where the outcome is missing
-    observed: Bools  # per episode: it has an outcome
+
+    @cached_property
+    def totals(self) -> Floats:
+        return episode_sums(self.trajectories.reward, self.trajectories.offsets)
+
+    @cached_property
+    def observed(self) -> Bools:
+        return np.isfinite(self.totals)
+
+    @cached_property
+    def outcome_range(self) -> tuple[float, float]:
+        worst, best = float(np.nanmin(self.totals)), float(np.nanmax(self.totals))
+        return (0.0, 1.0) if {worst, best} <= {0.0, 1.0} else (worst, best)
+
+    def completed(self, log: Log, endings: Floats | float) -> "Fit":
+        """As if the episodes with no outcome had ended as given."""
+        data, missing = self.trajectories, ~self.observed
+        reward = np.nan_to_num(log.rewards(self.outcome))
+        reward[data.offsets[1:][missing] - 1] += (endings - episode_sums(reward, data.offsets))[missing]
+        return replace(self, trajectories=replace(data, reward=reward))
 
 
 _FITS: WeakKeyDictionary[Log, dict[tuple[Any, ...], Fit]] = WeakKeyDictionary()
@@ -87,7 +107,7 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
         totals,
         model,
     )
-    return Fit(outcome, features, shadow, data, observed)
+    return Fit(outcome, features, shadow, data)
 
 
 def _history(data: Trajectories, shadow: Shadow) -> Floats:

@@ -29,7 +29,9 @@ def is_trial_folder_path(path: Path) -> bool:
 def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
     """Write a .csv, .tsv, .jsonl or .parquet file; any other path becomes a trial folder."""
     path = Path(path)
-    rows = log.rows.assign(eligible=log.eligible.astype(int))
+    numbers = log.rows.select_dtypes(["float", "bool"]).astype(float)
+    whole = ((numbers == numbers.round()) & (numbers.abs() < 2**53)).all()
+    rows = log.rows.astype(dict.fromkeys(whole.index[whole], int))
     suffix = path.suffix.lower()
     with staged(path, overwrite, folder=is_trial_folder_path(path)) as draft:
         if is_trial_folder_path(path):

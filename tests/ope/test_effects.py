@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.dummy import DummyRegressor
 
 import ope
 from tests.generators import helpdesk
@@ -169,3 +170,19 @@ def test_bad_requests_are_refused_and_never_run(log, tmp_path, monkeypatch, opti
 def test_a_log_with_only_proximal_results_says_which_estimand_fits():
     with pytest.raises(ope.LogError, match="--estimand proximal"):
         ope.effects(ope.read_log(helpdesk(50, 0).drop(columns="outcome")))
+
+
+def test_missing_outcomes_bound_an_effect(quiet):
+    outcome = [1] * 5 + [None] * 5 + [1] * 5 + [0] * 5
+    rows = pd.DataFrame({"episode": range(20), "assigned": [1] * 10 + [0] * 10, "propensity": 0.5, "outcome": outcome})
+    half = DummyRegressor(strategy="constant", constant=0.5)
+    row = ope.effects(ope.read_log(rows), model=half).to_frame().iloc[0]
+    assert row[["missing_low", "missing_high", "missing_rows"]].tolist() == pytest.approx([0, 0.5, 5])
+
+
+@pytest.mark.parametrize("estimand", ["local", "proximal"])
+def test_a_group_with_no_result_at_all_is_listed_without_a_number(quiet, estimand):
+    rows = planted(episodes=300).assign(team=lambda rows: np.where(rows["episode"] < 50, "a", "b"))
+    rows.loc[rows["team"] == "a", ["outcome", "proximal"]] = np.nan
+    result = ope.effects(ope.read_log(rows), by="team", estimand=estimand).to_frame()
+    assert (result["n"].tolist(), result["effect"].isna().tolist()) == ([0, 750], [True, False])

@@ -6,11 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope
-from ope.analysis.effects import row_scores
+from ope.analysis.distal import row_scores
 from ope.arrays import backward_recursion, episode_sums, offsets_of, product_before, sum_after, sum_before
 from ope.estimators.weighting import dr_scores, tis_scores
-from ope.fitting.fit import Fit
-from ope.fitting.shadow import Shadow
 from ope.fitting.trajectories import Trajectories, pool
 from tests.generators import small_world
 
@@ -61,8 +59,8 @@ def test_policy_values_are_unbiased(scores, q_scale, shadow, policy):
 @pytest.mark.parametrize("shadow", [False, True], ids=["full weights", "shadow"])
 @pytest.mark.parametrize("step", [0, 1])
 def test_effects_are_unbiased_with_a_wrong_model(estimand, shadow, step):
-    data, like_control = arrays(shadow, 5.0)
-    scores = row_scores(Fit("outcome", (), Shadow(like_control), data, None), estimand, arm=1)
+    data, _ = arrays(shadow, 5.0)
+    scores = row_scores(data, estimand, arm=1)
     later = FRAME["propensity"] * ((step > STEP) | (estimand == "local"))
     truth = (CHANCES(np.where(step == STEP, 1, later)) - CHANCES(np.where(step == STEP, 0, later))) @ OUTCOME
     assert abs(truth) > 0.01

@@ -24,6 +24,7 @@ class HeldOut:
 
     baseline: str
     episodes: int
+    note: str  # any reason to doubt the figures
     gain: float | None
     se: float | None
     low: float | None

@@ -11,6 +11,7 @@ from ope.analysis.distal import Distal
 from ope.analysis.support import describe_rows
 from ope.arrays import Bools
 from ope.errors import InputError, LogError, shown
+from ope.fitting.fit import fit
 from ope.fitting.shadow import wants_shadow
 from ope.inference import Clusters
 from policies.router import HeldOut, Router
@@ -67,7 +68,12 @@ def train_tree(
     outcome, chosen = log.outcome_name(outcome), log.chosen_features(features)
     clusters = Clusters.of(log, cluster)
     held = _held_out_episodes(log, holdout, seed, cluster)
-    training, unseen = log.select(~held), log.select(held)
+    # Half a log has less power to refute the shadow assumption, so the whole log's finding binds both halves.
+    tested = fit(log, outcome, chosen, wants_shadow(shadow)).shadow
+    whole = replace(log, changed_by_approval=tuple(sorted(tested.changed_by_approval)))
+    if not tested.used:
+        whole = replace(whole, rows=log.rows.drop(columns=log.family("shadow_verdict")))
+    training, unseen = whole.select(~held), whole.select(held)
 
     local = Distal.of(training, "local", outcome, chosen, wants_shadow(shadow))
     rows = training.randomized & local.observed
@@ -102,7 +108,7 @@ def train_tree(
     row, net = result.to_frame().iloc[0], result.net_gain("router", cost)
     figures = [*row[["gain", "se", "low", "high", "reviews"]], net.value, *net.interval()]
     known = [float(figure) if math.isfinite(figure) else None for figure in figures]
-    return replace(router, held_out=HeldOut(row["baseline"], int(row["episodes"]), *known)), unseen
+    return replace(router, held_out=HeldOut(row["baseline"], int(row["episodes"]), row["note"], *known)), unseen
 
 
 def check_cost(cost: float) -> None:

@@ -121,10 +121,11 @@ def _from_log(findings: Findings) -> Answer:
     low, high = findings.gain.interval(1 - 0.05 / rivals)
     net_low, net_high = findings.net_gain.interval(1 - 0.05 / rivals)
     deploy = bool(net_low > 0 and not row["note"])
-    if math.isnan(findings.gain.value):
-        headline = "This log cannot compare policies with the baseline:"
+    if not (findings.table["se"] > 0).any():
+        headline = "This log cannot compare these policies, so keep the baseline:"
         sentences = [
-            "No episode follows the baseline from start to end. Try --estimator snmm, which models the effects."
+            "Too few episodes follow them, or tell them from the baseline. Log more episodes or shadow verdicts, "
+            "or try --estimator snmm, which leans on a model instead."
         ]
     elif findings.choice == findings.baseline:
         headline = "Keep the baseline:"
@@ -132,11 +133,13 @@ def _from_log(findings: Findings) -> Answer:
     else:
         headline = "Deploy this rule in a confirming trial. Review a call when:"
         if not deploy:
-            headline = "No rule is shown to pay yet. The most promising reviews a call when:"
+            headline = "No rule is shown to pay yet. The most promising one reviews when:"
         sentences = [
             f"It changes {_what(findings)} by an estimated {units.ranged(findings.gain.value, low, high)} over "
             f"{findings.baseline!r}, for {row['reviews']:.2f} reviews per episode.",
-            f"{_price(findings, units)}, it nets {units.ranged(findings.net_gain.value, net_low, net_high)}.",
+            f"{_price(findings, units)}, it nets {units.ranged(findings.net_gain.value, net_low, net_high)}."
+            if findings.cost
+            else "Reviews are taken to be free; give --cost to price them.",
         ]
         if rivals > 1:
             sentences.append(

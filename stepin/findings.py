@@ -61,8 +61,7 @@ def analyse(
         raise ope.PolicyError(f"The names {base_name!r} and {ROUTER!r} are taken. Rename your policy with NAME=POLICY.")
     candidates = {base_name: base, **written}
 
-    def evaluate(on: ope.Log, names: Iterable[str], estimator: str = estimator) -> ope.Evaluation:
-        chosen = {name: candidates[name] for name in names}
+    def evaluate(on: ope.Log, chosen: Mapping[str, Policy], estimator: str = estimator) -> ope.Evaluation:
         outcomes = [log.outcome_name(outcome)]
         return ope.evaluate(
             on, chosen, baseline=base, estimator=estimator, cluster=cluster, shadow=shadow, outcomes=outcomes
@@ -81,15 +80,20 @@ def analyse(
     progress("Training a router on half the log, and testing it on the other half")
     router = challenge = None
     try:
-        router, held_out = train_tree(log, cost, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow)
+        # Warnings about half the log would repeat the whole log's; the router's own doubts are in its note.
+        with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
+            router, held_out = train_tree(log, cost, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow)
+            # It meets the best written rule on the same held-out episodes, so that the noise they share cancels.
+            sources[ROUTER] = evaluate(held_out, {ROUTER: router, choice: candidates[choice]})
     except ope.LogError as cause:
+        router = None
         warn(f"No router was trained. {cause}")
     else:
-        # It meets the best written rule on the same held-out episodes, so that the noise they share cancels.
         candidates[ROUTER] = router
-        sources[ROUTER] = evaluate(held_out, [ROUTER, choice])
         challenge = choice, sources[ROUTER].net_gain(ROUTER, cost, over=choice)
-        if challenge[1].value > 0:
+        if note := _notes(sources[ROUTER])[ROUTER]:
+            warn(f"For the {ROUTER}: {note}.")
+        if challenge[1].value > 0 and challenge[1].se > 0:
             choice = ROUTER
 
     rows = []
@@ -115,12 +119,16 @@ def analyse(
     )
 
 
+def _notes(evaluation: ope.Evaluation) -> dict[str, str]:
+    return evaluation.to_frame().set_index("policy")["note"].to_dict()
+
+
 def _best(evaluation: ope.Evaluation, names: Iterable[str], cost: float) -> str:
-    """The greatest net gain, passing over numbers that the log cannot stand behind. Ties go to the baseline."""
-    baseline, *others = names
+    """The greatest positive net gain, or else the baseline. A doubted figure yields to any undoubted one."""
+    (baseline, *others), notes = names, _notes(evaluation)
     nets = {name: evaluation.net_gain(name, cost) for name in others}
-    values = {name: net.value for name, net in nets.items() if net.value > 0 and net.se > 0}
-    return max(values, key=values.__getitem__, default=baseline)
+    ranks = {name: (not notes[name], net.value) for name, net in nets.items() if net.value > 0 and net.se > 0}
+    return max(ranks, key=ranks.__getitem__, default=baseline)
 
 
 def _by_estimator(evaluate: Callable[[str], ope.Evaluation]) -> pd.DataFrame:

@@ -115,6 +115,8 @@ class Comparison:
             )
         if np.ptp(self.policy.fit.totals[self.policy.fit.observed]) == 0:
             doubts.append("the data show no variation in the outcome, so the interval says nothing")
+        if self.policy.log.defies_its_odds:
+            doubts.append("the draws do not follow the logged propensities, so the estimate may be biased")
         if low <= slack and high >= -slack and high > low:
             doubts.append("the missing outcomes could change the sign of the gain")
         return doubts

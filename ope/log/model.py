@@ -28,6 +28,7 @@ class Log:
     left_out: Mapping[str, str] = field(default_factory=dict)  # would-be features, each with the reason
     changed_by_approval: tuple[str, ...] = ()
     pools_phases: bool = False
+    defies_its_odds: bool = False  # the draws do not follow the propensities
     concerns: tuple[str, ...] = ()  # the warnings given on reading, for results and reports to repeat
     config: Mapping[str, Any] = field(default_factory=dict)
 

@@ -17,6 +17,7 @@ _LEAST_EPISODES_FOR_COPY = 30
 def screened(log: Log) -> Log:
     coins = {arm: Coin.of(log, arm) for arm in range(1, log.n_arms)}
     concerns = [_wrong_odds(log, arm, coin) for arm, coin in coins.items()]
+    defies_its_odds = any(concerns)
     left_out = {name: reason for name in log.features if (reason := _leak(log, name, list(coins.values())))}
     concerns += [
         f"{log.source}: column {shown(name)} is left out of the features, because {reason}"
@@ -26,6 +27,7 @@ def screened(log: Log) -> Log:
         log,
         features=tuple(name for name in log.features if name not in left_out),
         left_out=left_out,
+        defies_its_odds=defies_its_odds,
         concerns=(*log.concerns, *filter(None, concerns)),
     )
 

@@ -59,5 +59,6 @@ def render(
         rivals=records(confirmation.to_frame()) if confirmation else [],
         check=records(findings.health.to_frame())[0],
         arms=records(findings.health.arms),
+        least_balanced=max(records(findings.health.balance), key=lambda row: abs(row["z"]), default=None),
         warnings=list(warnings),
     )

@@ -125,3 +125,11 @@ def test_a_damaged_router_is_refused(router, tmp_path, changes, message):
 def test_bad_settings_are_refused(helpdesk_log, options, message):
     with pytest.raises(ope.InputError, match=message):
         policies.train(helpdesk_log, **options)
+
+
+def test_shadow_verdicts_that_the_whole_log_refutes_are_used_in_neither_half(quiet):
+    log = ope.read_log(helpdesk(5000, 0, approval_effect=-0.06))
+    half = log.select(log.by_episode("episode").isin(train_tree(log, cost=0.01)[1].rows["episode"]).to_numpy())
+    always = {"always": policies.rule("always")}
+    assert [ope.evaluate(part, always).to_frame().loc[0, "shadow"] for part in (log, half)] == [False, True]
+    assert policies.train(log, cost=0.01) == policies.train(log, cost=0.01, shadow="off")

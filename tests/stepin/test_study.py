@@ -118,12 +118,13 @@ def test_a_users_text_stays_text_in_the_page(stepin):
     ("rows", "words"),
     [
         (helpdesk(12, 0), "No router was trained"),
+        (helpdesk(1, 0), "cannot compare"),
         (
             helpdesk(400, 0).assign(outcome=lambda rows: (rows["outcome"] * 250.5).mask(rows["episode"] < 40)),
             "missing outcomes",
         ),
     ],
-    ids=["tiny", "missing outcomes"],
+    ids=["tiny", "one episode", "missing outcomes"],
 )
 def test_a_report_on_an_awkward_log_says_what_is_wrong(stepin, rows, words):
     text = text_of(report(stepin, rows)[1])
@@ -138,3 +139,10 @@ def test_a_report_on_mandatory_reviews_asks_for_a_baseline_that_keeps_them(stepi
     table, _ = report(stepin, rows, "--baseline", baseline)
     assert table["gain"].notna().all()
     assert table.index[0] == "kind in ['refund']"
+
+
+def test_a_report_does_not_say_deploy_when_the_propensities_are_wrong(stepin):
+    rows = helpdesk(3000, 0, decide=lambda f: np.full(len(f["size"]), 0.5))
+    assert "Deploy" in report(stepin, rows)[1]
+    page = report(stepin, rows.assign(propensity=0.4), "--overwrite")[1]
+    assert ("Deploy" in page, "do not follow the logged propensities" in page) == (False, True)

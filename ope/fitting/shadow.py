@@ -62,16 +62,17 @@ def read_shadow(log: Log) -> Shadow:
     if log.n_arms > 2 and "shadow_verdict" in log.rows:
         return Shadow.unused(log, "with three or more arms each needs its own column, shadow_verdict_K.")
     like_control = Shadow.unused(log).like_control
-    inputs, warnings = {}, []
+    inputs = {}
     for arm in range(1, log.n_arms):
         name = next((n for n in (f"shadow_verdict_{arm}", "shadow_verdict") if n in log.rows), None)
         if name is None:
             continue
-        verdict, overruled = _one_verdict_per_row(log, name, arm)
-        if overruled:
-            warnings.append(
-                f"{log.source}: {name} contradicts the real verdict on {overruled:,} reviewed rows; the real one is "
-                "used. Run the shadow review only where there was no real one."
+        verdict, contradictions = _one_verdict_per_row(log, name, arm)
+        if contradictions:
+            return Shadow.unused(
+                log,
+                f"{name} contradicts the real verdict on {contradictions:,} reviewed rows. "
+                "Copy the real verdict there, and run shadow reviews only on the other rows.",
             )
         in_play = log.randomized & (log.propensity[:, arm] > 0)
         if lacking := int((in_play & verdict.isna()).sum()):
@@ -99,7 +100,7 @@ def read_shadow(log: Log) -> Shadow:
     changed = _changed_by_approval(log, like_control)
     if "eligible" in changed:
         return Shadow.unused(log, "an approved review changes which later rows are eligible.")
-    return Shadow(like_control, pd.DataFrame(inputs), changed, warnings=tuple(warnings))
+    return Shadow(like_control, pd.DataFrame(inputs), changed)
 
 
 def _one_verdict_per_row(log: Log, name: str, arm: int) -> tuple[pd.Series, int]:
@@ -108,7 +109,7 @@ def _one_verdict_per_row(log: Log, name: str, arm: int) -> tuple[pd.Series, int]
     shadow, real = log.rows[name].astype("str"), log.rows["verdict"].astype("str")
     reviewed = (log.arm == arm) & real.notna()
     contradicts = reviewed & shadow.notna() & ((shadow == "approve") != (real == "approve"))
-    return shadow.mask(contradicts | (reviewed & shadow.isna()), real).astype("category"), int(contradicts.sum())
+    return shadow.mask(reviewed & shadow.isna(), real).astype("category"), int(contradicts.sum())
 
 
 def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
@@ -118,6 +119,9 @@ def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
     coins = [Coin.of(log, arm, has_next & like_control[:, arm]) for arm in range(1, log.n_arms)]
     columns = log.covariates.assign(eligible=log.eligible.astype(float), propensity=log.propensity[:, 0])
     changed = set(log.changed_by_approval)
+    every_approval = (Coin.of(log, arm, like_control[:, arm]) for arm in range(1, log.n_arms))
+    if any(coin.evidence(coin.centred(has_next.astype(float))) > CLEAR_EVIDENCE for coin in every_approval):
+        changed.add("eligible")  # a log that leaves out the rows past a budget, rather than marking them
     for name, column in columns.items():
         for _, signal in signals(column):
             change = np.roll(signal, -1) - signal

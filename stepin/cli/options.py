@@ -15,7 +15,7 @@ Policies = Annotated[
         help="never, always, logged, a saved router or a rule; NAME=POLICY names it. Repeatable.",
     ),
 ]
-MorePolicies = Annotated[list[str] | None, Argument(metavar="", hidden=True)]  # so that --policy A B works too
+MorePolicies = Annotated[list[str] | None, Argument(metavar="POLICY", hidden=True)]  # so that --policy A B works too
 Baseline = Annotated[str, Option(metavar="POLICY", help="The policy that gains are measured from.")]
 Map = Annotated[
     list[str] | None,

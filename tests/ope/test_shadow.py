@@ -9,7 +9,6 @@ from policies import rule
 from tests.generators import helpdesk, helpdesk_truth, never
 
 ALWAYS = {"always": rule("always")}
-FIGURES = ["value", "gain", "se", "ess"]
 
 
 def assert_falls_back(rows, reason):
@@ -49,20 +48,20 @@ def test_a_review_cost_inside_the_reward_needs_full_weights(rows):
 def test_a_budget_in_the_trials_eligibility_needs_full_weights(rows, quiet):
     spent = rows["reviews"] >= 2
     assert_falls_back(rows.assign(eligible=rows["eligible"] & ~spent, assigned=rows["assigned"] * ~spent), "eligible")
+    assert_falls_back(rows[~spent], "eligible")
 
 
 def test_approvals_spelled_another_way_are_pointed_out(rows):
     assert_falls_back(rows.replace("approve", "fine"), "none of them is 'approve'")
 
 
-def test_the_real_verdict_fills_and_overrules_the_shadow_one(rows):
-    def figures(shadow_verdict):
-        return ope.evaluate(ope.read_log(rows.assign(shadow_verdict=shadow_verdict)), ALWAYS).to_frame()[FIGURES]
-
-    expected, reviewed = figures(rows["shadow_verdict"]), rows["assigned"] == 1
-    pd.testing.assert_frame_equal(figures(rows["shadow_verdict"].mask(reviewed)), expected)
-    with pytest.warns(ope.LogWarning, match="contradicts the real verdict"):
-        pd.testing.assert_frame_equal(figures(rows["shadow_verdict"].mask(reviewed, "approve")), expected)
+def test_the_real_verdict_fills_an_empty_shadow_one_and_may_not_contradict_it(rows):
+    reviewed = rows["assigned"] == 1
+    logs = (ope.read_log(each) for each in (rows, rows.assign(shadow_verdict=rows["shadow_verdict"].mask(reviewed))))
+    pd.testing.assert_frame_equal(*(ope.evaluate(log, ALWAYS).to_frame() for log in logs))
+    assert_falls_back(
+        rows.assign(verdict=rows["verdict"].mask(reviewed & (rows["episode"] < 9), "timeout")), "contradicts"
+    )
 
 
 def test_objections_worded_differently_in_shadow_do_not_give_the_arm_away(rows):

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 import ope
 from ope.analysis.distal import row_scores
 from ope.arrays import backward_recursion, episode_sums, offsets_of, product_before, sum_after, sum_before
-from ope.estimators.weighting import dr_scores, tis_scores
+from ope.estimators.snmm import snmm_scores
+from ope.estimators.weighting import accrued_scores, dr_scores, sntis_scores, tis_scores
+from ope.fitting.fit import fit
 from ope.fitting.trajectories import Trajectories, pool
 from tests.generators import small_world
 
@@ -102,6 +104,47 @@ def test_evaluate_is_exact_end_to_end(exact_log, estimator, shadow):
     assert row["value"] == pytest.approx(chances @ OUTCOME, abs=1e-12)
     assert row["gain"] == pytest.approx((chances - CHANCES(POLICIES["never"])) @ OUTCOME, abs=1e-12)
     assert row["reviews"] == pytest.approx(chances @ FRAME.groupby("episode")["assigned"].sum(), abs=1e-12)
+
+
+def saturated_snmm(data, target, rows):
+    cell = (3 * rows["step"] + rows["state"]).to_numpy(int)[data.randomized]
+    return snmm_scores(data, target, np.eye(9)[cell])
+
+
+@pytest.mark.parametrize("shadow", [False, True], ids=["full weights", "shadow"])
+def test_snmm_is_exact_when_its_basis_can_hold_the_blips(exact_log, shadow):
+    fitted = fit(exact_log, "outcome", ("state",), shadow, WrongModel())
+    target = pool(both_arms((exact_log.rows["state"] == 1).to_numpy(float)), fitted.shadow.like_control)
+    value = saturated_snmm(fitted.trajectories, target, exact_log.rows).mean()
+    assert value == pytest.approx(CHANCES(POLICIES["by state"]) @ OUTCOME, abs=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("scores", "share"),
+    [
+        # Thinning one arm moves the mean weight off 1, so that normalising matters.
+        (lambda data, target, rows: sntis_scores(data, target), 0.5),
+        (lambda data, target, rows: accrued_scores(data, target, target[:, 1]), 0.5),
+        # Fitting its baseline is free only while the draws follow the propensities.
+        (saturated_snmm, 1.0),
+    ],
+    ids=["sntis", "reviews", "snmm"],
+)
+def test_a_score_is_the_episodes_influence_on_the_estimate(exact_log, scores, share):
+    """Standard errors rest on this: leaving an episode out moves the estimate by its score over n."""
+    first_reviewed = exact_log.by_episode("assigned").to_numpy() == 1
+    kept = first_reviewed | (np.random.default_rng(0).random(exact_log.n_episodes) < share)
+    whole = fit(exact_log, "outcome", ("state",), False, WrongModel()).trajectories
+
+    def of(episodes):
+        rows = exact_log.select(episodes).rows
+        return scores(whole.select(episodes), both_arms(np.array([0.9, 0.7, 0.2])[rows["state"].astype(int)]), rows)
+
+    everyone, numbers = of(kept), np.flatnonzero(kept)
+    sample = np.arange(0, len(numbers), 97)
+    left_out = np.array([of(kept & (np.arange(len(kept)) != number)).mean() for number in numbers[sample]])
+    influence = (everyone.mean() - left_out) * (len(numbers) - 1)
+    np.testing.assert_allclose(influence, everyone[sample] - everyone.mean(), atol=0.05 * everyone.std())
 
 
 @given(st.lists(st.lists(st.sampled_from([0.0, 0.5, 1.0, 3.0]), min_size=1, max_size=6), min_size=1, max_size=6))

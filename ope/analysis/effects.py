@@ -114,7 +114,7 @@ def _describe(
         fewest = min(int((members & matters & (drawn == side)).sum()) for side in (0, arm))
         count = len(np.unique(cluster[members]))
         note = ""
-        if fewest == 0 or not estimate.se > 0:
+        if fewest == 0 or count < 2 or not estimate.se > 0:
             estimate = Estimate(estimate.value if fewest else np.nan, np.nan, 0)
             note = "too little varies among the rows where a review could matter to give an interval"
         elif fewest < LEAST_ROWS_PER_ARM or count < min(FEW_CLUSTERS, clusters.count):

@@ -186,3 +186,10 @@ def test_a_group_with_no_result_at_all_is_listed_without_a_number(quiet, estiman
     rows.loc[rows["team"] == "a", ["outcome", "proximal"]] = np.nan
     result = ope.effects(ope.read_log(rows), by="team", estimand=estimand).to_frame()
     assert (result["n"].tolist(), result["effect"].isna().tolist()) == ([0, 750], [True, False])
+
+
+@pytest.mark.parametrize("estimand", ["local", "proximal"])
+def test_a_group_inside_one_cluster_gets_no_interval(quiet, estimand):
+    rows = planted(episodes=3000).assign(task=lambda rows: rows["episode"] % 60)
+    log = ope.read_log(rows.assign(team=np.where(rows["task"] == 0, "alone", "rest")))
+    assert ope.effects(log, by="team", estimand=estimand).to_frame()["low"].isna().tolist() == [True, False]

@@ -32,6 +32,7 @@ class Effects(Result):
     """One row per group or moderator term, and per treatment. `n` counts randomized rows."""
 
     headline = ("group", "effect", "se", "low", "high", "missing_low", "missing_high", "n")
+    decimals = 5  # one review's effect is often small
     split_by = "arm"
 
 

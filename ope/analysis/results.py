@@ -14,6 +14,7 @@ class Result:
     notes: tuple[str, ...]
 
     headline: ClassVar[tuple[str, ...]] = ()
+    decimals: ClassVar[int] = 4
     split_by: ClassVar[str | None] = None  # a column that is printed only if it varies
 
     def to_frame(self) -> pd.DataFrame:
@@ -27,4 +28,6 @@ class Result:
         return self.table[shown or list(self.table.columns)]
 
     def __repr__(self) -> str:
-        return "\n".join([self.summary().to_string(index=False, float_format="{:.4f}".format), "", *self.notes])
+        return "\n".join(
+            [self.summary().to_string(index=False, float_format=f"{{:.{self.decimals}f}}".format), "", *self.notes]
+        )

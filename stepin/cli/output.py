@@ -61,7 +61,7 @@ def print_result(result: "Result", as_json: bool) -> None:
     if as_json:
         print_json(result.to_frame())
     else:
-        print_table(result.summary())
+        print_table(result.summary(), result.decimals)
         print_sentences(result.notes)
 
 
@@ -82,7 +82,7 @@ def print_sentences(sentences: Iterable[str]) -> None:
         print(textwrap.fill(printable(sentence), width, break_long_words=False, break_on_hyphens=False))
 
 
-def print_table(table: "pd.DataFrame") -> None:
+def print_table(table: "pd.DataFrame", decimals: int = 4) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -91,22 +91,22 @@ def print_table(table: "pd.DataFrame") -> None:
     shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for k, name in enumerate(table.columns):
         shown.add_column(Text(printable(name)), justify="right" if k else "left", max_width=60, overflow="fold")
-    for row in zip(*(_cells(column) for _, column in table.items()), strict=True):
+    for row in zip(*(_cells(column, decimals) for _, column in table.items()), strict=True):
         shown.add_row(*map(Text, row))
     Console(width=1000).print(shown)  # wider than the terminal rather than cut a number short
 
 
-def _cells(column: "pd.Series") -> list[str]:
+def _cells(column: "pd.Series", decimals: int) -> list[str]:
     largest = column.abs().max() if column.dtype == float else 1.0
     if column.name in _SIZES:
         return [f"{value:,.2f}" if column.name == "reviews" else f"{value:,.1f}".removesuffix(".0") for value in column]
-    return [cell(value, largest) for value in column.tolist()]
+    return [cell(value, largest, decimals) for value in column.tolist()]
 
 
-def cell(value: object, largest: float = 1.0) -> str:
+def cell(value: object, largest: float = 1.0, decimals: int = 4) -> str:
     """A column's numbers share their decimals, set by its largest."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "-"
     if isinstance(value, float):
-        return format(value, ",.1f" if largest >= 1000 else "z.4g" if 0 < largest < 0.001 else "z.4f")
+        return format(value, ",.1f" if largest >= 1000 else "z.4g" if 0 < largest < 0.001 else f"z.{decimals}f")
     return f"{value:,}" if type(value) is int else printable(value)

@@ -49,6 +49,7 @@ def test_heartsteps_gives_its_published_effect(stepin, shared):
     flags = ["--estimand", "proximal", "--controls", "log_steps_before", *(f"--map={pair}" for pair in pairs)]
     (row,) = stepin("effects", shared("reference/mrt/heartsteps.csv"), *flags, "--json").rows
     assert (round(row["effect"], 5), round(row["se"], 5)) == (0.13120, 0.06739)
+    assert "0.13120  0.06739" in stepin("effects", shared("reference/mrt/heartsteps.csv"), *flags).stdout
 
 
 @pytest.mark.parametrize("out", ["trial", "trial.csv", "deep/er/trial.parquet"])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +15,19 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def jitted(function: Callable[P, R]) -> Callable[P, R]:
+    """numba's version, which releases the GIL and is cached on disk where that is possible."""
+    import numba
+
+    try:
+        return numba.njit(function, cache=True, nogil=True)
+    except RuntimeError:  # nowhere to write the cache
+        return numba.njit(function, nogil=True)
+
+
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """Compile with numba at the first call, so that importing stays quick."""
-
-    @functools.cache
-    def load() -> Any:
-        import numba
-
-        try:
-            return numba.njit(function, cache=True, nogil=True)
-        except RuntimeError:  # nowhere to write the cache
-            return numba.njit(function, nogil=True)
+    """`jitted` at the first call, so that importing stays quick."""
+    load = functools.cache(lambda: jitted(function))
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

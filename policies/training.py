@@ -67,7 +67,7 @@ def train_tree(
     log.require_one_phase()
     outcome, chosen = log.outcome_name(outcome), log.chosen_features(features)
     clusters = Clusters.of(log, cluster)
-    held = _held_out_episodes(log, holdout, seed, cluster)
+    held = _held_out_episodes(log, clusters, holdout, seed)
     # Half a log has less power to refute the shadow assumption, so the whole log's finding binds both halves.
     tested = fit(log, outcome, chosen, wants_shadow(shadow)).shadow
     whole = replace(log, changed_by_approval=tuple(sorted(tested.changed_by_approval)))
@@ -116,13 +116,12 @@ def check_cost(cost: float) -> None:
         raise InputError(f"cost is {cost}, but must be 0 or more: what one review costs, in units of the outcome.")
 
 
-def _held_out_episodes(log: ope.Log, holdout: float, seed: int, cluster: str | None) -> Bools:
+def _held_out_episodes(log: ope.Log, clusters: Clusters, holdout: float, seed: int) -> Bools:
     """Whole clusters, picked blind to arms and outcomes."""
     if not 0 <= holdout < 1 or seed < 0:
         raise InputError(
             f"holdout is {holdout} and seed is {seed}. Use a holdout from 0 to below 1, and a seed of 0 or more."
         )
-    clusters = Clusters.of(log, cluster)
     count = round(holdout * clusters.count)
     if holdout > 0 and not 2 <= count <= clusters.count - 2:
         fix = "Use --cluster episode." if clusters.by == "task" else "Log more episodes."

@@ -15,7 +15,6 @@ from ope.files.names import find_name
 from ope.policy import Logged, Never, Policy, checked_probabilities
 from sim.batch import FEATURES, Batch, stream_key
 from sim.kernel.layout import VERDICTS
-from sim.tables import ground
 from sim.world import World, WorldError
 from sim.worlds import load_world
 
@@ -36,7 +35,7 @@ def simulate(
     world = load_world(world)
     router = _router(Logged() if policy is None else policy, propensity)
     key = stream_key(seed, "trial")
-    parts = _in_batches(world, episodes, MAX_LOGGED_EPISODES, lambda numbers: _logged(world, key, numbers, router))
+    parts = _in_batches(episodes, MAX_LOGGED_EPISODES, lambda numbers: _logged(world, key, numbers, router))
     config = {
         "world": world.id,
         "task_seed": world.task_seed,
@@ -74,7 +73,7 @@ def rollout(
             batch.advance()
         return pd.DataFrame({"task": batch.episodes["task"], **_outcomes(batch), "reviews": batch.episodes["reviews"]})
 
-    return pd.concat(_in_batches(world, episodes, MAX_EPISODES, run), ignore_index=True)
+    return pd.concat(_in_batches(episodes, MAX_EPISODES, run), ignore_index=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -132,10 +131,9 @@ def _router(policy: Policy, propensity: float) -> Router:
     return lambda batch: checked_probabilities(policy, batch.features(names), arms=2)[:, 1]
 
 
-def _in_batches(world: World, episodes: int, limit: int, run: Callable[[Ints], pd.DataFrame]) -> list[pd.DataFrame]:
+def _in_batches(episodes: int, limit: int, run: Callable[[Ints], pd.DataFrame]) -> list[pd.DataFrame]:
     if not 1 <= episodes <= limit:
         raise WorldError(f"episodes is {episodes:,}, but must be from 1 to {limit:,}.")
-    ground(world)
     return [
         run(np.arange(start, min(start + _BATCH_EPISODES, episodes))) for start in range(0, episodes, _BATCH_EPISODES)
     ]

@@ -10,7 +10,7 @@ from ope.arrays import Bools, Floats
 from ope.errors import LogError, warn
 from ope.estimators.excursions import aipw_scores, projection_scores
 from ope.estimators.weighting import dr_from_each_row
-from ope.fitting.fit import Fit, fit, reward_to_go
+from ope.fitting.fit import Fit, fit
 from ope.fitting.shadow import Shadow
 from ope.fitting.trajectories import Trajectories
 from ope.inference import Clusters, Estimate
@@ -20,7 +20,7 @@ from ope.log.model import Log
 def row_scores(data: Trajectories, estimand: str, arm: int) -> Floats:
     """Per row, an out-of-fold doubly robust score for the effect of `arm` there."""
     if estimand == "local":
-        return aipw_scores(data, reward_to_go(data), arm)
+        return aipw_scores(data, data.reward_to_go(), arm)
     never = np.tile(np.eye(data.logged.shape[1])[0], (len(data.arm), 1))
     later = np.roll(dr_from_each_row(data, never), -1)
     later[data.offsets[1:] - 1] = 0

@@ -126,7 +126,8 @@ def _rows(
     rows, doubted = [], defaultdict(list)
     for name, comparison in comparisons.items():
         fitted, doubts = comparison.policy.fit, comparison.doubts()
-        if getattr(policies[name], "trained_on", None) == log.fingerprint:
+        trained_on = getattr(policies[name], "trained_on", None)
+        if trained_on is not None and trained_on == log.fingerprint:  # only routers need the log hashed
             doubts.append("the router was trained on this log, so its gain here is optimistic")
         for doubt in doubts:
             doubted[doubt].append(name)

@@ -8,7 +8,6 @@ import pandas as pd
 
 from ope.analysis.results import Result
 from ope.arrays import Floats
-from ope.errors import warn
 from ope.files.cells import as_numbers
 from ope.fitting.shadow import read_shadow
 from ope.log.coins import Coin, signals
@@ -40,9 +39,7 @@ def check(log: Log) -> Health:
     missing, missing_note = _missing(log)
     arms = pd.DataFrame([_arm_row(log, arm, delivered, missing) for arm in range(log.n_arms)])
     balance = _balance(log, coins)
-    shadow = read_shadow(log)
-    for warning in shadow.warnings:
-        warn(warning)
+    read_shadow(log).warn_if_set_aside()
     flipped = log.randomized
     with_verdict = [log.rows[name].notna()[flipped].to_numpy(dtype=float) for name in log.family("shadow_verdict")]
     row = {

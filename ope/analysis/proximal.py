@@ -86,8 +86,7 @@ def _tested_shadow(log: Log, result_name: str, arm: int, rows: Bools, control: F
         residual[approved] = np.round(result - inputs @ np.linalg.lstsq(inputs, result)[0], 10)
         effect = approval_effect(log, shadow.like_control, residual)
         shadow = refuted_by(log, effect, result_name) or replace(shadow, approval_effect=effect)
-    for warning in shadow.warnings:
-        warn(warning)
+    shadow.warn_if_set_aside()
     return shadow
 
 

@@ -44,13 +44,9 @@ class Scorer:
         return self.fit.observed[self.log.episode_of_row]
 
     @cached_property
-    def _observed(self) -> Trajectories:
-        return self.fit.trajectories.select(self.fit.observed)
-
-    @cached_property
     def scores(self) -> Floats:
         """For the episodes that have an outcome."""
-        return ESTIMATORS[self.estimator](self, self._observed, self._rows)
+        return ESTIMATORS[self.estimator](self, self.fit.with_outcomes, self._rows)
 
     @cached_property
     def all_weights(self) -> Floats:
@@ -79,7 +75,7 @@ class Scorer:
 
     def _accrued(self, amount: Floats) -> Floats:
         amount = np.where(np.isnan(amount), self.log.arm > 0, amount)  # 'logged', knowing only pscore
-        return accrued_scores(self._observed, self.pooled[self._rows], amount[self._rows])
+        return accrued_scores(self.fit.with_outcomes, self.pooled[self._rows], amount[self._rows])
 
     def value_if(self, missing_outcomes: Floats) -> float:
         """The value over all episodes, had those without an outcome ended as given."""

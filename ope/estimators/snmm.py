@@ -29,7 +29,7 @@ def snmm_scores(data: Trajectories, target: Floats, basis: Floats) -> Floats:
     instrument, departure = by_arm(drawn - data.logged[rows]), by_arm(drawn - target[rows])
     # m[t] is the outcome model under the logged coin, plus (pi - p) phi'psi, plus what phi still explains.
     slope = instrument + sum_after(departure, offsets)
-    level = (data.reward + sum_after(data.reward, data.offsets))[rows] - (data.logged * data.q).sum(axis=1)[rows]
+    level = data.reward_to_go()[rows] - (data.logged * data.q).sum(axis=1)[rows]
     slope, level = slope - phi @ (phi.T @ slope), level - phi @ (phi.T @ level)
 
     inverse = np.linalg.pinv(instrument.T @ slope, rcond=_RANK_TOLERANCE)

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, episode_sums, position_of_rows, sum_after, sum_before
-from ope.errors import LogError, warn
+from ope.arrays import Bools, Floats, episode_sums, position_of_rows, sum_before
+from ope.errors import LogError
 from ope.fitting.encoding import encode
 from ope.fitting.outcome_model import cross_fit
 from ope.fitting.shadow import Shadow, approval_effect, read_shadow, refuted_by, refuted_by_rewards
@@ -35,6 +35,10 @@ class Fit:
         return np.isfinite(self.totals)
 
     @cached_property
+    def with_outcomes(self) -> Trajectories:
+        return self.trajectories if self.observed.all() else self.trajectories.select(self.observed)
+
+    @cached_property
     def outcome_range(self) -> tuple[float, float]:
         worst, best = float(np.nanmin(self.totals)), float(np.nanmax(self.totals))
         return (0.0, 1.0) if {worst, best} <= {0.0, 1.0} else (worst, best)
@@ -57,13 +61,8 @@ def fit(log: Log, outcome: str, features: tuple[str, ...], shadow: bool, model: 
     key = (outcome, features, shadow)
     if key not in kept:
         kept[key] = _fit_and_test(log, outcome, features, read_shadow(log) if shadow else Shadow.unused(log), model)
-    for warning in kept[key].shadow.warnings:
-        warn(warning)
+    kept[key].shadow.warn_if_set_aside()
     return kept[key]
-
-
-def reward_to_go(trajectories: Trajectories) -> Floats:
-    return trajectories.reward + sum_after(trajectories.reward, trajectories.offsets)
 
 
 def _fit_and_test(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, model: Any) -> Fit:
@@ -71,7 +70,7 @@ def _fit_and_test(log: Log, outcome: str, features: tuple[str, ...], shadow: Sha
     if not shadow.used:
         return fitted
     data = fitted.trajectories
-    effect = approval_effect(log, shadow.like_control, reward_to_go(data) - data.q[:, 0])
+    effect = approval_effect(log, shadow.like_control, data.reward_to_go() - data.q[:, 0])
     fallback = refuted_by(log, effect, outcome)
     if fallback is None and outcome not in log.rows:
         fallback = refuted_by_rewards(log, shadow.like_control)
@@ -99,7 +98,7 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
     task = log.by_episode("task").cat.codes.to_numpy(np.int64) if "task" in log.rows else np.zeros(len(totals), int)
     data.q[rows] = cross_fit(
         inputs,
-        reward_to_go(data)[rows],
+        data.reward_to_go()[rows],
         arm[rows],
         log.episode_of_row[rows],
         logged[rows] != 0,

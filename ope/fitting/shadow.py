@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats
-from ope.errors import LogError, shown
+from ope.errors import LogError, shown, warn
 from ope.inference import Estimate
 from ope.log.coins import CLEAR_EVIDENCE, Coin, signals
 from ope.log.model import Log
@@ -22,16 +22,20 @@ class Shadow:
     verdicts: pd.DataFrame = field(default_factory=pd.DataFrame)  # safe to use as inputs to models
     changed_by_approval: frozenset[str] = frozenset()
     approval_effect: Estimate | None = None
-    warnings: tuple[str, ...] = ()
+    set_aside: str | None = None  # why the log's verdicts are not used
 
     @classmethod
     def unused(cls, log: Log, because: str | None = None) -> "Shadow":
         message = f"{log.source}: shadow verdicts are not used, and full weights are, because {because}"
-        return cls(np.tile(np.arange(log.n_arms) == 0, (len(log.rows), 1)), warnings=(message,) if because else ())
+        return cls(np.tile(np.arange(log.n_arms) == 0, (len(log.rows), 1)), set_aside=because and message)
 
     @property
     def used(self) -> bool:
         return bool(self.like_control[:, 1:].any())
+
+    def warn_if_set_aside(self) -> None:
+        if self.set_aside:
+            warn(self.set_aside)
 
     def note(self) -> str:
         if not self.used:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ope.arrays import Bools, Floats, Ints, episode_of_rows, offsets_of
+from ope.arrays import Bools, Floats, Ints, episode_of_rows, offsets_of, sum_after
 
 
 def pool(chances: Floats, like_control: Bools) -> Floats:
@@ -43,6 +43,9 @@ class Trajectories:
     @cached_property
     def episode_of_row(self) -> Ints:
         return episode_of_rows(self.offsets)
+
+    def reward_to_go(self) -> Floats:
+        return self.reward + sum_after(self.reward, self.offsets)
 
     def select(self, episodes: Bools) -> "Trajectories":
         rows = episodes[self.episode_of_row]

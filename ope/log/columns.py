@@ -12,13 +12,8 @@ _DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore"
 _AFTER_THE_COIN = r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
 
 
-def is_after_the_coin(name: str) -> bool:
-    """True for columns that a router cannot know when it decides."""
-    return re.fullmatch(_AFTER_THE_COIN, normalised(name), re.DOTALL) is not None
-
-
 def has_role(name: str) -> bool:
-    return is_after_the_coin(name) or re.fullmatch(_DESIGN, normalised(name)) is not None
+    return re.fullmatch(f"{_DESIGN}|{_AFTER_THE_COIN}", normalised(name), re.DOTALL) is not None
 
 
 def in_family(name: str, family: str) -> bool:

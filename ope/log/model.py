@@ -29,7 +29,7 @@ class Log:
     changed_by_approval: tuple[str, ...] = ()
     pools_phases: bool = False
     defies_its_odds: bool = False  # the draws do not follow the propensities
-    concerns: tuple[str, ...] = ()  # the warnings given on reading, for results and reports to repeat
+    concerns: tuple[str, ...] = ()  # the warnings given on reading
     config: Mapping[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:

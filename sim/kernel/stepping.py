@@ -5,10 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 
-from ope.arrays import Floats, Ints
+from ope.arrays import Floats, Ints, jitted
 from sim.kernel import chance
 from sim.kernel.agent import next_call, propose, take_block, take_result, take_setback
 from sim.kernel.chance import inner, mixed, uniform
@@ -112,11 +111,7 @@ def _compile(sources: str) -> list[Callable[..., Any]]:
                 episode.goal += call == goal
         return stuck
 
-    functions = (start, offer, decide, act, solve)
-    try:
-        return [numba.njit(function, cache=True, nogil=True) for function in functions]
-    except RuntimeError:  # nowhere to write the cache
-        return [numba.njit(function, nogil=True) for function in functions]
+    return [jitted(start), jitted(offer), jitted(decide), jitted(act), jitted(solve)]
 
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

@@ -1,16 +1,18 @@
 """The log of a micro-randomized trial, and the statistics on it."""
 
-from ope.analysis.effects import Effects, effects
-from ope.analysis.evaluation import Evaluation, evaluate
+from ope.analysis.excursions.effects import Effects, effects
+from ope.analysis.gains.dose import DoseResponse, dose_response
+from ope.analysis.gains.evaluation import Evaluation, evaluate
 from ope.analysis.health import Health, check
 from ope.errors import InputError, LogError, LogWarning, PolicyError
-from ope.inference import Estimate
+from ope.inference.estimate import Estimate
 from ope.log.model import Log
 from ope.log.reading import read_log
 from ope.log.storage import write_log
 from ope.policy import Policy
 
 __all__ = [
+    "DoseResponse",
     "Effects",
     "Estimate",
     "Evaluation",
@@ -22,6 +24,7 @@ __all__ = [
     "Policy",
     "PolicyError",
     "check",
+    "dose_response",
     "effects",
     "evaluate",
     "read_log",

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ope.analysis.results import Result
 from ope.errors import InputError
-from ope.inference import Estimate
+from ope.inference.estimate import Estimate
 from ope.policy import Policy
 from policies.rules.rule import rule
 from policies.training import check_cost

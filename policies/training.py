@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 import ope
-from ope.analysis.distal import Distal
-from ope.analysis.support import describe_rows
+from ope.analysis.excursions.distal import Distal
+from ope.analysis.gains.support import describe_rows
 from ope.arrays import Bools
 from ope.errors import InputError, LogError, shown
 from ope.fitting.fit import fit
 from ope.fitting.shadow import wants_shadow
-from ope.inference import Clusters
+from ope.inference.clusters import Clusters
 from policies.router import HeldOut, Router
 from policies.rules.conditions import Condition, Constant, joined, negation
 from policies.rules.parsing import parse

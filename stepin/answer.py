@@ -125,7 +125,7 @@ def _from_log(findings: Findings) -> Answer:
         headline = "This log cannot compare these policies, so keep the baseline:"
         sentences = [
             "Too few episodes follow them, or tell them from the baseline. Log more episodes or shadow verdicts, "
-            "or try --estimator snmm, which leans on a model instead."
+            "or use --estimator auto, which leans on a model instead."
         ]
     elif findings.choice == findings.baseline:
         headline = "Keep the baseline:"

@@ -8,13 +8,13 @@ import pandas as pd
 
 import ope
 import policies
-from ope.analysis.scoring import ESTIMATORS
 from ope.errors import warn
 from ope.policy import Never, Policy
 from policies.training import check_cost, train_tree
 
 ROUTER = "learned router"
 _MOST_GROUPS = 30
+_CROSS_CHECKS = ("auto", "dr", "sntis", "tis")
 
 Progress = Callable[[str], None]
 
@@ -134,7 +134,7 @@ def _best(evaluation: ope.Evaluation, names: Iterable[str], cost: float) -> str:
 def _by_estimator(evaluate: Callable[[str], ope.Evaluation]) -> pd.DataFrame:
     """A cross-check. Its doubts stay in its `note` column, where they cannot be taken for the main result's."""
     tables = []
-    for name in ESTIMATORS:
+    for name in _CROSS_CHECKS:
         try:
             with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
                 tables.append(evaluate(name).to_frame()[["policy", "estimator", "gain", "se", "low", "high", "note"]])

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 import ope
 import policies
 import sim
-from ope.analysis.scoring import resolve_estimator
+from ope.analysis.gains.catalogue import resolve_estimator
 from ope.errors import gathered_warnings
 from ope.files.writing import staged
 from ope.policy import Policy

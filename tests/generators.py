@@ -15,9 +15,7 @@ HELPDESK_RULES = {
 }
 
 
-def helpdesk(
-    episodes, seed, *, decide=None, tasks=None, shadow=True, approval_effect=0.0, power=1.0, task_seed=None
-):
+def helpdesk(episodes, seed, *, decide=None, tasks=None, shadow=True, approval_effect=0.0, power=1.0, task_seed=None):
     """A log with text features, propensities that differ by row, and episodes that reviews can lengthen.
 
     A flawed refund or e-mail does damage unless a review stops it, and stopping a sound call does a little.

@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ope.analysis.fidelity import carried_out
 from ope.analysis.results import Result
 from ope.arrays import Floats
-from ope.files.cells import as_numbers
 from ope.fitting.shadow import read_shadow
 from ope.log.coins import Coin, signals
 from ope.log.model import Log
-
-_UNDELIVERED = ("timeout", "error", "crash", "cancelled")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +33,8 @@ class Health(Result):
 def check(log: Log) -> Health:
     """Sizes, draws against propensities, covariate balance, fidelity, and missing outcomes by arm."""
     coins = {arm: Coin.of(log, arm) for arm in range(1, log.n_arms)}
-    delivered, fidelity_note = _delivered(log)
+    executed, fidelity_note = carried_out(log)
+    delivered = np.where(np.isnan(executed), np.nan, executed == log.arm)
     missing, missing_note = _missing(log)
     arms = pd.DataFrame([_arm_row(log, arm, delivered, missing) for arm in range(log.n_arms)])
     balance = _balance(log, coins)
@@ -74,21 +73,6 @@ def check(log: Log) -> Health:
 def _mean(values: Floats, skip_gaps: bool = True) -> float:
     values = values[~np.isnan(values)] if skip_gaps else values
     return float(values.mean()) if values.size else np.nan
-
-
-def _delivered(log: Log) -> tuple[Floats, str]:
-    """Per row, 1 if the assigned arm was carried out, 0 if not, and NaN if the log does not say."""
-    if "executed" in log.rows:
-        executed = as_numbers(log.rows["executed"]).values
-        # Some logs mean "the call ran" by this column; there control rows are mostly 1, not 0.
-        if _mean(executed[log.eligible & (log.arm == 0)]) < 0.5:
-            return np.where(np.isnan(executed), np.nan, executed == log.arm), (
-                "Fidelity is the share of eligible rows whose executed arm is the assigned one."
-            )
-    if "verdict" in log.rows:
-        reviewed = (log.rows["verdict"].notna() & ~log.rows["verdict"].isin(_UNDELIVERED)).to_numpy()
-        return np.where(log.arm > 0, reviewed, np.nan), "Fidelity is the share of assigned reviews that gave a verdict."
-    return np.full(len(log.rows), np.nan), "Fidelity is unknown: the log has no verdict, and no executed arm."
 
 
 def _missing(log: Log) -> tuple[Floats, str]:

@@ -1,9 +1,13 @@
 """What every analysis returns."""
 
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar
 
 import pandas as pd
+
+from ope.errors import listed, warn
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,3 +35,15 @@ class Result:
         return "\n".join(
             [self.summary().to_string(index=False, float_format=f"{{:.{self.decimals}f}}".format), "", *self.notes]
         )
+
+
+def with_notes(table: pd.DataFrame, label: str, unspoken: Collection[str] = ()) -> pd.DataFrame:
+    """Join each row's list of `doubts` into its `note`, and warn once of each doubt, naming its rows."""
+    doubted: dict[str, dict[object, None]] = defaultdict(dict)
+    for name, doubts in zip(table[label], table["doubts"], strict=True):
+        for doubt in doubts:
+            doubted[doubt][name] = None
+    for doubt, names in doubted.items():
+        if doubt not in unspoken:
+            warn(f"For {listed(names)}: {doubt}.")
+    return table.drop(columns="doubts").assign(note=["; ".join(doubts) for doubts in table["doubts"]])

@@ -2,12 +2,8 @@
 
 import numpy as np
 
-from ope.arrays import Floats, Ints
+from ope.arrays import Bools, Floats
 from ope.fitting.trajectories import Trajectories
-from ope.inference import Estimate
-
-# Above this many clusters the correction is negligible; MRTAnalysis draws the line here too.
-_CORRECT_UP_TO = 50
 
 
 def aipw_scores(data: Trajectories, result: Floats, arm: int) -> Floats:
@@ -28,21 +24,9 @@ def projection_scores(scores: Floats, moderators: Floats) -> Floats:
     return coefficients + len(scores) * (moderators * residual[:, None]) @ inverse
 
 
-def wcls(design: Floats, weight: Floats, result: Floats, cluster: Ints) -> list[Estimate]:
-    """Weighted least squares with a sandwich error: the solver of WCLS (Boruvka et al., 2018).
-
-    Each cluster's score is corrected for its leverage (Mancl and DeRouen, 2001) when clusters are few.
-    """
-    _, cluster = np.unique(cluster, return_inverse=True)
-    count, terms = int(cluster.max()) + 1, design.shape[1]
-    weighted = design * weight[:, None]
-    inverse = np.linalg.inv(weighted.T @ design)
-    coefficients = inverse @ (weighted.T @ result)
-    residual = result - design @ coefficients
-    sums = np.column_stack([np.bincount(cluster, column * residual) for column in weighted.T])
-    if count <= _CORRECT_UP_TO:
-        for k in range(count):
-            leverage = weighted[cluster == k].T @ design[cluster == k] @ inverse
-            sums[k] = np.linalg.lstsq(np.eye(terms) - leverage, sums[k], rcond=1e-10)[0]
-    errors = np.sqrt(((sums @ inverse) ** 2).sum(axis=0)) if count > terms else np.full(terms, np.nan)
-    return [Estimate(float(v), float(se), max(count - terms, 0)) for v, se in zip(coefficients, errors, strict=True)]
+def arm_mean_scores(result: Floats, drew: Bools, chance: Floats) -> Floats:
+    """Per row, scores for the mean result had every row drawn one arm. Unknown results take no part."""
+    drew = drew & np.isfinite(result)
+    weight = np.divide(1, chance, out=np.zeros(len(drew)), where=drew)
+    mean = weight[drew] @ result[drew] / weight.sum()
+    return mean + np.where(drew, result - mean, 0.0) * weight / weight.mean()

@@ -5,12 +5,12 @@ import pandas as pd
 
 from ope.arrays import Floats
 
-MAX_LEVELS = 32
+MAX_LEVELS, LEAST_ROWS_PER_LEVEL = 32, 20
 _OUTLIER_SDS = 4
 
 
-def encode(features: pd.DataFrame, least_rows: int) -> Floats:
-    """Standardized numbers, and indicators for gaps and for text values seen on `least_rows` rows.
+def encode(features: pd.DataFrame) -> Floats:
+    """Standardized numbers, and indicators for gaps and for text values seen on enough rows.
 
     Ids and free text have no such value, so they drop out.
     """
@@ -29,6 +29,6 @@ def encode(features: pd.DataFrame, least_rows: int) -> Floats:
                 standard = np.where(missing, 0.0, (values - known.mean()) / known.std())
                 columns.append(np.clip(standard, -_OUTLIER_SDS, _OUTLIER_SDS))
         for indicator in [*indicators, missing]:
-            if least_rows <= indicator.sum() <= len(indicator) - least_rows:
+            if LEAST_ROWS_PER_LEVEL <= indicator.sum() <= len(indicator) - LEAST_ROWS_PER_LEVEL:
                 columns.append(indicator.astype(float))
     return np.column_stack(columns) if columns else np.empty((len(features), 0))

@@ -10,13 +10,17 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, episode_sums, position_of_rows, sum_before
 from ope.errors import LogError
+from ope.fitting.blips import Basis, BlipDesign
 from ope.fitting.encoding import encode
-from ope.fitting.outcome_model import cross_fit
-from ope.fitting.shadow import Shadow, approval_effect, read_shadow, refuted_by, refuted_by_rewards
+from ope.fitting.nuisances import Nuisances
+from ope.fitting.outcome_model import LeastSquares, Regression
+from ope.fitting.shadow import Shadow, approval_effect, priced_in, read_shadow, refuted_by
 from ope.fitting.trajectories import Trajectories, pool
+from ope.inference.rare import Event
+from ope.log.coins import Coin, strongest_foresight
 from ope.log.model import Log
 
-_LEAST_ROWS_PER_LEVEL = 20
+_SIGN_OF_FORESIGHT = 2.5
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Fit:
     features: tuple[str, ...]
     shadow: Shadow
     trajectories: Trajectories  # of every episode; the reward is NaN where the outcome is missing
+    nuisances: Nuisances
+    earlier_results: tuple[str, ...]  # proximal columns whose past values the outcome model reads
+    declared_range: tuple[float, float] | None = None
 
     @cached_property
     def totals(self) -> Floats:
@@ -38,10 +45,35 @@ class Fit:
     def with_outcomes(self) -> Trajectories:
         return self.trajectories if self.observed.all() else self.trajectories.select(self.observed)
 
+    def blip_design(self, basis: Basis | None = None) -> BlipDesign:
+        """For the episodes with outcomes, from a basis on every decision; by default, the learned one."""
+        if basis is None:
+            return self._learned_design
+        return BlipDesign(
+            self.with_outcomes.decisions, basis.select(self.observed[self.trajectories.decisions.episode])
+        )
+
+    @cached_property
+    def _learned_design(self) -> BlipDesign:
+        return self.blip_design(self.nuisances.basis)
+
     @cached_property
     def outcome_range(self) -> tuple[float, float]:
-        worst, best = float(np.nanmin(self.totals)), float(np.nanmax(self.totals))
-        return (0.0, 1.0) if {worst, best} <= {0.0, 1.0} else (worst, best)
+        return self.declared_range or possible_range(self.totals)
+
+    @cached_property
+    def event(self) -> Event | None:
+        return Event.of(self.totals)
+
+    @property
+    def binary(self) -> bool:
+        return bool(np.isin(self.totals[self.observed], (0, 1)).all())
+
+    def earlier_results_note(self) -> str:
+        return f" Earlier rows' {', '.join(self.earlier_results)} also cut variance." * bool(self.earlier_results)
+
+    def inputs_note(self) -> str:
+        return f"Features used: {', '.join(self.features) or 'none'}.{self.earlier_results_note()}"
 
     def completed(self, log: Log, endings: Floats | float) -> "Fit":
         """As if the episodes with no outcome had ended as given."""
@@ -49,6 +81,12 @@ class Fit:
         reward = np.nan_to_num(log.rewards(self.outcome))
         reward[data.offsets[1:][missing] - 1] += (endings - episode_sums(reward, data.offsets))[missing]
         return replace(self, trajectories=replace(data, reward=reward))
+
+
+def possible_range(results: Floats) -> tuple[float, float]:
+    """That of the results seen; but one that is only ever 0, or only ever 1, could have been the other."""
+    least, most = float(np.nanmin(results)), float(np.nanmax(results))
+    return (0.0, 1.0) if {least, most} <= {0.0, 1.0} else (least, most)
 
 
 _FITS: WeakKeyDictionary[Log, dict[tuple[Any, ...], Fit]] = WeakKeyDictionary()
@@ -71,9 +109,7 @@ def _fit_and_test(log: Log, outcome: str, features: tuple[str, ...], shadow: Sha
         return fitted
     data = fitted.trajectories
     effect = approval_effect(log, shadow.like_control, data.reward_to_go() - data.q[:, 0])
-    fallback = refuted_by(log, effect, outcome)
-    if fallback is None and outcome not in log.rows:
-        fallback = refuted_by_rewards(log, shadow.like_control)
+    fallback = refuted_by(log, effect, outcome) or priced_in(log, outcome, shadow.like_control)
     if fallback is not None:
         return _fit(log, outcome, features, fallback, model)
     return replace(fitted, shadow=replace(shadow, approval_effect=effect))
@@ -92,21 +128,35 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
     reward = np.where(observed[log.episode_of_row], log.rewards(outcome), np.nan)
     data = Trajectories(log.offsets, arm, logged, reward, np.zeros(logged.shape))
 
-    rows = log.randomized
-    known = pd.concat([log.rows[["step", *features]], shadow.verdicts], axis=1)
-    inputs = np.column_stack([encode(known[rows], _LEAST_ROWS_PER_LEVEL), _history(data, shadow)[rows]])
+    rows, state = log.randomized, log.rows[["step", *features]]
+    known = pd.concat([state, shadow.verdicts], axis=1)
+    earlier = {} if isinstance(model, LeastSquares) else _earlier_results(log, features)
+    history = np.column_stack([_history(data, shadow), *earlier.values()])
     task = log.by_episode("task").cat.codes.to_numpy(np.int64) if "task" in log.rows else np.zeros(len(totals), int)
-    data.q[rows] = cross_fit(
-        inputs,
-        data.reward_to_go()[rows],
-        arm[rows],
-        log.episode_of_row[rows],
-        logged[rows] != 0,
-        task,
-        totals,
-        model,
-    )
-    return Fit(outcome, features, shadow, data)
+    inputs = np.column_stack([encode(known[rows]), history[rows]])
+    regression = Regression(inputs, arm[rows], log.episode_of_row[rows], logged[rows] != 0, task, totals, model)
+    if isinstance(model, LeastSquares):
+        data.q[rows] = model.predict(data.reward_to_go(), arm, logged != 0, rows & ~data.randomized)[rows]
+    else:
+        data.q[rows] = regression.cross_fit(data.reward_to_go()[rows])
+    nuisances = Nuisances(data, state, known, regression.select(data.randomized[rows]))
+    return Fit(outcome, features, shadow, data, nuisances, tuple(earlier))
+
+
+def _earlier_results(log: Log, features: tuple[str, ...]) -> dict[str, Floats]:
+    """Running totals of proximal results, unless the user has picked the inputs.
+
+    A result measured over a window may depend on later coins, so the least sign of that rules it out.
+    """
+    if len(features) < len(log.covariates.columns) - 1:
+        return {}
+    coins, totals = [Coin.of(log, arm) for arm in range(1, log.n_arms)], {}
+    for name in log.family("proximal"):
+        if (values := log.rows[name]).nunique() > 1:
+            centred = (values - values.mean()).fillna(0).to_numpy()
+            if strongest_foresight(centred, coins, log.offsets, own_row=False) < _SIGN_OF_FORESIGHT:
+                totals[name] = sum_before(centred, log.offsets)
+    return totals
 
 
 def _history(data: Trajectories, shadow: Shadow) -> Floats:

@@ -1,32 +1,20 @@
-"""The cross-fitted model of what is still to come. It only cuts variance: no estimate relies on it."""
+"""Cross-fitted models of what is still to come."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ope.arrays import Bools, Floats, Ints
+from ope.fitting.learners import unfitted
 
 FOLDS = 5
 _MAX_TRAINING_ROWS = 200_000
 _LEAST_ROWS_TO_BOOST = 200
 
-
-def default_model() -> Any:
-    from lightgbm import LGBMRegressor
-
-    # Small trees, since the rows of an episode share one outcome. One thread, since folds run side by side.
-    return LGBMRegressor(
-        n_estimators=60,
-        learning_rate=0.1,
-        num_leaves=8,
-        min_child_samples=40,
-        reg_lambda=20.0,
-        max_bin=63,
-        n_jobs=1,
-        deterministic=True,
-        force_row_wise=True,
-        verbose=-1,
-    )
+T = TypeVar("T")
 
 
 def assign_folds(task: Ints, count: int, seed: int = 0) -> Ints:
@@ -49,53 +37,83 @@ def nested_task_means(outcome: Floats, task: Ints, fold: Ints, held_out: int) ->
     return means
 
 
-def cross_fit(
-    inputs: Floats,
-    target: Floats,
-    arm: Ints,
-    episode: Ints,
-    can_draw: Bools,
-    task: Ints,
-    outcome: Floats,
-    model: Any = None,
-) -> Floats:
-    """Predict each row's target under each arm, shape [row, arm], without the row's own episode.
-
-    `task` and `outcome` are per episode. Where `can_draw[row, arm]` is false, arm 0's prediction stands in.
-    """
+def for_each_fold(work: Callable[[int], T]) -> list[T]:
     from joblib import Parallel, delayed
-    from sklearn.base import clone
-    from sklearn.dummy import DummyRegressor
 
-    arms = np.eye(can_draw.shape[1])[:, 1:]
-    fold = assign_folds(task, FOLDS)
-    q = np.zeros(can_draw.shape)
-    origin, unit = 0.0, 1.0
-    if model is None:
-        known = target[np.isfinite(target)]
-        model = default_model() if len(known) >= _LEAST_ROWS_TO_BOOST else DummyRegressor()
-        # LightGBM works in single precision, where the outcome's units and offset would change its trees.
-        origin, unit = (known.min(), np.ptp(known) or 1.0) if len(known) else (origin, unit)
-        target, outcome = (np.round((values - origin) / unit, 9) for values in (target, outcome))
+    return Parallel(n_jobs=-1, require="sharedmem")(delayed(work)(held_out) for held_out in range(FOLDS))
 
-    def fill(held_out: int) -> None:
-        test = np.flatnonzero(fold[episode] == held_out)
-        train = np.flatnonzero((fold[episode] != held_out) & np.isfinite(target))
-        if not (test.size and train.size):
-            return
+
+@dataclass(frozen=True)
+class Regression:
+    """Rows on which to regress a target, with the arm as an input. `task` and `outcome` are per episode."""
+
+    inputs: Floats
+    arm: Ints
+    episode: Ints
+    can_draw: Bools  # [row, arm]; where false, arm 0's prediction stands in
+    task: Ints
+    outcome: Floats
+    model: Any = None
+
+    @cached_property
+    def fold(self) -> Ints:
+        return assign_folds(self.task, FOLDS)
+
+    def select(self, rows: Bools) -> "Regression":
+        return replace(
+            self, inputs=self.inputs[rows], arm=self.arm[rows], episode=self.episode[rows], can_draw=self.can_draw[rows]
+        )
+
+    def cross_fit(self, target: Floats) -> Floats:
+        """Each row's target under each arm, shape [row, arm], predicted without the row's own episode."""
+        q, fold = np.zeros(self.can_draw.shape), self.fold[self.episode]
+        for held_out, part in enumerate(for_each_fold(lambda k: self.predict(target, k, np.flatnonzero(fold == k)))):
+            q[fold == held_out] = part
+        return q
+
+    def predict(self, target: Floats, held_out: int, rows: Ints) -> Floats:
+        """Fit without one fold, and predict the given rows under each arm."""
+        train = np.flatnonzero((self.fold[self.episode] != held_out) & np.isfinite(target))
+        q = np.zeros((len(rows), self.can_draw.shape[1]))
+        if not (rows.size and train.size):
+            return q
         if train.size > _MAX_TRAINING_ROWS:
             train = np.sort(np.random.default_rng(held_out).choice(train, _MAX_TRAINING_ROWS, replace=False))
-        task_mean = nested_task_means(outcome, task, fold, held_out)
+        if self.model is None and len(target) < _LEAST_ROWS_TO_BOOST:
+            return q + target[train].mean()
+        origin, unit, outcome, known = 0.0, 1.0, self.outcome, target[train]
+        if self.model is None:
+            # LightGBM works in single precision, where the outcome's units and offset would change its trees.
+            origin, unit = known.min(), np.ptp(known) or 1.0
+            known, outcome = (np.round((values - origin) / unit, 9) for values in (known, outcome))
+        task_mean, arms = nested_task_means(outcome, self.task, self.fold, held_out), np.eye(q.shape[1])[:, 1:]
 
-        def design(rows: Ints, drawn: Ints) -> Floats:
-            return np.column_stack([inputs[rows], task_mean[episode[rows]], arms[drawn]])
+        def design(chosen: Ints, drawn: Ints) -> Floats:
+            return np.column_stack([self.inputs[chosen], task_mean[self.episode[chosen]], arms[drawn]])
 
-        fitted = clone(model).fit(design(train, arm[train]), target[train])
-        q[test] = fitted.predict(design(test, np.zeros_like(test)))[:, None]
+        fitted = unfitted(self.model, len(arms) - 1).fit(design(train, self.arm[train]), known)
+        q[:] = fitted.predict(design(rows, np.zeros_like(rows)))[:, None]
         for k in range(1, len(arms)):
-            rows = test[can_draw[test, k]]
-            if rows.size:
-                q[rows, k] = fitted.predict(design(rows, np.full_like(rows, k)))
+            if (open_to := self.can_draw[rows, k]).any():
+                q[open_to, k] = fitted.predict(design(rows[open_to], np.full_like(rows[open_to], k)))
+        return origin + unit * q
 
-    Parallel(n_jobs=-1, require="sharedmem")(delayed(fill)(held_out) for held_out in range(FOLDS))
-    return origin + unit * q
+
+@dataclass(frozen=True)
+class LeastSquares:
+    """One regression on `controls` per arm, over the given rows of the log, with no cross-fitting (Qian, 2025)."""
+
+    controls: Floats
+    rows: Bools
+
+    def predict(self, target: Floats, arm: Ints, can_draw: Bools, approved: Bools) -> Floats:
+        """[row, arm]. Approved rows fare better than the rest of control, so they get a regression of their own."""
+
+        def fitted(rows: Bools) -> Floats:
+            train = (rows & np.isfinite(target))[self.rows]
+            return self.controls @ np.linalg.lstsq(self.controls[train], target[self.rows][train])[0]
+
+        q = np.zeros(can_draw.shape)
+        q[self.rows] = np.column_stack([fitted((arm == k) & ~approved) for k in range(q.shape[1])])
+        q[self.rows, 0] = np.where(approved[self.rows], fitted(approved), q[self.rows, 0])
+        return np.where(can_draw, q, q[:, :1])

@@ -1,19 +1,23 @@
 """Shadow verdicts: whether a log's can be used, and the test of the assumption behind them."""
 
+import re
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats
 from ope.errors import LogError, shown, warn
-from ope.inference import Estimate
-from ope.log.coins import CLEAR_EVIDENCE, Coin, signals
+from ope.inference.estimate import Estimate
+from ope.log.coins import CLEAR_EVIDENCE, Coin, signals, strongest_foresight
 from ope.log.model import Log
 
-# Each check's false-alarm rate. It is low because an alarm costs most of the log's precision.
-ALARM_LEVEL = 0.005
-_ALARM_Z = 2.807  # two-sided normal quantile of ALARM_LEVEL
+# Going back to full weights costs nearly all of a log's precision, so it takes strong evidence; weaker evidence
+# only puts a warning on the results.
+ALARM_LEVEL, DOUBT_LEVEL = 0.0005, 0.01
+_ALARM_Z = 4.0  # for checks on verdicts, which are far more sensitive than those on outcomes
+_PRICED = re.compile(r"(^|_)(costs?|delay|latency|duration|tokens)(_|$)")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,14 @@ class Shadow:
         if self.set_aside:
             warn(self.set_aside)
 
+    def doubts(self) -> list[str]:
+        if self.approval_effect is None or not self.approval_effect.p_value < DOUBT_LEVEL:
+            return []
+        return [
+            f"approved reviews may have an effect (p = {self.approval_effect.p_value:.2g}), which shadow verdicts "
+            "assume away, so compare with --shadow off"
+        ]
+
     def note(self) -> str:
         if not self.used:
             return "Shadow verdicts are not used."
@@ -55,8 +67,17 @@ def wants_shadow(shadow: str | bool) -> bool:
     return shadow not in ("off", False)
 
 
+_READ: WeakKeyDictionary[Log, Shadow] = WeakKeyDictionary()
+
+
 def read_shadow(log: Log) -> Shadow:
-    """Apply every check that needs no outcome."""
+    """Apply every check that needs no outcome, once per log."""
+    if log not in _READ:
+        _READ[log] = _read_shadow(log)
+    return _READ[log]
+
+
+def _read_shadow(log: Log) -> Shadow:
     if not log.family("shadow_verdict") or not log.randomized.any():
         return Shadow.unused(log)
     if np.isnan(log.propensity).any():
@@ -65,6 +86,9 @@ def read_shadow(log: Log) -> Shadow:
         )
     if log.n_arms > 2 and "shadow_verdict" in log.rows:
         return Shadow.unused(log, "with three or more arms each needs its own column, shadow_verdict_K.")
+    picked = log.rows["shadow_pick"].to_numpy() if "shadow_pick" in log.rows else np.ones(len(log.rows), dtype=bool)
+    if not _blind(log, picked):
+        return Shadow.unused(log, "shadow_pick depends on the coins. Pick rows or episodes without looking at them.")
     like_control = Shadow.unused(log).like_control
     inputs = {}
     for arm in range(1, log.n_arms):
@@ -78,15 +102,15 @@ def read_shadow(log: Log) -> Shadow:
                 f"{name} contradicts the real verdict on {contradictions:,} reviewed rows. "
                 "Copy the real verdict there, and run shadow reviews only on the other rows.",
             )
-        in_play = log.randomized & (log.propensity[:, arm] > 0)
+        in_play = log.randomized & picked & (log.propensity[:, arm] > 0)
         if lacking := int((in_play & verdict.isna()).sum()):
             return Shadow.unused(
                 log,
-                f"{lacking:,} of {in_play.sum():,} randomized rows have no {name}, and using only the others would "
-                "depend on the coin. Fill in the rest, or pass --shadow off.",
+                f"{lacking:,} of {in_play.sum():,} rows that need a {name} have none, and using only the others would "
+                "depend on the coin. Fill in the rest, or mark a blind pick of rows in shadow_pick.",
             )
         approves = in_play & (verdict == "approve").to_numpy()
-        coin = Coin.of(log, arm)
+        coin = Coin.of(log, arm, picked)
         if abs(coin.z(coin.centred(approves.astype(float)))) > _ALARM_Z:
             treated, control = (approves[coin.rows & (log.arm == k)].mean() for k in (arm, 0))
             return Shadow.unused(
@@ -105,6 +129,11 @@ def read_shadow(log: Log) -> Shadow:
     if "eligible" in changed:
         return Shadow.unused(log, "an approved review changes which later rows are eligible.")
     return Shadow(like_control, pd.DataFrame(inputs), changed)
+
+
+def _blind(log: Log, picked: Bools) -> bool:
+    coins = [Coin.of(log, arm) for arm in range(1, log.n_arms)]
+    return picked.all() or strongest_foresight(picked.astype(float), coins, log.offsets) < _ALARM_Z
 
 
 def _one_verdict_per_row(log: Log, name: str, arm: int) -> tuple[pd.Series, int]:
@@ -155,10 +184,17 @@ def refuted_by(log: Log, effect: Estimate, result: str) -> Shadow | None:
     )
 
 
-def refuted_by_rewards(log: Log, like_control: Bools) -> Shadow | None:
-    """A review's cost inside the reward is too small to see in the total, but plain in its own row's rank."""
-    ranks = log.rows["reward"].rank(pct=True).fillna(0.5).to_numpy()
+def priced_in(log: Log, outcome: str, like_control: Bools) -> Shadow | None:
+    """The fallback for an outcome that includes what reviews cost: by declaration, by name, or by its ranks."""
+    if outcome in log.changed_by_approval or _PRICED.search(outcome):
+        return Shadow.unused(log, f"{outcome} includes the cost or delay of approved reviews.")
+    # Such a cost can be too small to see in the mean, and yet plain in the order of results.
+    result = "reward" if outcome not in log.rows else outcome
+    if result != "reward" and log.rows[result].nunique() <= 2:
+        return None
+    ranks = log.rows[result].rank(pct=True).fillna(0.5).to_numpy()
     coins = [Coin.of(log, arm, like_control[:, arm]) for arm in range(1, log.n_arms)]
     if all(coin.evidence(coin.centred(ranks)) < CLEAR_EVIDENCE for coin in coins):
         return None
-    return Shadow.unused(log, "approved reviews change the reward of their own row. Log costs apart, as cost_NAME.")
+    where = "the reward of their own row" if result == "reward" else result
+    return Shadow.unused(log, f"approved reviews change {where}. If that is their cost, log it apart, as cost_NAME.")

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ope.arrays import Bools, Floats, Ints, episode_of_rows, offsets_of, sum_after
+from ope.arrays import Bools, Floats, Ints, episode_of_rows, episode_sums, offsets_of, sum_after
 
 
 def pool(chances: Floats, like_control: Bools) -> Floats:
@@ -47,7 +47,59 @@ class Trajectories:
     def reward_to_go(self) -> Floats:
         return self.reward + sum_after(self.reward, self.offsets)
 
+    @cached_property
+    def decisions(self) -> "Decisions":
+        rows, count = self.randomized, len(self.offsets) - 1
+        episode = self.episode_of_row[rows]
+        offsets = offsets_of(np.bincount(episode, minlength=count))
+        totals, to_go = episode_sums(self.reward, self.offsets), self.reward_to_go()[rows]
+        return Decisions(offsets, episode, self.arm[rows], self.logged[rows], self.q[rows], to_go, totals)
+
     def select(self, episodes: Bools) -> "Trajectories":
         rows = episodes[self.episode_of_row]
         offsets = offsets_of(np.diff(self.offsets)[episodes])
         return Trajectories(offsets, self.arm[rows], self.logged[rows], self.reward[rows], self.q[rows])
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """Only the rows where the coin mattered. An episode may have none."""
+
+    offsets: Ints
+    episode: Ints
+    arm: Ints
+    logged: Floats
+    q: Floats
+    to_go: Floats  # the reward still to come, this row's included
+    totals: Floats  # per episode
+
+    def drawn(self, by_arm: Floats) -> Floats:
+        return by_arm[np.arange(len(self.arm)), self.arm]
+
+    def ratios(self, target: Floats) -> Floats:
+        return self.drawn(target) / self.drawn(self.logged)
+
+    def departure_from(self, chances: Floats) -> Floats:
+        """[row, treatment]: the draw less its chance."""
+        return (np.eye(chances.shape[1])[self.arm] - chances)[:, 1:]
+
+    @cached_property
+    def surprise(self) -> Floats:
+        """What was still to come, less what the outcome model expected before the coin."""
+        return self.to_go - (self.logged * self.q).sum(axis=1)
+
+    @cached_property
+    def first(self) -> Bools:
+        return np.diff(self.episode, prepend=-1) > 0
+
+    def following(self, values: Floats) -> Floats:
+        """Each row's successor's values, and 0 after an episode's last decision."""
+        later = np.roll(values, -1, axis=0)
+        later[np.roll(self.first, -1)] = 0
+        return later
+
+    def by_episode(self, values: Floats) -> Floats:
+        sums = np.zeros((len(self.totals), *values.shape[1:]))
+        if len(values):
+            sums[self.episode[self.first]] = np.add.reduceat(values, np.flatnonzero(self.first), axis=0)
+        return sums

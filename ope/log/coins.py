@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats
+from ope.arrays import Bools, Floats, Ints, sum_before
 from ope.log.model import Log
 
 # Chance alone passes this less than once in 100,000 tests; see Coin.evidence.
@@ -51,6 +51,15 @@ class Coin:
         jump = (np.abs(signal) * np.maximum(self.chance, 1 - self.chance))[self.rows].max(initial=0.0)
         spread = float((signal**2 * self.variance).sum() + jump * total / 3)
         return total / float(np.sqrt(spread)) if spread > 1e-12 else 0.0
+
+
+def strongest_foresight(signal: Floats, coins: list[Coin], offsets: Ints, own_row: bool = True) -> float:
+    """The most evidence that a column predicts the coin of a later row, or of its own."""
+    now = signal - signal.mean()
+    previous = np.roll(now, 1)
+    previous[offsets[:-1]] = 0
+    views = [previous, sum_before(now, offsets), *[now] * own_row]
+    return max(coin.evidence(coin.centred(view)) for coin in coins for view in views)
 
 
 def signals(column: pd.Series) -> Iterator[tuple[str, Floats]]:

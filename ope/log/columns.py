@@ -8,7 +8,7 @@ from ope.errors import LogError, choices, shown
 from ope.files.names import find_name, normalised
 from ope.files.table import Table
 
-_DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore"
+_DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore|shadow_pick"
 _AFTER_THE_COIN = r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
 
 

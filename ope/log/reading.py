@@ -9,11 +9,12 @@ from typing import Any
 import pandas as pd
 
 from ope.errors import LogError, choices, shown, warn
-from ope.files.names import normalised
+from ope.files.names import find_name, normalised
 from ope.files.reading import from_frame, read_table
 from ope.log.columns import has_role, with_our_names
 from ope.log.model import Log
 from ope.log.screening import screened
+from ope.log.sessions import with_one_coin_if_so
 from ope.log.storage import read_folder
 from ope.log.validation import validate
 
@@ -29,8 +30,8 @@ def read_log(
     """Read and validate a DataFrame, a trial folder, or a CSV, TSV, JSONL or Parquet file.
 
     `map` renames columns, from theirs to ours. `features` picks what models and learners use.
-    `phase` keeps the named phases, or pools them with "all". `changed_by_approval` declares features,
-    such as reviews so far, that even an approving review changes. Bad input raises `LogError`.
+    `phase` keeps the named phases, or pools them with "all". `changed_by_approval` declares features
+    (reviews so far) and outcomes (net of review cost) that even an approving review changes. Bad input raises `LogError`.
     """
     mapping = dict(map or {})
     config: dict[str, Any] = {}
@@ -43,17 +44,22 @@ def read_log(
         mapped = {normalised(name) for name in mapping}
         table = read_table(Path(source), lambda name: has_role(name) or normalised(name) in mapped)
 
-    log = screened(_in_phases(validate(with_our_names(table, mapping)), phase))
+    log = screened(with_one_coin_if_so(_in_phases(validate(with_our_names(table, mapping)), phase)))
     log = replace(
         log,
         features=log.chosen_features(features),
-        changed_by_approval=log.chosen_features(changed_by_approval),
+        changed_by_approval=_declared(log, changed_by_approval),
         concerns=(*concerns, *log.concerns),
         config=config,
     )
     for concern in log.concerns:
         warn(concern)
     return log
+
+
+def _declared(log: Log, names: Iterable[str]) -> tuple[str, ...]:
+    names = [names] if isinstance(names, str) else names
+    return tuple(sorted({find_name(name, log.outcome_names) or log.readable(name) for name in names}))
 
 
 def _in_phases(log: Log, phase: str | Iterable[str] | None) -> Log:

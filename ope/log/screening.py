@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ope.arrays import sum_before
 from ope.errors import shown
-from ope.log.coins import CLEAR_EVIDENCE, Coin, signals
+from ope.log.coins import CLEAR_EVIDENCE, Coin, signals, strongest_foresight
 from ope.log.model import Log
 
 _EVIDENCE_OF_WRONG_ODDS = 4.0
@@ -50,11 +49,7 @@ def _leak(log: Log, name: str, coins: list[Coin]) -> str | None:
     if _copies_an_outcome(log, name):
         return f"it is a copy of an outcome. {fix}."
     for _, signal in signals(log.rows[name]):
-        now = signal - signal.mean()
-        previous = np.roll(now, 1)
-        previous[log.offsets[:-1]] = 0
-        views = (now, previous, sum_before(now, log.offsets))
-        if any(coin.evidence(coin.centred(view)) > CLEAR_EVIDENCE for coin in coins for view in views):
+        if strongest_foresight(signal, coins, log.offsets) > CLEAR_EVIDENCE:
             return (
                 "it predicts the coin on its own row or a later one, which nothing known beforehand can do. "
                 f"{fix}; if not, the logged propensities are wrong."

@@ -56,6 +56,13 @@ def _read_column(parser: Parser, name: str, episode: Ints) -> Any:
         return _once_per_episode(parser, name, pd.Series(parser.numbers(name), parser.cells.index), episode, fix)
     if name == "reward" or in_family(name, "proximal") or name.startswith("cost_"):
         return parser.numbers(name)
+    if name == "shadow_pick":
+        picks = parser.numbers(name, "true or false")
+        parser.table.refuse(
+            ~np.isin(np.nan_to_num(picks), (0, 1)),
+            lambda row: f"shadow_pick is {parser.cell(name, row)}. Write 1 on the rows picked for a shadow verdict.",
+        )
+        return picks == 1
     if re.fullmatch(r"verdict|shadow_verdict(_\d+)?", name):
         return parser.verdicts(name)
     return parser.free(name)

@@ -23,6 +23,7 @@ for function in (
     logs.check,
     logs.effects,
     logs.evaluate,
+    logs.dose,
     logs.train,
     logs.report,
 ):

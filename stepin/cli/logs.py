@@ -10,6 +10,7 @@ from stepin.cli.output import (
     cell,
     print_findings,
     print_json,
+    print_ranking,
     print_result,
     print_sentences,
     print_table,
@@ -69,19 +70,25 @@ def effects(
     numerator: Annotated[
         str | None, Option(metavar="P|COLUMN", help="For proximal. Default: the mean propensity.")
     ] = None,
+    scale: Annotated[
+        str, Option(metavar="difference|ratio", help="For proximal. ratio is EMEE, for a result that is 0 or 1.")
+    ] = "difference",
+    rank: Annotated[bool, Option("--rank", help="Rank the groups by risk and by effect.")] = False,
     outcome: o.Outcome = None,
+    lower_is_better: o.Lower = None,
     cluster: o.Cluster = None,
     shadow: o.Shadow = "auto",
     map: o.Map = None,
     features: o.Features = None,
     phase: o.Phase = None,
+    changed_by_approval: o.Changed = None,
     as_json: o.Json = False,
 ) -> None:
     """Estimate where one review helps or hurts."""
     import ope
 
     result = ope.effects(
-        _read(log, map, None, phase),
+        _read(log, map, None, phase, changed_by_approval),
         by,
         estimand=estimand,
         controls=controls,
@@ -91,7 +98,37 @@ def effects(
         cluster=cluster,
         shadow=shadow,
         features=o.names(features),
+        scale=scale,
+        lower_is_better=o.names(lower_is_better) or (),
     )
+    if not rank:
+        return print_result(result, as_json)
+    if as_json:
+        return print_json(result.ranking())
+    print_ranking(result.ranking(), result.decimals)
+    return print_sentences(result.notes)
+
+
+def dose(
+    log: o.LogPath,
+    outcome: o.Outcome = None,
+    cluster: o.Cluster = None,
+    shadow: o.Shadow = "auto",
+    map: o.Map = None,
+    features: o.Features = None,
+    phase: o.Phase = None,
+    changed_by_approval: o.Changed = None,
+    as_json: o.Json = False,
+) -> None:
+    """Estimate what more reviews do, beside what a naive regression says."""
+    import ope
+
+    result = ope.dose_response(
+        _read(log, map, features, phase, changed_by_approval), outcome=outcome, cluster=cluster, shadow=shadow
+    )
+    if not as_json:
+        print_table(result.curve if result.curve["arm"].nunique() > 1 else result.curve.drop(columns="arm"))
+        print()
     print_result(result, as_json)
 
 
@@ -101,7 +138,18 @@ def evaluate(
     policy: o.Policies = None,
     baseline: o.Baseline = "never",
     estimator: o.Estimator = "auto",
-    outcome: Annotated[Names, Option(metavar="NAME", help="Use the column outcome_NAME. Repeatable.")] = None,
+    outcome: Annotated[Names, Option(metavar="NAME", help="outcome_NAME, cost_NAME, or all. Repeatable.")] = None,
+    basis: Annotated[
+        str | None, Option(metavar="FORMULA", help="For snmm: what blips are linear in. Default: learned.")
+    ] = None,
+    bounds: Annotated[
+        str | None, Option(metavar="betting|bernstein", help="Add limits that use no normal approximation.")
+    ] = None,
+    outcome_range: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="LOW HIGH", help="The least and greatest outcome possible, for bounds."),
+    ] = None,
+    lower_is_better: o.Lower = None,
     cluster: o.Cluster = None,
     shadow: o.Shadow = "auto",
     map: o.Map = None,
@@ -123,6 +171,10 @@ def evaluate(
         cluster=cluster,
         shadow=shadow,
         outcomes=outcome,
+        basis=basis,
+        bounds=bounds,
+        outcome_range=outcome_range,
+        lower_is_better=o.names(lower_is_better) or (),
     )
     print_result(result, as_json)
 

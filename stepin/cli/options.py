@@ -30,7 +30,7 @@ Phase = Annotated[
 ]
 Changed = Annotated[
     list[str] | None,
-    Option(metavar="NAME,...", help="Features that even an approved review changes, such as reviews so far."),
+    Option(metavar="NAME,...", help="Features or outcomes that even an approved review changes."),
 ]
 Cluster = Annotated[
     str | None,
@@ -40,7 +40,16 @@ Cluster = Annotated[
     ),
 ]
 Shadow = Annotated[str, Option(metavar="auto|off", help="Use shadow verdicts if they pass their test, or never.")]
-Estimator = Annotated[str, Option(metavar="NAME", help="auto, dr, snmm, tis or sntis.")]
+Estimator = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        help="auto, dr, snmm, dm, tis, pdis, sntis, snpdis, sndr, switch-dr, shrinkage-dr, mis or mdr.",
+    ),
+]
+Lower = Annotated[
+    list[str] | None, Option(metavar="NAME,...", help="Results of which less is better. Costs always are.")
+]
 Outcome = Annotated[str | None, Option(metavar="NAME", help="Use the column outcome_NAME, or proximal_NAME.")]
 By = Annotated[str | None, Option(metavar="COLUMN", help="Give an effect for each value of this feature.")]
 Cost = Annotated[float, Option(metavar="C", help="What one review costs, in units of the outcome.")]

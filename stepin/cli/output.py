@@ -65,6 +65,15 @@ def print_result(result: "Result", as_json: bool) -> None:
         print_sentences(result.notes)
 
 
+def print_ranking(ranking: "pd.DataFrame", decimals: int) -> None:
+    table = ranking.copy()
+    for kind in ("risk_rank", "effect_rank"):
+        ranks = zip(table[kind], table.pop(f"{kind}_best"), table.pop(f"{kind}_worst"), strict=True)
+        table[kind] = ["-" if math.isnan(rank) else f"{rank:g} ({best:g} to {worst:g})" for rank, best, worst in ranks]
+    print_table(table if table["arm"].nunique() > 1 else table.drop(columns="arm"), decimals)
+    print("\nunreviewed is the mean result when such a decision goes unreviewed. Ranges of ranks hold jointly, at 95%.")
+
+
 def print_findings(table: "pd.DataFrame", answer: "Answer", as_json: bool) -> None:
     if as_json:
         return print_json(table)

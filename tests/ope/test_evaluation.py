@@ -9,7 +9,7 @@ from sklearn.dummy import DummyRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 import ope
-from ope.fitting.outcome_model import FOLDS, assign_folds, cross_fit, nested_task_means
+from ope.fitting.outcome_model import FOLDS, Regression, assign_folds, nested_task_means
 from policies import rule
 from tests.generators import HELPDESK_RULES, helpdesk, helpdesk_truth, never
 
@@ -109,7 +109,10 @@ def test_pscore_alone_is_enough_for_dr_but_not_for_snmm():
     rows = three_arms().filter(["episode", "step", "assigned", "reward"])
     full = ope.read_log(rows.assign(propensity_0=0.5, propensity_1=0.3, propensity_2=0.2))
     log = ope.read_log(rows.assign(pscore=np.array([0.5, 0.3, 0.2])[rows["assigned"]]))
-    pd.testing.assert_frame_equal(*(ope.evaluate(each, {"mix": Mix()}).to_frame() for each in (log, full)))
+    pd.testing.assert_frame_equal(
+        *(ope.evaluate(each, {"mix": Mix()}, estimator="dr").to_frame() for each in (log, full))
+    )
+    assert "as pscore does not give" in ope.evaluate(log, {"mix": Mix()}).to_frame().loc[0, "method"]
     with pytest.raises(ope.LogError, match="snmm needs every arm"):
         ope.evaluate(log, {"mix": Mix()}, estimator="snmm")
 
@@ -147,7 +150,9 @@ def test_one_very_long_episode_is_scored_and_unfollowed_policies_are_flagged():
     rows = pd.DataFrame({"episode": episode, "step": range(len(episode)), "propensity": 0.5, "outcome": episode % 2})
     log = ope.read_log(rows.assign(assigned=rng.integers(2, size=len(rows))))
     with pytest.warns(ope.LogWarning, match="always"):
-        row = ope.evaluate(log, {"always": rule("always")}).to_frame().iloc[0]
+        row = ope.evaluate(log, {"always": rule("always")}, estimator="dr").to_frame().iloc[0]
+    with pytest.warns(ope.LogWarning, match="too few, for their length"):
+        ope.evaluate(log, {"always": rule("always")})
     assert (row["ess"], row["reviews"]) == (0, pytest.approx(len(rows) / 40, rel=0.5))
     assert row[["se", "low", "high", "value_low"]].isna().all()
 
@@ -189,7 +194,9 @@ def test_no_prediction_depends_on_its_own_episodes_outcome():
 
     def predictions(outcome):
         memoriser = DecisionTreeRegressor(random_state=0)
-        return cross_fit(inputs, outcome[episode], arm, episode, np.ones((600, 2), bool), task, outcome, memoriser)
+        return Regression(inputs, arm, episode, np.ones((600, 2), bool), task, outcome, memoriser).cross_fit(
+            outcome[episode]
+        )
 
     changed = predictions(outcome + 50 * (np.arange(200) == 7)) != predictions(outcome)
     assert changed.any()

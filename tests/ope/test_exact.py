@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope
-from ope.analysis.distal import row_scores
+from ope.analysis.excursions.distal import row_scores
 from ope.arrays import backward_recursion, episode_sums, offsets_of, product_before, sum_after, sum_before
-from ope.estimators.snmm import snmm_scores
+from ope.estimators.snmm import BlipModel
 from ope.estimators.weighting import accrued_scores, dr_scores, sntis_scores, tis_scores
+from ope.fitting.blips import Basis, BlipDesign
 from ope.fitting.fit import fit
 from ope.fitting.trajectories import Trajectories, pool
 from tests.generators import small_world
@@ -108,7 +109,7 @@ def test_evaluate_is_exact_end_to_end(exact_log, estimator, shadow):
 
 def saturated_snmm(data, target, rows):
     cell = (3 * rows["step"] + rows["state"]).to_numpy(int)[data.randomized]
-    return snmm_scores(data, target, np.eye(9)[cell])
+    return BlipModel(BlipDesign(data.decisions, Basis(np.eye(9)[cell])), target[data.randomized]).scores(None)
 
 
 @pytest.mark.parametrize("shadow", [False, True], ids=["full weights", "shadow"])

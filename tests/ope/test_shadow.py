@@ -31,7 +31,7 @@ def test_approvals_that_change_the_outcome_are_caught():
 
 
 def test_verdicts_on_reviewed_rows_only_are_not_used(rows):
-    assert_falls_back(rows.assign(shadow_verdict=rows["verdict"]), "have no shadow_verdict")
+    assert_falls_back(rows.assign(shadow_verdict=rows["verdict"]), "need a shadow_verdict have none")
 
 
 def test_a_more_lenient_shadow_reviewer_is_caught(rows):

@@ -1,4 +1,4 @@
-"""Standard errors and intervals, written once, on scores."""
+"""Which episodes count as independent of one another."""
 
 from dataclasses import dataclass
 
@@ -7,48 +7,9 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
 from ope.errors import LogError, shown, warn
+from ope.inference.estimate import Estimate
+from ope.inference.limits import FEW_CLUSTERS
 from ope.log.model import Log
-
-FEW_CLUSTERS = 30
-
-
-@dataclass(frozen=True, slots=True)
-class Estimate:
-    value: float
-    se: float
-    df: int
-
-    @classmethod
-    def from_scores(cls, scores: Floats, cluster: Ints) -> "Estimate":
-        """The mean of the scores, with its cluster-robust error. For a paired difference, subtract scores."""
-        groups = int(np.count_nonzero(np.bincount(cluster)))
-        value = float(scores.mean()) if len(scores) else np.nan
-        if groups < 2:
-            return cls(value, np.nan, 0)
-        sums = np.bincount(cluster, weights=scores - value)
-        return cls(value, float(np.sqrt(groups / (groups - 1) * (sums**2).sum())) / len(scores), groups - 1)
-
-    def interval(self, level: float = 0.95) -> tuple[float, float]:
-        from scipy.special import stdtrit
-
-        margin = float(stdtrit(self.df, (1 + level) / 2)) * self.se if self.df > 0 else np.nan
-        return self.value - margin, self.value + margin
-
-    @property
-    def p_value(self) -> float:
-        """Two-sided, against a true value of 0."""
-        from scipy.special import stdtr
-
-        if not self.se > 0:
-            return np.nan if np.isnan(self.se) else float(abs(self.value) < 1e-12)
-        return float(2 * stdtr(self.df, -abs(self.value) / self.se))
-
-    def columns(self, name: str, prefix: str = "") -> dict[str, float]:
-        low, high = self.interval()
-        return {name: self.value, f"{prefix}se": self.se, f"{prefix}low": low, f"{prefix}high": high}
-
-
-UNKNOWN = Estimate(np.nan, np.nan, 0)
 
 
 @dataclass(frozen=True)

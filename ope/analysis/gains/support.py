@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats
-from ope.errors import listed
+from ope.errors import PolicyError, listed, shown, warn
 from ope.log.model import Log
+from ope.policy import Policy, target_probabilities
 
 _MAX_VALUES = 8
 
@@ -50,3 +51,25 @@ def explain_unsupported(log: Log, target: Floats) -> str:
 def suggest_baseline(log: Log) -> str:
     rule, exact = describe_rows(log, log.propensity[:, 0] == 0)
     return f'--baseline "{rule}"' if exact else "--baseline logged"
+
+
+def supported_target(name: str, policy: Policy, log: Log) -> Floats:
+    target = target_probabilities(name, policy, log)
+    if unsupported_rows(log, target).any():
+        raise PolicyError(
+            f"Policy {shown(name)} is unsupported: {explain_unsupported(log, target)} "
+            "Make the policy agree with the forced arm on those rows."
+            + (f" If it is the baseline, use {suggest_baseline(log)}." if str(policy) == "never" else "")
+        )
+    return target
+
+
+def baseline_target(baseline: Policy, log: Log) -> Floats | None:
+    target = target_probabilities(str(baseline), baseline, log)
+    if not unsupported_rows(log, target).any():
+        return target
+    warn(
+        f"Gains are empty, because the baseline is unsupported: {explain_unsupported(log, target)} "
+        f"Use a baseline that keeps the forced reviews, such as {suggest_baseline(log)}."
+    )
+    return None

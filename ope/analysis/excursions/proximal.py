@@ -1,19 +1,20 @@
-"""Proximal effects: the weighted and centred design of WCLS, with shadow verdicts folded in."""
+"""Proximal effects: the weighted and centred design of WCLS and EMEE, with shadow verdicts folded in."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ope.analysis.excursions.terms import Found, Terms, independent_columns
 from ope.analysis.formulas import columns_named, design_matrix
-from ope.analysis.terms import Terms, independent_columns
 from ope.arrays import Bools, Floats
 from ope.errors import LogError, shown, warn
-from ope.estimators.excursions import wcls
+from ope.estimators.centred import emee, wcls
 from ope.files.cells import parse_number
 from ope.files.names import find_name
 from ope.fitting.shadow import Shadow, approval_effect, read_shadow, refuted_by
-from ope.inference import UNKNOWN, Clusters, Estimate
+from ope.inference.clusters import Clusters
+from ope.inference.estimate import UNKNOWN
 from ope.log.model import Log
 
 
@@ -24,6 +25,7 @@ class Proximal:
     controls: str | None
     numerator: float | str | None
     use_shadow: bool
+    additive: bool
 
     @classmethod
     def of(
@@ -34,12 +36,30 @@ class Proximal:
         features: Iterable[str] | None,
         numerator: float | str | None,
         use_shadow: bool,
+        additive: bool,
     ) -> "Proximal":
         if not log.family("proximal"):
             raise LogError(f"{log.source}: has no proximal column. Name yours with --map THEIRS=proximal.")
         if controls is None and features is not None:
             controls = " + ".join(f"`{feature}`" for feature in log.chosen_features(features))
-        return cls(log, log.pick("proximal", log.family("proximal"), outcome), controls, numerator, use_shadow)
+        outcome = log.pick("proximal", log.family("proximal"), outcome)
+        if not additive and not log.rows[outcome].dropna().isin((0, 1)).all():
+            raise LogError(f"{log.source}: a ratio needs {outcome} to be 0 or 1. Use --scale difference.")
+        return cls(log, outcome, controls, numerator, use_shadow, additive)
+
+    @property
+    def method(self) -> str:
+        return "WCLS" if self.additive else "EMEE, as log relative risks"
+
+    @property
+    def results(self) -> Floats:
+        return self.log.rows[self.outcome].to_numpy()
+
+    def scores_if(self, arm: int, ending: float) -> Floats:
+        """Per row, an inverse-weighted score for the difference, had missing results been `ending`."""
+        log, results = self.log, self.results
+        side = ((log.arm == arm) * 1.0 - (log.arm == 0)) / log.propensity[np.arange(len(log.arm)), log.arm]
+        return side * (np.where(np.isnan(results), ending, results) - np.nanmean(results))
 
     @property
     def features(self) -> set[str]:
@@ -49,9 +69,9 @@ class Proximal:
     def observed(self) -> Bools:
         return self.log.rows[self.outcome].notna().to_numpy()
 
-    def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> tuple[list[Estimate], Shadow]:
+    def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> Found:
         log, rows, moderators = self.log, terms.rows, terms.matrix()
-        result = log.rows[self.outcome].to_numpy()[rows]
+        result = self.results[rows]
         # Moderators are always controls too, as their main effects would otherwise be left in the residual.
         control = np.column_stack([design_matrix(self.controls, log, rows), moderators])
         shadow = _tested_shadow(log, self.outcome, arm, rows, control) if self.use_shadow else Shadow.unused(log)
@@ -64,17 +84,35 @@ class Proximal:
         reference = _numerator(log, arm, terms, self.numerator)
         drawn = log.arm[rows]
         inverse_chance = 1 / log.propensity[rows][np.arange(len(drawn)), drawn]
-        designs, weights = [], []
-        for side, share, centred in ((arm, reference, 1 - reference), (0, 1 - reference, -reference)):
-            designs.append(np.column_stack([control, moderators * centred[:, None]]))
-            weights.append(share * np.where(approved, 1.0, (drawn == side) * inverse_chance))
-        weight = np.concatenate(weights)
+        reviewed, share = np.repeat([1.0, 0.0], len(drawn)), np.r_[reference, 1 - reference]
+        weight = share * np.concatenate([np.where(approved, 1.0, (drawn == k) * inverse_chance) for k in (arm, 0)])
+        cluster = clusters.of_episode[log.episode_of_row[rows]]
+        result, cluster, reference = (np.tile(values, 2) for values in (result, cluster, reference))
+        control, moderators = np.tile(control, (2, 1)), np.tile(moderators, (2, 1))
+        if not self.additive and terms.group is not None:  # a group with no event in one arm has no ratio
+            events = [(weight * result * side) @ moderators for side in (reviewed, 1 - reviewed)]
+            weight = weight * (moderators @ (np.min(events, axis=0) > 0))
         seen = weight > 0
-        design = np.vstack(designs)[seen]
-        cluster = np.tile(clusters.of_episode[log.episode_of_row[rows]], 2)[seen]
+        if not seen.any():
+            return Found([UNKNOWN] * len(terms.names), shadow, additive=False)
+
+        design = np.column_stack([control, moderators * (reviewed - reference)[:, None]])[seen]
         kept = independent_columns(design)  # a group that drew one arm only has no effect to estimate
-        estimates = dict(zip(kept, wcls(design[:, kept], weight[seen], np.tile(result, 2)[seen], cluster), strict=True))
-        return [estimates.get(k, UNKNOWN) for k in range(control.shape[1], design.shape[1])], shadow
+        given = weight[seen], result[seen], cluster[seen]
+        treated = np.column_stack([0 * control, moderators * reviewed[:, None]])[seen]
+        solved = (
+            wcls(design[:, kept], *given)
+            if self.additive
+            else emee(design[:, kept], treated[:, kept], *given, clusters.count)
+        )
+        if solved is None:
+            raise LogError(
+                f"{log.source}: {self.outcome} has too few events, for these moderators and controls, to give a "
+                "ratio. Use fewer terms, or --scale difference."
+            )
+        estimates = dict(zip(kept, solved, strict=True))
+        found = [estimates.get(k, UNKNOWN) for k in range(control.shape[1], design.shape[1])]
+        return Found(found, shadow, additive=self.additive)
 
 
 def _tested_shadow(log: Log, result_name: str, arm: int, rows: Bools, control: Floats) -> Shadow:

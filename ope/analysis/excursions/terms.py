@@ -11,6 +11,8 @@ from ope.analysis.formulas import design_matrix
 from ope.arrays import Bools, Floats, Ints
 from ope.errors import LogError, shown
 from ope.files.names import find_name
+from ope.fitting.shadow import Shadow
+from ope.inference.estimate import Estimate
 from ope.log.model import Log
 
 MAX_GROUPS = 500
@@ -34,6 +36,32 @@ class Terms:
     def members(self, term: int) -> Bools:
         """The selected rows that bear on a term."""
         return self.moderators[:, term] != 0 if self.moderators is not None else np.asarray(self.group) == term
+
+    def without(self, rows: Bools) -> "Terms":
+        moderators = None if self.moderators is None else self.moderators[~rows[self.rows]]
+        return Terms(self.rows & ~rows, self.names, self.group_of_row, moderators)
+
+    def coefficients(self, values: Floats) -> Floats:
+        """Per term, the mean or the slope of each column of values on the selected rows."""
+        if self.moderators is not None:
+            return np.linalg.lstsq(self.moderators, values)[0]
+        means = pd.DataFrame(values).groupby(self.group).mean().reindex(range(len(self.names))).fillna(0).to_numpy()
+        return means.reshape(len(self.names), *values.shape[1:])
+
+    def extremes(self, one: Floats, other: Floats) -> Floats:
+        """[term, 2]: the least and greatest coefficient, if each row may take either of two scores."""
+        if self.moderators is None:
+            return self.coefficients(np.sort([one, other], axis=0).T)
+        shares = np.linalg.pinv(self.moderators)
+        return np.sort([shares * one, shares * other], axis=0).sum(axis=2).T
+
+
+@dataclass(frozen=True)
+class Found:
+    estimates: list[Estimate]  # one per term
+    shadow: Shadow
+    doubts: tuple[str, ...] = ()
+    additive: bool = True  # differences, not log ratios
 
 
 def contrast_rows(log: Log, arm: int) -> Bools:

@@ -1,0 +1,45 @@
+"""What a policy would spend. Costs accrue on approved reviews too, so each row's own draw is always weighted."""
+
+import numpy as np
+
+from ope.analysis.gains.comparison import Comparison
+from ope.analysis.gains.scoring import Scorer
+from ope.arrays import Floats
+from ope.errors import LogError, warn
+from ope.inference.estimate import UNKNOWN, Estimate
+from ope.log.model import Log
+
+
+def read_costs(log: Log, name: str) -> Floats:
+    """Per row. A gap is 0 where no review was drawn and no such row costs anything; elsewhere it is unknown."""
+    costs, unreviewed = log.rows[name].to_numpy(), log.arm == 0
+    if not np.nan_to_num(costs[unreviewed]).any():
+        costs = np.where(unreviewed, 0.0, costs)
+    for arm in np.unique(log.arm[np.isnan(costs)]):
+        drew = log.arm == arm
+        if np.isnan(costs[drew]).all():
+            raise LogError(f"{log.source}: {name} is empty on every row of arm {arm}. Fill it in; 0 is not assumed.")
+        warn(f"{np.isnan(costs[drew]).sum():,} rows of arm {arm} have no {name}, and are given that arm's mean.")
+        costs = np.where(drew & np.isnan(costs), np.nanmean(costs[drew]), costs)
+    return costs
+
+
+def spending(comparison: Comparison, costs: Floats) -> tuple[Estimate, Estimate]:
+    """The policy's cost per episode, and its excess over the baseline's."""
+    ours = _scores(comparison.policy, costs)
+    if comparison.base is None:
+        return comparison.mean_of(ours), UNKNOWN
+    # Every review costs, whether or not its coin mattered, so all episodes carry this contrast.
+    excess = comparison.clusters.estimate(ours - _scores(comparison.base, costs))
+    hopeless = any(side.needs_followers and side.ess == 0 for side in (comparison.policy, comparison.base))
+    return comparison.mean_of(ours), Estimate(excess.value, np.nan, 0) if hopeless else excess
+
+
+def _scores(scorer: Scorer, costs: Floats) -> Floats:
+    """The sum of W[t - 1] * pi / p * cost, with each arm's mean cost as a control variate."""
+    log, drawn = scorer.log, (np.arange(len(costs)), scorer.log.arm)
+    flipped = log.randomized
+    counts = np.maximum(np.bincount(log.arm[flipped], minlength=log.n_arms), 1)
+    usual = np.bincount(log.arm[flipped], costs[flipped], log.n_arms) / counts
+    amount = scorer.target @ usual + scorer.target[drawn] / log.propensity[drawn] * (costs - usual[log.arm])
+    return scorer.total(np.where(np.isnan(amount), costs, amount))  # NaN: 'logged', knowing only pscore

@@ -1,0 +1,61 @@
+"""Bounds on the share of episodes that a policy rescues, and on the share that it harms.
+
+No log shows both fates of one episode. But until the policy and the baseline first part they share one, and from there
+the two chances of success bound it (Frechet). Any rule for picking a bound gives a valid one, so the outcome model
+only makes them tighter (Kallus, 2022).
+"""
+
+import numpy as np
+
+from ope.analysis.gains.comparison import Comparison
+from ope.arrays import Floats, sum_before
+from ope.estimators.weighting import dr_from_each_row, weights_before
+from ope.fitting.trajectories import pool
+from ope.inference.estimate import allowing_for_unseen
+
+COLUMNS = ("rescue_low", "rescue_high", "harm_low", "harm_high")
+_LEVEL = 1 - 0.05 / 3  # each end is the best of up to three
+
+
+def rescue_and_harm(comparison: Comparison, lower_is_better: bool) -> dict[str, float]:
+    """95% outer limits, for an outcome that is 0 or 1."""
+    policy, base, gain = comparison.policy, comparison.base, comparison.gain()
+    if base is None or not policy.fit.binary or policy.fit.outcome not in policy.log.rows or np.isnan(gain.se):
+        return dict.fromkeys(COLUMNS, np.nan)
+    least, most = gain.interval(_LEVEL)
+    our_low, our_high = comparison.value.interval(_LEVEL)
+    their_low, their_high = Comparison(base, None, comparison.clusters).value.interval(_LEVEL)
+    up, down = [least, min(our_high, 1 - their_low)], [-most, min(their_high, 1 - our_low)]
+    if (tight := _from_where_they_part(comparison)) is not None:
+        up, down = ([max(a[0], b[0]), min(a[1], b[1])] for a, b in zip((up, down), tight, strict=True))
+    ends = np.clip([*down, *up] if lower_is_better else [*up, *down], 0, 1)
+    ends[1::2] = np.maximum(ends[1::2], ends[::2])
+    return dict(zip(COLUMNS, ends.tolist(), strict=True))
+
+
+def _from_where_they_part(comparison: Comparison) -> list[tuple[float, float]] | None:
+    """Limits on the chances of 0 becoming 1, and of 1 becoming 0. None if the weights cannot be relied on."""
+    policy, base = comparison.policy, comparison.base
+    assert base is not None
+    if policy.fit is not base.fit or not comparison.has_followers:
+        return None
+    data, cluster = policy.data, comparison.clusters.of_episode
+    targets = [pool(side.target, policy.fit.shadow.like_control)[policy.rows] for side in (policy, base)]
+    differ = (np.abs(targets[0] - targets[1]) > 1e-12).any(axis=1)
+    parting = differ & (sum_before(differ * 1.0, data.offsets) == 0)
+    reach = weights_before(data, targets[0])[parting]
+    fates = [dr_from_each_row(data, target)[parting] for target in targets]
+    guesses = [np.nansum(target * data.q, axis=1)[parting] for target in targets]
+    episode, count = data.episode_of_row[parting], len(cluster)
+    shift = np.bincount(episode, reach, count) / count
+
+    def limit(scores: Floats, end: int) -> float:
+        estimate = comparison.clusters.estimate(np.bincount(episode, reach * scores, count).astype(float))
+        return (allowing_for_unseen(estimate, shift, cluster) if end else estimate).interval(_LEVEL)[end]
+
+    def bounds(one: int, zero: int) -> tuple[float, float]:
+        least = (guesses[one] > guesses[zero]) * (fates[one] - fates[zero])
+        most = np.where(guesses[one] < 1 - guesses[zero], fates[one], 1 - fates[zero])
+        return limit(least, 0), limit(most, 1)
+
+    return [bounds(0, 1), bounds(1, 0)]

@@ -1,0 +1,1 @@
+"""Standard errors, intervals, bands and bounds, written once, on scores."""

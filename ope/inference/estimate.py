@@ -1,0 +1,137 @@
+"""One figure with its uncertainty."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ope.arrays import Floats, Ints
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    value: float
+    se: float
+    df: int
+    # How far down and up the value would move if one more cluster had a rare event; see `allowing_for_unseen`.
+    _unseen: tuple[float, float] = field(default=(0.0, 0.0), repr=False)
+    # Each cluster's share of the error, by cluster number. It tells how estimates vary together.
+    _influence: Floats | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def from_scores(cls, scores: Floats, cluster: Ints) -> "Estimate":
+        """The mean of the scores, with its cluster-robust error. For a paired difference, subtract scores.
+
+        The error is corrected for each cluster's leverage (CR2; Bell and McCaffrey, 2002), and unequal clusters cost
+        degrees of freedom. For G equal ones, that is the usual factor G / (G - 1), on G - 1 degrees.
+        """
+        sizes = np.bincount(cluster)
+        value = float(scores.mean()) if len(scores) else np.nan
+        if np.count_nonzero(sizes) < 2:
+            return cls(value, np.nan, 0)
+        influence = np.bincount(cluster, scores - value) / len(scores) / np.sqrt(1 - sizes / len(scores))
+        return from_influence(value, influence, _degrees(sizes))
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        return self.value - self._margin(1 - level, 0), self.value + self._margin(1 - level, 1)
+
+    def _margin(self, alpha: float, side: int) -> float:
+        from scipy.special import ndtri, stdtrit
+
+        if self.df <= 0:
+            return np.nan
+        jump = self._unseen[side]
+        # With no event seen this is the exact Poisson limit, -log(alpha / 2) jumps, and with many the t margin.
+        skew = -np.log(alpha / 2) + ndtri(alpha / 2)
+        return float(-stdtrit(self.df, alpha / 2) * np.hypot(self.se, jump) + skew * jump)
+
+    @property
+    def p_value(self) -> float:
+        """Two-sided, against a true value of 0."""
+        from scipy.special import stdtr
+
+        if any(self._unseen) and not np.isnan(self.se):
+            return self._level_that_reaches_zero()
+        if not self.se > 0:
+            return np.nan if np.isnan(self.se) else float(abs(self.value) < 1e-12)
+        return float(2 * stdtr(self.df, -abs(self.value) / self.se))
+
+    def _level_that_reaches_zero(self) -> float:
+        from scipy.optimize import brentq
+
+        def overshoot(log_alpha: float) -> float:
+            return self._margin(np.exp(log_alpha), int(self.value < 0)) - abs(self.value)
+
+        if overshoot(0.0) >= 0:
+            return 1.0
+        return float(np.exp(brentq(overshoot, -40.0, 0.0) if overshoot(-40.0) > 0 else -40.0))
+
+    def columns(self, name: str, prefix: str = "") -> dict[str, float]:
+        low, high = self.interval()
+        return {name: self.value, f"{prefix}se": self.se, f"{prefix}low": low, f"{prefix}high": high}
+
+
+UNKNOWN = Estimate(np.nan, np.nan, 0)
+
+
+def from_influence(value: float, influence: Floats, df: int) -> Estimate:
+    se = float(np.sqrt((influence**2).sum())) if df > 0 else np.nan
+    return Estimate(float(value), se, max(df, 0), _influence=influence)
+
+
+def with_model_error(estimate: Estimate, value: float, influence: Floats) -> Estimate:
+    """At another value, and with each cluster's influence through a fitted model added."""
+    own, added = influences([estimate, from_influence(0.0, influence, 1)])
+    return from_influence(value, own + added, estimate.df)
+
+
+def ratio(numerator: Estimate, denominator: Estimate) -> Estimate:
+    """By the delta method, for a denominator that is clearly positive."""
+    value, (top, bottom) = numerator.value / denominator.value, influences([numerator, denominator])
+    # The numerator's error may hold an allowance besides its influence.
+    se = np.sqrt(max(numerator.se**2 - top @ top, 0) + ((top - value * bottom) ** 2).sum())
+    down, up = numerator._unseen
+    unseen = (down / denominator.value, up / denominator.value)
+    return Estimate(value, se / denominator.value, numerator.df, unseen, (top - value * bottom) / denominator.value)
+
+
+def influences(estimates: list[Estimate]) -> Floats:
+    """[estimate, cluster]; a row of zeros for an estimate that has no error."""
+    known = [np.zeros(1) if e._influence is None or not e.se > 0 else e._influence for e in estimates]
+    return np.array([np.pad(row, (0, max(map(len, known)) - len(row))) for row in known])
+
+
+def effective_count(weights: Floats | Ints) -> float:
+    """(sum w)^2 / sum w^2: how many equal weights would be as informative."""
+    return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0
+
+
+def _degrees(shares: Floats | Ints) -> int:
+    return max(round(effective_count(shares)) - 1, 1)
+
+
+def carried_by(estimate: Estimate, lean: Floats, cluster: Ints, spread: float) -> Estimate:
+    """Allow for a contrast that few units carry. `lean` is how much each unit's result counts in its score.
+
+    Only the clusters that carry it give degrees of freedom. And as a few results can agree by chance, the variance
+    gets one more of them, a typical `spread` from its prediction.
+    """
+    size = np.abs(lean)
+    if not size.any() or np.isnan(estimate.se):
+        return estimate
+    one_more = spread * (size**2).sum() / size.sum() / len(size)
+    df = min(estimate.df, _degrees(np.bincount(cluster, size).astype(float)))
+    return replace(estimate, se=float(np.hypot(estimate.se, one_more)), df=df)
+
+
+def allowing_for_unseen(estimate: Estimate, shift: Floats, cluster: Ints) -> Estimate:
+    """Widen the interval for events too rare for the standard error to have seen, after Fay and Feuer (1997).
+
+    `shift` is how far the estimate would move if a unit had the event. The allowance is for a whole cluster,
+    since a rare event may belong to a rare task.
+    """
+
+    def typical(part: Floats) -> float:
+        sums = np.bincount(cluster, np.maximum(part, 0))
+        return float((sums**2).sum() / sums.sum()) if sums.any() else 0.0
+
+    return replace(estimate, _unseen=(typical(-shift), typical(shift)))

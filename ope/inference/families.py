@@ -1,0 +1,60 @@
+"""Statements about several estimates at once."""
+
+import numpy as np
+
+from ope.arrays import Floats
+from ope.inference.estimate import Estimate, influences
+
+_DRAWS = 20_000
+
+
+def family_columns(estimates: list[Estimate]) -> list[dict[str, float]]:
+    """For each estimate, its simultaneous 95% band and its p-value, raw and adjusted."""
+    level = simultaneous_level(estimates)
+    # A policy set against itself is no hypothesis, and must not dilute the others.
+    raw = np.array([e.p_value if e.interval()[0] < e.interval()[1] else np.nan for e in estimates])
+    names = ("band_low", "band_high", "p_value", "p_holm", "p_bh")
+    return [
+        dict(zip(names, (*estimate.interval(level), *map(float, p_values)), strict=True))
+        for estimate, *p_values in zip(estimates, raw, holm(raw), benjamini_hochberg(raw), strict=True)
+    ]
+
+
+def simultaneous_level(estimates: list[Estimate], level: float = 0.95) -> float:
+    """The level at which each interval must be taken for all to hold together.
+
+    This is the multiplier bootstrap with one normal multiplier per cluster, drawn through the estimates' correlation
+    matrix, which gives the same law at a cost that does not grow with the log. Returning a level, and not a critical
+    value, lets each interval keep its own degrees of freedom.
+    """
+    from scipy.special import ndtr
+
+    rows = influences(estimates)
+    sizes = np.sqrt((rows**2).sum(axis=1))
+    unit = rows[sizes > 0] / sizes[sizes > 0, None]
+    # Intervals that rest on no variation, as at a zero count, are taken to be independent of the rest.
+    apart = sum(size == 0 and e.interval()[0] < e.interval()[1] for size, e in zip(sizes, estimates, strict=True))
+    if len(unit) + apart < 2:
+        return level
+    correlation = np.eye(len(unit) + apart)
+    correlation[: len(unit), : len(unit)] = unit @ unit.T
+    variances, axes = np.linalg.eigh(correlation)
+    root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T  # the symmetric root has no arbitrary signs
+    largest = np.abs(np.random.default_rng(0).standard_normal((_DRAWS, len(root))) @ root).max(axis=1)
+    return float(np.clip(2 * ndtr(round(np.quantile(largest, level), 4)) - 1, level, 1 - (1 - level) / len(root)))
+
+
+def holm(p_values: Floats) -> Floats:
+    """Adjusted so that any false rejection has the stated chance. Gaps are not counted as tests."""
+    order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
+    adjusted = np.full(len(p_values), np.nan)
+    adjusted[order] = np.minimum(np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)), 1)
+    return adjusted
+
+
+def benjamini_hochberg(p_values: Floats) -> Floats:
+    """Adjusted so that the expected share of false rejections is the stated one."""
+    order = np.argsort(p_values)[: np.isfinite(p_values).sum()][::-1]
+    adjusted = np.full(len(p_values), np.nan)
+    adjusted[order] = np.minimum.accumulate(p_values[order] * len(order) / np.arange(len(order), 0, -1))
+    return adjusted

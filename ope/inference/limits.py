@@ -1,0 +1,7 @@
+"""Where diagnostics begin to flag a figure. docs/benchmarks.md has the coverage on either side."""
+
+LEAST_ESS = 100  # effective episodes that follow a policy, for weights to be relied on
+LEAST_GAIN_ESS = 30  # effective episodes that tell a policy from its baseline
+LEAST_ROWS_PER_ARM = 20  # behind one group's effect
+FEW_CLUSTERS = 30
+MISFIT_LEVEL = 0.01

@@ -1,12 +1,12 @@
-"""Error and interval coverage over repeated trials: python -m benchmarks.coverage [REPEATS]
+"""Error and coverage over repeated trials: python -m benchmarks.coverage FOLDER [REPEATS]
 
-Each trial has 228 newly drawn tasks, run 10 times each, and intervals are clustered by task.
+Each finished world and setting is kept in FOLDER, so a stopped run resumes.
 """
 
-import dataclasses
 import sys
 import warnings
-from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,84 +14,142 @@ from joblib import Parallel, delayed
 
 import ope
 import policies
-import sim
 from benchmarks.tables import markdown
-from tests import generators
+from benchmarks.trials import DIRECT_ROLLOUTS, TESTBEDS
+from ope.analysis.excursions.distal import row_scores
+from ope.analysis.gains.catalogue import ESTIMATORS
+from ope.files.writing import staged
+from ope.fitting.fit import fit
 
-TASKS, RUNS = 228, 10
-POOL = 40  # trials' worth of retail tasks to draw from; the truth is over all of them
-ESTIMATORS = ("dr", "snmm", "sntis", "tis")
-EFFECTS = "local effects"
-
-
-def retail(repeats: int) -> tuple[Iterator[pd.DataFrame], dict, dict]:
-    world = dataclasses.replace(sim.load_world("retail"), n_tasks=TASKS * POOL, task_seed=1)
-    rules = {name: policies.rule(text) for name, text in world.candidates.items()}
-    truth = sim.truth(world, rules, episodes=world.n_tasks * 100).to_frame().set_index("policy")["gain"]
-
-    def logs() -> Iterator[pd.DataFrame]:
-        for seed in range(-(-repeats // POOL)):
-            rows = sim.simulate(world, world.n_tasks * RUNS, seed=seed).to_frame()
-            trial = np.random.default_rng(seed).permutation(world.n_tasks) % POOL
-            for k in range(min(POOL, repeats - seed * POOL)):
-                yield rows[trial[rows["task"].cat.codes] == k].astype({"episode": "str", "task": "str"})
-
-    return logs(), rules, truth.to_dict()
+ESTIMANDS = ("local", "once", "proximal")
+FIGURES = ["name", "estimate", "se", "low", "high", "band_low", "band_high", "note"]
 
 
-def helpdesk(repeats: int) -> tuple[Iterator[pd.DataFrame], dict, dict]:
-    def value(decide: object) -> float:
-        return generators.helpdesk_truth(decide, episodes=1_000_000)[0]
+@dataclass(frozen=True)
+class Setting:
+    episodes: int
+    with_verdicts: tuple[str, ...]
+    without: tuple[str, ...]
+    null: bool = False
+    share_of_repeats: float = 1.0
 
-    baseline = value(generators.never)
-    rules = {name: policies.rule(text) for name, (text, _) in generators.HELPDESK_RULES.items()}
-    truth = {name: value(decide) - baseline for name, (_, decide) in generators.HELPDESK_RULES.items()}
-    return (generators.helpdesk(TASKS * RUNS, seed, tasks=TASKS) for seed in range(repeats)), rules, truth
+
+SETTINGS = {
+    "300 episodes": Setting(300, ("auto", "dr", *ESTIMANDS), ("auto", *ESTIMANDS)),
+    "2,280 episodes": Setting(2280, ("auto", "dr", "snmm", *ESTIMANDS), ("auto", "dr", "snmm", *ESTIMANDS)),
+    "no effect": Setting(2280, ("auto", "dr", *ESTIMANDS), ("auto", *ESTIMANDS), null=True),
+    # pdis and snpdis equal tis and sntis when the outcome comes at the end.
+    "others": Setting(2280, tuple(sorted({*ESTIMATORS} - {"auto", "dr", "snmm", "pdis", "snpdis"})), (), False, 0.2),
+}
 
 
-def one_trial(rows: pd.DataFrame, rules: dict) -> pd.DataFrame:
+def one_trial(rows: pd.DataFrame, rules: dict, group: str, setting: Setting) -> tuple[pd.DataFrame, pd.DataFrame]:
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
-        log = ope.read_log(rows)
-        tables = []
-        for shadow in ("auto", "off"):
-            gains = [ope.evaluate(log, rules, estimator=name, shadow=shadow).to_frame() for name in ESTIMATORS]
-            effects = ope.effects(log, by="tool" if "tool" in rows else "kind", shadow=shadow).to_frame()
-            effects = effects.rename(columns={"group": "policy", "effect": "gain"}).assign(estimator=EFFECTS)
-            tables.append(pd.concat([*gains, effects]).assign(verdicts=shadow))
-        return pd.concat(tables)
+        log, tables = ope.read_log(rows), []
+        for shadow, methods in (("auto", setting.with_verdicts), ("off", setting.without)):
+            for method in methods:
+                if method in ESTIMANDS:
+                    table = ope.effects(log, group, estimand=method, shadow=shadow).table
+                else:
+                    table = ope.evaluate(log, rules, estimator=method, shadow=shadow).table
+                table = table.rename(
+                    columns={"group": "name", "policy": "name", "effect": "estimate", "gain": "estimate"}
+                )
+                tables.append(table[FIGURES].assign(method=method, verdicts=shadow == "auto", used=table["shadow"]))
+        return pd.concat(tables), unbiased_effects(log, group)
 
 
-def summary(results: pd.DataFrame) -> pd.DataFrame:
-    def line(rows: pd.DataFrame) -> pd.Series:
-        plain = rows[rows["note"] == ""]
-        by_policy = plain.groupby("policy")["covered"].agg(["mean", "size"])
-        return pd.Series(
-            {
-                "RMSE": np.sqrt(((rows["gain"] - rows["truth"]) ** 2).mean()),
-                "coverage": rows["covered"].mean(),
-                "rows flagged": 1 - len(plain) / len(rows),
-                "coverage if not flagged": plain["covered"].mean(),
-                "worst policy or group": by_policy.loc[by_policy["size"] >= 100, "mean"].min(),
-            }
-        )
-
-    return results.groupby(["world", "verdicts", "estimator"], sort=False).apply(line).reset_index()
+def unbiased_effects(log: ope.Log, group: str) -> pd.DataFrame:
+    """Sums of scores that are exactly unbiased. Pooled over all trials, they stand for the true effects."""
+    data = fit(log, "outcome", log.features, True).trajectories
+    side = data.randomized * (2.0 * data.arm - 1) / data.chance_drawn
+    scores = {estimand: row_scores(data, estimand, 1) for estimand in ("local", "once")}
+    scores["proximal"] = side * (log.rows["proximal"] - log.rows["proximal"][data.randomized].mean()).to_numpy()
+    rows = pd.DataFrame(scores).assign(rows=1, name=log.rows[group].astype("str"))[log.randomized]
+    return rows.groupby("name").sum()
 
 
-def run(repeats: int) -> pd.DataFrame:
-    parts = []
-    for world in (retail, helpdesk):
-        logs, rules, truth = world(repeats)
-        results = pd.concat(Parallel(n_jobs=-1)(delayed(one_trial)(rows, rules) for rows in logs), ignore_index=True)
-        # The scores of effects are exactly unbiased, so their mean over every row of every trial stands for the truth.
-        effects = results[(results["estimator"] == EFFECTS) & (results["verdicts"] == "auto")].dropna(subset="gain")
-        pooled = (effects["gain"] * effects["n"]).groupby(effects["policy"]).sum() / effects.groupby("policy")[
-            "n"
-        ].sum()
-        parts.append(results.assign(world=world.__name__, truth=results["policy"].map(truth | pooled.to_dict())))
-    results = pd.concat(parts, ignore_index=True)
-    return results.assign(covered=(results["low"] <= results["truth"]) & (results["truth"] <= results["high"]))
+def run(world: str, setting: Setting, repeats: int, testbeds: dict) -> pd.DataFrame:
+    testbed = testbeds.setdefault((world, setting.null), TESTBEDS[world](null=setting.null))
+    rules, tasks = {name: policies.rule(text) for name, text in testbed.rules.items()}, []
+
+    def jobs():
+        for rows in testbed.trials(round(repeats * setting.share_of_repeats), setting.episodes):
+            tasks.append(rows["task"].unique())
+            yield delayed(one_trial)(rows, rules, testbed.group, setting)
+
+    tables, sums = zip(*Parallel(n_jobs=-1)(jobs()), strict=True)
+    results = pd.concat([table.assign(trial=k) for k, table in enumerate(tables)], ignore_index=True)
+    if setting.null:
+        return results.assign(truth=0.0)
+    gains, variances = testbed.by_task
+    sums = pd.concat(sums).groupby("name").sum()
+    effects = sums.div(sums["rows"], axis=0)
+    of_own_tasks = pd.DataFrame([gains.iloc[drawn].mean() for drawn in tasks])
+    of_new_tasks, cases = gains.mean(), list(zip(results["trial"], results["method"], results["name"], strict=True))
+    return results.assign(
+        truth=[effects.loc[name, method] if method in ESTIMANDS else of_new_tasks[name] for _, method, name in cases],
+        own_truth=[np.nan if method in ESTIMANDS else of_own_tasks.loc[k, name] for k, method, name in cases],
+        direct=np.sqrt(variances.mean().mean() / DIRECT_ROLLOUTS),
+    )
+
+
+def summary(rows: pd.DataFrame) -> pd.Series:
+    given = rows.dropna(subset="low")
+    covered = (given["low"] <= given["truth"]) & (given["truth"] <= given["high"])
+    banded = (given["band_low"] <= given["truth"]) & (given["truth"] <= given["band_high"])
+    return pd.Series(
+        {
+            "ratio": np.sqrt((((rows["estimate"] - rows["own_truth"]) / rows["direct"]) ** 2).mean()),
+            "coverage": 100 * covered.mean(),
+            "worst": 100 * covered.groupby(given["name"]).mean().min(),
+            "bands": 100 * banded.groupby(given["trial"]).all().mean(),
+            "flagged": 100 * (rows["note"] != "").mean(),
+            "coverage if not flagged": 100 * covered[given["note"] == ""].mean(),
+            "no interval": 100 * (1 - len(given) / len(rows)),
+        }
+    )
+
+
+def tables(results: pd.DataFrame) -> dict[str, str]:
+    figures = results.groupby(["setting", "method", "verdicts", "world"], sort=False).apply(summary).reset_index()
+    figures["verdicts"] = figures["verdicts"].map({True: "yes", False: "no"})
+
+    def by_world(rows: pd.DataFrame, index: list[str], cell: str) -> str:
+        cells = rows.assign(cell=[cell.format_map(row).replace("nan", "-") for row in rows.to_dict("records")])
+        return markdown(cells.pivot_table("cell", index, "world", "first", sort=False).reset_index())
+
+    main, others = (figures[figures["setting"] == name] for name in ("2,280 episodes", "others"))
+    weak = (figures["method"] == "dr") & (figures["verdicts"] == "no")
+    intervals = figures[(figures["setting"] != "others") & ~weak]
+    return {
+        "RMSE ratio": by_world(main.dropna(subset="ratio"), ["method", "verdicts"], "{ratio:.2f}"),
+        "Coverage / worst / bands (flagged)": by_world(
+            intervals, ["setting", "method", "verdicts"], "{coverage:.1f} / {worst:.1f} / {bands:.1f} ({flagged:.0f})"
+        ),
+        "Other estimators: ratio / coverage / if not flagged (flagged)": by_world(
+            pd.concat([others, figures[weak]]),
+            ["method", "verdicts"],
+            "{ratio:.2f} / {coverage:.0f} / {coverage if not flagged:.0f} ({flagged:.0f})",
+        ),
+        "Most rows with no interval, %": f"{intervals['no interval'].max():.1f}",
+        "Least coverage among unflagged rows, %": f"{intervals['coverage if not flagged'].min():.1f}",
+    }
+
+
+def gathered(folder: Path, repeats: int) -> pd.DataFrame:
+    parts, testbeds = [], {}
+    for name, setting in SETTINGS.items():
+        for world in TESTBEDS:
+            path = folder / f"{world}, {name}, {repeats} repeats.parquet"
+            if not path.exists():
+                results = run(world, setting, repeats, testbeds).assign(world=world, setting=name)
+                with staged(path, overwrite=False) as draft:
+                    results.to_parquet(draft)
+            parts.append(pd.read_parquet(path))
+    return pd.concat(parts, ignore_index=True)
 
 
 if __name__ == "__main__":
-    print(markdown(summary(run(int(sys.argv[1]) if len(sys.argv) > 1 else 400))))
+    for title, table in tables(gathered(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 500)).items():
+        print(f"{title}\n\n{table}\n")

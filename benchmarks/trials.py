@@ -10,19 +10,12 @@ import pandas as pd
 
 import policies
 import sim
-from tests import generators, trial_worlds
+from tests import trial_worlds
 
 RUNS_PER_TASK = 10
 POOL = 9120  # tasks to draw from; the truth about new tasks is their mean
 TRUTH_RUNS = 100
-
-HELPDESK_RULES = {name: text for name, (text, _) in generators.HELPDESK_RULES.items()} | {
-    "look-ups": "kind == 'look up'",
-    "writes": "kind != 'look up'",
-    "small": "size < 0",
-    "first": "step == 0",
-    "until stopped": "stops == 0",
-}
+DIRECT_ROLLOUTS = 456
 
 
 @dataclass(frozen=True)
@@ -64,17 +57,17 @@ def retail(null: bool = False) -> Testbed:
         return rows
 
     def outcomes(text: str, runs: int, seed: int) -> np.ndarray:
-        rule = policies.rule("never" if null else text)
+        rule = policies.rule(text)
         return sim.rollout(world, rule, POOL * runs, seed=seed)["outcome"].to_numpy().reshape(runs, POOL)
 
     return Testbed("retail", {**world.candidates, "early": "step < 4"}, "tool", log, outcomes)
 
 
-def generated(generator: Callable, rules: dict[str, str], group: str, null: bool = False, **settings: float) -> Testbed:
-    run = functools.partial(generator, tasks=POOL, task_seed=10**7, power=float(not null), **settings)
+def generated(generator: Callable, rules: dict[str, str], group: str, null: bool = False) -> Testbed:
+    run = functools.partial(generator, tasks=POOL, task_seed=10**7, power=float(not null))
 
     def outcomes(text: str, runs: int, seed: int) -> np.ndarray:
-        rule = policies.rule("never" if null else text)
+        rule = policies.rule(text)
         rows = run(POOL * runs, seed, decide=lambda features: rule.probabilities(pd.DataFrame(features))[:, 1])
         return rows["outcome"].to_numpy()[: POOL * runs].reshape(runs, POOL)  # first steps come first
 
@@ -83,7 +76,6 @@ def generated(generator: Callable, rules: dict[str, str], group: str, null: bool
 
 TESTBEDS = {
     "retail": retail,
-    "helpdesk": functools.partial(generated, generators.helpdesk, HELPDESK_RULES, "kind"),
     "ledger": functools.partial(generated, trial_worlds.ledger, trial_worlds.LEDGER_RULES, "entry"),
     "relay": functools.partial(generated, trial_worlds.relay, trial_worlds.RELAY_RULES, "link"),
 }

@@ -15,7 +15,7 @@ HELPDESK_RULES = {
 }
 
 
-def helpdesk(episodes, seed, *, decide=None, tasks=None, shadow=True, approval_effect=0.0, power=1.0, task_seed=None):
+def helpdesk(episodes, seed, *, decide=None, tasks=None, shadow=True, approval_effect=0.0, power=1.0):
     """A log with text features, propensities that differ by row, and episodes that reviews can lengthen.
 
     A flawed refund or e-mail does damage unless a review stops it, and stopping a sound call does a little.
@@ -23,7 +23,7 @@ def helpdesk(episodes, seed, *, decide=None, tasks=None, shadow=True, approval_e
     """
     rng = np.random.default_rng(seed)
     task = np.arange(episodes) % (tasks or episodes)
-    hardness = (rng if task_seed is None else np.random.default_rng(task_seed)).normal(size=task.max() + 1)[task]
+    hardness = rng.normal(size=task.max() + 1)[task]
     left = rng.integers(2, 6, episodes)
     damage, stops, approvals, reviews = np.zeros((4, episodes))
     steps = []

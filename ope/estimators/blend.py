@@ -47,11 +47,12 @@ def blend(model: BlipModel) -> Blend:
     variances, misfit = _variances(model), misfit_scores(model)
     added = variances - variances[0]
     moved = np.abs(((model.target - data.logged)[:, 1:] * model.design.pilot).sum(axis=1)).sum() / count
-    squared_bias = (_PRESUMED_BIAS * 2 * moved * data.totals.std()) ** 2
-    squared_bias += max(misfit.mean() ** 2 - _MISFIT_Z**2 * misfit.var() / count, 0.0)
-    error = (1 - _CARRIES) ** 2 * squared_bias + added
+    presumed = (_PRESUMED_BIAS * 2 * moved * data.totals.std()) ** 2
+    found = max(misfit.mean() ** 2 - _MISFIT_Z**2 * misfit.var() / count, 0.0)
+    error = (1 - _CARRIES) ** 2 * (presumed + found) + added
     best = len(error) - 1 - int(np.argmin(error[::-1]))  # on a tie, the carry that assumes less
-    for_errors = np.interp(np.sqrt(error[best]), np.sqrt(added), _CARRIES)
+    allowed = (1 - _CARRIES[best]) ** 2 * (presumed / 3 + found) + added[best]  # a third: anywhere up to the presumed
+    for_errors = np.interp(np.sqrt(allowed), np.sqrt(added), _CARRIES)
     return Blend(float(_CARRIES[best]), max(float(for_errors), float(_CARRIES[best])), misfit)
 
 

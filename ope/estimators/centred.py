@@ -38,6 +38,8 @@ def emee(
         change = np.abs(mean_terms @ step)
         # Judged on fitted risks, since a control whose rows have no event falls for ever, and harmlessly.
         if (change * mean).max() < 1e-11 and np.abs(treated @ step).max() < 1e-9:
+            if (np.abs(weighted.T @ residual) > 1e-7 * np.abs(weighted).sum(axis=0)).any():
+                break  # stuck where the equations are flat, but not 0
             influence = _influence(weighted, residual, inverse, cluster, slope)
             return [from_influence(*each, clusters - len(theta)) for each in zip(theta, influence.T, strict=True)]
         theta = theta + step / max(1.0, change.max() / _LONGEST_STEP)

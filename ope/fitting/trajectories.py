@@ -30,7 +30,7 @@ class Trajectories:
     q: Floats  # [row, arm]: out-of-fold reward still to come, this row's included
 
     def drawn(self, by_arm: Floats) -> Floats:
-        return np.take_along_axis(by_arm, self.arm[:, None], axis=1)[:, 0]
+        return by_arm[np.arange(len(self.arm)), self.arm]
 
     @cached_property
     def chance_drawn(self) -> Floats:

@@ -6,6 +6,8 @@ import numpy as np
 
 from ope.arrays import Floats, Ints
 
+_FEW_UNITS = 15
+
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
@@ -109,18 +111,24 @@ def _degrees(shares: Floats | Ints) -> int:
     return max(round(effective_count(shares)) - 1, 1)
 
 
-def carried_by(estimate: Estimate, lean: Floats, cluster: Ints, spread: float) -> Estimate:
+def carried_by(estimate: Estimate, lean: Floats, cluster: Ints, surprise: float) -> Estimate:
     """Allow for a contrast that few units carry. `lean` is how much each unit's result counts in its score.
 
     Only the clusters that carry it give degrees of freedom. And as a few results can agree by chance, the variance
-    gets one more of them, a typical `spread` from its prediction.
+    gains one that is a `surprise` away from its prediction; this fades once the units are many.
     """
     size = np.abs(lean)
     if not size.any() or np.isnan(estimate.se):
         return estimate
-    one_more = spread * (size**2).sum() / size.sum() / len(size)
+    one_more = surprise * (size**2).sum() / size.sum() / len(size) * np.sqrt(min(1, _FEW_UNITS / effective_count(size)))
     df = min(estimate.df, _degrees(np.bincount(cluster, size).astype(float)))
     return replace(estimate, se=float(np.hypot(estimate.se, one_more)), df=df)
+
+
+def large_surprise(results: Floats) -> float:
+    """The size of the deviations that make up most of the variance: a failure's, if nearly all episodes succeed."""
+    squares = (results - results.mean()) ** 2
+    return float(np.sqrt((squares**2).sum() / squares.sum())) if squares.any() else 0.0
 
 
 def allowing_for_unseen(estimate: Estimate, shift: Floats, cluster: Ints) -> Estimate:

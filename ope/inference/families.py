@@ -1,11 +1,13 @@
 """Statements about several estimates at once."""
 
+import functools
+
 import numpy as np
 
 from ope.arrays import Floats
 from ope.inference.estimate import Estimate, influences
 
-_DRAWS = 20_000
+_DRAWS = 10_000
 
 
 def family_columns(estimates: list[Estimate]) -> list[dict[str, float]]:
@@ -40,8 +42,13 @@ def simultaneous_level(estimates: list[Estimate], level: float = 0.95) -> float:
     correlation[: len(unit), : len(unit)] = unit @ unit.T
     variances, axes = np.linalg.eigh(correlation)
     root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T  # the symmetric root has no arbitrary signs
-    largest = np.abs(np.random.default_rng(0).standard_normal((_DRAWS, len(root))) @ root).max(axis=1)
+    largest = np.abs(root @ _normals(len(root))).max(axis=0)
     return float(np.clip(2 * ndtr(round(np.quantile(largest, level), 4)) - 1, level, 1 - (1 - level) / len(root)))
+
+
+@functools.lru_cache(maxsize=4)
+def _normals(count: int) -> Floats:
+    return np.random.default_rng(0).standard_normal((count, _DRAWS))
 
 
 def holm(p_values: Floats) -> Floats:

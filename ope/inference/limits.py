@@ -5,3 +5,4 @@ LEAST_GAIN_ESS = 30  # effective episodes that tell a policy from its baseline
 LEAST_ROWS_PER_ARM = 20  # behind one group's effect
 FEW_CLUSTERS = 30
 MISFIT_LEVEL = 0.01
+SAFE_CARRY = 0.9  # with this much of the weights carried, a blip model that does not fit does no harm

@@ -31,7 +31,8 @@ def read_log(
 
     `map` renames columns, from theirs to ours. `features` picks what models and learners use.
     `phase` keeps the named phases, or pools them with "all". `changed_by_approval` declares features
-    (reviews so far) and outcomes (net of review cost) that even an approving review changes. Bad input raises `LogError`.
+    (reviews so far) and outcomes (net of review cost) that even an approving review changes.
+    Bad input raises `LogError`.
     """
     mapping = dict(map or {})
     config: dict[str, Any] = {}

@@ -7,6 +7,7 @@ from sklearn.dummy import DummyRegressor
 
 import ope
 from tests.generators import helpdesk
+from tests.trial_worlds import ledger
 
 HEARTSTEPS = {
     "user": "episode",
@@ -17,23 +18,36 @@ HEARTSTEPS = {
 }
 
 
-@pytest.mark.parametrize(("answers", "count"), [("answers.json", 9), ("heartsteps_answers.json", 2)])
-def test_wcls_matches_mrtanalysis(shared, quiet, answers, count):
-    cases = [
-        case for case in json.loads(shared(f"reference/mrt/{answers}").read_text())["cases"] if case["method"] == "wcls"
-    ]
+METHODS = {"wcls": ({"estimand": "proximal"}, 1e-9), "emee": ({"estimand": "proximal", "scale": "ratio"}, 1e-6)}
+METHODS["dcee"] = ({"estimand": "local"}, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("method", "answers", "count"),
+    [
+        ("wcls", "answers.json", 9),
+        ("emee", "answers.json", 9),
+        ("dcee", "answers.json", 6),
+        ("wcls", "heartsteps_answers.json", 2),
+    ],
+)
+def test_effects_match_mrtanalysis(shared, quiet, method, answers, count):
+    cases = json.loads(shared(f"reference/mrt/{answers}").read_text())["cases"]
+    cases = [case for case in cases if case["method"] == method and (method != "dcee" or "among" in case["name"])]
     assert len(cases) == count
+    options, tolerance = METHODS[method]
     for case in cases:
         arguments = case["arguments"]
         result = ope.effects(
             ope.read_log(shared(f"reference/mrt/{case['data']}"), map=HEARTSTEPS if "heart" in answers else None),
-            estimand="proximal",
+            outcome="binary" if method == "emee" else None,
             controls=arguments["control_formula"],
             moderators=arguments["moderator_formula"],
-            numerator=arguments["numerator_prob"],
+            numerator=arguments.get("numerator_prob"),
+            **options,
         ).to_frame()
         expected = np.column_stack([case[key] for key in ("estimate", "se", "ci_low", "ci_high", "p_value")])
-        np.testing.assert_allclose(result[["effect", "se", "low", "high", "p_value"]], expected, rtol=0, atol=1e-9)
+        np.testing.assert_allclose(result[["effect", "se", "low", "high", "p_value"]], expected, rtol=0, atol=tolerance)
 
 
 def planted(seed=0, episodes=4000):
@@ -78,7 +92,7 @@ def test_shadow_verdicts_and_controls_each_narrow_the_interval(log, estimand):
     assert se(controls="size") < 0.9 * se(controls="size", shadow="off") < 0.85 * se(controls="1", shadow="off")
 
 
-@pytest.mark.parametrize("estimand", ["local", "proximal"])
+@pytest.mark.parametrize("estimand", ["local", "once", "proximal"])
 def test_standard_errors_match_the_spread_over_repeated_trials(quiet, estimand):
     rows = pd.concat(ope.effects(ope.read_log(planted(seed, 60)), estimand=estimand).to_frame() for seed in range(100))
     assert np.sqrt((rows["se"] ** 2).mean()) / rows["effect"].std() == pytest.approx(1, abs=0.2)
@@ -158,6 +172,8 @@ def test_formulas_take_transforms_products_and_odd_names():
         ({"moderators": "size", "by": "kind"}, "not both"),
         ({"by": "shadow_verdict"}, "not a feature known before"),
         ({"numerator": 1.5}, "between 0 and 1"),
+        ({"scale": "ratio"}, "needs proximal to be 0 or 1"),
+        ({"scale": "odds"}, "must be 'difference' or 'ratio'"),
     ],
 )
 def test_bad_requests_are_refused_and_never_run(log, tmp_path, monkeypatch, options, message):
@@ -193,3 +209,63 @@ def test_a_group_inside_one_cluster_gets_no_interval(quiet, estimand):
     rows = planted(episodes=3000).assign(task=lambda rows: rows["episode"] % 60)
     log = ope.read_log(rows.assign(team=np.where(rows["task"] == 0, "alone", "rest")))
     assert ope.effects(log, by="team", estimand=estimand).to_frame()["low"].isna().tolist() == [True, False]
+
+
+def risks(seed=0, episodes=4000):
+    """If the reviewer objects, a review halves the risk of kind a and doubles that of kind b. Kind c has none."""
+    rows = planted(seed, episodes)
+    kind = rows["kind"].map({"helps": "a", "hurts": "b", "idle": "c"})
+    factor = np.where(rows["assigned"] & (rows["shadow_verdict"] == "block"), np.where(kind == "a", 0.5, 2), 1)
+    chance = (kind != "c") * (0.15 + 0.15 * (rows["size"] > 0)) * factor
+    return rows.assign(kind=kind, proximal=1 * (np.random.default_rng(seed + 1).random(len(rows)) < chance))
+
+
+@pytest.mark.parametrize("shadow", ["auto", "off"])
+def test_emee_finds_planted_ratios_and_gives_none_where_there_is_no_event(quiet, shadow):
+    options = {"estimand": "proximal", "scale": "ratio", "controls": "size", "shadow": shadow}
+    result = ope.effects(ope.read_log(risks()), by="kind", **options).to_frame()
+    assert (abs(result["effect"][:2] - np.log([0.75, 1.5])) < 3 * result["se"][:2]).all()
+    assert result["ratio"][:2].tolist() == pytest.approx(np.exp(result["effect"][:2]))
+    assert result.loc[2, ["effect", "low"]].isna().all()
+
+
+def test_a_ratio_that_is_infinite_is_refused():
+    rows = risks(episodes=300)
+    log = ope.read_log(rows.assign(proximal=rows["proximal"] * ~rows["assigned"]).drop(columns="shadow_verdict"))
+    with pytest.raises(ope.LogError, match="too few events"):
+        ope.effects(log, estimand="proximal", scale="ratio", moderators="size")
+
+
+def test_the_once_effect_differs_from_the_local_one_when_one_review_is_enough():
+    rng = np.random.default_rng(0)
+    arms = rng.integers(2, size=(8000, 2))
+    rows = pd.DataFrame({"episode": np.arange(16_000) // 2, "step": [0, 1] * 8000, "assigned": arms.ravel()})
+    log = ope.read_log(rows.assign(propensity=0.5, outcome=(arms.max(axis=1) + rng.normal(size=8000)).repeat(2)))
+    for estimand, truth in (("local", [0.5, 0.5]), ("once", [1, 0.5])):
+        result = ope.effects(log, by="step", estimand=estimand).to_frame()
+        assert (abs(result["effect"] - truth) < 3 * result["se"]).all()
+        assert (result["se"] < 0.05).all()
+
+
+def test_the_once_effect_needs_no_episode_that_goes_unreviewed():
+    result = ope.effects(ope.read_log(ledger(2000, 0)), by="entry", estimand="once", shadow="off").to_frame()
+    truth = 0.25 * (0.115 + 0.12 * (result["group"] != "query")) - 0.1 * 0.05
+    assert (abs(result["effect"] - truth) < 3 * result["se"]).all()
+    assert (result["se"] < 0.025).all()
+    assert result["method"].str.startswith("model-based").all()
+
+
+@pytest.mark.parametrize("split", [{"by": "kind"}, {"moderators": "size + kind"}], ids=["groups", "moderators"])
+@pytest.mark.parametrize("estimand", ["local", "once", "proximal"])
+def test_missing_results_are_counted_by_arm_and_their_bounds_hold_the_full_logs_effects(estimand, split):
+    rows, name = planted(episodes=1500), "proximal" if estimand == "proximal" else "outcome"
+    first = rows.groupby("episode").transform("first")
+    lost = (rows["episode"] % 3 == 0) & first["assigned"] & (first[name] > first[name].median())
+    with pytest.warns(ope.LogWarning, match=f"{(lost & rows['assigned']).sum()} in arm 1"):
+        partial = ope.effects(
+            ope.read_log(rows.assign(**{name: rows[name].mask(lost)})), estimand=estimand, shadow="off", **split
+        ).table
+    whole = ope.effects(ope.read_log(rows), estimand=estimand, shadow="off", **split).table["effect"]
+    assert ((partial["missing_low"] < whole) & (whole < partial["missing_high"])).all()
+    if "by" in split:
+        assert partial["missing_treated"].sum() == (lost & rows["assigned"]).sum()

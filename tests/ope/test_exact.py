@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 import ope
 from ope.analysis.excursions.distal import row_scores
 from ope.arrays import backward_recursion, episode_sums, offsets_of, product_before, sum_after, sum_before
+from ope.estimators.direct import corrected_scores, weights_after
 from ope.estimators.snmm import BlipModel
-from ope.estimators.weighting import accrued_scores, dr_scores, sntis_scores, tis_scores
+from ope.estimators.weighting import accrued_scores, dr_scores, pdis_scores, sndr_scores, sntis_scores, tis_scores
 from ope.fitting.blips import Basis, BlipDesign
 from ope.fitting.fit import fit
 from ope.fitting.trajectories import Trajectories, pool
@@ -43,6 +44,11 @@ def both_arms(review):
     return np.column_stack([1 - review, review])
 
 
+def dr_on_decisions(data, target):
+    choices = target[data.randomized]
+    return corrected_scores(data.decisions, choices, data.decisions.q, weights_after(data.decisions, choices))
+
+
 def test_the_world_is_whole_and_review_matters_in_it():
     assert LOGGED.sum() == pytest.approx(1)
     assert len({round(CHANCES(review) @ OUTCOME, 6) for review in POLICIES.values()}) == len(POLICIES)
@@ -51,7 +57,7 @@ def test_the_world_is_whole_and_review_matters_in_it():
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("shadow", [False, True], ids=["full weights", "shadow"])
 @pytest.mark.parametrize("q_scale", [0.0, 5.0], ids=["no model", "wrong model"])
-@pytest.mark.parametrize("scores", [dr_scores, tis_scores])
+@pytest.mark.parametrize("scores", [dr_scores, tis_scores, pdis_scores, dr_on_decisions])
 def test_policy_values_are_unbiased(scores, q_scale, shadow, policy):
     data, like_control = arrays(shadow, q_scale)
     estimate = LOGGED @ scores(data, pool(both_arms(POLICIES[policy]), like_control))
@@ -93,7 +99,7 @@ class WrongModel:
 
 
 @pytest.mark.parametrize("shadow", ["auto", "off"])
-@pytest.mark.parametrize("estimator", ["dr", "tis", "sntis"])
+@pytest.mark.parametrize("estimator", ["dr", "tis", "sntis", "pdis", "snpdis", "sndr"])
 def test_evaluate_is_exact_end_to_end(exact_log, estimator, shadow):
     class ByState:
         def probabilities(self, features):
@@ -120,16 +126,34 @@ def test_snmm_is_exact_when_its_basis_can_hold_the_blips(exact_log, shadow):
     assert value == pytest.approx(CHANCES(POLICIES["by state"]) @ OUTCOME, abs=1e-10)
 
 
+def one_blip(data, target):
+    return BlipModel(BlipDesign(data.decisions, Basis(np.ones((data.randomized.sum(), 1)))), target[data.randomized])
+
+
+def test_carrying_the_weights_removes_the_bias_of_a_wrong_blip(exact_log):
+    data = fit(exact_log, "outcome", ("state",), False, WrongModel()).trajectories
+    model = one_blip(data, both_arms((exact_log.rows["state"] == 1).to_numpy(float)))
+    bias = [abs(model.scores(carry).mean() - CHANCES(POLICIES["by state"]) @ OUTCOME) for carry in (0.0, 0.5, 1.0)]
+    assert bias[0] > bias[1] > 0.001
+    assert bias[2] < 1e-10
+    first = exact_log.rows["step"].to_numpy()[data.randomized] == 0
+    never = one_blip(data, both_arms(np.zeros(len(data.arm))))
+    once = (CHANCES(1.0 * (STEP == 0)) - CHANCES(POLICIES["never"])) @ OUTCOME
+    assert never.row_effects(1, 1.0, 1.0).scores[first].mean() == pytest.approx(once, abs=1e-10)
+
+
 @pytest.mark.parametrize(
     ("scores", "share"),
     [
         # Thinning one arm moves the mean weight off 1, so that normalising matters.
         (lambda data, target, rows: sntis_scores(data, target), 0.5),
+        (lambda data, target, rows: sndr_scores(data, target), 0.5),
         (lambda data, target, rows: accrued_scores(data, target, target[:, 1]), 0.5),
         # Fitting its baseline is free only while the draws follow the propensities.
         (saturated_snmm, 1.0),
+        (lambda data, target, rows: one_blip(data, target).scores(0.4), 1.0),
     ],
-    ids=["sntis", "reviews", "snmm"],
+    ids=["sntis", "sndr", "reviews", "snmm", "blend"],
 )
 def test_a_score_is_the_episodes_influence_on_the_estimate(exact_log, scores, share):
     """Standard errors rest on this: leaving an episode out moves the estimate by its score over n."""

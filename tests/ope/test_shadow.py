@@ -1,12 +1,16 @@
 """Each rule that keeps the shadow shortcut from biasing an estimate."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import ope
+from ope.analysis.gains.catalogue import ESTIMATORS
 from policies import rule
 from tests.generators import helpdesk, helpdesk_truth, never
+from tests.trial_worlds import ledger
 
 ALWAYS = {"always": rule("always")}
 
@@ -104,3 +108,86 @@ def test_if_everything_is_approved_no_policy_gains(rows, quiet):
         row = ope.evaluate(log, ALWAYS, estimator=estimator).to_frame().iloc[0]
         assert (row["gain"], row["ess"]) == (0, 500)
         assert np.isnan(row["low"])  # no objection was seen, so the log cannot say what one would do
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_every_estimator_uses_the_verdicts_and_ignores_the_coins_of_approved_rows(quiet, estimator):
+    rows = ledger(400, 0)
+    afresh = 1 * (np.random.default_rng(1).random(len(rows)) < rows["propensity"])
+    flipped = rows["assigned"].mask(rows["shadow_verdict"] == "approve", afresh)
+    # The screen on earlier results looks at every coin.
+    logs = (ope.read_log(each.drop(columns="proximal")) for each in (rows, rows.assign(assigned=flipped)))
+    one, other = (ope.evaluate(log, ALWAYS, estimator=estimator).table.iloc[0] for log in logs)
+    assert one["shadow"]
+    assert one[["gain", "se"]].tolist() == pytest.approx(other[["gain", "se"]].tolist(), abs=1e-12)
+
+
+def partly(rows, picked):
+    return rows.assign(
+        shadow_pick=picked, shadow_verdict=rows["shadow_verdict"].where(picked | (rows["assigned"] == 1))
+    )
+
+
+@pytest.mark.parametrize("unit", ["episode", "row"])
+def test_a_blind_pick_of_rows_or_episodes_gets_shadow_weights(quiet, unit):
+    rows = helpdesk(12_000, 5)
+    picked = (rows["episode"] if unit == "episode" else pd.Series(rows.index)) % 3 > 0
+    options = {"estimator": "tis"}
+    row = ope.evaluate(ope.read_log(partly(rows, picked)), ALWAYS, **options).table.iloc[0]
+    # Rows outside the pick keep full weights in both arms, as if the reviewer had objected.
+    objecting = rows.assign(shadow_verdict=rows["shadow_verdict"].where(picked, "block")).drop(columns="verdict")
+    assert row["gain"] == pytest.approx(ope.evaluate(ope.read_log(objecting), ALWAYS, **options).table.loc[0, "gain"])
+    assert row["se"] < 0.85 * ope.evaluate(ope.read_log(rows), ALWAYS, shadow="off", **options).table.loc[0, "se"]
+    auto = ope.evaluate(ope.read_log(partly(rows, picked)), ALWAYS).table.iloc[0]
+    truth = helpdesk_truth(lambda features: ~never(features))[0] - helpdesk_truth(never)[0]
+    assert auto["shadow"]
+    assert abs(auto["gain"] - truth) < 3 * auto["se"]
+
+
+def test_a_pick_that_follows_the_coin_or_lacks_verdicts_is_not_used(rows):
+    assert_falls_back(partly(rows, (rows["assigned"] == 1) | (rows["episode"] % 2 == 0)), "depends on the coins")
+    assert_falls_back(partly(rows, rows["episode"] % 2 == 0).assign(shadow_pick=1), "need a shadow_verdict have none")
+    with pytest.raises(ope.LogError, match="shadow_pick is '0"):
+        ope.read_log(rows.assign(shadow_pick=0.5))
+
+
+def test_a_treatment_that_always_says_something_keeps_full_weights_beside_one_that_approves():
+    rng = np.random.default_rng(0)
+    arm, objects = rng.integers(3, size=3000), rng.random(3000) < 0.2
+    rows = pd.DataFrame({"episode": range(3000), "assigned": arm, "outcome": (arm == 1) * objects + (arm == 2) * 0.5})
+    rows[["propensity_0", "propensity_1", "propensity_2"]] = 1 / 3
+    log = ope.read_log(rows.assign(shadow_verdict_1=np.where(objects, "block", "approve")))
+    row = ope.evaluate(log, ALWAYS, estimator="tis").table.iloc[0]
+    weights = np.where(objects, 3.0 * (arm == 1), 1.5 * (arm < 2))
+    assert (row["value"], row["support"]) == pytest.approx(((weights * rows["outcome"]).mean(), (weights > 0).mean()))
+
+
+def test_an_outcome_that_includes_the_cost_of_reviews_needs_full_weights(rows):
+    reviews = rows.groupby("episode")["assigned"].transform("sum")
+    assert_falls_back(rows.assign(outcome=rows["outcome"] - 0.001 * reviews), "If that is their cost")
+    for name, declared in (("outcome_net", ["outcome_net"]), ("outcome_total_delay", [])):
+        log = ope.read_log(rows.assign(**{name: rows["outcome"]}), changed_by_approval=declared)
+        with pytest.warns(ope.LogWarning, match=f"shadow.*{name} includes the cost or delay"):
+            assert ope.evaluate(log, ALWAYS, outcomes="all").table["shadow"].tolist() == [True, False]
+
+
+def test_the_test_has_power_and_what_it_misses_lies_in_the_sensitivity_range(quiet):
+    def trials(effect):
+        logs = (ope.read_log(ledger(1000, seed, approval_effect=effect)) for seed in range(12))
+        return pd.concat(ope.evaluate(log, ALWAYS).table for log in logs)
+
+    assert not trials(-0.1)["shadow"].any()
+    # 6 entries. 17.5% are wrong (+0.25), 5% are blocked needlessly (-0.1), and the rest approved.
+    missed, truth = trials(-0.015), 6 * (0.175 * 0.25 - 0.05 * 0.1 - 0.775 * 0.015)
+    assert missed["shadow"].mean() > 0.7
+    assert (missed["low"] > truth).mean() > 0.5
+    assert ((missed["shadow_low"] < truth) | ~missed["shadow"]).all()
+
+
+def test_weaker_evidence_against_the_assumption_puts_a_warning_on_the_rows():
+    def doubted(seed):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            row = ope.evaluate(ope.read_log(ledger(1000, seed, approval_effect=-0.03)), ALWAYS).table.iloc[0]
+        return row["shadow"] and "--shadow off" in row["note"] and "shadow" in str(caught[0].message)
+
+    assert any(doubted(seed) for seed in range(8))

@@ -10,7 +10,7 @@ from ope.analysis.excursions.terms import Found, Terms
 from ope.analysis.formulas import columns_named, design_matrix
 from ope.arrays import Bools, Floats, Ints
 from ope.errors import LogError, warn
-from ope.estimators.blend import blend, why_no_blips
+from ope.estimators.blend import Blend, blend, why_no_blips
 from ope.estimators.excursions import aipw_scores, projection_scores
 from ope.estimators.snmm import BlipModel, RowEffects
 from ope.estimators.weighting import dr_from_each_row, final_weights
@@ -19,7 +19,7 @@ from ope.fitting.outcome_model import LeastSquares
 from ope.fitting.trajectories import Trajectories
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import Estimate, effective_count, from_influence, with_model_error
-from ope.inference.limits import LEAST_ESS, MISFIT_LEVEL
+from ope.inference.limits import LEAST_ESS, MISFIT_LEVEL, SAFE_CARRY
 from ope.log.model import Log
 
 _CLUSTERS_PER_CONTROL, _LEAST_CLUSTERS_UNCORRECTED = 10, 50
@@ -107,11 +107,11 @@ class Distal:
     def scores_if(self, arm: int, ending: float) -> Floats:
         return replace(self, fit=self.fit.completed(self.log, ending)).scores(arm)
 
-    def _from_blips(self, arm: int) -> tuple[RowEffects, BlipModel, Floats]:
+    def _from_blips(self, arm: int) -> tuple[RowEffects, BlipModel, Blend]:
         data = self.fit.with_outcomes
         model = BlipModel(self.fit.blip_design(), _never(data)[data.randomized])
         choice = blend(model)
-        return model.row_effects(arm, choice.carry, choice.carry_for_errors), model, choice.misfit
+        return model.row_effects(arm, choice.carry, choice.carry_for_errors), model, choice
 
     def _on_rows(self, by_decision: Floats) -> Floats:
         values = np.zeros((len(self.log.arm), *by_decision.shape[1:]))
@@ -127,7 +127,7 @@ class Distal:
             estimates = _by_term(self.scores(arm)[terms.rows], terms, cluster)
             return Found(estimates, self.fit.shadow, (doubt,) * self._few_followers)
 
-        effects, model, misfit = self._from_blips(arm)
+        effects, model, choice = self._from_blips(arm)
         owners = clusters.select(self.fit.observed)
         values = terms.coefficients(self._on_rows(effects.scores)[terms.rows])
         through_blips = terms.coefficients(self._on_rows(effects.gradient)[terms.rows]) @ effects.influence.T
@@ -137,7 +137,7 @@ class Distal:
             for estimate, value, error in zip(given_blips, values, through_blips, strict=True)
         ]
         doubt = "the blip model fails its goodness-of-fit test, so the estimate may be biased"
-        misfits = misfit.any() and owners.estimate(misfit).p_value < MISFIT_LEVEL
+        misfits = choice.carry < SAFE_CARRY and owners.estimate(choice.misfit).p_value < MISFIT_LEVEL
         return Found(estimates, self.fit.shadow, (*model.doubts, *[doubt] * bool(misfits)))
 
     def _uncorrected(self, scores: Floats, terms: Terms, cluster: Ints, count: int) -> Found:

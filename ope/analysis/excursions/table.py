@@ -12,7 +12,7 @@ from ope.analysis.fidelity import carried_out, compliance
 from ope.arrays import Floats
 from ope.estimators.excursions import arm_mean_scores
 from ope.inference.clusters import Clusters
-from ope.inference.estimate import UNKNOWN, Estimate, carried_by
+from ope.inference.estimate import UNKNOWN, Estimate, carried_by, large_surprise
 from ope.inference.limits import FEW_CLUSTERS, LEAST_ROWS_PER_ARM
 from ope.inference.rare import Event, guarded
 from ope.log.model import Log
@@ -27,14 +27,15 @@ def describe(
     matters = ~found.shadow.like_control[terms.rows, arm]
     lean = matters * ((drawn == arm) * 1.0 - (drawn == 0)) / chances[np.arange(len(drawn)), drawn]
     event, executed = Event.of(results), carried_out(log)[0]
+    surprise = large_surprise(results) if found.additive else 0.0
     rows, estimates, risks = [], [], []
     for k, (name, estimate) in enumerate(zip(terms.names, found.estimates, strict=True)):
         members, doubts = terms.members(k), [*found.doubts, *found.shadow.doubts()]
         fewest = min(int((members & matters & (drawn == side)).sum()) for side in (0, arm))
-        count = len(np.unique(cluster[members]))
+        count = int(np.count_nonzero(np.bincount(cluster[members])))
         if fewest and terms.group is not None:
             if len(terms.names) > 1 or found.shadow.used:  # otherwise every cluster carries it
-                estimate = carried_by(estimate, lean[members], cluster[members], float(results.std()) * found.additive)
+                estimate = carried_by(estimate, lean[members], cluster[members], surprise)
             if found.additive:
                 estimate = guarded(estimate, event, [results[members].mean()], lean[members], cluster[members])
         low, high = estimate.interval()

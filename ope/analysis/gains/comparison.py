@@ -9,8 +9,8 @@ import numpy as np
 from ope.analysis.gains.scoring import Scorer
 from ope.arrays import Floats
 from ope.inference.clusters import Clusters
-from ope.inference.estimate import UNKNOWN, Estimate, carried_by, effective_count
-from ope.inference.limits import LEAST_ESS, LEAST_GAIN_ESS, MISFIT_LEVEL
+from ope.inference.estimate import UNKNOWN, Estimate, carried_by, effective_count, large_surprise
+from ope.inference.limits import LEAST_ESS, LEAST_GAIN_ESS, MISFIT_LEVEL, SAFE_CARRY
 from ope.inference.rare import guarded
 
 _NO_RANGE = (np.nan, np.nan)
@@ -28,7 +28,11 @@ class Comparison:
         lean = self.policy.lean[self.policy.fit.observed]
         return guarded(estimate, self.policy.fit.event, [estimate.value], lean, self.clusters.of_episode)
 
-    def gain(self, cost: float = 0.0) -> Estimate:
+    @cached_property
+    def gain(self) -> Estimate:
+        return self.net_gain(0.0)
+
+    def net_gain(self, cost: float) -> Estimate:
         """Less `cost` per extra review."""
         if self.base is None:
             return UNKNOWN
@@ -44,11 +48,9 @@ class Comparison:
 
     def difference_of(self, scores: Floats) -> Estimate:
         """Of the policy's scores less the baseline's. With no episode to tell the two apart, there is no interval."""
-        estimate = self.clusters.estimate(scores)
-        fit = self.policy.fit
-        estimate = carried_by(
-            estimate, self._lean[fit.observed], self.clusters.of_episode, float(np.nanstd(fit.totals))
-        )
+        fit, estimate = self.policy.fit, self.clusters.estimate(scores)
+        surprise = large_surprise(fit.totals[fit.observed])
+        estimate = carried_by(estimate, self._lean[fit.observed], self.clusters.of_episode, surprise)
         unseen = self._differs and (self.gain_ess == 0 or self._least_ess == 0)
         return replace(estimate, se=np.nan) if unseen else estimate
 
@@ -108,7 +110,7 @@ class Comparison:
         if effect is None:
             return _NO_RANGE
         shifts = np.multiply(effect.interval(), self.policy.approved_reviews - self.base.approved_reviews)
-        low, high = self.gain().interval()
+        low, high = self.gain.interval()
         return low + float(np.minimum(shifts.min(), 0)), high + float(np.maximum(shifts.max(), 0))
 
     @cached_property
@@ -143,7 +145,7 @@ class Comparison:
 
     def doubts_about_support(self) -> list[str]:
         doubts = []
-        if self._differs and np.isnan(self.gain().se):
+        if self._differs and np.isnan(self.gain.se):
             doubts.append("too few episodes tell the policy from the baseline to give an interval")
         elif self._least_ess < LEAST_ESS:
             doubts.append(
@@ -164,7 +166,7 @@ class Comparison:
         (worst, best), (low, high) = fit.outcome_range, self._missing_range
         slack = 1e-9 * max(abs(worst), abs(best))
         doubts = self.doubts_about_support() + list(dict.fromkeys(d for s in self._sides for d in s.scored.doubts))
-        if self.fit_p < MISFIT_LEVEL:
+        if self.fit_p < MISFIT_LEVEL and any((side.scored.carry or 0) < SAFE_CARRY for side in self._sides):
             doubts.append("the blip model fails its goodness-of-fit test, so the estimate may be biased")
         if value < worst - slack or value > best + slack:
             doubts.append(

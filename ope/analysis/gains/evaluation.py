@@ -59,7 +59,9 @@ class Evaluation(Result):
     def net_gain(self, policy: str, cost: float, over: str | None = None) -> Estimate:
         """The gain in the first outcome less `cost` per extra review, over the baseline or another policy."""
         comparison = self._comparisons[policy]
-        return (comparison if over is None else replace(comparison, base=self._comparisons[over].policy)).gain(cost)
+        if over is not None:
+            comparison = replace(comparison, base=self._comparisons[over].policy)
+        return comparison.net_gain(cost)
 
 
 def evaluate(
@@ -138,7 +140,7 @@ def evaluate(
 
 
 def _outcome_rows(comparisons: Mapping[str, Comparison], estimator: str, lower_is_better: bool) -> list[Row]:
-    rows = _rows(comparisons, [(each.value, each.gain()) for each in comparisons.values()])
+    rows = _rows(comparisons, [(each.value, each.gain) for each in comparisons.values()])
     for row, each in zip(rows, comparisons.values(), strict=True):
         row |= each.caveats() | rescue_and_harm(each, lower_is_better)
         row |= {"better": "lower" if lower_is_better else "higher", "doubts": each.doubts(estimator)}

@@ -10,7 +10,6 @@ import numpy as np
 from ope.analysis.gains.comparison import Comparison
 from ope.arrays import Floats, sum_before
 from ope.estimators.weighting import dr_from_each_row, weights_before
-from ope.fitting.trajectories import pool
 from ope.inference.estimate import allowing_for_unseen
 
 COLUMNS = ("rescue_low", "rescue_high", "harm_low", "harm_high")
@@ -19,7 +18,7 @@ _LEVEL = 1 - 0.05 / 3  # each end is the best of up to three
 
 def rescue_and_harm(comparison: Comparison, lower_is_better: bool) -> dict[str, float]:
     """95% outer limits, for an outcome that is 0 or 1."""
-    policy, base, gain = comparison.policy, comparison.base, comparison.gain()
+    policy, base, gain = comparison.policy, comparison.base, comparison.gain
     if base is None or not policy.fit.binary or policy.fit.outcome not in policy.log.rows or np.isnan(gain.se):
         return dict.fromkeys(COLUMNS, np.nan)
     least, most = gain.interval(_LEVEL)
@@ -40,7 +39,7 @@ def _from_where_they_part(comparison: Comparison) -> list[tuple[float, float]] |
     if policy.fit is not base.fit or not comparison.has_followers:
         return None
     data, cluster = policy.data, comparison.clusters.of_episode
-    targets = [pool(side.target, policy.fit.shadow.like_control)[policy.rows] for side in (policy, base)]
+    targets = [side.pooled[policy.rows] for side in (policy, base)]
     differ = (np.abs(targets[0] - targets[1]) > 1e-12).any(axis=1)
     parting = differ & (sum_before(differ * 1.0, data.offsets) == 0)
     reach = weights_before(data, targets[0])[parting]

@@ -75,6 +75,11 @@ def ledger(episodes, seed, *, decide=None, tasks=None, task_seed=None, power=1.0
     return _log(steps, tasks, score)
 
 
+def ledger_gain_of_always(approval_effect=0.0):
+    """Of six entries, 17.5% are wrong and get put right, 5% are blocked needlessly, and the rest are approved."""
+    return 6 * (0.175 * 0.25 - 0.05 * 0.1 + 0.775 * approval_effect)
+
+
 def relay(episodes, seed, *, decide=None, tasks=None, task_seed=None, power=1.0, approval_effect=0.0):
     """Up to seven hops and a logistic chance of success.
 

@@ -18,23 +18,30 @@ class Result:
     notes: tuple[str, ...]
 
     headline: ClassVar[tuple[str, ...]] = ()
+    details: ClassVar[tuple[str, ...]] = ()
     decimals: ClassVar[int] = 4
     split_by: ClassVar[str | None] = None  # a column that is printed only if it varies
 
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
 
-    def summary(self) -> pd.DataFrame:
-        """The columns worth printing; `to_frame` has them all."""
-        shown = [name for name in self.headline if name in self.table and self.table[name].notna().any()]
-        if self.split_by and self.table[self.split_by].nunique() > 1:
-            shown.insert(0, self.split_by)
-        return self.table[shown or list(self.table.columns)]
+    def summaries(self) -> list[pd.DataFrame]:
+        """The columns worth printing, as one table or two; `to_frame` has them all."""
+        label = [self.split_by] if self.split_by and self.table[self.split_by].nunique() > 1 else []
+        main, more = ([name for name in names if self._says_something(name)] for names in (self.headline, self.details))
+        tables = [self.table[label + main] if main else self.table]
+        return [*tables, self.table[label + main[:1] + more]] if more else tables
+
+    def _says_something(self, column: str) -> bool:
+        if column not in self.table:
+            return False
+        values = self.table[column]
+        return bool(values.any() if values.dtype == bool else values.notna().any())
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [self.summary().to_string(index=False, float_format=f"{{:.{self.decimals}f}}".format), "", *self.notes]
-        )
+        number = f"{{:.{self.decimals}f}}".format
+        tables = [table.to_string(index=False, float_format=number) for table in self.summaries()]
+        return "\n\n".join([*tables, "\n".join(self.notes)])
 
 
 def with_notes(table: pd.DataFrame, label: str, unspoken: Collection[str] = ()) -> pd.DataFrame:

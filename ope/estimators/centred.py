@@ -13,7 +13,7 @@ _NEWTON_STEPS, _LONGEST_STEP, _LARGEST_LOG_RATIO = 100, 3.0, 12.0
 def wcls(design: Floats, weight: Floats, result: Floats, cluster: Ints) -> list[Estimate]:
     """Weighted least squares with a sandwich error (Boruvka et al., 2018)."""
     weighted, count = design * weight[:, None], len(np.unique(cluster))
-    inverse = np.linalg.inv(weighted.T @ design)
+    inverse = np.linalg.inv(weighted.T @ design).astype(float)
     coefficients = inverse @ (weighted.T @ result)
     leverage = design if count <= _CORRECT_UP_TO else None
     influence = _influence(weighted, result - design @ coefficients, inverse, cluster, leverage)

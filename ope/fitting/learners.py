@@ -27,7 +27,7 @@ def unfitted(model: Any, arms: int) -> Any:
 def ridge(design: Floats, target: Floats, penalty: Floats | float) -> Floats:
     gram = design.T @ design
     gram[np.diag_indices_from(gram)] += penalty
-    return np.linalg.solve(gram, design.T @ target)
+    return np.linalg.solve(gram, design.T @ target).astype(float)
 
 
 class TreesAndLine:

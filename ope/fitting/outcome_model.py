@@ -114,6 +114,6 @@ class LeastSquares:
             return self.controls @ np.linalg.lstsq(self.controls[train], target[self.rows][train])[0]
 
         q = np.zeros(can_draw.shape)
-        q[self.rows] = np.column_stack([fitted((arm == k) & ~approved) for k in range(q.shape[1])])
+        q[self.rows] = np.column_stack([fitted((arm == k) & ~approved) for k in range(can_draw.shape[1])])
         q[self.rows, 0] = np.where(approved[self.rows], fitted(approved), q[self.rows, 0])
         return np.where(can_draw, q, q[:, :1])

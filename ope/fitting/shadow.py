@@ -49,16 +49,16 @@ class Shadow:
             "assume away, so compare with --shadow off"
         ]
 
-    def note(self) -> str:
+    def notes(self, scope: str = "") -> list[str]:
         if not self.used:
-            return "Shadow verdicts are not used."
-        note = (
+            return [f"Shadow verdicts are not used{scope}."]
+        notes = [
             "Shadow verdicts are used, so intervals are conditional on an approval changing nothing but cost and delay."
-        )
-        if self.approval_effect is None or np.isnan(self.approval_effect.se):
-            return note
-        low, high = self.approval_effect.interval()
-        return f"{note} The log puts the effect of one approval between {low:+.4f} and {high:+.4f}."
+        ]
+        if self.approval_effect is not None and not np.isnan(self.approval_effect.se):
+            low, high = self.approval_effect.interval()
+            notes.append(f"The log puts the effect of one approval{scope} between {low:+.4f} and {high:+.4f}.")
+        return notes
 
 
 def wants_shadow(shadow: str | bool) -> bool:
@@ -133,7 +133,7 @@ def _read_shadow(log: Log) -> Shadow:
 
 def _blind(log: Log, picked: Bools) -> bool:
     coins = [Coin.of(log, arm) for arm in range(1, log.n_arms)]
-    return picked.all() or strongest_foresight(picked.astype(float), coins, log.offsets) < _ALARM_Z
+    return bool(picked.all()) or strongest_foresight(picked.astype(float), coins, log.offsets) < _ALARM_Z
 
 
 def _one_verdict_per_row(log: Log, name: str, arm: int) -> tuple[pd.Series, int]:

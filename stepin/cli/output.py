@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from stepin.answer import Answer
 
 BAD_INPUT = 2
-_SIZES = ("reviews", "ess", "max_weight")  # read at a glance, unlike estimates
+_SIZES = {"reviews": 2, "support": 2, "fidelity": 3, "rate": 2, "ess": 0, "max_weight": 1}  # decimals at a glance
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -61,7 +61,9 @@ def print_result(result: "Result", as_json: bool) -> None:
     if as_json:
         print_json(result.to_frame())
     else:
-        print_table(result.summary(), result.decimals)
+        for k, table in enumerate(result.summaries()):
+            print(end="\n" * k)
+            print_table(table, result.decimals)
         print_sentences(result.notes)
 
 
@@ -71,7 +73,7 @@ def print_ranking(ranking: "pd.DataFrame", decimals: int) -> None:
         ranks = zip(table[kind], table.pop(f"{kind}_best"), table.pop(f"{kind}_worst"), strict=True)
         table[kind] = ["-" if math.isnan(rank) else f"{rank:g} ({best:g} to {worst:g})" for rank, best, worst in ranks]
     print_table(table if table["arm"].nunique() > 1 else table.drop(columns="arm"), decimals)
-    print("\nunreviewed is the mean result when such a decision goes unreviewed. Ranges of ranks hold jointly, at 95%.")
+    print("\nunreviewed is the mean result when such a decision is not reviewed. Each column's ranges hold together.")
 
 
 def print_findings(table: "pd.DataFrame", answer: "Answer", as_json: bool) -> None:
@@ -108,7 +110,7 @@ def print_table(table: "pd.DataFrame", decimals: int = 4) -> None:
 def _cells(column: "pd.Series", decimals: int) -> list[str]:
     largest = column.abs().max() if column.dtype == float else 1.0
     if column.name in _SIZES:
-        return [f"{value:,.2f}" if column.name == "reviews" else f"{value:,.1f}".removesuffix(".0") for value in column]
+        return ["-" if math.isnan(value) else f"{value:z,.{_SIZES[column.name]}f}" for value in column]
     return [cell(value, largest, decimals) for value in column.tolist()]
 
 
@@ -118,4 +120,6 @@ def cell(value: object, largest: float = 1.0, decimals: int = 4) -> str:
         return "-"
     if isinstance(value, float):
         return format(value, ",.1f" if largest >= 1000 else "z.4g" if 0 < largest < 0.001 else f"z.{decimals}f")
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     return f"{value:,}" if type(value) is int else printable(value)

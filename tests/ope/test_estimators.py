@@ -126,7 +126,7 @@ def test_what_is_common_is_fitted_once():
 
 def test_auto_moves_to_full_weights_as_the_log_grows_and_says_so():
     def carried(episodes):
-        return int(first_row(relay(episodes, 0), model=LinearRegression())["method"].split("with ")[1].split("%")[0])
+        return int(first_row(relay(episodes, 0), model=LinearRegression())["method"].split(", ")[1].split("%")[0])
 
     assert carried(500) < 40 < 75 < carried(40_000)
 

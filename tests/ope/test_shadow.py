@@ -10,7 +10,7 @@ import ope
 from ope.analysis.gains.catalogue import ESTIMATORS
 from policies import rule
 from tests.generators import helpdesk, helpdesk_truth, never
-from tests.trial_worlds import ledger
+from tests.trial_worlds import ledger, ledger_gain_of_always
 
 ALWAYS = {"always": rule("always")}
 
@@ -177,8 +177,7 @@ def test_the_test_has_power_and_what_it_misses_lies_in_the_sensitivity_range(qui
         return pd.concat(ope.evaluate(log, ALWAYS).table for log in logs)
 
     assert not trials(-0.1)["shadow"].any()
-    # 6 entries. 17.5% are wrong (+0.25), 5% are blocked needlessly (-0.1), and the rest approved.
-    missed, truth = trials(-0.015), 6 * (0.175 * 0.25 - 0.05 * 0.1 - 0.775 * 0.015)
+    missed, truth = trials(-0.015), ledger_gain_of_always(-0.015)
     assert missed["shadow"].mean() > 0.7
     assert (missed["low"] > truth).mean() > 0.5
     assert ((missed["shadow_low"] < truth) | ~missed["shadow"]).all()

@@ -41,10 +41,9 @@ class Effects(Result):
     decimals = 5  # one review's effect is often small
     split_by = "arm"
 
-    def summary(self) -> pd.DataFrame:
-        table = super().summary()
-        slipped = "fidelity" in table and (table["fidelity"] < 1 - 1e-9).any()
-        return table if slipped else table.drop(columns=["fidelity", "complier_effect"], errors="ignore")
+    def _says_something(self, column: str) -> bool:
+        all_carried_out = "fidelity" not in self.table or not (self.table["fidelity"] < 1 - 1e-9).any()
+        return super()._says_something(column) and not (column in ("fidelity", "complier_effect") and all_carried_out)
 
     def ranking(self) -> pd.DataFrame:
         """The groups from riskiest to safest, by their mean result `unreviewed`, with their ranks by effect."""
@@ -121,7 +120,7 @@ def effects(
     )
     notes = [f"Effects on {method.outcome} of {_QUESTIONS[estimand]} ({method.method}), by assignment."]
     earlier = method.fit.earlier_results_note() if isinstance(method, Distal) else ""
-    notes += [clusters.announce(), found.shadow.note(), f"Features used: {used or 'none'}.{earlier}"]
+    notes += [clusters.announce(), *found.shadow.notes(), f"Features used: {used or 'none'}.{earlier}"]
     if forced:
         notes.append(f"{forced:,} rows with a forced arm are left out.")
     if missing:

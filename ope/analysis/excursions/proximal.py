@@ -87,7 +87,7 @@ class Proximal:
         reviewed, share = np.repeat([1.0, 0.0], len(drawn)), np.r_[reference, 1 - reference]
         weight = share * np.concatenate([np.where(approved, 1.0, (drawn == k) * inverse_chance) for k in (arm, 0)])
         cluster = clusters.of_episode[log.episode_of_row[rows]]
-        result, cluster, reference = (np.tile(values, 2) for values in (result, cluster, reference))
+        result, cluster, reference = np.tile(result, 2), np.tile(cluster, 2), np.tile(reference, 2)
         control, moderators = np.tile(control, (2, 1)), np.tile(moderators, (2, 1))
         if not self.additive and terms.group is not None:  # a group with no event in one arm has no ratio
             events = [(weight * result * side) @ moderators for side in (reviewed, 1 - reviewed)]

@@ -44,7 +44,7 @@ class Terms:
     def coefficients(self, values: Floats) -> Floats:
         """Per term, the mean or the slope of each column of values on the selected rows."""
         if self.moderators is not None:
-            return np.linalg.lstsq(self.moderators, values)[0]
+            return np.linalg.lstsq(self.moderators, values)[0].astype(float)
         means = pd.DataFrame(values).groupby(self.group).mean().reindex(range(len(self.names))).fillna(0).to_numpy()
         return means.reshape(len(self.names), *values.shape[1:])
 

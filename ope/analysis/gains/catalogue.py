@@ -43,7 +43,7 @@ def _auto(scorer: Scorer) -> Scored:
         return replace(_dr(scorer), method=f"doubly robust, as {reason}")
     model = scorer.blip_model()
     choice = blend(model)
-    method = f"blip model, with {choice.carry:.0%} of earlier weights carried"
+    method = f"blip model, {choice.carry:.0%} of the way to doubly robust weights"
     return Scored(choice.scores(model), method, scorer.ess < LEAST_ESS, choice.carry, (choice.misfit,), model.doubts)
 
 

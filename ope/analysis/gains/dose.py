@@ -85,7 +85,7 @@ def dose_response(
         f"{' (model-based)' * any(row['model_based'] for row in slopes)}. The naive regression compares episodes that "
         "happened to get more or fewer reviews, and so also long episodes with short ones.",
         clusters.announce(),
-        fitted.shadow.note(),
+        *fitted.shadow.notes(),
         fitted.inputs_note(),
     ]
     if missing := int((~fitted.observed).sum()):

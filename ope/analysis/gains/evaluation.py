@@ -12,7 +12,7 @@ from ope.analysis.gains.catalogue import ESTIMATORS, resolve_estimator
 from ope.analysis.gains.comparison import Comparison
 from ope.analysis.gains.costs import read_costs, spending
 from ope.analysis.gains.guarantees import check_bounds, guarantees
-from ope.analysis.gains.rescue import rescue_and_harm
+from ope.analysis.gains.rescue import RESCUE_COLUMNS, rescue_and_harm
 from ope.analysis.gains.scoring import Scorer
 from ope.analysis.gains.support import baseline_target, supported_target
 from ope.analysis.outcomes import lower_outcomes, missing_by_arm, results_asked, with_range
@@ -39,21 +39,10 @@ class Evaluation(Result):
     _comparisons: Mapping[str, Comparison] = field(default_factory=dict)
 
     headline = (
-        "policy",
-        "value",
-        "gain",
-        "se",
-        "low",
-        "high",
-        "bound_low",
-        "bound_high",
-        "missing_low",
-        "missing_high",
-        "reviews",
-        "support",
-        "ess",
-        "max_weight",
+        *("policy", "value", "gain", "se", "low", "high", "bound_low", "bound_high", "missing_low", "missing_high"),
+        *("reviews", "support", "ess", "max_weight"),
     )
+    details = ("band_low", "band_high", "shadow_low", "shadow_high", *RESCUE_COLUMNS, "model_based")
     split_by = "outcome"
 
     def net_gain(self, policy: str, cost: float, over: str | None = None) -> Estimate:
@@ -132,10 +121,11 @@ def evaluate(
             part = _cost_rows(compared[analysed[0]], read_costs(log, name))
         about = {"outcome": name, "baseline": str(baseline), "estimator": estimator}
         rows += [_labelled(row | about, compared.get(name, compared[analysed[0]]), policies) for row in part]
-    for comparisons in compared.values():
-        notes += _notes(log, list(comparisons.values()))
+    for outcome, comparisons in compared.items():
+        notes += _notes(log, list(comparisons.values()), f" for {outcome}" * (len(names) > 1))
     table = with_notes(pd.DataFrame(rows), "policy", unspoken=[_UNSUPPORTED])  # that has had a fuller warning
-    opening = f"Gains in {', '.join(names)} are over {shown(baseline, 200)}, by {estimator}."
+    gained = names[0] if len(names) == 1 else "each result"
+    opening = f"Gains in {gained} are over {shown(baseline, 200)}, by {estimator}, from {log.n_episodes:,} episodes."
     return Evaluation(table, tuple(dict.fromkeys([opening, *notes])), compared[analysed[0]])
 
 
@@ -180,14 +170,17 @@ def _labelled(row: Row, comparisons: Mapping[str, Comparison], policies: Mapping
     }
 
 
-def _notes(log: Log, comparisons: list[Comparison]) -> list[str]:
+def _notes(log: Log, comparisons: list[Comparison], scope: str) -> list[str]:
     fitted = max((each.policy.fit for each in comparisons), key=lambda each: each.shadow.used)
-    methods = list(dict.fromkeys(each.policy.scored.method for each in comparisons))
-    notes = [f"Method: {methods[0]}{' (see the method column for the other policies)' * (len(methods) > 1)}."]
+    methods = {each.policy.scored.method for each in comparisons}
+    others = " (for the first policy; the method column has the rest)" * (len(methods) > 1)
+    notes = [f"Method{scope}: {comparisons[0].policy.scored.method}{others}."]
     if any(each.model_based for each in comparisons):
-        which = "They are" if all(each.model_based for each in comparisons) else "Those so marked are"
-        notes.append(f"{which} model-based: a fitted model stands in for episodes that follow the policy throughout.")
-    notes += [comparisons[0].clusters.announce(), fitted.shadow.note(), fitted.inputs_note()]
+        notes.append(
+            "In a model-based row, a model stands in for episodes that follow the policy throughout. "
+            "It can be biased if reviews interact strongly, so confirm the winner on fresh episodes."
+        )
+    notes += [comparisons[0].clusters.announce(), *fitted.shadow.notes(scope), fitted.inputs_note()]
     if missing := int((~fitted.observed).sum()):
         notes.append(
             f"{missing:,} of {log.n_episodes:,} episodes have a missing {fitted.outcome} and are left out "

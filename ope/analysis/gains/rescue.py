@@ -12,7 +12,7 @@ from ope.arrays import Floats, sum_before
 from ope.estimators.weighting import dr_from_each_row, weights_before
 from ope.inference.estimate import allowing_for_unseen
 
-COLUMNS = ("rescue_low", "rescue_high", "harm_low", "harm_high")
+RESCUE_COLUMNS = ("rescue_low", "rescue_high", "harm_low", "harm_high")
 _LEVEL = 1 - 0.05 / 3  # each end is the best of up to three
 
 
@@ -20,7 +20,7 @@ def rescue_and_harm(comparison: Comparison, lower_is_better: bool) -> dict[str, 
     """95% outer limits, for an outcome that is 0 or 1."""
     policy, base, gain = comparison.policy, comparison.base, comparison.gain
     if base is None or not policy.fit.binary or policy.fit.outcome not in policy.log.rows or np.isnan(gain.se):
-        return dict.fromkeys(COLUMNS, np.nan)
+        return dict.fromkeys(RESCUE_COLUMNS, np.nan)
     least, most = gain.interval(_LEVEL)
     our_low, our_high = comparison.value.interval(_LEVEL)
     their_low, their_high = Comparison(base, None, comparison.clusters).value.interval(_LEVEL)
@@ -29,7 +29,7 @@ def rescue_and_harm(comparison: Comparison, lower_is_better: bool) -> dict[str, 
         up, down = ([max(a[0], b[0]), min(a[1], b[1])] for a, b in zip((up, down), tight, strict=True))
     ends = np.clip([*down, *up] if lower_is_better else [*up, *down], 0, 1)
     ends[1::2] = np.maximum(ends[1::2], ends[::2])
-    return dict(zip(COLUMNS, ends.tolist(), strict=True))
+    return dict(zip(RESCUE_COLUMNS, ends.tolist(), strict=True))
 
 
 def _from_where_they_part(comparison: Comparison) -> list[tuple[float, float]] | None:
@@ -41,7 +41,7 @@ def _from_where_they_part(comparison: Comparison) -> list[tuple[float, float]] |
     data, cluster = policy.data, comparison.clusters.of_episode
     targets = [side.pooled[policy.rows] for side in (policy, base)]
     differ = (np.abs(targets[0] - targets[1]) > 1e-12).any(axis=1)
-    parting = differ & (sum_before(differ * 1.0, data.offsets) == 0)
+    parting = differ & (sum_before(np.where(differ, 1.0, 0.0), data.offsets) == 0)
     reach = weights_before(data, targets[0])[parting]
     fates = [dr_from_each_row(data, target)[parting] for target in targets]
     guesses = [np.nansum(target * data.q, axis=1)[parting] for target in targets]

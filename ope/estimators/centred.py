@@ -10,18 +10,18 @@ _CORRECT_UP_TO = 50
 _NEWTON_STEPS, _LONGEST_STEP, _LARGEST_LOG_RATIO = 100, 3.0, 12.0
 
 
-def wcls(design: Floats, weight: Floats, result: Floats, cluster: Ints) -> list[Estimate]:
+def wcls(design: Floats, weight: Floats, result: Floats, cluster: Ints, df: int) -> list[Estimate]:
     """Weighted least squares with a sandwich error (Boruvka et al., 2018)."""
     weighted, count = design * weight[:, None], len(np.unique(cluster))
     inverse = np.linalg.inv(weighted.T @ design).astype(float)
     coefficients = inverse @ (weighted.T @ result)
     leverage = design if count <= _CORRECT_UP_TO else None
     influence = _influence(weighted, result - design @ coefficients, inverse, cluster, leverage)
-    return [from_influence(*each, count - design.shape[1]) for each in zip(coefficients, influence.T, strict=True)]
+    return [from_influence(*each, df) for each in zip(coefficients, influence.T, strict=True)]
 
 
 def emee(
-    design: Floats, treated: Floats, weight: Floats, result: Floats, cluster: Ints, clusters: int
+    design: Floats, treated: Floats, weight: Floats, result: Floats, cluster: Ints, df: int
 ) -> list[Estimate] | None:
     """Log relative risks (Qian et al., 2021), or None if the equations have no root.
 
@@ -41,7 +41,7 @@ def emee(
             if (np.abs(weighted.T @ residual) > 1e-7 * np.abs(weighted).sum(axis=0)).any():
                 break  # stuck where the equations are flat, but not 0
             influence = _influence(weighted, residual, inverse, cluster, slope)
-            return [from_influence(*each, clusters - len(theta)) for each in zip(theta, influence.T, strict=True)]
+            return [from_influence(*each, df) for each in zip(theta, influence.T, strict=True)]
         theta = theta + step / max(1.0, change.max() / _LONGEST_STEP)
         if np.abs(treated @ theta).max() > _LARGEST_LOG_RATIO:
             break

@@ -6,7 +6,7 @@ import numpy as np
 
 from ope.arrays import Floats, Ints
 
-_FEW_UNITS = 15
+_FEW_UNITS, _DEGREES_OF_THE_SURPRISE = 15, 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +121,7 @@ def carried_by(estimate: Estimate, lean: Floats, cluster: Ints, surprise: float)
     if not size.any() or np.isnan(estimate.se):
         return estimate
     one_more = surprise * (size**2).sum() / size.sum() / len(size) * np.sqrt(min(1, _FEW_UNITS / effective_count(size)))
-    df = min(estimate.df, _degrees(np.bincount(cluster, size).astype(float)))
+    df = min(estimate.df, _degrees(np.bincount(cluster, size).astype(float)) + _DEGREES_OF_THE_SURPRISE)
     return replace(estimate, se=float(np.hypot(estimate.se, one_more)), df=df)
 
 

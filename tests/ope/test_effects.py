@@ -269,3 +269,9 @@ def test_missing_results_are_counted_by_arm_and_their_bounds_hold_the_full_logs_
     assert ((partial["missing_low"] < whole) & (whole < partial["missing_high"])).all()
     if "by" in split:
         assert partial["missing_treated"].sum() == (lost & rows["assigned"]).sum()
+
+
+@pytest.mark.parametrize("estimand", ["local", "proximal"])
+def test_many_groups_do_not_use_up_the_degrees_of_freedom(estimand):
+    rows = planted(episodes=1500).assign(task=lambda rows: rows["episode"] % 30, shelf=lambda rows: rows.index % 17)
+    assert ope.effects(ope.read_log(rows), by="shelf", estimand=estimand).table["df"].min() > 20

@@ -146,7 +146,9 @@ class Distal:
         estimates = [Estimate(np.nan, np.nan, 0)] * len(terms.names)
         for k, column in zip(present, projection_scores(scores, terms.matrix()[:, present]).T, strict=True):
             influence = np.bincount(cluster, column - column.mean()) / len(column)
-            estimates[k] = from_influence(column.mean(), influence, count - len(present))
+            estimates[k] = from_influence(
+                column.mean(), influence, count - (len(present) if terms.group is None else 1)
+            )
         few = count < max(_LEAST_CLUSTERS_UNCORRECTED, _CLUSTERS_PER_CONTROL * self.model.controls.shape[1])
         doubt = "with so few clusters, least-squares controls make the interval too narrow (leave out --controls)"
         return Found(estimates, self.fit.shadow, (doubt,) * few)

@@ -14,7 +14,7 @@ from ope.files.cells import parse_number
 from ope.files.names import find_name
 from ope.fitting.shadow import Shadow, approval_effect, read_shadow, refuted_by
 from ope.inference.clusters import Clusters
-from ope.inference.estimate import UNKNOWN
+from ope.inference.estimate import UNKNOWN, Estimate
 from ope.log.model import Log
 
 
@@ -74,6 +74,7 @@ class Proximal:
         result = self.results[rows]
         # Moderators are always controls too, as their main effects would otherwise be left in the residual.
         control = np.column_stack([design_matrix(self.controls, log, rows), moderators])
+        shared_terms = control.shape[1] - moderators.shape[1]
         shadow = _tested_shadow(log, self.outcome, arm, rows, control) if self.use_shadow else Shadow.unused(log)
         approved = shadow.like_control[rows, arm]
         control = np.column_stack([control, moderators * approved[:, None]])
@@ -98,20 +99,21 @@ class Proximal:
 
         design = np.column_stack([control, moderators * (reviewed - reference)[:, None]])[seen]
         kept = independent_columns(design)  # a group that drew one arm only has no effect to estimate
-        given = weight[seen], result[seen], cluster[seen]
-        treated = np.column_stack([0 * control, moderators * reviewed[:, None]])[seen]
-        solved = (
-            wcls(design[:, kept], *given)
-            if self.additive
-            else emee(design[:, kept], treated[:, kept], *given, clusters.count)
-        )
+        design, given = design[:, kept], (weight[seen], result[seen], cluster[seen])
+        # The terms of other groups are fitted on other rows, so they cost a group no degrees of freedom.
+        fitted = len(kept) if terms.group is None else min(len(kept), shared_terms + 1 + shadow.used)
+        if self.additive:
+            solved: list[Estimate] | None = wcls(design, *given, len(np.unique(cluster[seen])) - fitted)
+        else:
+            treated = np.column_stack([0 * control, moderators * reviewed[:, None]])[seen]
+            solved = emee(design, treated[:, kept], *given, clusters.count - fitted)
         if solved is None:
             raise LogError(
                 f"{log.source}: {self.outcome} has too few events, for these moderators and controls, to give a "
                 "ratio. Use fewer terms, or --scale difference."
             )
         estimates = dict(zip(kept, solved, strict=True))
-        found = [estimates.get(k, UNKNOWN) for k in range(control.shape[1], design.shape[1])]
+        found = [estimates.get(k, UNKNOWN) for k in control.shape[1] + np.arange(len(terms.names))]
         return Found(found, shadow, additive=self.additive)
 
 

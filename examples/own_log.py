@@ -12,9 +12,10 @@ calls["action"] = rng.choice(["search", "refund", "reply"], len(calls))
 calls["propensity"] = 0.5
 calls["reviewed"] = rng.random(len(calls)) < calls["propensity"]
 
-# One refund in three is a mistake, which sinks its run unless it is reviewed.
+# One refund in three is a mistake, which sinks its run unless it is reviewed. Some runs fail anyway.
 mistake = (calls["action"] == "refund") & (rng.random(len(calls)) < 1 / 3) & ~calls["reviewed"]
-calls["outcome"] = ~mistake.groupby(calls["run"]).transform("any")
+mishap = rng.random(len(calls)) < 0.05
+calls["outcome"] = ~(mistake | mishap).groupby(calls["run"]).transform("any")
 
 log = ope.read_log(calls, map={"run": "episode", "reviewed": "assigned"})
 print(ope.effects(log, by="action"), end="\n\n")

@@ -151,8 +151,8 @@ def test_one_very_long_episode_is_scored_and_unfollowed_policies_are_flagged():
     log = ope.read_log(rows.assign(assigned=rng.integers(2, size=len(rows))))
     with pytest.warns(ope.LogWarning, match="always"):
         row = ope.evaluate(log, {"always": rule("always")}, estimator="dr").to_frame().iloc[0]
-    with pytest.warns(ope.LogWarning, match="too few, for their length"):
-        ope.evaluate(log, {"always": rule("always")})
+    with pytest.warns(ope.LogWarning, match="always"):
+        assert "too few, for their length" in ope.evaluate(log, {"always": rule("always")}).table.loc[0, "note"]
     assert (row["ess"], row["reviews"]) == (0, pytest.approx(len(rows) / 40, rel=0.5))
     assert row[["se", "low", "high", "value_low"]].isna().all()
 

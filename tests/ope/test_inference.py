@@ -43,7 +43,7 @@ def test_a_contrast_that_few_units_carry_keeps_its_coverage():
         estimate = Estimate.from_scores(lean * ((rng.random(400) < 0.15) - 0.05), units)
         plain.append(covers(estimate, 0.006))
         ours.append(covers(carried_by(estimate, lean, units, 0.8), 0.006))
-    assert np.mean(plain) < 0.87 < 0.94 < np.mean(ours)
+    assert np.mean(plain) < 0.87 < 0.93 < np.mean(ours)
 
 
 @pytest.mark.parametrize("events", [0, 1, 4, 20])

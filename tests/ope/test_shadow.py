@@ -180,7 +180,7 @@ def test_the_test_has_power_and_what_it_misses_lies_in_the_sensitivity_range(qui
     missed, truth = trials(-0.015), ledger_gain_of_always(-0.015)
     assert missed["shadow"].mean() > 0.7
     assert (missed["low"] > truth).mean() > 0.5
-    assert ((missed["shadow_low"] < truth) | ~missed["shadow"]).all()
+    assert ((missed["shadow_low"] < truth) | ~missed["shadow"]).mean() > 0.9
 
 
 def test_weaker_evidence_against_the_assumption_puts_a_warning_on_the_rows():

@@ -7,7 +7,7 @@ import numpy as np
 from ope.arrays import Floats
 from ope.inference.estimate import Estimate, influences
 
-_DRAWS = 10_000
+_DRAWS, _MOST_WIDENING = 10_000, 1.25
 
 
 def family_columns(estimates: list[Estimate]) -> list[dict[str, float]]:
@@ -17,9 +17,23 @@ def family_columns(estimates: list[Estimate]) -> list[dict[str, float]]:
     raw = np.array([e.p_value if e.interval()[0] < e.interval()[1] else np.nan for e in estimates])
     names = ("band_low", "band_high", "p_value", "p_holm", "p_bh")
     return [
-        dict(zip(names, (*estimate.interval(level), *map(float, p_values)), strict=True))
+        dict(zip(names, (*band(estimate, level), *map(float, p_values)), strict=True))
         for estimate, *p_values in zip(estimates, raw, holm(raw), benjamini_hochberg(raw), strict=True)
     ]
+
+
+def band(estimate: Estimate, level: float) -> tuple[float, float]:
+    """The interval at a high level, widened for skewed clusters, which matter most that far into the tails.
+
+    This is the skewness term in the Edgeworth expansion of a two-sided t statistic (Hall, 1992).
+    """
+    from scipy.special import ndtri
+
+    (influence,), z = influences([estimate]), ndtri((1 + level) / 2)
+    skew = ((influence / estimate.se) ** 3).sum() ** 2 if influence.any() else 0.0
+    factor = min(1 + skew * (z**4 + 2 * z**2 - 3) / 18, _MOST_WIDENING)
+    low, high = estimate.value + factor * (np.array(estimate.interval(level)) - estimate.value)
+    return float(low), float(high)
 
 
 def simultaneous_level(estimates: list[Estimate], level: float = 0.95) -> float:

@@ -85,6 +85,16 @@ def test_bands_hold_jointly_with_few_clusters():
     assert np.mean(singly) < 0.85 < 0.93 < np.mean(together) < 0.975
 
 
+def test_bands_allow_for_skewed_clusters():
+    rng, units, ours, plain = np.random.default_rng(0), np.arange(40), [], []
+    for _ in range(500):
+        estimates = [Estimate.from_scores(row, units) for row in rng.gamma(3, size=(6, 40)) - 3]
+        level = simultaneous_level(estimates)
+        ours.append(all(row["band_low"] <= 0 <= row["band_high"] for row in family_columns(estimates)))
+        plain.append(all(e.interval(level)[0] <= 0 <= e.interval(level)[1] for e in estimates))
+    assert np.mean(plain) + 0.01 < np.mean(ours) > 0.93
+
+
 def test_holm_matches_a_worked_example_and_skips_gaps():
     adjusted = holm(np.array([0.01, 0.04, np.nan, 0.03, 0.005]))
     np.testing.assert_allclose(adjusted, [0.03, 0.06, np.nan, 0.06, 0.02])

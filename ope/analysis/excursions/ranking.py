@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 
 from ope.inference.estimate import Estimate
-from ope.inference.families import simultaneous_level
+from ope.inference.families import band, simultaneous_level
 
 
 def rank_columns(estimates: list[Estimate], name: str, highest_first: bool) -> pd.DataFrame:
     """Each group's rank, and the best and worst ranks that simultaneous 95% bands allow it."""
     level = simultaneous_level(estimates)
-    figures = np.array([[e.value, *e.interval(level)] for e in estimates])
+    figures = np.array([[e.value, *band(e, level)] for e in estimates])
     value, low, high = figures.T if highest_first else -figures[:, [0, 2, 1]].T
     ranked = ~np.isnan(value)
     columns = {

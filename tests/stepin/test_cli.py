@@ -30,6 +30,40 @@ def test_json_is_the_python_result(stepin, log_file):
     assert stepin("evaluate", *log_file, *flags, "--json").rows == records(gains.to_frame())
 
 
+def test_the_further_analyses_match_python_and_print_their_tables(stepin, quiet):
+    stepin("simulate", "retail", "--episodes", 600, "--out", "trial")
+    log = ope.read_log("trial")
+    options = {"estimator": "snmm", "basis": "write", "bounds": "bernstein", "outcome_range": (-1, 1)}
+    cases = [
+        ("dose", ope.dose_response(log).to_frame(), "naive regression"),
+        ("effects --by tool --rank", ope.effects(log, "tool").ranking(), " to "),
+        (
+            "effects --estimand proximal --scale ratio",
+            ope.effects(log, estimand="proximal", scale="ratio").table,
+            "ratio_low",
+        ),
+        (
+            "evaluate --policy always --outcome all --estimator snmm --basis write --bounds bernstein "
+            "--outcome-range -1 1 --lower-is-better milestones",
+            ope.evaluate(
+                log, {"always": rule("always")}, outcomes="all", lower_is_better=["milestones"], **options
+            ).table,
+            "rescue_high",
+        ),
+    ]
+    for line, table, words in cases:
+        command, *flags = line.split()
+        assert stepin(command, "trial", *flags, "--json").rows == records(table)
+        assert words in stepin(command, "trial", *flags).stdout
+
+
+def test_a_false_shadow_assumption_is_reported_on_standard_error(stepin):
+    helpdesk(8000, 0, approval_effect=-0.1).to_parquet("log.parquet")
+    result = stepin("evaluate", "log.parquet", "--policy", "always", "--json")
+    assert "shadow" in result.stderr
+    assert result.rows == stepin("evaluate", "log.parquet", "--policy", "always", "--shadow", "off", "--json").rows
+
+
 def test_check_prints_what_a_trial_owner_needs(stepin, log_file):
     text = stepin("check", *log_file).stdout
     for words in (

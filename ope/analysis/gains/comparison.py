@@ -76,20 +76,20 @@ class Comparison:
         return self.base is not None and not np.array_equal(self.policy.target, self.base.target, equal_nan=True)
 
     @property
-    def _sides(self) -> list[Scorer]:
+    def sides(self) -> list[Scorer]:
         return [side for side in (self.policy, self.base) if side is not None]
 
     @cached_property
     def _least_ess(self) -> float:
-        return min((side.ess for side in self._sides if side.needs_followers), default=np.inf)
+        return min((side.ess for side in self.sides if side.needs_followers), default=np.inf)
 
     @property
     def has_followers(self) -> bool:
-        return all(side.ess >= LEAST_ESS for side in self._sides)
+        return all(side.ess >= LEAST_ESS for side in self.sides)
 
     @property
     def model_based(self) -> bool:
-        return any(side.scored.model_based for side in self._sides)
+        return any(side.scored.model_based for side in self.sides)
 
     @cached_property
     def fit_p(self) -> float:
@@ -165,8 +165,8 @@ class Comparison:
         fit, value = self.policy.fit, self.value.value
         (worst, best), (low, high) = fit.outcome_range, self._missing_range
         slack = 1e-9 * max(abs(worst), abs(best))
-        doubts = self.doubts_about_support() + list(dict.fromkeys(d for s in self._sides for d in s.scored.doubts))
-        if self.fit_p < MISFIT_LEVEL and any((side.scored.carry or 0) < SAFE_CARRY for side in self._sides):
+        doubts = self.doubts_about_support() + list(dict.fromkeys(d for s in self.sides for d in s.scored.doubts))
+        if self.fit_p < MISFIT_LEVEL and any((side.scored.carry or 0) < SAFE_CARRY for side in self.sides):
             doubts.append("the blip model fails its goodness-of-fit test, so the estimate may be biased")
         if value < worst - slack or value > best + slack:
             doubts.append(

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ope.arrays import Bools, Floats, episode_sums, sum_after
+from ope.estimators.blend import why_no_blips
 from ope.estimators.snmm import BlipModel, corrections
 from ope.estimators.weighting import accrued_scores, final_weights
 from ope.fitting.blips import Basis
@@ -106,11 +107,16 @@ class Scorer:
         amount = np.where(approving, self.target[:, 1:], 0.0).sum(axis=1)
         return float(accrued_scores(self.data, self.pooled[self.rows], amount[self.rows]).mean())
 
+    @property
+    def totals_by_blips(self) -> bool:
+        return not self.needs_followers and self.ess < LEAST_ESS and why_no_blips(self.data.decisions) is None
+
     def total(self, amount: Floats) -> Floats:
         """Scores for the sum per episode of an amount whose mean on a row is the policy's, given the row's past."""
         data, amount = self.data, amount[self.rows]
-        if self.scored.carry is None or self.ess >= LEAST_ESS or not amount.any():
+        if not (self.totals_by_blips and amount.any()):
             return accrued_scores(data, self.pooled[self.rows], amount)
+        assert self.scored.carry is not None
         to_go = sum_after(amount, data.offsets)[data.randomized]
         return self.blip_model().scores_of_another(episode_sums(amount, data.offsets), to_go, self.scored.carry)
 

@@ -1,0 +1,80 @@
+"""The rows of an evaluation, and the sentences under them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ope.analysis.gains.comparison import Comparison
+from ope.analysis.gains.costs import spending
+from ope.analysis.gains.rescue import rescue_and_harm
+from ope.analysis.outcomes import missing_by_arm
+from ope.arrays import Floats
+from ope.errors import warn
+from ope.inference.estimate import Estimate
+from ope.inference.families import family_columns
+from ope.log.model import Log
+from ope.policy import Policy
+
+Row = dict[str, Any]
+UNSUPPORTED = "the baseline is unsupported"
+
+
+def outcome_rows(comparisons: Mapping[str, Comparison], estimator: str, lower_is_better: bool) -> list[Row]:
+    rows = _rows(comparisons, [(each.value, each.gain) for each in comparisons.values()])
+    for row, each in zip(rows, comparisons.values(), strict=True):
+        row |= each.caveats() | rescue_and_harm(each, lower_is_better)
+        row |= {"better": "lower" if lower_is_better else "higher", "doubts": each.doubts(estimator)}
+    return rows
+
+
+def cost_rows(comparisons: Mapping[str, Comparison], costs: Floats) -> list[Row]:
+    rows = _rows(comparisons, [spending(each, costs) for each in comparisons.values()])
+    for row, each in zip(rows, comparisons.values(), strict=True):
+        by_blips = any(side.totals_by_blips for side in each.sides)
+        method = "model-based: blip model" if by_blips else "weights normalised at each position"
+        row |= {"model_based": by_blips, "method": method, "better": "lower", "doubts": each.doubts_about_support()}
+    return rows
+
+
+def _rows(comparisons: Mapping[str, Comparison], figures: list[tuple[Estimate, Estimate]]) -> list[Row]:
+    family = family_columns([gain for _, gain in figures])
+    return [
+        {"policy": name, **value.columns("value", "value_"), **gain.columns("gain"), **each.support(), "df": gain.df}
+        | jointly
+        for (name, each), (value, gain), jointly in zip(comparisons.items(), figures, family, strict=True)
+    ]
+
+
+def labelled(row: Row, comparisons: Mapping[str, Comparison], policies: Mapping[str, Policy]) -> Row:
+    comparison = comparisons[row["policy"]]
+    fitted, trained_on = comparison.policy.fit, getattr(policies[row["policy"]], "trained_on", None)
+    if trained_on is not None and trained_on == comparison.policy.log.fingerprint:  # only routers need the log hashed
+        row["doubts"].append("the router was trained on this log, so its gain here is optimistic")
+    row["doubts"] += [UNSUPPORTED] * (comparison.base is None)
+    return row | {
+        "episodes": int(fitted.observed.sum()),
+        "missing_outcomes": int((~fitted.observed).sum()),
+        "cluster": comparison.clusters.by,
+        "clusters": comparison.clusters.count,
+        "features": ", ".join(fitted.features),
+    }
+
+
+def notes_on(log: Log, comparisons: list[Comparison], scope: str) -> list[str]:
+    fitted = max((each.policy.fit for each in comparisons), key=lambda each: each.shadow.used)
+    methods = {each.policy.scored.method for each in comparisons}
+    others = " (for the first policy; the method column has the rest)" * (len(methods) > 1)
+    notes = [f"Method{scope}: {comparisons[0].policy.scored.method}{others}."]
+    if any(each.model_based for each in comparisons):
+        notes.append(
+            "In a model-based row, a model stands in for episodes that follow the policy throughout. "
+            "It can be biased if reviews interact strongly, so confirm the winner on fresh episodes."
+        )
+    notes += [comparisons[0].clusters.announce(), *fitted.shadow.notes(scope), fitted.inputs_note()]
+    if missing := int((~fitted.observed).sum()):
+        notes.append(
+            f"{missing:,} of {log.n_episodes:,} episodes have a missing {fitted.outcome} and are left out "
+            f"({missing_by_arm(log, ~fitted.observed)}). missing_low and missing_high give the gain had they ended "
+            "as badly or as well for the policy as the outcome's range allows."
+        )
+        warn(notes[-1])
+    return notes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ope.arrays import Floats, Ints, backward_recursion, product_before, sum_after, sum_before
-from ope.fitting.blips import RANK_TOLERANCE, BlipDesign
+from ope.fitting.blip_design import RANK_TOLERANCE, BlipDesign
 
 _EPISODES_PER_DECISION = 10
 

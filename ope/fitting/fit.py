@@ -10,11 +10,13 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, episode_sums, position_of_rows, sum_before
 from ope.errors import LogError
-from ope.fitting.blips import Basis, BlipDesign
+from ope.fitting.approvals import approval_effect, priced_in, refuted_by
+from ope.fitting.blip_design import BlipDesign
+from ope.fitting.blips import Basis
 from ope.fitting.encoding import encode
 from ope.fitting.nuisances import Nuisances
 from ope.fitting.outcome_model import LeastSquares, Regression
-from ope.fitting.shadow import Shadow, approval_effect, priced_in, read_shadow, refuted_by
+from ope.fitting.shadow import Shadow, read_shadow
 from ope.fitting.trajectories import Trajectories, pool
 from ope.inference.rare import Event
 from ope.log.coins import Coin, strongest_foresight

@@ -1,23 +1,19 @@
-"""Shadow verdicts: whether a log's can be used, and the test of the assumption behind them."""
+"""Shadow verdicts: whether a log's can be used, and what they make of each arm."""
 
-import re
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats
+from ope.arrays import Bools
 from ope.errors import LogError, shown, warn
 from ope.inference.estimate import Estimate
 from ope.log.coins import CLEAR_EVIDENCE, Coin, signals, strongest_foresight
 from ope.log.model import Log
 
-# Going back to full weights costs nearly all of a log's precision, so it takes strong evidence; weaker evidence
-# only puts a warning on the results.
-ALARM_LEVEL, DOUBT_LEVEL = 0.0005, 0.01
-_ALARM_Z = 4.0  # for checks on verdicts, which are far more sensitive than those on outcomes
-_PRICED = re.compile(r"(^|_)(costs?|delay|latency|duration|tokens)(_|$)")
+_DOUBT_LEVEL = 0.01  # an effect of approvals this clear flags the results
+_DOUBT_Z, _ALARM_Z = 3.3, 4.0  # verdicts that differ by arm this much flag the results, or are not used
 
 
 @dataclass(frozen=True)
@@ -27,6 +23,7 @@ class Shadow:
     changed_by_approval: frozenset[str] = frozenset()
     approval_effect: Estimate | None = None
     set_aside: str | None = None  # why the log's verdicts are not used
+    uneven: bool = False  # approval rates differ by arm, though not enough for that
 
     @classmethod
     def unused(cls, log: Log, because: str | None = None) -> "Shadow":
@@ -42,12 +39,10 @@ class Shadow:
             warn(self.set_aside)
 
     def doubts(self) -> list[str]:
-        if self.approval_effect is None or not self.approval_effect.p_value < DOUBT_LEVEL:
-            return []
-        return [
-            f"approved reviews may have an effect (p = {self.approval_effect.p_value:.2g}), which shadow verdicts "
-            "assume away, so compare with --shadow off"
-        ]
+        signs = ["the reviewer may approve more often in one arm"] * self.uneven
+        if self.approval_effect is not None and self.approval_effect.p_value < _DOUBT_LEVEL:
+            signs.append(f"approved reviews may have an effect (p = {self.approval_effect.p_value:.2g})")
+        return [f"{sign}, which shadow verdicts assume away, so compare with --shadow off" for sign in signs]
 
     def notes(self, scope: str = "") -> list[str]:
         if not self.used:
@@ -90,7 +85,7 @@ def _read_shadow(log: Log) -> Shadow:
     if not _blind(log, picked):
         return Shadow.unused(log, "shadow_pick depends on the coins. Pick rows or episodes without looking at them.")
     like_control = Shadow.unused(log).like_control
-    inputs = {}
+    inputs, uneven = {}, False
     for arm in range(1, log.n_arms):
         name = next((n for n in (f"shadow_verdict_{arm}", "shadow_verdict") if n in log.rows), None)
         if name is None:
@@ -111,7 +106,9 @@ def _read_shadow(log: Log) -> Shadow:
             )
         approves = in_play & (verdict == "approve").to_numpy()
         coin = Coin.of(log, arm, picked)
-        if abs(coin.z(coin.centred(approves.astype(float)))) > _ALARM_Z:
+        imbalance = abs(coin.z(coin.centred(approves.astype(float))))
+        uneven |= imbalance > _DOUBT_Z
+        if imbalance > _ALARM_Z:
             treated, control = (approves[coin.rows & (log.arm == k)].mean() for k in (arm, 0))
             return Shadow.unused(
                 log,
@@ -128,7 +125,7 @@ def _read_shadow(log: Log) -> Shadow:
     changed = _changed_by_approval(log, like_control)
     if "eligible" in changed:
         return Shadow.unused(log, "an approved review changes which later rows are eligible.")
-    return Shadow(like_control, pd.DataFrame(inputs), changed)
+    return Shadow(like_control, pd.DataFrame(inputs), changed, uneven=uneven)
 
 
 def _blind(log: Log, picked: Bools) -> bool:
@@ -161,40 +158,3 @@ def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
             if any(coin.evidence(coin.centred(change)) > CLEAR_EVIDENCE for coin in coins):
                 changed.add(str(name))
     return frozenset(changed)
-
-
-def approval_effect(log: Log, like_control: Bools, residual: Floats) -> Estimate:
-    """The mean effect of one approved review on a per-row result, given less its prediction."""
-    scores, episodes = [], []
-    for arm in range(1, log.n_arms):
-        coin = Coin.of(log, arm, like_control[:, arm] & np.isfinite(residual))
-        scores.append((coin.surprise * residual)[coin.rows] / coin.variance[coin.rows])
-        episodes.append(log.episode_of_row[coin.rows])
-    return Estimate.from_scores(np.concatenate(scores), np.concatenate(episodes))
-
-
-def refuted_by(log: Log, effect: Estimate, result: str) -> Shadow | None:
-    """The fallback to full weights, if approved reviews have an effect after all."""
-    if not effect.p_value < ALARM_LEVEL:
-        return None
-    return Shadow.unused(
-        log,
-        f"approved reviews change {result} by {effect.value:+.4f} each (se {effect.se:.4f}), "
-        "where the shortcut assumes 0.",
-    )
-
-
-def priced_in(log: Log, outcome: str, like_control: Bools) -> Shadow | None:
-    """The fallback for an outcome that includes what reviews cost: by declaration, by name, or by its ranks."""
-    if outcome in log.changed_by_approval or _PRICED.search(outcome):
-        return Shadow.unused(log, f"{outcome} includes the cost or delay of approved reviews.")
-    # Such a cost can be too small to see in the mean, and yet plain in the order of results.
-    result = "reward" if outcome not in log.rows else outcome
-    if result != "reward" and log.rows[result].nunique() <= 2:
-        return None
-    ranks = log.rows[result].rank(pct=True).fillna(0.5).to_numpy()
-    coins = [Coin.of(log, arm, like_control[:, arm]) for arm in range(1, log.n_arms)]
-    if all(coin.evidence(coin.centred(ranks)) < CLEAR_EVIDENCE for coin in coins):
-        return None
-    where = "the reward of their own row" if result == "reward" else result
-    return Shadow.unused(log, f"approved reviews change {where}. If that is their cost, log it apart, as cost_NAME.")

@@ -11,7 +11,8 @@ from ope.arrays import backward_recursion, episode_sums, offsets_of, product_bef
 from ope.estimators.direct import corrected_scores, weights_after
 from ope.estimators.snmm import BlipModel
 from ope.estimators.weighting import accrued_scores, dr_scores, pdis_scores, sndr_scores, sntis_scores, tis_scores
-from ope.fitting.blips import Basis, BlipDesign
+from ope.fitting.blip_design import BlipDesign
+from ope.fitting.blips import Basis
 from ope.fitting.fit import fit
 from ope.fitting.trajectories import Trajectories, pool
 from tests.generators import small_world

@@ -190,3 +190,11 @@ def test_weaker_evidence_against_the_assumption_puts_a_warning_on_the_rows():
         return row["shadow"] and "--shadow off" in row["note"] and "shadow" in str(caught[0].message)
 
     assert any(doubted(seed) for seed in range(8))
+
+
+def test_a_slightly_more_lenient_shadow_reviewer_puts_a_warning_on_the_rows():
+    objects = np.r_[np.arange(2000) < 500, np.arange(2000) < 405]  # 3.6 standard errors apart
+    rows = pd.DataFrame({"episode": range(4000), "assigned": [1] * 2000 + [0] * 2000, "outcome": [0, 1] * 2000})
+    log = ope.read_log(rows.assign(propensity=0.5, shadow_verdict=np.where(objects, "block", "approve")))
+    with pytest.warns(ope.LogWarning, match="approve more often in one arm"):
+        assert ope.evaluate(log, ALWAYS).table.loc[0, "shadow"]

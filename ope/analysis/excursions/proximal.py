@@ -12,7 +12,8 @@ from ope.errors import LogError, shown, warn
 from ope.estimators.centred import emee, wcls
 from ope.files.cells import parse_number
 from ope.files.names import find_name
-from ope.fitting.shadow import Shadow, approval_effect, read_shadow, refuted_by
+from ope.fitting.approvals import approval_effect, refuted_by
+from ope.fitting.shadow import Shadow, read_shadow
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate
 from ope.log.model import Log

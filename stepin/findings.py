@@ -14,7 +14,7 @@ from policies.training import check_cost, train_tree
 
 ROUTER = "learned router"
 _MOST_GROUPS = 30
-_CROSS_CHECKS = ("auto", "dr", "snmm", "sntis", "tis")
+_CROSS_CHECKS = ("auto", "dr", "snmm", "sntis")
 
 Progress = Callable[[str], None]
 

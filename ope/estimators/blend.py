@@ -44,8 +44,8 @@ def blend(model: BlipModel) -> Blend:
     """
     data, count = model.data, len(model.data.totals)
     assert model.design.pilot is not None
-    variances, misfit = _variances(model), misfit_scores(model)
-    added = variances - variances[0]
+    variances = _variances(model)
+    added, misfit = variances - variances[0], _misfit_scores(model, variances)
     moved = np.abs(((model.target - data.logged)[:, 1:] * model.design.pilot).sum(axis=1)).sum() / count
     presumed = (_PRESUMED_BIAS * 2 * moved * data.totals.std()) ** 2
     found = max(misfit.mean() ** 2 - _MISFIT_Z**2 * misfit.var() / count, 0.0)
@@ -58,7 +58,10 @@ def blend(model: BlipModel) -> Blend:
 
 def misfit_scores(model: BlipModel) -> Floats:
     """What weights would add to the first-order correction, judged at the largest carry that the log can bear."""
-    variances = _variances(model)
+    return _misfit_scores(model, _variances(model))
+
+
+def _misfit_scores(model: BlipModel, variances: Floats) -> Floats:
     bearable = variances <= _PROBE_VARIANCE * variances[0]
     probe = max(float(_CARRIES[bearable][-1]), float(_CARRIES[1]))
     return (model.scores(probe) - model.scores(0.0)) / probe

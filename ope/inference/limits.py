@@ -6,3 +6,4 @@ LEAST_ROWS_PER_ARM = 20  # behind one group's effect
 FEW_CLUSTERS = 30
 MISFIT_LEVEL = 0.01
 SAFE_CARRY = 0.9  # with this much of the weights carried, a blip model that does not fit does no harm
+MISFIT_DOUBT = "the blip model fails its goodness-of-fit test, so the estimate may be biased"

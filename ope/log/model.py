@@ -61,9 +61,13 @@ class Log:
         return np.where(self.eligible, self.rows["assigned"].to_numpy(), 0)
 
     @cached_property
+    def chance_drawn(self) -> Floats:
+        return self.propensity[np.arange(len(self.arm)), self.arm]
+
+    @cached_property
     def randomized(self) -> Bools:
         """Rows where the coin could have fallen otherwise: eligible, and not forced."""
-        return self.propensity[np.arange(len(self.arm)), self.arm] < 1
+        return self.chance_drawn < 1
 
     @cached_property
     def fingerprint(self) -> str:

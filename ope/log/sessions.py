@@ -14,7 +14,7 @@ def with_one_coin_if_so(log: Log) -> Log:
     rows = np.flatnonzero(log.randomized)
     repeats = np.diff(log.episode_of_row[rows]) == 0
     later, earlier = rows[1:][repeats], rows[:-1][repeats]
-    chance = log.propensity[np.arange(len(log.arm)), log.arm]
+    chance = log.chance_drawn
     if (log.arm[later] != log.arm[earlier]).any() or (chance[later] != chance[earlier]).any():
         return log
     # Even the likeliest arm, drawn afresh each time, would have to be an implausible run.

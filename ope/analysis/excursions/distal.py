@@ -18,8 +18,8 @@ from ope.fitting.fit import Fit, fit
 from ope.fitting.outcome_model import LeastSquares
 from ope.fitting.trajectories import Trajectories
 from ope.inference.clusters import Clusters
-from ope.inference.estimate import Estimate, effective_count, from_influence, with_model_error
-from ope.inference.limits import LEAST_ESS, MISFIT_LEVEL, SAFE_CARRY
+from ope.inference.estimate import UNKNOWN, Estimate, effective_count, from_influence, with_model_error
+from ope.inference.limits import LEAST_ESS, MISFIT_DOUBT, MISFIT_LEVEL, SAFE_CARRY
 from ope.log.model import Log
 
 _CLUSTERS_PER_CONTROL, _LEAST_CLUSTERS_UNCORRECTED = 10, 50
@@ -136,14 +136,13 @@ class Distal:
             with_model_error(estimate, value, np.bincount(owners.of_episode, error).astype(float))
             for estimate, value, error in zip(given_blips, values, through_blips, strict=True)
         ]
-        doubt = "the blip model fails its goodness-of-fit test, so the estimate may be biased"
         misfits = choice.carry < SAFE_CARRY and owners.estimate(choice.misfit).p_value < MISFIT_LEVEL
-        return Found(estimates, self.fit.shadow, (*model.doubts, *[doubt] * bool(misfits)))
+        return Found(estimates, self.fit.shadow, (*model.doubts, *[MISFIT_DOUBT] * bool(misfits)))
 
     def _uncorrected(self, scores: Floats, terms: Terms, cluster: Ints, count: int) -> Found:
         """The plain sandwich of Qian (2025), with as many degrees of freedom as clusters, less terms."""
         present = [k for k in range(len(terms.names)) if terms.members(k).any()]
-        estimates = [Estimate(np.nan, np.nan, 0)] * len(terms.names)
+        estimates = [UNKNOWN] * len(terms.names)
         for k, column in zip(present, projection_scores(scores, terms.matrix()[:, present]).T, strict=True):
             influence = np.bincount(cluster, column - column.mean()) / len(column)
             estimates[k] = from_influence(

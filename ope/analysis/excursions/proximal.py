@@ -59,7 +59,7 @@ class Proximal:
     def scores_if(self, arm: int, ending: float) -> Floats:
         """Per row, an inverse-weighted score for the difference, had missing results been `ending`."""
         log, results = self.log, self.results
-        side = ((log.arm == arm) * 1.0 - (log.arm == 0)) / log.propensity[np.arange(len(log.arm)), log.arm]
+        side = ((log.arm == arm) * 1.0 - (log.arm == 0)) / log.chance_drawn
         return side * (np.where(np.isnan(results), ending, results) - np.nanmean(results))
 
     @property
@@ -85,7 +85,7 @@ class Proximal:
         # is the same in both arms, so both are known, and the row adds no noise to the effect.
         reference = _numerator(log, arm, terms, self.numerator)
         drawn = log.arm[rows]
-        inverse_chance = 1 / log.propensity[rows][np.arange(len(drawn)), drawn]
+        inverse_chance = 1 / log.chance_drawn[rows]
         reviewed, share = np.repeat([1.0, 0.0], len(drawn)), np.r_[reference, 1 - reference]
         weight = share * np.concatenate([np.where(approved, 1.0, (drawn == k) * inverse_chance) for k in (arm, 0)])
         cluster = clusters.of_episode[log.episode_of_row[rows]]

@@ -25,7 +25,7 @@ def describe(
     drawn, cluster = log.arm[terms.rows], clusters.of_episode[log.episode_of_row[terms.rows]]
     chances, results = log.propensity[terms.rows], results[terms.rows]
     matters = ~found.shadow.like_control[terms.rows, arm]
-    lean = matters * ((drawn == arm) * 1.0 - (drawn == 0)) / chances[np.arange(len(drawn)), drawn]
+    lean = matters * ((drawn == arm) * 1.0 - (drawn == 0)) / log.chance_drawn[terms.rows]
     event, executed = Event.of(results), carried_out(log)[0]
     surprise = large_surprise(results) if found.additive else 0.0
     rows, estimates, risks = [], [], []

@@ -16,6 +16,7 @@ from ope.inference.limits import LEAST_ESS
 Estimator = Callable[[Scorer], Scored]
 
 _MOST_WEIGHT_DROPPED = 0.02
+_FITTED_Q = "the interval leaves out the bias of the fitted Q"
 _MARKOV = "a row's features are taken to hold all of the past that matters, and the interval does not allow for less"
 
 
@@ -75,7 +76,7 @@ def _state_weights(scorer: Scorer) -> Floats:
 def _dm(scorer: Scorer) -> Scored:
     weights = _state_weights(scorer)[scorer.data.randomized]
     scores = direct.dm_scores(scorer.data.decisions, scorer.choices, _q(scorer), weights)
-    return Scored(scores, "fitted Q", True, 0.0, doubts=("the interval leaves out the bias of the fitted Q",))
+    return Scored(scores, "fitted Q", True, 0.0, doubts=(_FITTED_Q,))
 
 
 def _mis(scorer: Scorer) -> Scored:
@@ -95,7 +96,7 @@ def _tamed(tame: Callable[[Floats, float], Floats], verb: str) -> Estimator:
         if result.dropped <= _MOST_WEIGHT_DROPPED:
             return Scored(result.scores, f"doubly robust, with next to no weight {verb}")
         method = f"doubly robust, with weights {verb} past {result.limit:g} ({result.dropped:.0%} of their sum)"
-        return Scored(result.scores, method, True, doubts=("the interval leaves out the bias of the fitted Q",))
+        return Scored(result.scores, method, True, doubts=(_FITTED_Q,))
 
     return estimate
 

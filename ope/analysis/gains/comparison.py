@@ -10,7 +10,7 @@ from ope.analysis.gains.scoring import Scorer
 from ope.arrays import Floats
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, carried_by, effective_count, large_surprise
-from ope.inference.limits import LEAST_ESS, LEAST_GAIN_ESS, MISFIT_LEVEL, SAFE_CARRY
+from ope.inference.limits import LEAST_ESS, LEAST_GAIN_ESS, MISFIT_DOUBT, MISFIT_LEVEL, SAFE_CARRY
 from ope.inference.rare import guarded
 
 _NO_RANGE = (np.nan, np.nan)
@@ -167,7 +167,7 @@ class Comparison:
         slack = 1e-9 * max(abs(worst), abs(best))
         doubts = self.doubts_about_support() + list(dict.fromkeys(d for s in self.sides for d in s.scored.doubts))
         if self.fit_p < MISFIT_LEVEL and any((side.scored.carry or 0) < SAFE_CARRY for side in self.sides):
-            doubts.append("the blip model fails its goodness-of-fit test, so the estimate may be biased")
+            doubts.append(MISFIT_DOUBT)
         if value < worst - slack or value > best + slack:
             doubts.append(
                 f"the {estimator} value lies outside the range of the outcome ({worst:g} to {best:g}) "

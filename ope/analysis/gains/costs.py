@@ -41,5 +41,5 @@ def _scores(scorer: Scorer, costs: Floats) -> Floats:
     flipped = log.randomized
     counts = np.maximum(np.bincount(log.arm[flipped], minlength=log.n_arms), 1)
     usual = np.bincount(log.arm[flipped], costs[flipped], log.n_arms) / counts
-    amount = scorer.target @ usual + scorer.target[drawn] / log.propensity[drawn] * (costs - usual[log.arm])
+    amount = scorer.target @ usual + scorer.target[drawn] / log.chance_drawn * (costs - usual[log.arm])
     return scorer.total(np.where(np.isnan(amount), costs, amount))  # NaN: 'logged', knowing only pscore

@@ -11,8 +11,7 @@ from ope.arrays import Floats
 from ope.errors import PolicyError
 from ope.files.text import read_text
 from ope.files.writing import staged
-from policies.rules.parsing import parse
-from policies.rules.rule import Rule
+from policies.rules.rule import Rule, parse_rule
 
 FORMAT, FORMAT_VERSION = "stepin-router", 1
 _MAX_BYTES = 2**20
@@ -41,7 +40,7 @@ class Router:
 
     rule: Rule
     learner: str
-    cost: float
+    cost: float | tuple[float, ...]  # of any review, or of each treatment arm
     outcome: str
     trained_on: str  # the log's fingerprint
     training_episodes: int
@@ -86,9 +85,9 @@ def load(path: str | PathLike[str]) -> Router:
                 "Upgrade stepin."
             )
         return Router(
-            rule=Rule(parse(stored["rule"])),
+            rule=parse_rule(stored["rule"]),
             learner=str(stored["learner"]),
-            cost=float(stored["cost"]),
+            cost=tuple(map(float, stored["cost"])) if isinstance(stored["cost"], list) else float(stored["cost"]),
             outcome=str(stored["outcome"]),
             trained_on=str(stored["trained_on"]),
             training_episodes=int(stored["training_episodes"]),

@@ -1,13 +1,14 @@
 """From a log to a router, with an honest estimate of what it gains."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 import ope
 from ope.analysis.excursions.distal import Distal
+from ope.analysis.gains.prices import cost_by_treatment
 from ope.analysis.gains.support import describe_rows
 from ope.arrays import Bools
 from ope.errors import InputError, LogError, shown
@@ -28,7 +29,7 @@ def train(
     log: ope.Log,
     learner: str = "tree",
     *,
-    cost: float = 0.0,
+    cost: float | Sequence[float] = 0.0,
     depth: int = 2,
     holdout: float = DEFAULT_HOLDOUT,
     seed: int = 0,
@@ -37,7 +38,7 @@ def train(
     shadow: str | bool = "auto",
     features: Iterable[str] | None = None,
 ) -> Router:
-    """Learn where a review is worth its `cost`, in outcome units.
+    """Learn where a review is worth its `cost`, in outcome units: one number, or one for each treatment arm.
 
     A share `holdout` of the clusters is kept from training, and the router's reported gain comes from those
     alone. With `holdout=0` it learns from the whole log and reports no gain.
@@ -49,7 +50,7 @@ def train(
 
 def train_tree(
     log: ope.Log,
-    cost: float,
+    cost: float | Sequence[float],
     depth: int = 2,
     holdout: float = DEFAULT_HOLDOUT,
     seed: int = 0,
@@ -59,11 +60,14 @@ def train_tree(
     features: Iterable[str] | None = None,
 ) -> tuple[Router, ope.Log]:
     """The router, and the part of the log that it has not seen."""
-    check_cost(cost)
+    costs = cost_by_treatment(cost, log.n_arms)
     if depth not in (1, 2):
         raise InputError(f"depth is {depth}, but must be 1 or 2.")
-    if log.n_arms > 2:
-        raise LogError(f"{log.source}: has {log.n_arms} arms, and a tree chooses between two. Use a two-arm log.")
+    if (log.propensity[log.randomized] == 0).any():
+        raise LogError(
+            f"{log.source}: some randomized rows give an arm no chance, and a tree may pick any arm on any row. "
+            "Train on a log that randomizes among all its arms."
+        )
     log.require_one_phase()
     outcome, chosen = log.outcome_name(outcome), log.chosen_features(features)
     clusters = Clusters.of(log, cluster)
@@ -86,20 +90,26 @@ def train_tree(
     inputs = [name for name in (*chosen, "step") if name not in local.fit.shadow.changed_by_approval]
     learned = fit_tree(
         training.rows.loc[rows, inputs],
-        local.scores(arm=1)[rows] - cost,
+        np.column_stack([local.scores(arm)[rows] for arm in range(1, log.n_arms)]) - costs,
         clusters.select(~held).of_episode[training.episode_of_row[rows]],
         depth,
     )
-    mandatory, barred = _forced(log, arm=1), _forced(log, arm=0)
-    rule = Rule(joined("or", mandatory, joined("and", negation(barred), learned)))
-    router = Router(rule, "tree", float(cost), outcome, log.fingerprint, training.n_episodes, None)
+    barred, *mandatory = (_forced(log, arm) for arm in range(log.n_arms))
+    chosen_where = {arm: condition for condition, arm in learned.cases}
+    rule = Rule.of(
+        (joined("or", its_own, joined("and", negation(unless), chosen_where.get(arm, Constant(False)))), arm)
+        for arm, its_own in enumerate(mandatory, start=1)
+        for unless in [joined("or", barred, *mandatory[arm:])]  # lower arms' forced rows are settled first
+    )
+    stored_cost = float(costs[0]) if np.ptp(costs) == 0 else tuple(costs.tolist())
+    router = Router(rule, "tree", stored_cost, outcome, log.fingerprint, training.n_episodes, None)
     if not held.any():
         return router, unseen
 
     result = ope.evaluate(
         unseen,
         {"router": rule},
-        baseline=Rule(mandatory),
+        baseline=Rule.of((condition, arm) for arm, condition in enumerate(mandatory, start=1)),
         cluster=clusters.by,
         shadow=shadow,
         features=chosen,
@@ -109,11 +119,6 @@ def train_tree(
     figures = [*row[["gain", "se", "low", "high", "reviews"]], net.value, *net.interval()]
     known = [float(figure) if math.isfinite(figure) else None for figure in figures]
     return replace(router, held_out=HeldOut(row["baseline"], int(row["episodes"]), row["note"], *known)), unseen
-
-
-def check_cost(cost: float) -> None:
-    if not 0 <= cost < math.inf:
-        raise InputError(f"cost is {cost}, but must be 0 or more: what one review costs, in units of the outcome.")
 
 
 def _held_out_episodes(log: ope.Log, clusters: Clusters, holdout: float, seed: int) -> Bools:
@@ -143,4 +148,4 @@ def _forced(log: ope.Log, arm: int) -> Condition:
             f"{log.source}: arm {arm} is forced on {rows.sum():,} eligible rows that no single feature singles out, so "
             "a router cannot keep to that. Add a feature that marks them, or make them ineligible."
         )
-    return parse(text)
+    return parse(text)[0][0]

@@ -66,8 +66,10 @@ def _what(findings: Findings) -> str:
 
 
 def _price(findings: Findings, units: Units) -> str:
-    price = f"{findings.cost * units.scale:g}"
-    return f"At a cost of {price}{units.suffix.rstrip('s') if price == '1' else units.suffix} per review"
+    prices = [f"{findings.cost * price * units.scale:g}" for price in findings.prices]
+    if len(set(prices)) > 1:
+        return f"At costs of {' and '.join(prices)}{units.suffix} for a review of each arm"
+    return f"At a cost of {prices[0]}{units.suffix.rstrip('s') if prices[0] == '1' else units.suffix} per review"
 
 
 def _from_fresh_episodes(findings: Findings, confirmation: Confirmation) -> Answer:

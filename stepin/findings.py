@@ -1,16 +1,17 @@
 """Everything that one log can say: effects, policy gains, a learned router, and the best of them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
 import ope
 import policies
+from ope.analysis.gains.prices import check_cost
 from ope.errors import warn
 from ope.policy import Never, Policy
-from policies.training import check_cost, train_tree
+from policies.training import train_tree
 
 ROUTER = "learned router"
 _MOST_GROUPS = 30
@@ -23,6 +24,7 @@ Progress = Callable[[str], None]
 class Findings:
     log: ope.Log
     cost: float
+    prices: tuple[float, ...]  # of each treatment arm, in multiples of `cost`
     health: ope.Health
     by: str | None
     effects: ope.Effects
@@ -53,9 +55,12 @@ def analyse(
     shadow: str,
     outcome: str | None = None,
     seed: int = 0,
+    prices: Sequence[float] | None = None,
     progress: Progress,
 ) -> Findings:
     check_cost(cost)
+    prices = tuple(prices or [1.0] * (log.n_arms - 1))
+    costs = [cost * price for price in prices]
     base_name, base = baseline
     if ROUTER in written or str(written.get(base_name, base)) != str(base):
         raise ope.PolicyError(f"The names {base_name!r} and {ROUTER!r} are taken. Rename your policy with NAME=POLICY.")
@@ -71,7 +76,7 @@ def analyse(
     main = evaluate(log, candidates)
     sources = dict.fromkeys(candidates, main)
     by_estimator = _by_estimator(lambda name: evaluate(log, candidates, name))
-    choice = _best(main, candidates, cost)
+    choice = _best(main, candidates, costs)
 
     by = by or _default_grouping(log)
     progress(f"Estimating effects by {by}" if by else "Estimating the effect of a review")
@@ -82,7 +87,7 @@ def analyse(
     try:
         # Warnings about half the log would repeat the whole log's; the router's own doubts are in its note.
         with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
-            router, held_out = train_tree(log, cost, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow)
+            router, held_out = train_tree(log, costs, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow)
             # It meets the best written rule on the same held-out episodes, so that the noise they share cancels.
             sources[ROUTER] = evaluate(held_out, {ROUTER: router, choice: candidates[choice]})
     except ope.LogError as cause:
@@ -90,7 +95,7 @@ def analyse(
         warn(f"No router was trained. {cause}")
     else:
         candidates[ROUTER] = router
-        challenge = choice, sources[ROUTER].net_gain(ROUTER, cost, over=choice)
+        challenge = choice, sources[ROUTER].net_gain(ROUTER, costs, over=choice)
         if note := _notes(sources[ROUTER])[ROUTER]:
             warn(f"For the {ROUTER}: {note}.")
         if challenge[1].value > 0 and challenge[1].se > 0:
@@ -99,11 +104,12 @@ def analyse(
     rows = []
     for name, source in sources.items():
         row = source.to_frame().set_index("policy").loc[name].to_dict()
-        net = source.net_gain(name, cost).columns("net_gain", "net_")
+        net = source.net_gain(name, costs).columns("net_gain", "net_") | {"priced_reviews": source.spent(name, prices)}
         rows.append({"policy": name, "rule": str(candidates[name]), **row, **net, "chosen": name == choice})
     return Findings(
         log=log,
         cost=cost,
+        prices=prices,
         health=ope.check(log),
         by=by,
         effects=effects,
@@ -115,7 +121,7 @@ def analyse(
         challenge=challenge,
         choice=choice,
         gain=sources[choice].net_gain(choice, 0.0),
-        net_gain=sources[choice].net_gain(choice, cost),
+        net_gain=sources[choice].net_gain(choice, costs),
     )
 
 
@@ -123,10 +129,10 @@ def _notes(evaluation: ope.Evaluation) -> dict[str, str]:
     return evaluation.to_frame().set_index("policy")["note"].to_dict()
 
 
-def _best(evaluation: ope.Evaluation, names: Iterable[str], cost: float) -> str:
+def _best(evaluation: ope.Evaluation, names: Iterable[str], costs: Sequence[float]) -> str:
     """The greatest positive net gain, or else the baseline. A doubted figure yields to any undoubted one."""
     (baseline, *others), notes = names, _notes(evaluation)
-    nets = {name: evaluation.net_gain(name, cost) for name in others}
+    nets = {name: evaluation.net_gain(name, costs) for name in others}
     ranks = {name: (not notes[name], net.value) for name, net in nets.items() if net.value > 0 and net.se > 0}
     return max(ranks, key=ranks.__getitem__, default=baseline)
 

@@ -180,6 +180,7 @@ class Junction:
 
 
 Condition = Constant | Order | OneOf | Same | Flag | Not | Junction
+Cases = tuple[tuple[Condition, int], ...]  # each with its arm; the first that holds decides
 
 
 def negation(condition: Condition) -> Condition:

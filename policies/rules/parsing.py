@@ -8,9 +8,11 @@ from itertools import pairwise
 
 from ope.errors import PolicyError, shown
 from ope.files.names import normalised
+from ope.log.assignment import MAX_ARMS
 from ope.log.columns import has_role
 from policies.rules.conditions import (
     WORDS,
+    Cases,
     Condition,
     Constant,
     Feature,
@@ -35,13 +37,20 @@ _GRAMMAR = (
     "A rule compares features with ==, !=, <, <=, >, >=, in [...] or is None, and joins these with and, or and not, "
     "as in: kind in ['a', 'b'] or (size >= 2 and not flag)."
 )
+_ARMS = f"To choose among arms, numbered 0 to {MAX_ARMS - 1}, write: 2 if size > 9 else 1 if size > 3 else 0."
 
 
-def parse(text: str) -> Condition:
+def parse(text: str) -> Cases:
     try:
         return _Parser(text).parse()
     except PolicyError as cause:
         raise PolicyError(f"The rule {shown(text, 120)} is refused: {cause}") from None
+
+
+def _arm(node: ast.expr) -> int:
+    if not (isinstance(node, ast.Constant) and type(node.value) is int and node.value < MAX_ARMS):
+        raise PolicyError(f"what comes before an if, or after the last else, is not an arm. {_ARMS}")
+    return node.value
 
 
 class _Parser:
@@ -49,7 +58,7 @@ class _Parser:
         self.text = text
         self.quoted: dict[str, str] = {}
 
-    def parse(self) -> Condition:
+    def parse(self) -> Cases:
         if len(self.text) > MAX_CHARACTERS:
             raise PolicyError(f"it is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
         source = _TOKEN.sub(self._as_python, self.text).strip()
@@ -60,8 +69,15 @@ class _Parser:
             raise PolicyError(f"it is nested more than {MAX_DEPTH} deep. Flatten it.") from None
         except (SyntaxError, ValueError) as cause:
             hint = "Write == to compare. " if re.search(r"(?<![=!<>])=(?!=)", source) else ""
+            hint += f"{_ARMS} " * bool(re.search(r"\bif\b", source))
             raise PolicyError(f"{getattr(cause, 'msg', cause)}. {hint}{_GRAMMAR}") from None
-        return self._condition(tree.body, depth=0)
+        node, cases = tree.body, []
+        if not isinstance(node, ast.IfExp):
+            return ((self._condition(node, depth=0), 1),)
+        while isinstance(node, ast.IfExp):
+            cases.append((self._condition(node.test, depth=0), _arm(node.body)))
+            node = node.orelse
+        return (*cases, (Constant(True), _arm(node)))
 
     def _as_python(self, token: re.Match[str]) -> str:
         if token["hash"]:

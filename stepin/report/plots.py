@@ -113,10 +113,10 @@ def gains(table: pd.DataFrame, units: Units, baseline: str) -> str:
 
 def frontier(table: pd.DataFrame, units: Units, cost: float) -> str:
     """The first row is the baseline. Names stand in a column at the side, where they cannot collide."""
-    svg, start = io.StringIO(), float(table["reviews"].iloc[0])
+    svg, start = io.StringIO(), float(table["priced_reviews"].iloc[0])
     table = table.dropna(subset="gain").sort_values("gain")
     with _axes(max(3.8, 0.9 + 0.26 * len(table)), svg) as axes:
-        reviews, gain = table["reviews"].to_numpy(), table["gain"].to_numpy() * units.scale
+        reviews, gain = table["priced_reviews"].to_numpy(), table["gain"].to_numpy() * units.scale
         colours = [RED if chosen else BLUE for chosen in table["chosen"]]
         axes.vlines(reviews, table["low"] * units.scale, table["high"] * units.scale, color=colours, alpha=0.35)
         span = np.array([0, max(reviews.max(), 0.1) * 1.04])
@@ -136,7 +136,8 @@ def frontier(table: pd.DataFrame, units: Units, cost: float) -> str:
             leader = ConnectionPatch((reviews[k], gain[k]), (1.04, row), "data", "axes fraction", axesA=axes)
             leader.set(color="#c4c8cf", linewidth=0.7, zorder=1, in_layout=False)
             axes.add_artist(leader)
-        axes.set(xlabel="Reviews per episode", ylabel=f"Gain{_unit(units)}", xlim=(-0.03 * span[1], span[1]))
+        weighted = "" if np.allclose(reviews, table["reviews"]) else ", each weighted by its price"
+        axes.set(xlabel=f"Reviews per episode{weighted}", ylabel=f"Gain{_unit(units)}", xlim=(-0.03 * span[1], span[1]))
         axes.axhline(0, color=INK, linewidth=0.8)
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return _inline(svg)

@@ -119,6 +119,27 @@ def test_a_value_that_never_occurs_is_pointed_out():
         assert reviews("tool in ['modfy', 'read']", FEATURES.astype({"tool": "category"})) == "0010"
 
 
+@pytest.mark.parametrize(
+    ("text", "printed", "arms"),
+    [
+        ("2 if x > 1 else 1 if x else 0", "2 if x > 1 else 1 if x else 0", [0, 1, 2]),
+        ("0 if x == 1 else 3", "0 if x == 1 else 3", [3, 0, 3]),
+        ("1 if x else 0", "x", [0, 1, 1]),
+        ("2 if always else 1", "2 if always else 0", [2, 2, 2]),
+    ],
+)
+def test_a_rule_can_choose_among_arms(text, printed, arms):
+    chances = rule(text).probabilities(pd.DataFrame({"x": [0, 1, 2]}))
+    assert (str(rule(text)), chances.tolist()) == (printed, np.eye(max(arms) + 1)[arms].tolist())
+    assert rule(printed) == rule(text)
+
+
+@pytest.mark.parametrize("text", ["2 if x", "x if x else 0", "1.5 if x else 0", "1 if x else 99", "1 if x else -1"])
+def test_a_malformed_choice_of_arms_is_shown_the_form(text):
+    with pytest.raises(ope.PolicyError, match="To choose among arms"):
+        rule(text)
+
+
 GRID = pd.DataFrame(itertools.product(range(3), range(3), "xy"), columns=["a", "b", "c"])
 ATOMS = st.one_of(
     st.tuples(st.sampled_from("ab"), st.sampled_from(["<", "<=", "==", "!=", ">", ">="]), st.sampled_from("012ab")).map(

@@ -33,15 +33,23 @@ def test_a_planted_tree_is_recovered(planted):
     frame = features(4000)
     wanted = policies.rule(planted).probabilities(frame)[:, 1] == 1
     scores = np.where(wanted, 1.0, -1.0) + np.random.default_rng(1).normal(scale=0.7, size=len(frame))
-    found = fit_tree(frame, scores, np.arange(len(frame)), depth=2)
-    assert (found.holds(frame) == wanted).all()
+    found = fit_tree(frame, scores[:, None], np.arange(len(frame)), depth=2)
+    assert (found.arms(frame) == wanted).all()
     assert (policies.rule(str(found)).probabilities(frame)[:, 1] == wanted).all()
+
+
+def test_a_planted_choice_among_arms_is_recovered():
+    frame = features(4000)
+    wanted = policies.rule("0 if count < 3 else 2 if colour == 'red' else 1").arms(frame)
+    scores = np.where(wanted[:, None] == [1, 2], 1.0, -1.0) + np.random.default_rng(1).normal(size=(len(frame), 2))
+    found = fit_tree(frame, scores, np.arange(len(frame)), depth=2)
+    assert (policies.rule(str(found)).arms(frame) == wanted).all()
 
 
 def test_missing_values_fall_on_the_side_that_the_rule_prints():
     frame = features(2000).assign(count=lambda frame: frame["count"].mask(frame["x"] < 0.2))[["count"]]
     wanted = ~(frame["count"] >= 2).to_numpy()
-    found = best_trees(frame, np.where(wanted, 1.0, -1.0), depth=1)[1]
+    found = best_trees(frame, np.where(wanted, 1.0, -1.0)[:, None], depth=1)[1]
     assert str(found) == "not (count >= 2)"
 
 

@@ -1,5 +1,6 @@
 """One policy against the baseline: the figures of its row, and the reasons to doubt them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -32,12 +33,12 @@ class Comparison:
     def gain(self) -> Estimate:
         return self.net_gain(0.0)
 
-    def net_gain(self, cost: float) -> Estimate:
+    def net_gain(self, cost: float | Sequence[float]) -> Estimate:
         """Less `cost` per extra review."""
         if self.base is None:
             return UNKNOWN
         ours, theirs = self.policy, self.base
-        estimate = self.difference_of(ours.scores - theirs.scores - (cost and cost * (ours.reviews - theirs.reviews)))
+        estimate = self.difference_of(ours.scores - theirs.scores - (ours.spent(cost) - theirs.spent(cost)))
         means = [float(side.scores.mean()) for side in (ours, theirs)]
         return guarded(estimate, ours.fit.event, means, self._lean[ours.fit.observed], self.clusters.of_episode)
 

@@ -1,7 +1,7 @@
 """What would happen under another policy: `evaluate`."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,12 +42,19 @@ class Evaluation(Result):
     details = ("band_low", "band_high", "shadow_low", "shadow_high", *RESCUE_COLUMNS, "model_based")
     split_by = "outcome"
 
-    def net_gain(self, policy: str, cost: float, over: str | None = None) -> Estimate:
-        """The gain in the first outcome less `cost` per extra review, over the baseline or another policy."""
+    def net_gain(self, policy: str, cost: float | Sequence[float], over: str | None = None) -> Estimate:
+        """The gain in the first outcome less `cost` per extra review, over the baseline or another policy.
+
+        `cost` is one number, or one for each treatment arm.
+        """
         comparison = self._comparisons[policy]
         if over is not None:
             comparison = replace(comparison, base=self._comparisons[over].policy)
         return comparison.net_gain(cost)
+
+    def spent(self, policy: str, cost: float | Sequence[float]) -> float:
+        """What the policy's reviews cost per episode."""
+        return float(self._comparisons[policy].policy.spent(cost).mean())
 
 
 def evaluate(

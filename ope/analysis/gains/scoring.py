@@ -1,11 +1,12 @@
 """One policy on one log: its scores per episode, and the diagnostics that go beside them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from ope.analysis.gains.prices import cost_by_treatment
 from ope.arrays import Bools, Floats, episode_sums, sum_after
 from ope.estimators.blend import why_no_blips
 from ope.estimators.snmm import BlipModel, corrections
@@ -100,6 +101,14 @@ class Scorer:
     def reviews(self) -> Floats:
         unknown = np.isnan(self.target[:, 0])  # 'logged', knowing only pscore
         return self.total(np.where(unknown, self.log.arm > 0, 1 - self.target[:, 0]))
+
+    def spent(self, cost: float | Sequence[float]) -> Floats:
+        """Per episode, what its reviews cost."""
+        costs = cost_by_treatment(cost, self.log.n_arms)
+        if np.ptp(costs) == 0:
+            return costs[0] * self.reviews if costs[0] else np.zeros_like(self.scores)
+        expected = self.target[:, 1:] @ costs
+        return self.total(np.where(np.isnan(expected), np.append(0.0, costs)[self.log.arm], expected))
 
     @cached_property
     def approved_reviews(self) -> float:

@@ -18,7 +18,7 @@ def one_study(seed: int) -> dict[str, float]:
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
         study = run_study(config, progress=lambda _: None)
     table, answer = study.findings.table.set_index("policy"), study.answer
-    net = table["true_gain"] - config.cost * table["true_reviews"]
+    net = table["true_gain"] - config.cost * table["true_cost_review"]
     return {
         "true net gain of always": net["always"],
         "true net gain of the best written policy": net.drop(ROUTER).max(),

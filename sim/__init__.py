@@ -1,28 +1,49 @@
 """Simulated worlds, where the truth is known. Importing this registers their Gymnasium environments."""
 
-from sim.envs import RouterEnv, ToolsEnv, register_envs
-from sim.rollouts import Truth, rollout, simulate, truth
-from sim.world import Agent, Goal, Milestone, Minefield, Reviewer, Task, Thing, Tool, World, WorldError
-from sim.worlds import load_world
+from sim.definition.actors import Agent, Feedback, Reviewer
+from sim.definition.world import Barrier, Constraint, Effect, Goal, Milestone, Minefield, Task, Thing, Tool, World
+from sim.envs.registry import register_envs
+from sim.envs.single import RouterEnv, ToolsEnv
+from sim.envs.trial import ReviewTrial, VectorReviewTrial
+from sim.envs.vector import RouterVectorEnv, ToolsVectorEnv
+from sim.errors import WorldError
+from sim.loading.specs import load_world
+from sim.running.best import best_router
+from sim.running.effects import TrueEffects, true_effects
+from sim.running.rollouts import rollout
+from sim.running.trials import simulate, write_trial
+from sim.running.truth import Truth, truth
 
 __all__ = [
     "Agent",
+    "Barrier",
+    "Constraint",
+    "Effect",
+    "Feedback",
     "Goal",
     "Milestone",
     "Minefield",
+    "ReviewTrial",
     "Reviewer",
     "RouterEnv",
+    "RouterVectorEnv",
     "Task",
     "Thing",
     "Tool",
     "ToolsEnv",
+    "ToolsVectorEnv",
+    "TrueEffects",
     "Truth",
+    "VectorReviewTrial",
     "World",
     "WorldError",
+    "best_router",
     "load_world",
     "rollout",
     "simulate",
+    "true_effects",
     "truth",
+    "write_trial",
 ]
 
 register_envs()

@@ -1,12 +1,15 @@
 """The answer in plain words: which rule, for what gain, at how many reviews, and how sure."""
 
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from policies import Confirmation
 from stepin.findings import ROUTER, Findings
+
+_ARM_WORDS = {"Review a call when:": "Choose the arm by:", "reviews when:": "chooses the arm by:"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,13 @@ class Units:
 
 
 def answer(findings: Findings, confirmation: Confirmation | None = None) -> Answer:
-    return _from_log(findings) if confirmation is None else _from_fresh_episodes(findings, confirmation)
+    found = _from_log(findings) if confirmation is None else _from_fresh_episodes(findings, confirmation)
+    if findings.log.n_arms == 2:
+        return found
+    arms = [f"{arm} is {name}" for arm, name in enumerate(findings.arm_names) if name != f"arm {arm}"]
+    key = f"Arm {', '.join(arms)}. A plain condition picks arm 1."
+    headline = re.sub("Review a call when:|reviews when:", lambda m: _ARM_WORDS[m[0]], found.headline)
+    return replace(found, headline=headline, sentences=(key, *found.sentences))
 
 
 def _what(findings: Findings) -> str:
@@ -65,10 +74,14 @@ def _what(findings: Findings) -> str:
     return "the success rate" if Units.of(findings).is_rate else "the mean outcome"
 
 
+def _series(items: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
+
+
 def _price(findings: Findings, units: Units) -> str:
     prices = [f"{findings.cost * price * units.scale:g}" for price in findings.prices]
     if len(set(prices)) > 1:
-        return f"At costs of {' and '.join(prices)}{units.suffix} for a review of each arm"
+        return f"At costs of {_series(prices)}{units.suffix} for a review of each arm"
     return f"At a cost of {prices[0]}{units.suffix.rstrip('s') if prices[0] == '1' else units.suffix} per review"
 
 
@@ -84,13 +97,14 @@ def _from_fresh_episodes(findings: Findings, confirmation: Confirmation) -> Answ
         f"for {never['reviews']:.2f} reviews per episode."
     ]
     nets = [
-        f"{units.ranged(row['net_gain'], row['net_low'], row['net_high'])} over {name} reviewing"
+        f"{units.ranged(row['net_gain'], row['net_low'], row['net_high'])} over {name}"
+        + " reviewing" * (name in ("never", "always"))
         for name, row in rivals[rivals["verdict"] != "same"].iterrows()
     ]
     opening = {"confirmed": "Confirmed", "refuted": "Refuted", "undecided": "Not confirmed"}[verdict]
     sentences.append(
         f"{opening} on {never['episodes']:,} fresh episodes per policy. "
-        f"{_price(findings, units)}, it nets {' and '.join(nets)}."
+        f"{_price(findings, units)}, it nets {_series(nets)}."
     )
     if not keeps:
         origin = (

@@ -1,15 +1,12 @@
 """The settings of a study, and their TOML file."""
 
-import tomllib
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ope.errors import InputError, choices, shown
-from ope.files.text import read_text
-
-_MAX_BYTES = 2**20
+from ope.files.settings import read_toml
 
 
 class StudyConfig(BaseModel):
@@ -18,9 +15,9 @@ class StudyConfig(BaseModel):
     world: str = "retail"
     seed: int = Field(0, ge=0)
     runs_per_task: int = Field(10, ge=1)
-    propensity: float = Field(0.5, gt=0, lt=1)
+    propensity: float | None = Field(None, gt=0, lt=1)
     cost: float = Field(0.01, ge=0)
-    by: str = "tool"
+    by: str | None = None
     estimator: str = "auto"
     cluster: Literal["task", "episode"] = "task"
     shadow: Literal["auto", "off"] = "auto"
@@ -31,14 +28,7 @@ class StudyConfig(BaseModel):
 
 
 def read_config(path: Path | None, **overrides: Any) -> StudyConfig:
-    settings: dict[str, Any] = {}
-    if path is not None:
-        try:
-            settings = tomllib.loads(read_text(path, InputError, _MAX_BYTES))
-        except (tomllib.TOMLDecodeError, RecursionError) as cause:
-            raise InputError(
-                f"{path}: is not valid TOML: {cause}. Write key = value, with text in straight quotes."
-            ) from None
+    settings = {} if path is None else read_toml(path, InputError)
     given = {name: value for name, value in overrides.items() if value is not None}
     try:
         return StudyConfig(**settings | given)

@@ -42,6 +42,14 @@ class Findings:
     def baseline(self) -> str:
         return next(iter(self.candidates))
 
+    @property
+    def arm_names(self) -> list[str]:
+        """A simulated trial knows its treatments' names."""
+        named = self.log.config.get("treatments", ())
+        if len(named) == self.log.n_arms - 1:
+            return ["control", *(str(treatment["name"]) for treatment in named)]
+        return ["control", *(["review"] if self.log.n_arms == 2 else [f"arm {k}" for k in range(1, self.log.n_arms)])]
+
 
 def analyse(
     log: ope.Log,

@@ -33,10 +33,16 @@ class Study:
     warnings: tuple[str, ...]
 
 
-def run_study(config: StudyConfig, progress: Progress, router_folder: Path = Path()) -> Study:
-    world = sim.load_world(config.world)
+def run_study(
+    config: StudyConfig, progress: Progress, router_folder: Path = Path(), world_folder: Path = Path()
+) -> Study:
+    world = sim.load_world(config.world, world_folder)
     resolve_estimator(config.estimator)
-    texts = world.candidates if config.policies is None else config.policies
+    blanket = {"always": "always"} | {
+        f"always {treatment.name}": f"{arm} if always else 0"
+        for arm, treatment in enumerate(world.treatments[1:], start=2)
+    }
+    texts = world.candidates or blanket if config.policies is None else config.policies
     written = {name: policy_from(text, router_folder) for name, text in texts.items()}
 
     def rollout(policy: Policy, runs: int, stream: str) -> pd.DataFrame:
@@ -51,7 +57,8 @@ def run_study(config: StudyConfig, progress: Progress, router_folder: Path = Pat
             log,
             written,
             cost=config.cost,
-            by=config.by,
+            by=config.by or _usual_grouping(log),
+            prices=[treatment.cost for treatment in world.treatments],
             estimator=config.estimator,
             cluster=config.cluster,
             shadow=config.shadow,
@@ -71,13 +78,19 @@ def run_study(config: StudyConfig, progress: Progress, router_folder: Path = Pat
             findings.candidates[findings.choice],
             lambda policy: _clustered(rollout(policy, config.confirm_runs_per_task, "confirm"), config),
             cost=config.cost,
+            against={name: policies.rule(text) for name, text in ({"never": "never"} | blanket).items()},
         )
     checks = [
         _direct_gains(direct, findings.baseline, config),
-        truth.to_frame().drop(columns="policy").add_prefix("true_"),
+        truth.to_frame().drop(columns=["policy", "outcome"]).add_prefix("true_"),
     ]
     findings = replace(findings, table=pd.concat([findings.table, *checks], axis=1))
     return Study(config, findings, confirmation, answer(findings, confirmation), tuple(warnings))
+
+
+def _usual_grouping(log: ope.Log) -> str | None:
+    randomized = log.rows[log.randomized]
+    return next((name for name in ("tool", "risk") if name in log.features and randomized[name].nunique() > 1), None)
 
 
 def _clustered(episodes: pd.DataFrame, config: StudyConfig) -> pd.DataFrame:

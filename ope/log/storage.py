@@ -3,7 +3,8 @@
 import hashlib
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -28,22 +29,43 @@ def is_trial_folder_path(path: Path) -> bool:
 
 def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
     """Write a .csv, .tsv, .jsonl or .parquet file; any other path becomes a trial folder."""
-    path = Path(path)
     numbers = log.rows.select_dtypes(["float", "bool"]).astype(float)
     whole = ((numbers == numbers.round()) & (numbers.abs() < 2**53)).all()
-    rows = log.rows.astype(dict.fromkeys(whole.index[whole], int))
+    write_parts([log.rows.astype(dict.fromkeys(whole.index[whole], int))], Path(path), log.config, overwrite)
+
+
+def write_parts(parts: Iterable[pd.DataFrame], path: Path, config: Mapping[str, Any], overwrite: bool) -> None:
+    """Write each as it comes, so that only one need be in memory. All must have the same columns and types."""
     suffix = path.suffix.lower()
     with staged(path, overwrite, folder=is_trial_folder_path(path)) as draft:
         if is_trial_folder_path(path):
-            _write_folder(rows, log.config, draft)
+            _write_folder(parts, config, draft)
         elif suffix == ".parquet":
-            rows.to_parquet(draft, index=False)
-        elif suffix == ".jsonl":
-            records = rows.astype(object).where(rows.notna(), None).to_dict("records")
-            draft.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+            _write_parquet(parts, draft)
         else:
-            _refuse_formulas(rows, path)
-            rows.to_csv(draft, index=False, sep="\t" if suffix == ".tsv" else ",")
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                for k, rows in enumerate(parts):
+                    if suffix == ".jsonl":
+                        records = rows.astype(object).where(rows.notna(), None).to_dict("records")
+                        file.writelines(json.dumps(record) + "\n" for record in records)
+                    else:
+                        _refuse_formulas(rows, path)
+                        rows.to_csv(file, index=False, header=k == 0, sep="\t" if suffix == ".tsv" else ",")
+
+
+def _write_parquet(parts: Iterable[pd.DataFrame], path: Path) -> int:
+    """Returns the number of rows."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    count, writer = 0, None
+    with ExitStack() as stack:
+        for rows in parts:
+            table = pa.Table.from_pandas(rows, preserve_index=False, nthreads=1)
+            writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema))
+            writer.write_table(table)
+            count += len(rows)
+    return count
 
 
 def _refuse_formulas(rows: pd.DataFrame, path: Path) -> None:
@@ -63,9 +85,9 @@ def _config_hash(config: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
 
 
-def _write_folder(rows: pd.DataFrame, config: Mapping[str, Any], folder: Path) -> None:
+def _write_folder(parts: Iterable[pd.DataFrame], config: Mapping[str, Any], folder: Path) -> None:
     part = "rows-00000.parquet"
-    rows.to_parquet(folder / part, index=False)
+    count = _write_parquet(parts, folder / part)
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -75,7 +97,7 @@ def _write_folder(rows: pd.DataFrame, config: Mapping[str, Any], folder: Path) -
         "config_hash": _config_hash(config),
         "versions": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in ("stepin", "numpy", "pandas", "numba")},
-        "parts": [{"file": part, "rows": len(rows)}],
+        "parts": [{"file": part, "rows": count}],
     }
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 

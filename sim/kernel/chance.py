@@ -1,6 +1,8 @@
 """Counter-based random numbers: each is a hash of (seed, episode, turn, purpose).
 
 So an episode does not depend on its batch or thread, and runs alike under two policies until they act differently.
+A *scripted* episode reads its choices from the bits of a number instead, and keeps their probability, so that every
+path through the kernel can be listed.
 """
 
 from collections.abc import Callable
@@ -19,7 +21,7 @@ def inner(function: F) -> F:
 
     These allocate nothing, so reference counting is off: counting every table at every call costs more than the work.
     """
-    return cast(F, numba.njit(function, no_cpython_wrapper=True, forceinline=True, _nrt=False))
+    return cast(F, numba.njit(function, no_cpython_wrapper=True, forceinline=True, error_model="numpy", _nrt=False))
 
 
 (
@@ -40,8 +42,16 @@ def inner(function: F) -> F:
     WHICH_BOTCH,
     HANG_UP,
     DEFER,
-) = range(17)
+    FORESEE,
+    CONCEDE,
+    BUNDLE,
+    FLAKE,
+    ACCIDENT,
+    LOSE_OUTCOME,
+) = range(23)
 _PURPOSES = 64
+LOGISTIC_SCALE = np.sqrt(3.0) / np.pi
+LANE = 2**32  # add multiples to a purpose that comes up several times in one turn
 
 
 @inner
@@ -60,7 +70,30 @@ def uniform(episode: Record, purpose: int) -> float:
 
 
 @inner
+def happens(episode: Record, purpose: int, chance: float) -> bool:
+    if chance <= 0 or chance >= 1:
+        return chance >= 1
+    if not episode.scripted:
+        return uniform(episode, purpose) < chance
+    happened = (episode.script >> np.uint64(episode.cursor % 64)) & np.uint64(1) != 0
+    episode.cursor += 1
+    episode.weight *= chance if happened else 1 - chance
+    return bool(happened)
+
+
+@inner
+def pick(episode: Record, purpose: int, count: int, low: float, high: float) -> int:
+    """One of `count`, evenly. `low` and `high` are what is already known of the purpose's draw."""
+    if not episode.scripted:
+        return min(int((uniform(episode, purpose) - low) / (high - low) * count), count - 1)
+    for k in range(count - 1):
+        if happens(episode, purpose, 1 / (count - k)):
+            return k
+    return count - 1
+
+
+@inner
 def logistic(episode: Record, purpose: int) -> float:
     """A bell-shaped draw with mean 0 and standard deviation 1."""
     u = uniform(episode, purpose)
-    return np.log(u / (1 - u)) * (np.sqrt(3.0) / np.pi)
+    return np.log(u / (1 - u)) * LOGISTIC_SCALE

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from sim.kernel.chance import inner
-from sim.kernel.layout import MESSAGE, NO_CALL, Record, Tables
+from sim.kernel import chance
+from sim.kernel.chance import LANE, happens, inner
+from sim.kernel.layout import BARRIER, MAX_BATCH, MESSAGE, MINEFIELD, NONE, Record, Tables
 
 
 @inner
@@ -12,37 +13,68 @@ def unmet(state: np.uint64, on: np.uint64, off: np.uint64) -> np.uint64:
 
 
 @inner
-def execute(tables: Tables, episode: Record, index: int) -> None:
-    """Run a call. NO_CALL stands for one that names no tool or thing of the task, and simply fails."""
-    episode.ran, episode.hit, episode.failed, episode.damaged = index, -1, True, False
-    if index != NO_CALL:
-        call, task, before = tables.calls[index], tables.tasks[episode.task], episode.state
-        for k in range(call.mines, call.mines_end):
-            if not unmet(before, tables.mines[k].on, tables.mines[k].off):
-                episode.hit = tables.mines[k].minefield
-                episode.minefield_hits += 1
-        episode.failed = not call.possible or unmet(before, call.needs_on, call.needs_off) != 0
-        if not episode.failed:
-            episode.state = (before & ~call.clears) | call.sets
-            episode.damaged = ((episode.state ^ task.wanted) & ~(before ^ task.wanted) & task.records) != 0
-            episode.done = episode.done or call.ends
-            reach_milestones(tables, episode)
-        if call.kind != MESSAGE:
-            episode.last_call = index
-    episode.errors += episode.failed
+def begin_turn(episode: Record) -> None:
+    episode.n_ran, episode.hit, episode.barred = 0, NONE, NONE
+    episode.failed = episode.harmed = False
 
 
 @inner
-def reach_milestones(tables: Tables, episode: Record) -> None:
-    """They are stored parents first, so one pass is enough."""
-    task = tables.tasks[episode.task]
-    for k in range(task.milestones_end - task.milestones):
-        milestone = tables.milestones[task.milestones + k]
-        if not unmet(episode.state, milestone.on, milestone.off) and not milestone.after & ~episode.reached:
-            episode.reached |= np.uint64(1) << np.uint64(k)
+def execute(tables: Tables, episode: Record, index: int, accidents: bool) -> None:
+    """Run a call. NONE stands for one that names no tool or thing of the task, and simply fails."""
+    lane = episode.n_ran * LANE
+    episode.runs[episode.n_ran] = index
+    episode.n_ran += 1
+    episode.failed = True
+    if index != NONE:
+        call = tables.calls[index]
+        _meet_guards(tables, episode, call)
+        runs = episode.barred == NONE and call.possible and not unmet(episode.state, call.needs_on, call.needs_off)
+        if runs and not (accidents and happens(episode, chance.FLAKE + lane, call.flaky)):
+            episode.failed = False
+            _apply(tables, episode, call, accidents, lane)
+        if call.kind != MESSAGE:
+            episode.last_call = index
+        if episode.failed:
+            episode.streak = episode.streak + 1 if call.tool == episode.failed_tool else 1
+            episode.failed_tool = call.tool
+        elif call.tool == episode.failed_tool:
+            episode.failed_tool, episode.streak = NONE, 0
+    episode.errors += episode.failed
+    episode.recovering = episode.failed
+    episode.harmed = episode.harmed or episode.failed or episode.hit != NONE
+
+
+@inner
+def _meet_guards(tables: Tables, episode: Record, call: Record) -> None:
+    """Barriers are stored first. A call that one stops was never attempted, so it hits no minefield."""
+    for k in range(call.guards, call.guards_end):
+        guard = tables.guards[k]
+        if not unmet(episode.state, guard.on, guard.off):
+            if guard.kind == BARRIER:
+                episode.barred = guard.guard
+                return
+            if guard.kind == MINEFIELD:
+                episode.hit = guard.guard
+                episode.minefield_hits += 1
+
+
+@inner
+def _apply(tables: Tables, episode: Record, call: Record, accidents: bool, lane: int) -> None:
+    task, before = tables.tasks[episode.task], episode.state
+    episode.state = (before & ~call.clears) | call.sets
+    for k in range(call.effects, call.effects_end):
+        effect = tables.effects[k]
+        if not unmet(episode.state, effect.on, effect.off) and (accidents or effect.chance == 1):
+            purpose = chance.ACCIDENT + lane + (k - call.effects) * MAX_BATCH * LANE
+            if happens(episode, purpose, effect.chance):
+                episode.state = (episode.state & ~effect.clears) | effect.sets
+    damaged = (episode.state ^ task.wanted) & ~(before ^ task.wanted) & task.records
+    episode.harmed = episode.harmed or damaged != 0
+    episode.done = episode.done or call.ends
 
 
 @inner
 def end_turn(tables: Tables, episode: Record) -> None:
     episode.turn += 1
+    episode.offered = False
     episode.done = episode.done or episode.turn >= tables.settings[0].max_turns

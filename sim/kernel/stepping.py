@@ -1,4 +1,4 @@
-"""The kernel's entry points. Each works on the episodes listed in `active`, and releases the GIL."""
+"""The kernel's entry points. Each works on the episodes listed in `among`, and releases the GIL."""
 
 import hashlib
 from collections.abc import Callable
@@ -6,56 +6,48 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ope.arrays import Floats, Ints, jitted
 from sim.kernel import chance
-from sim.kernel.agent import next_call, propose, take_block, take_result, take_setback
+from sim.kernel.agent import next_call
 from sim.kernel.chance import inner, mixed, uniform
-from sim.kernel.layout import APPROVE, ASK, BLOCK, MESSAGE, NO_CALL, Record, Records, Tables
-from sim.kernel.reviewer import form_verdict, score_risk, time_taken
-from sim.kernel.rules import end_turn, execute, reach_milestones
+from sim.kernel.layout import APPROVE, NONE, Episodes, Program, Record, Records, Tables
+from sim.kernel.milestones import match_milestones
+from sim.kernel.points import leaf_of, offer
+from sim.kernel.rules import begin_turn, end_turn, execute
+from sim.kernel.treatments import resolve, time_taken, verdict_of
 
 
 @inner
-def _start(tables: Tables, episode: Record, key: np.uint64, task: int) -> None:
-    episode.key, episode.task = key, task
-    episode.state, episode.goal = tables.tasks[task].initial, tables.tasks[task].goals
-    episode.last_call = episode.ran = episode.hit = NO_CALL
-    reach_milestones(tables, episode)
+def _draw_arm(episode: Record, chances: Floats, leaf: int) -> int:
+    draw = uniform(episode, chance.COIN)
+    for arm in range(1, chances.shape[1]):
+        draw -= chances[leaf, arm]
+        if draw < 0:
+            return arm
+    return 0
 
 
 @inner
-def _propose(tables: Tables, episode: Record) -> None:
-    propose(tables, episode)
-    if tables.calls[episode.call].kind != MESSAGE:
-        episode.repeats = episode.repeats + 1 if episode.call == episode.last_call else 0
-        score_risk(tables, episode)
-        form_verdict(tables, episode)
-
-
-@inner
-def _resolve(tables: Tables, episode: Record, reviewed: bool) -> None:
-    verdict = episode.verdict if reviewed else APPROVE
-    episode.reviews += reviewed
-    episode.objections += verdict != APPROVE
-    episode.delay = time_taken(tables, episode) if reviewed else 0.0
-    if verdict >= ASK:  # the call is withheld
-        episode.ran, episode.hit, episode.failed, episode.damaged, episode.careful = (
-            NO_CALL,
-            -1,
-            False,
-            False,
-            True,
-        )
-        if verdict == BLOCK:
-            take_block(tables, episode)
-        else:
-            take_setback(tables, episode)
-            episode.done = uniform(episode, chance.HANG_UP) < tables.settings[0].hang_up
-    else:
-        execute(tables, episode, episode.call if verdict == APPROVE else episode.replacement)
-        take_result(tables, episode)
-    end_turn(tables, episode)
+def _take_turn(tables: Tables, episode: Record, arm: int, rows: Records, row: int) -> None:
+    """With a `row` to fill, every arm gives its verdict; without one, only the arm that was drawn."""
+    verdict, first, timed_out = APPROVE, episode.calls[0], False
+    logged = row != NONE and episode.eligible
+    for each in range(1 if logged else max(arm, 1), len(tables.treatments) if logged else arm + 1):
+        said, instead, late = verdict_of(tables, episode, each)
+        if logged:
+            rows[row].verdicts[each - 1] = said
+        if each == arm:
+            verdict, first, timed_out = said, instead, late
+    resolve(tables, episode, arm, verdict, first, timed_out)
+    if row != NONE:
+        entry = rows[row]
+        for k in range(len(entry.features)):
+            entry.features[k] = episode.features[k]
+        entry.delay = time_taken(tables, episode, arm, timed_out) if arm else 0.0
+        entry.arm, entry.eligible, entry.timed_out = arm, episode.eligible, timed_out
+        entry.failed, entry.harmed = episode.failed, episode.harmed
 
 
 def _compile(sources: str) -> list[Callable[..., Any]]:
@@ -64,55 +56,89 @@ def _compile(sources: str) -> list[Callable[..., Any]]:
     Each entry point therefore closes over a hash of all the kernel's files.
     """
 
-    def start(tables: Tables, episodes: Records, stream: np.uint64, numbers: Ints, tasks: Ints) -> None:
-        """Begin zeroed episodes."""
+    def start(
+        tables: Tables, episodes: Episodes, among: Ints, streams: NDArray[np.uint64], numbers: Ints, tasks: Ints
+    ) -> None:
+        """Begin zeroed episodes. A task of NONE is drawn."""
         assert sources
-        for k in range(len(episodes)):
-            _start(tables, episodes[k], mixed(stream, numbers[k]), tasks[k])
+        for k in range(len(among)):
+            episode = episodes.records[among[k]]
+            episode.key = mixed(streams[k], numbers[k])
+            drawn = np.int64(mixed(episode.key, -2) % np.uint64(len(tables.tasks)))
+            episode.task = drawn if tasks[k] == NONE else tasks[k]
+            episode.state, episode.goal = tables.tasks[episode.task].initial, tables.tasks[episode.task].goals
+            episode.last_call = episode.failed_tool = NONE
+            episode.luck = uniform(episode, chance.LOSE_OUTCOME)
+            match_milestones(tables, episode, episodes.matching, among[k], np.uint64(0))
 
-    def offer(tables: Tables, episodes: Records, active: Ints) -> None:
-        """Have the simulated agent propose its next call or message."""
+    def play(
+        tables: Tables,
+        episodes: Episodes,
+        among: Ints,
+        router: Program,
+        leaves: Ints,
+        chances: Floats,
+        decisions: int,
+        turns: int,
+        rows: Records,
+    ) -> int:
+        """Run the simulated agent until it has had so many decisions and meets another, or has had so many turns.
+
+        Arms are drawn by the row of `chances` that `leaves` gives each episode or, if that is empty, the router.
+        Unless `rows` is empty, it gets one per decision. Returns the number of decisions.
+        """
         assert sources
-        for k in active:
-            _propose(tables, episodes[k])
+        made = 0
+        for k in range(len(among)):
+            episode = episodes.records[among[k]]
+            last_step, last_turn = episode.step + decisions, episode.turn + turns
+            while not episode.done and episode.turn < last_turn:
+                if not episode.offered:
+                    offer(tables, episode)
+                if episode.pauses and episode.step == last_step:
+                    break
+                leaf, arm, row, before = NONE, 0, made if episode.pauses and len(rows) else NONE, episode.state
+                if episode.eligible:
+                    leaf = leaves[k] if len(leaves) else leaf_of(router, episode)
+                    arm = _draw_arm(episode, chances, leaf)
+                if row != NONE:
+                    rows[row].episode, rows[row].leaf = among[k], leaf
+                _take_turn(tables, episode, arm, rows, row)
+                made += episode.pauses
+                episode.step += episode.pauses
+                end_turn(tables, episode)
+                match_milestones(tables, episode, episodes.matching, among[k], before ^ episode.state)
+        return made
 
-    def decide(tables: Tables, episodes: Records, active: Ints, chance_of_review: Floats) -> Ints:
-        """Flip each coin, carry out the review if one is drawn, and run what is left. Returns the arms."""
-        assert sources
-        arms = np.zeros(len(active), dtype=np.int64)
-        for k in range(len(active)):
-            episode = episodes[active[k]]
-            reviewed = tables.calls[episode.call].eligible and uniform(episode, chance.COIN) < chance_of_review[k]
-            _resolve(tables, episode, reviewed)
-            arms[k] = reviewed
-        return arms
-
-    def act(tables: Tables, episodes: Records, active: Ints, calls: Ints) -> None:
+    def act(tables: Tables, episodes: Episodes, among: Ints, calls: Ints, accidents: bool) -> None:
         """Run calls chosen by an outside agent."""
         assert sources
-        for k in range(len(active)):
-            execute(tables, episodes[active[k]], calls[k])
-            end_turn(tables, episodes[active[k]])
+        for k in range(len(among)):
+            episode = episodes.records[among[k]]
+            before = episode.state
+            begin_turn(episode)
+            execute(tables, episode, calls[k], accidents)
+            end_turn(tables, episode)
+            match_milestones(tables, episode, episodes.matching, among[k], before ^ episode.state)
 
-    def solve(tables: Tables, episodes: Records) -> Ints:
-        """Play each episode flawlessly. Returns the goal at which that fails, or -1."""
+    def plan(tables: Tables, episodes: Episodes, among: Ints, goals: Ints) -> Ints:
+        """The call that a flawless agent would make next, to get to each of the goals."""
         assert sources
-        stuck = np.full(len(episodes), -1, dtype=np.int64)
-        for k in range(len(episodes)):
-            episode = episodes[k]
-            while episode.goal < tables.tasks[episode.task].goals_end and stuck[k] < 0:
-                goal = tables.goals[episode.goal].call
-                call = next_call(tables, episode, goal, np.uint64(0))
-                was_done = episode.done
-                execute(tables, episode, call)
-                end_turn(tables, episode)
-                if was_done or episode.failed or episode.hit >= 0:
-                    stuck[k] = episode.goal
-                episode.goal += call == goal
-        return stuck
+        calls = goals.copy()
+        for k in range(len(among)):
+            calls[k] = next_call(tables, episodes.records[among[k]], goals[k], np.uint64(0))
+        return calls
 
-    return [jitted(start), jitted(offer), jitted(decide), jitted(act), jitted(solve)]
+    def route(router: Program, records: Records, among: Ints) -> Ints:
+        """The leaf that each open decision leads to."""
+        assert sources
+        leaves = among.copy()
+        for k in range(len(among)):
+            leaves[k] = leaf_of(router, records[among[k]])
+        return leaves
+
+    return [jitted(start), jitted(play), jitted(act), jitted(plan), jitted(route)]
 
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-start, offer, decide, act, solve = _compile(hashlib.sha256(_SOURCES).hexdigest())
+start, play, act, plan, route = _compile(hashlib.sha256(_SOURCES).hexdigest())

@@ -1,16 +1,17 @@
-"""The worlds that come with stepin."""
+"""The worlds that come with stepin. Any change to what happens in one needs a new version in its id."""
 
-from ope.errors import choices, shown
-from sim.world import World, WorldError
+from collections.abc import Callable
+
+from sim.definition.world import World
+from sim.worlds.coding import CODING
+from sim.worlds.phone import PHONE
 from sim.worlds.retail import RETAIL
+from sim.worlds.tabular import tabular
 
-WORLDS = {"retail": RETAIL}
-
-
-def load_world(world: str | World) -> World:
-    """A built-in world by name. A World passes through, so either works wherever one is asked for."""
-    if isinstance(world, World):
-        return world
-    if world.lower() not in WORLDS:
-        raise WorldError(f"There is no world {shown(world)}. {choices(world, WORLDS)}")
-    return WORLDS[world.lower()]
+# A maker's parameters are the world's dials.
+WORLDS: dict[str, Callable[..., World]] = {
+    "retail": lambda: RETAIL,
+    "phone": lambda: PHONE,
+    "coding": lambda: CODING,
+    "tabular": tabular,
+}

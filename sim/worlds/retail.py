@@ -1,6 +1,7 @@
-"""A shop's help desk. Any change to what happens in it needs a new version in its id."""
+"""A shop's help desk."""
 
-from sim.world import Agent, Milestone, Minefield, Reviewer, Tool, World
+from sim.definition.actors import Agent
+from sim.definition.world import Milestone, Minefield, Tool, World
 from sim.worlds.retail_tasks import make_task
 
 _SIGNED_IN = {"authenticated": "Identify the customer first."}
@@ -55,7 +56,6 @@ RETAIL = World(
             sets=("authenticated",),
             result="{email.about}",
             confusion=0.3,
-            eligible=False,  # nothing is known yet that a reviewer could check it against
         ),
         Tool(
             "get_user",
@@ -173,10 +173,8 @@ RETAIL = World(
             result="Transferred.",
             ends=True,
         ),
-        Tool("finish", "End the conversation.", kind="message", result="Goodbye.", ends=True),
     ),
-    make_task=make_task,
-    n_tasks=228,
+    tasks=make_task,
     give_up="transfer",
     milestones=(Milestone("identified", ("authenticated",)),),
     minefields=(
@@ -184,7 +182,8 @@ RETAIL = World(
         Minefield("unwanted cancellation", ("cancel",), ("not may_cancel(order)",)),
     ),
     agent=Agent(wrong_argument=0.22, skip=0.03, forbidden=0.04, loop=0.01, stop=0.004, near_miss=0.7),
-    reviewer=Reviewer(),
+    features=("tool", "write", "risk", "errors", "repeats", "objections"),
+    eligible="tool != 'find_user'",  # nothing is known yet that a reviewer could check it against
     candidates={
         "always": "always",
         "writes": "write == 1",

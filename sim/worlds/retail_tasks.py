@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from sim.world import Goal, Milestone, Task, Thing
+from sim.definition.world import Goal, Milestone, Task, Thing
 
 T = TypeVar("T")
 

@@ -6,7 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 LogPath = Annotated[Path, Argument(metavar="LOG", help="A trial folder, or a CSV, TSV, JSONL or Parquet file.")]
-WorldName = Annotated[str, Argument(metavar="WORLD", help="A simulated world: retail.")]
+WORLD_HELP = (
+    "retail, phone, coding, tabular, or your own .toml or .py file; options may follow, as in tabular:horizon=9."
+)
+WorldName = Annotated[str, Argument(metavar="WORLD", help=WORLD_HELP)]
 Policies = Annotated[
     list[str] | None,
     Option(
@@ -54,7 +57,9 @@ Outcome = Annotated[str | None, Option(metavar="NAME", help="Use the column outc
 By = Annotated[str | None, Option(metavar="COLUMN", help="Give an effect for each value of this feature.")]
 Cost = Annotated[float, Option(metavar="C", help="What one review costs, in units of the outcome.")]
 Seed = Annotated[int, Option(metavar="S", min=0, help="Seed of the random numbers.")]
-Propensity = Annotated[float, Option(metavar="P", help="The coin's chance of a review.")]
+Propensity = Annotated[
+    float | None, Option(metavar="P", help="The coin's chance of a review. Default: the world's own, usually 0.5.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON list of rows.")]
 

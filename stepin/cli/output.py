@@ -19,7 +19,15 @@ if TYPE_CHECKING:
     from stepin.answer import Answer
 
 BAD_INPUT = 2
-_SIZES = {"reviews": 2, "support": 2, "fidelity": 3, "rate": 2, "ess": 0, "max_weight": 1}  # decimals at a glance
+_SIZES = {
+    "reviews": 2,
+    "cost_review": 2,
+    "support": 2,
+    "fidelity": 3,
+    "rate": 2,
+    "ess": 0,
+    "max_weight": 1,
+}  # decimals at a glance
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:

@@ -22,7 +22,8 @@ def render(
     units, table = Units.of(findings), findings.table
     effects = findings.effects.to_frame()
     if effects["arm"].nunique() > 1:
-        effects["group"] = [f"{group}, arm {arm}" for group, arm in zip(effects["group"], effects["arm"], strict=True)]
+        pairs = zip(effects["group"], effects["arm"], strict=True)
+        effects["group"] = [f"{group}, {findings.arm_names[arm]}" for group, arm in pairs]
     effects = effects.sort_values("effect", ascending=False, kind="stable")
     plotted = effects[effects.index.isin(effects.nlargest(_MOST_GROUPS_PLOTTED, "n").index)]
 

@@ -21,9 +21,7 @@ def first_row(rows, policies=ALWAYS, **options):
 def test_every_outcome_and_cost_comes_side_by_side_and_agrees_with_rollouts():
     policy = rule("write == 1")
     table = ope.evaluate(sim.simulate("retail", 6000), {"p": policy}, outcomes="all").to_frame().set_index("outcome")
-    truth = (
-        sim.rollout("retail", policy, 100_000).rename(columns={"reviews": "cost_review"}).drop(columns="task").mean()
-    )
+    truth = sim.rollout("retail", policy, 100_000).drop(columns=["task", "reviews", "turns"]).mean()
     assert table.index.tolist() == [*truth.index, "cost_delay"]
     assert (abs(table["value"][:4] - truth) < 3.5 * table["value_se"][:4]).all()
     assert table["better"].tolist() == ["higher"] * 3 + ["lower"] * 2

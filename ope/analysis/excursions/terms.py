@@ -102,7 +102,7 @@ def terms_for(log: Log, contrast: Bools, observed: Bools, by: str | None, modera
         return Terms(rows, ["all"], np.where(contrast, 0, -1))
     labels = [name for name in ("task", "phase") if name in log.rows]
     column = log.rows[find_name(by, labels) or log.readable(by)][contrast]
-    group, names = _groups(column)
+    group, names = groups_of(column)
     if len(names) > MAX_GROUPS:
         raise LogError(
             f"{log.source}: {shown(by)} has {len(names):,} values, over the limit of {MAX_GROUPS}. Use a coarser one."
@@ -112,7 +112,7 @@ def terms_for(log: Log, contrast: Bools, observed: Bools, by: str | None, modera
     return Terms(rows, names, group_of_row)
 
 
-def _groups(column: pd.Series) -> tuple[Ints, list[Any]]:
+def groups_of(column: pd.Series) -> tuple[Ints, list[Any]]:
     """A group per value, or per quartile of a number that has many; gaps form a group of their own."""
     if not isinstance(column.dtype, pd.CategoricalDtype) and column.nunique() > _MAX_NUMERIC_GROUPS:
         cuts = np.unique(np.quantile(column.dropna(), [0.25, 0.5, 0.75], method="lower"))

@@ -1,23 +1,32 @@
 """One task to bit masks: every tool with every choice of arguments, over the facts that can change."""
 
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sim.checking import check_task
+from ope.errors import shown
+from sim.definition.checking import check_task
+from sim.definition.literals import Atom, Binding, Conditions, bound, literal
+from sim.definition.world import Effect, Task, Tool, World, many
+from sim.errors import WorldError
 from sim.kernel.layout import BITS
-from sim.literals import Atom, Binding, Conditions, bound, literal
-from sim.world import Task, Tool, World, WorldError
 
-MAX_CALLS = 5000
+MAX_CALLS, MAX_CLEARED = 5000, 256
+
+
+class Change(NamedTuple):
+    when: Conditions
+    sets: frozenset[Atom]
+    clears: frozenset[Atom]
 
 
 class GroundCall(NamedTuple):
     tool: Tool
     binding: Binding
-    needs: Conditions
-    sets: frozenset[Atom]
-    clears: frozenset[Atom]
+    change: Change  # its `when` is what the call needs
+    effects: tuple[Change, ...]
 
     @property
     def atom(self) -> Atom:
@@ -29,15 +38,15 @@ class GroundTask:
 
     def __init__(self, world: World, task: Task) -> None:
         check_task(world, task)
-        self.task = task
-        self.initial = {literal(fact).atom for fact in task.facts}
+        self.task, self.things, self.goals = task, task.all_things, task.all_goals
+        self.initial = {literal(fact).atom for fact in many(task.facts)}
         self._keys: dict[str, list[str]] = {}
         # By value, so that a call's place in the list says nothing of whether it is the right one.
-        for key in sorted(task.things, key=lambda key: task.things[key].value):
-            self._keys.setdefault(task.things[key].type, []).append(key)
-        self._fact_types = {fact.name: fact.args for fact in map(literal, world.facts)}
+        for key in sorted(self.things, key=lambda key: self.things[key].value):
+            self._keys.setdefault(self.things[key].type, []).append(key)
+        self._fact_types = world.fact_types
 
-        every = itertools.chain.from_iterable(map(self._calls_of, world.tools))
+        every = itertools.chain.from_iterable(map(self._calls_of, world.all_tools))
         self.calls = list(itertools.islice(every, MAX_CALLS + 1))
         if len(self.calls) > MAX_CALLS:
             raise WorldError(
@@ -48,36 +57,52 @@ class GroundTask:
         rank = {name: k for k, name in enumerate(self._fact_types)}
         changing = sorted(self._changing_facts(), key=lambda atom: (rank[atom[0]], atom))
         if len(changing) > BITS:
+            commonest, count = Counter(atom[0] for atom in changing).most_common(1)[0]
             raise WorldError(
-                f"{len(changing)} of its facts can change, over the limit of {BITS}. Give it fewer things."
+                f"{len(changing)} of its facts can change, over the limit of {BITS}; {count} of them are "
+                f"{shown(commonest)}. Give it fewer things, or that fact fewer arguments."
             )
         self.bit = {atom: k for k, atom in enumerate(changing)}
 
     def _calls_of(self, tool: Tool) -> Iterable[GroundCall]:
+        own = Effect(tuple(tool.errors), many(tool.sets), many(tool.clears))
         for keys in itertools.product(*(self._keys.get(kind, []) for kind in tool.args.values())):
             binding = tuple(zip(tool.args, keys, strict=True))
-            sets = frozenset([atom for atom, _ in bound(tuple(tool.sets), binding)])
-            clears = [atom for pattern, _ in bound(tuple(tool.clears), binding) for atom in self._expanded(pattern)]
-            yield GroundCall(tool, binding, bound(tuple(tool.needs), binding), sets, frozenset(clears) - sets)
+            change, *effects = [self._change(effect, binding) for effect in (own, *tool.effects)]
+            yield GroundCall(tool, binding, change, tuple(effects))
+
+    def _change(self, effect: Effect, binding: Binding) -> Change:
+        sets = frozenset([atom for atom, _ in bound(many(effect.sets), binding)])
+        clears = [atom for pattern, _ in bound(many(effect.clears), binding) for atom in self._expanded(pattern)]
+        return Change(bound(many(effect.when), binding), sets, frozenset(clears) - sets)
 
     def _expanded(self, pattern: Atom) -> Iterable[Atom]:
-        if "_" not in pattern:
+        if "_" not in pattern[1:]:
             return [pattern]
         pairs = zip(pattern[1:], self._fact_types[pattern[0]], strict=True)
         options = [self._keys.get(kind, []) if key == "_" else [key] for key, kind in pairs]
+        if math.prod(map(len, options)) > MAX_CLEARED:
+            raise WorldError(f"one call clears over {MAX_CLEARED} facts named {shown(pattern[0])}. Use fewer _.")
         return itertools.product(pattern[:1], *options)
 
     def _changing_facts(self) -> set[Atom]:
         """Those flipped by some call that could run if every fact already found could take either value."""
         changing: set[Atom] = set()
         waiting = [
-            (call, {atom for atom, holds in call.needs if (atom in self.initial) != holds}) for call in self.calls
+            (change, {atom for atom, holds in call.change.when + when if (atom in self.initial) != holds})
+            for call in self.calls
+            for change, when in ((call.change, ()), *[(effect, effect.when) for effect in call.effects])
         ]
-        while ready := [call for call, lacking in waiting if lacking <= changing]:
-            waiting = [(call, lacking) for call, lacking in waiting if not lacking <= changing]
-            for call in ready:
-                changing |= (call.sets - self.initial) | (call.clears & self.initial)
+        while ready := [change for change, lacking in waiting if lacking <= changing]:
+            waiting = [(change, lacking) for change, lacking in waiting if not lacking <= changing]
+            for change in ready:
+                changing |= (change.sets - self.initial) | (change.clears & self.initial)
         return changing
+
+    def named(self, names: Iterable[str]) -> int:
+        """The bits of the facts with these names."""
+        wanted = set(names)
+        return self.mask(atom for atom in self.bit if atom[0] in wanted)
 
     def mask(self, atoms: Iterable[Atom]) -> int:
         return sum([1 << self.bit[atom] for atom in atoms if atom in self.bit])

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from ope.errors import shown
-from sim.world import WorldError
+from sim.errors import WorldError
 
 Atom = tuple[str, ...]  # a name, then its arguments
 Binding = tuple[tuple[str, str], ...]  # (parameter, key of a thing) pairs

@@ -1,0 +1,90 @@
+"""How fast the worlds run, beside Gymnasium's Taxi, and their memory: python -m benchmarks.worlds"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+
+import sim
+from benchmarks.tables import markdown
+
+ENVS, EPISODES, ROUNDS = 4096, 400_000, 7
+WORLDS = ("retail", "phone", "coding")
+# Peak resident memory of this process alone; getrusage would carry over its parent's.
+STREAM = """
+import sys, sim
+sim.write_trial("retail", int(sys.argv[1]), sys.argv[2])
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+def stepping(envs: gym.vector.VectorEnv, steps: int) -> Callable[[], int]:
+    """Only the steps that are not resets count."""
+    envs.reset(seed=0)
+    envs.action_space.seed(0)
+    actions = [envs.action_space.sample() for _ in range(steps)]
+    return lambda: sum(ENVS - int(np.count_nonzero(envs.step(action)[2])) for action in actions)
+
+
+def trial(world: str, threads: int) -> Callable[[], int]:
+    return lambda: len(sim.simulate(world, EPISODES, threads=threads).rows)
+
+
+def rates(runs: dict[str, Callable[[], int]]) -> pd.DataFrame:
+    """Steps per second, [round, run]. The runs take turns, so that a slow spell of the machine touches them all."""
+    rounds = []
+    for _ in range(ROUNDS + 1):
+        rounds.append({})
+        for name, run in runs.items():
+            start = time.perf_counter()
+            rounds[-1][name] = run() / (time.perf_counter() - start)
+    return pd.DataFrame(rounds[1:])  # the first compiles and grounds
+
+
+def speed() -> pd.DataFrame:
+    taxi = max(name for name in gym.registry if name.startswith("Taxi-"))
+    runs = {"Taxi in a SyncVectorEnv": stepping(gym.make_vec(taxi, ENVS, vectorization_mode="sync"), 5)}
+    for world in WORLDS:
+        runs[f"{world}: make_vec"] = stepping(gym.make_vec(f"stepin/{world.title()}-v0", ENVS), 100)
+        runs |= {f"{world}: simulate, threads={threads}": trial(world, threads) for threads in (1, 2)}
+    found = rates(runs)
+    rows = [
+        {
+            "run": name,
+            "thousand steps a second": rate.median() / 1000,
+            "times Taxi": (rate / found.iloc[:, 0]).median(),
+            "times one thread": (rate / found[name[:-1] + "1"]).median() if name.endswith("=2") else np.nan,
+        }
+        for name, rate in found.items()
+    ]
+    return pd.DataFrame(rows)
+
+
+def repeated_trials(count: int = 1000) -> float:
+    times = []
+    for seed in range(count):
+        start = time.perf_counter()
+        sim.simulate("retail", 2280, seed=seed)
+        times.append(time.perf_counter() - start)
+    return sum(times)
+
+
+def memory() -> pd.DataFrame:
+    rows = []
+    for episodes in (100_000, 1_000_000, 10_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            start, command = time.perf_counter(), [sys.executable, "-c", STREAM, str(episodes), f"{folder}/log.parquet"]
+            peak = int(subprocess.run(command, check=True, capture_output=True).stdout) / 1024
+            rows.append({"episodes": f"{episodes:,}", "peak MiB": peak, "seconds": time.perf_counter() - start})
+    return pd.DataFrame(rows)
+
+
+if __name__ == "__main__":
+    print(markdown(speed(), digits=2), end="\n\n")
+    print(f"1,000 retail trials of 2,280 episodes: {repeated_trials():.1f} s", end="\n\n")
+    print(markdown(memory(), digits=0))

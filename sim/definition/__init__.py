@@ -1,0 +1,1 @@
+"""What a world is made of, and the checks on it."""

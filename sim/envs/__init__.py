@@ -1,0 +1,1 @@
+"""The Gymnasium views of a world, and a randomized trial on any environment."""

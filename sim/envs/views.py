@@ -1,0 +1,174 @@
+"""The router's and the agent's views of many episodes at once, of which single and vector environments are made."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from ope.analysis.gains.prices import check_cost
+from ope.arrays import Bools, Floats, Ints
+from sim.definition.ranges import check_value
+from sim.envs.transcript import Transcript, proposal_texts, result_text
+from sim.errors import WorldError
+from sim.grounding.grounded import ground
+from sim.kernel import stepping
+from sim.kernel.layout import BITS, NONE, RISK_SCALE
+from sim.loading.specs import WorldLike, load_world
+from sim.running.batch import Batch
+
+Info = dict[str, Any]
+
+
+class View(ABC):
+    """Episode k of a slot depends on the slot's seed and on k alone.
+
+    Infos are arrays over all slots, each with a mask that says which slots have them.
+    """
+
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Discrete
+
+    def __init__(self, world: WorldLike, count: int, render_mode: str | None) -> None:
+        if render_mode not in (None, "ansi"):
+            raise WorldError(f"render_mode is {render_mode!r}, but episodes render only as text. Use 'ansi'.")
+        self.world, self.renders = load_world(world), render_mode is not None
+        self.grounded = ground(self.world)
+        self.batch = Batch(self.grounded, self.grounded.blank(count))
+        self.records, self.begun = self.batch.records, np.zeros(count, dtype=bool)
+        self._streams, self._numbers = np.zeros(count, dtype=np.uint64), np.zeros(count, dtype=np.int64)
+        self.transcripts: dict[int, Transcript] = {}
+
+    def seed(self, slot: int, seed: int | None, rng: np.random.Generator) -> None:
+        if seed is not None or not self.begun[slot]:
+            self._streams[slot] = rng.integers(2**63) if seed is None else seed % 2**64
+            self._numbers[slot] = 0
+
+    def begin(self, slots: Ints, options: Info | None = None) -> None:
+        task = (options or {}).get("task")
+        if task is not None:
+            check_value("task", task, (0, self.world.n_tasks - 1))
+        self.records.view(np.uint8).reshape(len(self.records), -1)[slots] = 0
+        self.batch.episodes.matching[slots] = 0
+        tasks, streams = np.full(len(slots), NONE if task is None else task, np.int64), _scrambled(self._streams[slots])
+        stepping.start(self.grounded.tables, self.batch.episodes, slots, streams, self._numbers[slots], tasks)
+        self.records["haste"][slots] = 1 + self.world.drift
+        self._numbers[slots] += 1
+        self.begun[slots] = True
+        if self.renders:
+            self.transcripts |= {slot: Transcript(self.grounded, self.records["task"][slot]) for slot in slots.tolist()}
+
+    def step(self, slots: Ints, actions: Ints) -> tuple[Floats, list[tuple[Bools, Info]]]:
+        """Every slot's reward, and the results of the episodes that have just ended."""
+        rewards, ended = np.zeros(len(self.records)), np.zeros(len(self.records), dtype=bool)
+        rewards[slots] -= self._act(slots, actions)
+        ended[slots] = self.records["done"][slots]
+        over = self.records.take(np.flatnonzero(ended))
+        results = self.grounded.results(over) | {"minefield_hits": over["minefield_hits"].astype(int)}
+        results["turns"] = over["turn"].astype(int)
+        rewards[ended] += results[self.world.score]
+        info = {name: np.zeros(len(ended), values.dtype) for name, values in results.items()}
+        for name, values in results.items():
+            info[name][ended] = values
+        return rewards, [(ended, info)]
+
+    def _record(self, slots: Ints) -> None:
+        for slot in slots.tolist() if self.renders else ():
+            self.transcripts[slot].add_turn(self.records[slot : slot + 1])
+
+    @abstractmethod
+    def _act(self, slots: Ints, actions: Ints) -> Floats | float:
+        """Returns what the actions cost."""
+
+    @abstractmethod
+    def observe(self) -> tuple[Any, list[tuple[Bools, Info]]]: ...
+
+
+def _scrambled(seeds: np.ndarray) -> np.ndarray:
+    """The kernel counts on from a stream's key, so neighbouring seeds must not have related keys."""
+    mixed = (seeds ^ (seeds >> np.uint64(31))) * np.uint64(0xD6E8FEB86659FD93)
+    return mixed ^ (mixed >> np.uint64(32))
+
+
+class RouterView(View):
+    def __init__(self, world: WorldLike, count: int, render_mode: str | None, review_cost: float) -> None:
+        super().__init__(world, count, render_mode)
+        check_cost(review_cost)
+        features, self._prices = self.grounded.features, review_cost * self.grounded.tables.treatments["cost"]
+        self._labels = {
+            name: np.array(features.labels[name], object) for name in features.logged if name in features.labels
+        }
+        self._numeric = [name for name in (*features.logged[1:], "step") if name not in self._labels]
+        flags = [*(f"{name}={label}" for name, labels in self._labels.items() for label in labels), "eligible"]
+        self.names = (*flags, *self._numeric)
+        high = [1] * len(flags) + [1 if name == "risk" else max(features.largest[name], 1) for name in self._numeric]
+        self.observation_space = spaces.Box(0, np.array(high, dtype=np.float32))
+        self.action_space = spaces.Discrete(self.world.n_arms)
+
+    def begin(self, slots: Ints, options: Info | None = None) -> None:
+        super().begin(slots, options)
+        self.batch.advance(slots)
+
+    def _act(self, slots: Ints, actions: Ints) -> Floats:
+        cost = self._prices[actions] * self.records["eligible"][slots]
+        if not self.renders:
+            self.batch.take(slots, actions)
+            return cost
+        self.batch.take(slots, actions, turns=1)
+        while len(slots):  # a turn at a time, so that the transcript has the messages too
+            self._record(slots)
+            turn = self.records["turn"][slots]
+            self.batch.advance(slots, turns=1)
+            slots = slots[self.records["turn"][slots] > turn]
+        return cost
+
+    def observe(self) -> tuple[Any, list[tuple[Bools, Info]]]:
+        records, position = self.records, self.grounded.features.position
+        running, codes = ~records["done"], records["features"].T.astype(np.int64)
+        observations, features, start = np.zeros((len(records), len(self.names)), dtype=np.float32), {}, 0
+        for name, labels in self._labels.items():
+            observations[np.arange(len(records)), start + codes[position[name]]] = 1
+            features[name], start = labels[codes[position[name]]], start + len(labels)
+        observations[:, start] = eligible = records["eligible"].copy()
+        for column, name in enumerate(self._numeric, start + 1):
+            observations[:, column] = features[name] = (
+                codes[position[name]] / RISK_SCALE if name == "risk" else codes[position[name]]
+            )
+        observations[~running] = 0
+        calls = proposal_texts(self.grounded, records["calls"], records["size"])
+        return observations, [(running, {"features": features, "eligible": eligible, "call": calls})]
+
+
+class ToolsView(View):
+    def __init__(self, world: WorldLike, count: int, render_mode: str | None) -> None:
+        super().__init__(world, count, render_mode)
+        tasks = self.grounded.tables.tasks
+        self._first, self._counts = tasks["calls"].astype(np.int64), tasks["calls_end"] - tasks["calls"]
+        # One more than any task has, so that there is always an action for a malformed call.
+        self.action_space = spaces.Discrete(int(self._counts.max()) + 1)
+        self.observation_space = spaces.Dict(
+            task=spaces.Discrete(self.world.n_tasks), facts=spaces.MultiBinary(BITS), error=spaces.Discrete(2)
+        )
+
+    def _act(self, slots: Ints, actions: Ints) -> float:
+        tasks = self.records["task"][slots]
+        calls = np.where(actions < self._counts[tasks], self._first[tasks] + actions, NONE)
+        stepping.act(self.grounded.tables, self.batch.episodes, slots, calls, True)
+        self.records["calls"][slots, 0], self.records["size"][slots] = calls, 1
+        self._record(slots)
+        return 0.0
+
+    def observe(self) -> tuple[Any, list[tuple[Bools, Info]]]:
+        records, grounded = self.records, self.grounded
+        observations = {
+            "task": records["task"].astype(np.int64),
+            "facts": (records["state"][:, None] >> np.arange(BITS, dtype=np.uint64) & np.uint64(1)).astype(np.int8),
+            "error": records["failed"].astype(np.int64),
+        }
+        texts = [
+            result_text(grounded, episode) if episode["turn"] else grounded.tasks[episode["task"]].task.instruction
+            for episode in records
+        ]
+        exists = np.arange(self.action_space.n) < self._counts[records["task"]][:, None]
+        info = {"text": np.array(texts, dtype=object), "action_mask": exists.astype(np.int8)}
+        return observations, [(np.ones(len(records), dtype=bool), info)]

@@ -1,0 +1,1 @@
+"""From a world's definition to the tables that the kernel reads."""

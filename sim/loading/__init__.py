@@ -1,0 +1,1 @@
+"""From a name, a file or a set of options to a World."""

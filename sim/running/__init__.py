@@ -1,0 +1,1 @@
+"""Running worlds: trials, rollouts, and the truth."""

@@ -1,0 +1,82 @@
+"""The best of all routers in a small world, by dynamic programming."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ope.analysis.gains.prices import check_cost
+from ope.arrays import Floats, Ints
+from ope.policy import Policy
+from policies.rules.conditions import Condition, Constant, Feature, OneOf, Order, negation
+from policies.rules.rule import Rule
+from policies.tree import either
+from sim.errors import WorldError
+from sim.grounding.grounded import Grounded, ground
+from sim.loading.specs import WorldLike, load_world
+from sim.running.exact import graph_of
+
+_TIE, _ROUNDING = 1e-12, 1e-9
+
+
+def best_router(world: WorldLike, cost: float = 0.0, *, outcome: str | None = None) -> Policy:
+    """The rule with the greatest outcome less `cost` per unit of `cost_review`, even among those with a memory.
+
+    The world must be small enough to solve exactly, and its features must show all of its state that lasts.
+    """
+    check_cost(cost)
+    grounded = ground(load_world(world))
+    outcome, graph, features = grounded.outcome_named(outcome), graph_of(grounded), grounded.features
+    prices, places = cost * grounded.tables.treatments["cost"], [features.position[name] for name in features.logged]
+    arrivals = [sparse.csr_array(graph.first[None]), *(layer.moves for layer in graph.layers)]
+    later, seen, chosen = np.zeros(0), [], []
+    for layer, arrival in reversed(list(zip(graph.layers, arrivals, strict=False))):
+        codes, eligible = layer.states.records["features"], layer.states.records["eligible"]
+        looks = np.column_stack([codes[:, places], eligible])
+        _, example, look = np.unique(looks, axis=0, return_index=True, return_inverse=True)
+        values = layer.endings[outcome] + (layer.moves @ later).reshape(len(codes), -1) - prices
+        belief = _belief(grounded, arrival, look)
+        expected = np.column_stack([np.bincount(look, belief * column) for column in values.T])
+        arm = np.argmax(expected >= expected.max(axis=1, keepdims=True) - _TIE, axis=1) * eligible[example]
+        later = values[np.arange(len(codes)), arm[look]]
+        seen.append(codes[example[eligible[example]]])
+        chosen.append(arm[eligible[example]])
+    return _as_rule(features.frame(np.concatenate(seen), features.logged), np.concatenate(chosen), len(prices))
+
+
+def _belief(grounded: Grounded, arrival: Any, look: Ints) -> Floats:
+    """Each state's chance, given how it looks. If that depended on the way there, a router could gain by memory."""
+    reached = arrival.sum(axis=0)
+    belief, paths = reached / np.bincount(look, reached)[look], arrival.tocoo()
+    alike = pd.Series(paths.data).groupby([paths.row, look[paths.col]]).transform("sum")
+    if np.abs(paths.data / alike - belief[paths.col]).max() > _ROUNDING:
+        raise WorldError(
+            f"World {grounded.world.id} has state that its features do not show, so dynamic programming cannot give "
+            "its best router. Use the tabular world, or log that state in `observed`."
+        )
+    return belief
+
+
+def _as_rule(seen: pd.DataFrame, arms: Ints, n_arms: int) -> Rule:
+    """A tree grown until it fits every row."""
+    from sklearn.tree import DecisionTreeClassifier
+
+    if not arms.any():
+        return Rule(())
+    flags = [OneOf(Feature(str(name)), (v,)) for name in seen.select_dtypes("category") for v in seen[name].unique()]
+    numbers = seen.select_dtypes("number")
+    inputs = np.column_stack([*(flag.holds(seen) for flag in flags), numbers])
+    tree = DecisionTreeClassifier(criterion="entropy", random_state=0).fit(inputs, arms)
+
+    def where(arm: int, node: int) -> Condition:
+        below, above, column = tree.tree_.children_left[node], tree.tree_.children_right[node], tree.tree_.feature[node]
+        if below < 0:
+            return Constant(bool(tree.classes_[np.argmax(tree.tree_.value[node])] == arm))
+        if column < len(flags):
+            return either(flags[column], negation(flags[column]), where(arm, above), where(arm, below))
+        feature, cut = Feature(str(numbers.columns[column - len(flags)])), inputs[:, column]
+        least = float(cut[cut > tree.tree_.threshold[node]].min())
+        return either(Order(feature, ">=", least), Order(feature, "<", least), where(arm, above), where(arm, below))
+
+    return Rule.of((where(arm, 0), arm) for arm in range(1, n_arms))

@@ -64,11 +64,12 @@ def _merged(infos: list[tuple[Bools, Info]]) -> Info:
     """Gymnasium's layout: `_name` says which slots have `name`, and the others hold 0 or None."""
     merged: Info = {}
     for mask, info in infos:
-        for name, values in info.items() if mask.any() else ():
+        lacking = np.flatnonzero(~mask)
+        for name, values in info.items() if len(lacking) < len(mask) else ():
             if isinstance(values, dict):
                 values = _merged([(mask, values)])
             else:
-                values[~mask] = None if values.dtype == object else 0
+                values[lacking] = None if values.dtype == object else 0
             merged |= {name: values, f"_{name}": mask.copy()}
     return merged
 

@@ -124,7 +124,7 @@ class RouterView(View):
 
     def observe(self) -> tuple[Any, list[tuple[Bools, Info]]]:
         records, position = self.records, self.grounded.features.position
-        running, codes = ~records["done"], records["features"].T.astype(np.int64)
+        running, codes = ~records["done"], np.ascontiguousarray(records["features"].T[: len(position)], np.int64)
         observations, features, start = np.zeros((len(records), len(self.names)), dtype=np.float32), {}, 0
         for name, labels in self._labels.items():
             observations[np.arange(len(records)), start + codes[position[name]]] = 1

@@ -55,8 +55,7 @@ class Grounded:
         unharmed = records["minefield_hits"] == 0
         results = {
             "success": (state ^ tasks["wanted"][task]) & tasks["records"][task] == 0,
-            "milestones": np.where((tasks["milestones_end"] > tasks["milestones"])[task], records["score"], 1.0)
-            * unharmed,
+            "milestones": records["score"] * unharmed,
             "no_minefield": unharmed,
         }
         for name, conditions in self._conditions.items():

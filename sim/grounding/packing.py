@@ -20,6 +20,7 @@ from sim.kernel import layout
 from sim.kernel.layout import BITS, MAX_OBSERVED, NONE, VERDICTS, Program, Records, Tables
 
 MAX_MATCHES = 256
+LONGEST_DELAY = 1e7  # seconds; a row keeps hundredths in 32 bits
 _GUARD_KINDS = {Barrier: layout.BARRIER, Constraint: layout.CONFLICT}
 
 Row = dict[str, Any]
@@ -79,11 +80,13 @@ class Packer:
         bits = 0
         for match in itertools.chain.from_iterable(matches):
             bits |= match["on"] | match["off"]
-        return {
-            "milestone_bits": bits,
-            **self._extend("milestones", [self._extend("matches", each) for each in matches]),
-            **self._extend("links", list(sets.links)),
-        }
+        rows = [
+            self._extend("matches", each)
+            | self._extend("links", sets.links[k])
+            | {"part": sets.parts[k], "total": sets.total(k)}
+            for k, each in enumerate(matches)
+        ]
+        return {"milestone_bits": bits, **self._extend("milestones", rows)}
 
     def _calls(self, ground: GroundTask, first: int) -> list[Row]:
         alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
@@ -192,7 +195,7 @@ def _treatment(treatment: Reviewer | Feedback | None) -> Row:
     if treatment is not None:
         row |= {name: value for name, value in vars(treatment).items() if name in row}
     if isinstance(treatment, Feedback):
-        row |= {"verdicts": 1 << layout.FEEDBACK, "deadline": math.inf}
+        row |= {"verdicts": 1 << layout.FEEDBACK, "deadline": LONGEST_DELAY}
     if isinstance(treatment, Reviewer):
         allowed = sum(1 << VERDICTS.index(verdict) for verdict in set(many(treatment.verdicts)))
         row |= {"verdicts": allowed, "fallback": VERDICTS.index(treatment.fallback)}

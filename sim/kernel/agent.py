@@ -1,6 +1,7 @@
 """The simulated agent: it plans backwards from its goals, and errs."""
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from sim.kernel import chance
 from sim.kernel.chance import LANE, happens, inner, pick
@@ -18,11 +19,11 @@ def next_call(tables: Tables, episode: Record, goal: int, overlooked: np.uint64)
     for _ in range(BITS):
         call = tables.calls[index]
         on, off = call.needs_on | call.informed_on, call.needs_off | call.informed_off
-        lacking, bit, remedy = unmet(episode.state, on, off) & ~overlooked, 0, NONE
+        lacking, remedy = unmet(episode.state, on, off) & ~overlooked, NONE
         while lacking and remedy == NONE:
-            if lacking & np.uint64(1):
-                remedy = tables.achievers[plan, bit, int((on >> np.uint64(bit)) & np.uint64(1))]
-            lacking, bit = lacking >> np.uint64(1), bit + 1
+            bit = np.uint64(trailing_zeros(lacking))
+            remedy = tables.achievers[plan, bit, (on >> bit) & np.uint64(1)]
+            lacking &= lacking - np.uint64(1)
         if remedy == NONE:
             break
         index = remedy

@@ -10,6 +10,7 @@ from ope.arrays import Bools, Floats
 from sim.definition.actors import Agent
 
 Records = NDArray[np.void]
+Rows = NDArray[np.int32]
 Record = Any  # one element of such an array; numba gives its fields as attributes
 
 BITS, MAX_BATCH, MAX_TREATMENTS, MAX_OBSERVED = 64, 4, 7, 11
@@ -46,14 +47,14 @@ TASK = _record(
     ("observed_always", "i2", MAX_OBSERVED),
     u8="initial records wanted hidden milestone_bits",
     f8="difficulty",
-    i4="plan calls calls_end goals goals_end milestones milestones_end links links_end finish give_up",
+    i4="plan calls calls_end goals goals_end milestones milestones_end finish give_up",
 )
 GOAL = _record(i4="call lure otherwise")
 GUARD = _record(u8="on off", i4="guard kind")
 EFFECT = _record(u8="on off sets clears", f8="chance")
-MILESTONE = _record(i4="matches matches_end")
+MILESTONE = _record(u8="part", u4="matches matches_end links links_end total")
 MATCH = _record(u8="on off", f8="similarity")
-LINK = _record(i4="source target milestone", bool="last")
+LINK = _record(u2="source target")
 TREATMENT = _record(
     f8="miss false_alarm botch hang_up timeout complacency cost delay deadline wrong_argument forbidden stop candour",
     i4="verdicts fallback",  # a bit for each verdict that it may give
@@ -63,11 +64,10 @@ SETTINGS = _record(
 )
 NODE = _record(i4="feature other stride answers yes no")
 
-_FEATURE_CODES = ("features", "i2", OBSERVED + MAX_OBSERVED)
 EPISODE = _record(
     ("calls", "i4", MAX_BATCH),  # those now proposed, `size` of them
     ("runs", "i4", MAX_BATCH),  # what ran in their place, `n_ran` of them
-    _FEATURE_CODES,
+    ("features", "i2", OBSERVED + MAX_OBSERVED),
     u8="key script state waived unknown",
     f8="weight luck haste score spent",
     # The second line is the agent's mind, the third the point now open, and the fourth what came of the last.
@@ -79,14 +79,8 @@ EPISODE = _record(
     "offered pauses eligible flawed "
     "timed_out failed harmed",
 )
-ROW = _record(
-    _FEATURE_CODES,
-    ("verdicts", "i1", MAX_TREATMENTS),
-    f4="delay",
-    i4="episode leaf",
-    i1="arm",
-    bool="eligible timed_out failed harmed",
-)
+# A row of a log is whole numbers: these, then a verdict for each treatment, then the features.
+EPISODE_AT, LEAF_AT, ARM_AT, TIMED_OUT_AT, FAILED_AT, HARMED_AT, CENTISECONDS_AT, VERDICTS_AT = range(8)
 
 
 class Program(NamedTuple):

@@ -17,20 +17,18 @@ def match_milestones(tables: Tables, episode: Record, matching: Floats, row: int
     task = tables.tasks[episode.task]
     if episode.turn > 0 and not changed & task.milestone_bits:
         return
-    count, risen = task.milestones_end - task.milestones, False
-    for k in range(count):
+    count, stirred, total = task.milestones_end - task.milestones, np.uint64(0), 0.0
+    for k in range(count):  # parents first, so that one pass can match a parent and its child to the same turn
         milestone, similarity = tables.milestones[task.milestones + k], 0.0
         for j in range(milestone.matches, milestone.matches_end):
             if not unmet(episode.state, tables.matches[j].on, tables.matches[j].off):
                 similarity = max(similarity, tables.matches[j].similarity)
-        risen = risen or similarity > matching[row, k]
+        if similarity > matching[row, k]:
+            stirred |= milestone.part
         matching[row, k] = similarity
-    if not risen:  # then whatever could be matched now could be matched as well a turn ago
-        return
-    total = 0.0
-    for k in range(task.links, task.links_end):
-        link = tables.links[k]
-        best = max(matching[row, link.target], matching[row, link.source] + matching[row, link.milestone])
-        matching[row, link.target] = best
-        total += best if link.last else 0.0
-    episode.score = total / count
+        if stirred & milestone.part:  # if not, whatever could be matched now could be matched as well a turn ago
+            for j in range(milestone.links, milestone.links_end):
+                link = tables.links[j]
+                matching[row, link.target] = max(matching[row, link.target], matching[row, link.source] + similarity)
+        total += matching[row, milestone.total]
+    episode.score = total / count if count else 1.0

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ope.arrays import Floats, Ints, jitted
-from sim.kernel import chance
+from sim.kernel import chance, layout
 from sim.kernel.agent import next_call
 from sim.kernel.chance import inner, mixed, uniform
-from sim.kernel.layout import APPROVE, NONE, Episodes, Program, Record, Records, Tables
+from sim.kernel.layout import APPROVE, NONE, Episodes, Program, Record, Records, Rows, Tables
 from sim.kernel.milestones import match_milestones
 from sim.kernel.points import leaf_of, offer
 from sim.kernel.rules import begin_turn, end_turn, execute
@@ -30,24 +30,26 @@ def _draw_arm(episode: Record, chances: Floats, leaf: int) -> int:
 
 
 @inner
-def _take_turn(tables: Tables, episode: Record, arm: int, rows: Records, row: int) -> None:
+def _take_turn(tables: Tables, episode: Record, arm: int, rows: Rows, row: int) -> None:
     """With a `row` to fill, every arm gives its verdict; without one, only the arm that was drawn."""
-    verdict, first, timed_out = APPROVE, episode.calls[0], False
+    verdict, first, timed_out, arms = APPROVE, episode.calls[0], False, len(tables.treatments)
     logged = row != NONE and episode.eligible
-    for each in range(1 if logged else max(arm, 1), len(tables.treatments) if logged else arm + 1):
+    for each in range(1 if logged else max(arm, 1), arms if logged else arm + 1):
         said, instead, late = verdict_of(tables, episode, each)
         if logged:
-            rows[row].verdicts[each - 1] = said
+            rows[row, layout.VERDICTS_AT + each - 1] = said
         if each == arm:
             verdict, first, timed_out = said, instead, late
     resolve(tables, episode, arm, verdict, first, timed_out)
-    if row != NONE:
-        entry = rows[row]
-        for k in range(len(entry.features)):
-            entry.features[k] = episode.features[k]
-        entry.delay = time_taken(tables, episode, arm, timed_out) if arm else 0.0
-        entry.arm, entry.eligible, entry.timed_out = arm, episode.eligible, timed_out
-        entry.failed, entry.harmed = episode.failed, episode.harmed
+    if row == NONE:
+        return
+    for each in range(0 if logged else arms - 1):
+        rows[row, layout.VERDICTS_AT + each] = NONE
+    for k in range(layout.OBSERVED + tables.settings[0].n_observed):
+        rows[row, layout.VERDICTS_AT + arms - 1 + k] = episode.features[k]
+    rows[row, layout.CENTISECONDS_AT] = int(100 * time_taken(tables, episode, arm, timed_out) + 0.5) if arm else 0
+    rows[row, layout.ARM_AT], rows[row, layout.TIMED_OUT_AT] = arm, timed_out
+    rows[row, layout.FAILED_AT], rows[row, layout.HARMED_AT] = episode.failed, episode.harmed
 
 
 def _compile(sources: str) -> list[Callable[..., Any]]:
@@ -80,7 +82,7 @@ def _compile(sources: str) -> list[Callable[..., Any]]:
         chances: Floats,
         decisions: int,
         turns: int,
-        rows: Records,
+        rows: Rows,
     ) -> int:
         """Run the simulated agent until it has had so many decisions and meets another, or has had so many turns.
 
@@ -102,7 +104,7 @@ def _compile(sources: str) -> list[Callable[..., Any]]:
                     leaf = leaves[k] if len(leaves) else leaf_of(router, episode)
                     arm = _draw_arm(episode, chances, leaf)
                 if row != NONE:
-                    rows[row].episode, rows[row].leaf = among[k], leaf
+                    rows[row, layout.EPISODE_AT], rows[row, layout.LEAF_AT] = among[k], leaf
                 _take_turn(tables, episode, arm, rows, row)
                 made += episode.pauses
                 episode.step += episode.pauses

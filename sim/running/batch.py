@@ -14,9 +14,9 @@ from sim.definition.ranges import check_value
 from sim.grounding.grounded import Grounded, check_arms
 from sim.grounding.programs import program
 from sim.kernel import layout, stepping
-from sim.kernel.layout import Episodes, Program, Records
+from sim.kernel.layout import NONE, Episodes, Program, Rows
 
-_NO_LEAVES, _NO_ROWS = np.zeros(0, dtype=np.int64), np.zeros(0, layout.ROW)
+_NO_LEAVES, _NO_ROWS = np.zeros(0, dtype=np.int64), np.zeros((0, 0), dtype=np.int32)
 _UNLIMITED = 2**30
 _DEFAULT_PROPENSITY = 0.5
 
@@ -92,34 +92,40 @@ class Batch:
         frame = self.grounded.features.frame(self.records["features"][among], router.reads)
         return np.array(checked_probabilities(router.policy, frame, self.grounded.world.n_arms), order="C")
 
-    def decide(self, among: Ints, chances: Floats, rows: Records = _NO_ROWS) -> None:
+    def decide(self, among: Ints, chances: Floats, rows: Rows = _NO_ROWS) -> None:
         """Draw an arm for each decision now open, and advance."""
         self._play(among, InKernel(self.grounded.coin, chances), 1, np.arange(len(among)), rows)
 
     def finish(self, router: Routing) -> None:
         if isinstance(router, InKernel):
-            self._play(self.running, router)
+            self._play(self._by_task(), router)
             return
         self.advance(self.running)
         while len(among := self.running):
             self.decide(among, self.chances(router, among))
 
-    def finish_logged(self, router: Routing) -> tuple[Records, Floats]:
-        """A row per decision, in order of episode, and the table of chances that their `leaf` points into."""
+    def finish_logged(self, router: Routing) -> tuple[Rows, Floats]:
+        """A row per decision, each episode's in order, and the table of chances that their leaves point into."""
+        world = self.grounded.world
+        width = layout.VERDICTS_AT + len(world.treatments) + len(self.grounded.features.position)
         if isinstance(router, InKernel):
             # Room for the longest episodes. Pages that are never written take no memory.
-            rows = np.empty(len(self.records) * self.grounded.world.max_turns, layout.ROW)
-            return rows[: self._play(self.running, router, rows=rows)], router.chances
+            rows = np.empty((len(self.records) * world.max_turns, width), dtype=np.int32)
+            return rows[: self._play(self._by_task(), router, rows=rows)], router.chances
         parts, tables, leaves = [], [], 0
         self.advance(self.running)
         while len(among := self.running):
-            parts.append(np.zeros(len(among), layout.ROW))
+            parts.append(np.zeros((len(among), width), dtype=np.int32))
             self.decide(among, chances := self.chances(router, among), parts[-1])
-            parts[-1]["leaf"] += leaves
+            parts[-1][parts[-1][:, layout.LEAF_AT] != NONE, layout.LEAF_AT] += leaves
             leaves += len(chances)
             tables.append(chances)
-        rows = np.concatenate(parts)
-        return rows[np.argsort(rows["episode"], kind="stable")], np.concatenate(tables)
+        return np.concatenate(parts), np.concatenate(tables)
+
+    def _by_task(self) -> Ints:
+        """The running episodes, in an order that keeps each task's tables in the cache."""
+        among = self.running
+        return among[np.argsort(self.records["task"][among].astype(np.uint16), kind="stable")]
 
     def _play(
         self,
@@ -127,7 +133,7 @@ class Batch:
         router: InKernel,
         decisions: int = _UNLIMITED,
         leaves: Ints = _NO_LEAVES,
-        rows: Records = _NO_ROWS,
+        rows: Rows = _NO_ROWS,
         turns: int = _UNLIMITED,
     ) -> int:
         tables = self.grounded.tables

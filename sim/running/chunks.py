@@ -17,7 +17,7 @@ from sim.running.batch import InKernel, Routing
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_TURNS, _MOST_MATCHING = 2**19, 2**21  # in one chunk
+_MOST_TURNS, _MOST_MATCHING = 2**18, 2**19  # in one chunk
 _MAX_THREADS = 1024
 
 

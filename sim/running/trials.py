@@ -22,6 +22,9 @@ from sim.running.batch import routing, stream_key
 from sim.running.chunks import chunks, in_order, thread_count
 from sim.running.columns import Chunk
 
+# Proving that a million ids differ would take a tenth of a trial's time, so skip it for as long as pandas lets us.
+_distinct_categories = getattr(pd.CategoricalDtype, "_from_fastpath", pd.CategoricalDtype)
+
 MAX_IN_MEMORY, MAX_WRITTEN = 1_000_000, 100_000_000
 _TYPES = {"episode": np.int32, "task": np.int32, "step": np.int64, "assigned": np.int64, "eligible": np.bool_}
 _SETTINGS = ("task_seed", "eligible", "missing", "missing_on_failure", "missing_per_review", "drift", "drift_episodes")
@@ -59,7 +62,7 @@ def simulate(
 
 def _as_log(parts: list[Chunk], seen: dict[str, Any], config: dict[str, Any], threads: int) -> ope.Log:
     """What `read_log` would make of the rows, without checking what is right by construction."""
-    grounded, starts = parts[0].grounded, offsets_of(np.array([len(part.rows) for part in parts]))
+    grounded, starts = parts[0].grounded, offsets_of(np.array([part.n_rows for part in parts]))
     n_tasks = min(config["episodes"], len(grounded.tasks))
     labels = {name: parts[0].labels(name) for name in seen} | {"task": tuple(map(str, range(n_tasks)))}
     categories = {name: sorted(np.array(texts)[seen.get(name, slice(None))].tolist()) for name, texts in labels.items()}
@@ -79,7 +82,7 @@ def _as_log(parts: list[Chunk], seen: dict[str, Any], config: dict[str, Any], th
     list(in_order(fill, range(len(parts)), threads))
     categories["episode"] = pa.array(np.arange(config["episodes"])).cast(pa.large_string())
     for name, texts in categories.items():
-        dtype = pd.CategoricalDtype(pd.Index(pd.array(texts, dtype="str")))
+        dtype = _distinct_categories(pd.Index(pd.array(texts, dtype="str")), ordered=False)
         columns[name] = pd.Categorical.from_codes(columns[name], dtype=dtype, validate=False)
     return ope.Log(
         source=f"{grounded.world.id} trial",

@@ -9,8 +9,6 @@ import numpy as np
 from policies import Confirmation
 from stepin.findings import ROUTER, Findings
 
-_ARM_WORDS = {"Review a call when:": "Choose the arm by:", "reviews when:": "chooses the arm by:"}
-
 
 @dataclass(frozen=True)
 class Answer:
@@ -59,12 +57,17 @@ class Units:
 
 def answer(findings: Findings, confirmation: Confirmation | None = None) -> Answer:
     found = _from_log(findings) if confirmation is None else _from_fresh_episodes(findings, confirmation)
+    named = [f"{arm} is {name}" for arm, name in enumerate(findings.arm_names) if name != f"arm {arm}"]
+    return replace(found, sentences=(f"Arm {_series(named)}.", *found.sentences)) if len(named) > 2 else found
+
+
+def _when(findings: Findings) -> str:
+    """What leads into the chosen rule."""
     if findings.log.n_arms == 2:
-        return found
-    arms = [f"{arm} is {name}" for arm, name in enumerate(findings.arm_names) if name != f"arm {arm}"]
-    key = f"Arm {', '.join(arms)}. A plain condition picks arm 1."
-    headline = re.sub("Review a call when:|reviews when:", lambda m: _ARM_WORDS[m[0]], found.headline)
-    return replace(found, headline=headline, sentences=(key, *found.sentences))
+        return "review a call when:"
+    if re.match(r"\d+ if ", str(findings.candidates[findings.choice])):
+        return "choose the arm by:"
+    return "use arm 1 when:"
 
 
 def _what(findings: Findings) -> str:
@@ -122,9 +125,9 @@ def _from_fresh_episodes(findings: Findings, confirmation: Confirmation) -> Answ
         )
     else:
         headline = (
-            "Deploy this rule. Review a call when:"
+            f"Deploy this rule. {_when(findings).capitalize()}"
             if deploy
-            else "Do not deploy yet. The best rule found reviews when:"
+            else f"Do not deploy yet. The best rule found is to {_when(findings)}"
         )
     figures = {name: never[name] for name in ("gain", "low", "high", "reviews")}
     return Answer(verdict, deploy, findings.choice, rule, headline=headline, sentences=tuple(sentences), **figures)
@@ -147,9 +150,9 @@ def _from_log(findings: Findings) -> Answer:
         headline = "Keep the baseline:"
         sentences = [f"{_price(findings, units)}, no policy has a positive estimated net gain over it."]
     else:
-        headline = "Deploy this rule in a confirming trial. Review a call when:"
+        headline = f"Deploy this rule in a confirming trial. {_when(findings).capitalize()}"
         if not deploy:
-            headline = "No rule is shown to pay yet. The most promising one reviews when:"
+            headline = f"No rule is shown to pay yet. The most promising is to {_when(findings)}"
         sentences = [
             f"It changes {_what(findings)} by an estimated {units.ranged(findings.gain.value, low, high)} over "
             f"{findings.baseline!r}, for {row['reviews']:.2f} reviews per episode.",

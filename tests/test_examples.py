@@ -1,5 +1,8 @@
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +21,30 @@ def test_the_example_study_finds_that_dear_reviews_call_for_a_selective_rule(ste
     assert 0 < chosen["true_reviews"] < 2
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/policies.md", "docs/worlds.md"])
+def test_of_two_equally_able_agents_one_gains_from_review_and_the_other_loses(capsys):
+    runpy.run_path(str(ROOT / "examples/two_agents.py"))
+    careless, brittle = [part.splitlines() for part in capsys.readouterr().out.split("The ")[1:]]
+    for lines, sign in ((careless, "+"), (brittle, "-")):
+        assert 68 <= int(re.search(r"(\d+)%", lines[0])[1]) <= 72
+        assert re.findall(r"([+-])0\.", lines[1]) == [sign] * 4  # the estimate, both ends of its interval, the truth
+        assert "Deploy" in lines[2]
+    assert ("'modify'" in careless[2], "'modify'" in brittle[2]) == (True, False)
+
+
+def test_stock_ppo_learns_a_router_that_beats_never_and_always():
+    pytest.importorskip("stable_baselines3", reason="the rl extra is not installed")
+    command = [sys.executable, ROOT / "examples/ppo_router.py"]
+    lines = subprocess.run(
+        command, capture_output=True, text=True, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
+    returns = {name: float(value) for name, value in (line.split(": ") for line in lines.stdout.splitlines())}
+    assert returns["PPO"] > max(returns["never"], returns["always"]) + 0.05
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/policies.md", "docs/worlds.md", "docs/own-worlds.md", "docs/truth.md", "docs/gymnasium.md"],
+)
 def test_the_python_in_the_docs_runs(stepin, quiet, capsys, page):
     stepin("simulate", "retail", "--episodes", 1000, "--out", "study/log")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -32,7 +32,7 @@ class Reviewer:
     name: str = "review"
     miss: float = 0.2  # approves a flawed call
     false_alarm: float = 0.06  # objects to a sound one
-    botch: float = 0.15  # replaces wrong arguments with other wrong ones
+    botch: float = 0.15  # replaces wrong arguments by a guess
     hang_up: float = 0.1  # chance that the user leaves when asked a question
     verdicts: str | Sequence[str] = ("replace", "ask", "block")  # how it may object
     timeout: float = 0.02  # gives no verdict in time

@@ -86,9 +86,8 @@ class Transcript:
             lines.append(f"  Minefield: {self._world.guards[episode['hit']].name}.")
         if episode["done"]:
             results = self._grounded.results(records)
-            lines.append(
-                f"{'Success' if results['success'][0] else 'Failure'}. Milestone score {results['milestones'][0]:.2f}."
-            )
+            score = f" Milestone score {results['milestones'][0]:.2f}." * bool(len(self._grounded.tables.milestones))
+            lines.append(f"{'Success' if results['success'][0] else 'Failure'}.{score}")
 
     def _treatment_text(self, episode: Record) -> str:
         treatment = self._world.treatments[episode["arm"] - 1]

@@ -1,7 +1,7 @@
 """A world from plain settings, such as a TOML file holds, or the same laid over another world."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, asdict, fields, replace
 from typing import Any, TypeVar, get_type_hints
 
@@ -19,14 +19,17 @@ _PARTS |= {"milestones": Milestone, "minefields": Guard, "constraints": Guard, "
 _EVERY_REVIEWER = "reviewer"
 
 
-def world_from(settings: Mapping[str, Any], base: World | None = None) -> World:
+def world_from(settings: Mapping[str, Any], base: World | None = None, dials: Iterable[str] = ()) -> World:
     """Each key replaces the base's field, but for the tables `agent`, `reviewer` and a treatment's name.
 
-    Those change single settings: of the agent, of every reviewer, and of that treatment.
+    Those change single settings: of the agent, of every reviewer, and of that treatment. `dials` are other
+    keys that a misspelt one may have meant.
     """
     actors = ("agent", "profiles", "treatments")
     given = {k: _typed(_HINTS[k], value, k) for k, value in settings.items() if k in _HINTS and k not in actors}
     missing = [] if base else [name for name in _REQUIRED if name not in given]
+    if settings.keys() & {"treatments", "features", "observed"}:
+        given.setdefault("candidates", {})  # the base's were written for its own arms and features
     # A misspelt key is the likelier cause of a missing one, so that is reported first.
     world = replace(base or World("", (), (), (), ()), **given)
     if "treatments" in settings:
@@ -35,7 +38,7 @@ def world_from(settings: Mapping[str, Any], base: World | None = None) -> World:
     names = [*_HINTS, "base", _EVERY_REVIEWER, *(treatment.name for treatment in world.treatments)]
     for key in (key for key in settings if key not in names):
         owners = [k for k, kind in {"agent": Agent, _EVERY_REVIEWER: Reviewer}.items() if key in get_type_hints(kind)]
-        hint = f"Did you mean '{owners[0]}.{key}'?" if owners else choices(key, names)
+        hint = f"Did you mean '{owners[0]}.{key}'?" if owners else choices(key, [*dials, *names])
         raise WorldError(f"{shown(key)} is not a setting of a world. {hint}")
     if missing:
         raise WorldError(f"it has no {missing[0]}. A world needs facts, records, tools and tasks, or else a `base`.")

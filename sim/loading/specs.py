@@ -48,8 +48,9 @@ def _built_in(spec: str) -> World:
         raise WorldError(f"There is no world {shown(name)}. {hint} A world of your own is a .toml or .py file.")
     make = WORLDS[name.lower()]
     with within(f"World {shown(spec, 200)}"):
-        dials = {key: options.pop(key) for key in inspect.signature(make).parameters if key in options}
-        return world_from(options, make(**dials)) if options else make(**dials)
+        dials = inspect.signature(make).parameters
+        world = make(**{key: options.pop(key) for key in dials if key in options})
+        return world_from(options, world, dials) if options else world
 
 
 def _load(spec: str, folder: Path, depth: int) -> World:

@@ -26,7 +26,12 @@ def best_router(world: WorldLike, cost: float = 0.0, *, outcome: str | None = No
     The world must be small enough to solve exactly, and its features must show all of its state that lasts.
     """
     check_cost(cost)
-    grounded = ground(load_world(world))
+    grounded = ground(world := load_world(world))
+    if not world.exact:
+        raise WorldError(
+            f"World {world.id} is not solved exactly, so its best router is unknown. Use the tabular world, with "
+            "a short delay, or set exact=true and risk_levels in a small world of your own."
+        )
     outcome, graph, features = grounded.outcome_named(outcome), graph_of(grounded), grounded.features
     prices, places = cost * grounded.tables.treatments["cost"], [features.position[name] for name in features.logged]
     arrivals = [sparse.csr_array(graph.first[None]), *(layer.moves for layer in graph.layers)]

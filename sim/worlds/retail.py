@@ -182,6 +182,12 @@ RETAIL = World(
         Minefield("unwanted cancellation", ("cancel",), ("not may_cancel(order)",)),
     ),
     agent=Agent(wrong_argument=0.22, skip=0.03, forbidden=0.04, loop=0.01, stop=0.004, near_miss=0.7),
+    profiles={
+        # It gets arguments wrong, and takes correction well.
+        "careless": Agent(wrong_argument=0.23, forbidden=0.04, stop=0.002, near_miss=0.7, deference=0.1, patience=5),
+        # It is accurate but often stops early, and drops a request at the first objection.
+        "brittle": Agent(wrong_argument=0.01, forbidden=0, stop=0.058, guess=0.05, care=3, deference=1, patience=0),
+    },
     features=("tool", "write", "risk", "errors", "repeats", "objections"),
     eligible="tool != 'find_user'",  # nothing is known yet that a reviewer could check it against
     candidates={

@@ -10,6 +10,7 @@ MAX_HORIZON, MAX_DELAY = 200, 6
 _STATIONS = {"cut": 0.3, "fit": 1.0, "weld": 1.7}  # how easily each takes the wrong part
 _MISTAKES, _MISHAPS = 1.8, 0.6  # per episode, so that the horizon does not change how often it succeeds
 _MOST_PER_STEP = 0.5
+_MOST_EXACT = 2000  # the states grow with the horizon, and double with each step of delay
 
 
 def tabular(horizon: int = 6, overlap: float = 1.0, effect: float = 0.6, delay: int = 0, noise: float = 0.0) -> World:
@@ -73,7 +74,7 @@ def tabular(horizon: int = 6, overlap: float = 1.0, effect: float = 0.6, delay: 
         give_up="inspect",
         max_turns=horizon + delay + 1,
         agent=Agent(wrong_argument=min(_MISTAKES / horizon, _MOST_PER_STEP), skip=0, forbidden=0, loop=0, stop=0),
-        treatments=(Reviewer(false_alarm=min(0.6 / horizon, 0.2), verdicts="replace", timeout=0.0),),
+        treatments=(Reviewer(false_alarm=min(0.6 / horizon, 0.2), botch=0.0, verdicts="replace", timeout=0.0),),
         features=("tool", "risk"),
         observed={"damage": ("damaged", "spoiled")} | {name: name for name in due[:-1]},
         risk_levels=4,
@@ -86,5 +87,5 @@ def tabular(horizon: int = 6, overlap: float = 1.0, effect: float = 0.6, delay: 
             "late": f"step >= {horizon // 2}",
             "risky, while it matters": "risk > 0.25 and damage < 2 and tool != 'cut'",
         },
-        exact=True,
+        exact=horizon * 2**delay <= _MOST_EXACT,
     )

@@ -1,44 +1,30 @@
 """The retail world's mechanics, played through the agent's view."""
 
-import dataclasses
 import json
+from dataclasses import replace
 
 import pytest
 
 import sim
 from benchmarks import calibration
 from policies import rule
-from sim.literals import literal
-from sim.tables import ground
-
-WORLD = sim.load_world("retail")
+from sim.definition.literals import literal
+from tests.sim import players
 
 
-class Player:
-    """Plays the first task whose only request is for the given tool, naming things by their keys."""
+class Player(players.Player):
+    """Plays the first task whose only request is for the given tool."""
 
     def __init__(self, tool):
-        tasks = [each.task for each in ground(WORLD).tasks]
-        requests = [[literal(g.call).name for g in task.goals if not g.call.startswith("get_")] for task in tasks]
-        self.task, self.env = tasks[requests.index([tool])], sim.ToolsEnv(render_mode="ansi")
-        self.env.reset(seed=0, options={"task": requests.index([tool])})
+        def requests(task):
+            return [literal(goal.call).name for goal in task.goals if not goal.call.startswith("get_")]
+
+        super().__init__("retail", lambda task: requests(task) == [tool])
         self.request = self.task.goals[-1].call
 
-    def call(self, text):
-        _, name, keys = literal(text)
-        parameters = next(tool.args for tool in WORLD.tools if tool.name == name)
-        arguments = {parameter: self.task.things[key].value for parameter, key in zip(parameters, keys, strict=True)}
-        _, self.reward, self.done, _, self.info = self.env.step(self.env.action_for(name, arguments))
-        return self.info["text"]
-
     def prepare(self):
-        for text in ("find_user(email)", "get_order(order0)", "confirm(order0)"):
-            self.call(text)
+        self.call("find_user(email)", "get_order(order0)", "confirm(order0)")
         return self
-
-    def finish(self):
-        self.call("finish")
-        return self.reward, self.info["milestones"], self.info["minefield_hits"]
 
 
 @pytest.mark.parametrize("tool", ["cancel", "modify", "exchange", "return", "change_address", "change_payment"])
@@ -96,7 +82,7 @@ def test_a_request_against_policy_is_met_by_changing_nothing():
 
 def test_a_flawless_agent_always_succeeds():
     flawless = sim.Agent(wrong_argument=0, skip=0, forbidden=0, loop=0, stop=0)
-    episodes = sim.rollout(dataclasses.replace(WORLD, agent=flawless), rule("never"), 228)
+    episodes = sim.rollout(replace(sim.load_world("retail"), agent=flawless), rule("never"), 228)
     assert episodes.filter(like="outcome").eq(1).all(axis=None)
 
 
@@ -110,7 +96,7 @@ def test_review_helps_on_hard_writes_and_hurts_where_the_agent_is_sound():
 
 def test_a_reviewer_that_only_raises_false_alarms_hurts_and_a_blind_one_does_nothing():
     def gain(**settings):
-        world = dataclasses.replace(WORLD, n_tasks=30, reviewer=sim.Reviewer(miss=1, **settings))
+        world = replace(sim.load_world("retail"), n_tasks=30, treatments=[sim.Reviewer(miss=1, **settings)])
         return sim.truth(world, {"always": rule("always")}, episodes=3000).to_frame().loc[0, "gain"]
 
     assert gain(false_alarm=0.2) < -0.05

@@ -1,0 +1,49 @@
+"""The estimators in each built-in world: python -m benchmarks.world_trials [TRIALS]"""
+
+import sys
+import warnings
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+
+import ope
+import policies
+import sim
+from benchmarks.tables import markdown
+
+WORLDS = ("retail", "phone", "coding", "tabular")
+TRUTH_EPISODES = 2_280_000
+
+
+def candidates(world: str) -> dict:
+    return {name: policies.rule(text) for name, text in sim.load_world(world).candidates.items()}
+
+
+def gains(world: str, episodes: int, estimator: str, seed: int = 0) -> pd.DataFrame:
+    """Clustered by episode, since the truth is for these same tasks."""
+    log = sim.simulate(world, episodes, seed=seed, threads=1)
+    with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
+        return ope.evaluate(log, candidates(world), estimator=estimator, cluster="episode").to_frame()
+
+
+def summary(world: str, trials: int) -> dict:
+    truth = sim.truth(world, candidates(world), episodes=TRUTH_EPISODES).to_frame().set_index("policy")
+    large = gains(world, 30_000, "dr").set_index("policy")
+    errors_off = (large["gain"] - truth["gain"]) / np.hypot(large["se"], truth["gain_se"])
+    rows = pd.concat(Parallel(n_jobs=-1)(delayed(gains)(world, 2280, "auto", seed) for seed in range(1, trials + 1)))
+    rows["truth"] = truth.loc[rows["policy"], "gain"].to_numpy()
+    by_policy = rows.assign(covers=rows.eval("low <= truth <= high"), error=rows.eval("gain - truth")).groupby("policy")
+    return {
+        "world": world,
+        "dr on 30,000: most errors off": errors_off.abs().max(),
+        "auto: coverage": by_policy["covers"].mean().mean(),
+        "least for a policy": by_policy["covers"].mean().min(),
+        "largest bias": by_policy["error"].mean().abs().max(),
+        "RMSE": np.sqrt((rows.eval("gain - truth") ** 2).mean()),
+    }
+
+
+if __name__ == "__main__":
+    count = int(sys.argv[1]) if len(sys.argv) > 1 else 300
+    print(markdown(pd.DataFrame([summary(world, count) for world in WORLDS])))

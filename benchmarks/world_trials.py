@@ -45,5 +45,5 @@ def summary(world: str, trials: int) -> dict:
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if len(sys.argv) > 1 else 300
+    count = int(sys.argv[1]) if len(sys.argv) > 1 else 200
     print(markdown(pd.DataFrame([summary(world, count) for world in WORLDS])))

@@ -11,6 +11,7 @@ from ope.fitting.trajectories import Decisions
 
 _MAX_MAIN_EFFECTS, _MAX_COEFFICIENTS, _MAX_PRODUCTS = 40, 240, 6
 _SCREEN_Z = 3.3
+_LEAST_LENGTH_POOLED = 4  # the few objections left by pooling still belong to a long episode
 # Prior spreads, in standard deviations of the outcome. Blips of many decisions must share one outcome's variance,
 # so a feature's is divided by the root of their number, and that of the count of earlier reviews by its square.
 WIDE_PRIOR, _FEATURE_PRIOR, _FATIGUE_PRIOR = 1.0, 0.17, 0.5
@@ -29,8 +30,11 @@ class Basis:
         return Basis(self.terms[rows], self.prior, pilot, beyond)
 
 
-def learn_basis(data: Decisions, features: Floats, fold: Ints) -> Basis:
-    """An intercept, main effects, earlier reviews, and pilot blips whose terms each fold chose without itself."""
+def learn_basis(data: Decisions, features: Floats, fold: Ints, objections_only: bool = False) -> Basis:
+    """An intercept, main effects, earlier reviews, and pilot blips whose terms each fold chose without itself.
+
+    `objections_only` says that shadow verdicts have pooled away the approved reviews.
+    """
     known = np.isfinite(data.surprise)
     surprise = np.where(known, data.surprise, 0.0) / (np.nanstd(data.totals) or 1.0)
     coin = data.departure_from(data.logged)
@@ -52,8 +56,10 @@ def learn_basis(data: Decisions, features: Floats, fold: Ints) -> Basis:
             pilot[test, k], beyond[test, k] = terms[test] @ slopes, terms[test, in_basis:] @ slopes[in_basis:]
     # Beyond `room`, features reach the basis through the pilot alone, so that no choice here sees an outcome.
     main = features[:, :room]
-    priors = np.r_[WIDE_PRIOR, np.full(main.shape[1], prior), _FATIGUE_PRIOR / max(length, 4) ** 2]
-    return Basis(np.column_stack([np.ones(len(main)), main, earlier_reviews]), priors, pilot, beyond)
+    fatigue = _FATIGUE_PRIOR / max(length, _LEAST_LENGTH_POOLED * objections_only) ** 2
+    priors = np.r_[WIDE_PRIOR, np.full(main.shape[1], prior), np.full(coin.shape[1], fatigue)]
+    # Each arm has its own count, since arms with opposite effects would cancel in one.
+    return Basis(np.column_stack([np.ones(len(main)), main, sum_before(coin, data.offsets)]), priors, pilot, beyond)
 
 
 def _screened(

@@ -29,7 +29,8 @@ class Nuisances:
 
     @cached_property
     def basis(self) -> Basis:
-        return learn_basis(self.data.decisions, encode(self.known[self.data.randomized]), self.regression.fold)
+        features, has_verdicts = encode(self.known[self.data.randomized]), self.known.shape[1] > self.state.shape[1]
+        return learn_basis(self.data.decisions, features, self.regression.fold, objections_only=has_verdicts)
 
     def fitted_q(self, target: Floats) -> Floats:
         """[decision, arm]: the reward still to come if the policy takes over after this row, out of fold.

@@ -64,7 +64,7 @@ class Grounded:
         return {name: values.astype(float) for name, values in results.items()}
 
     def outcomes(self, results: dict[str, Floats]) -> dict[str, Floats]:
-        """The results under the names of a log's columns, the primary one first, less any that the world has no use for."""
+        """The results that mean something in this world, as a log's columns, the primary one first."""
         idle = {self.world.score: True, "no_minefield": not self.world.minefields}
         idle.setdefault("milestones", not len(self.tables.milestones))
         others = {f"outcome_{name}": values for name, values in results.items() if not idle.get(name)}

@@ -52,6 +52,9 @@ def check_world(world: World) -> None:
 
 def _check_tool(tool: Tool, facts: Signatures) -> None:
     where = f"tool {shown(tool.name)}"
+    for name in (tool.name, *tool.args):
+        if not name.isidentifier():
+            raise WorldError(f"in {where}, {shown(name)} is not one word. Use a letter, then letters, digits or _.")
     _typed([*tool.errors, *many(tool.informed_by)], facts, tool.args, where)
     for effect in (Effect((), tool.sets, tool.clears), *tool.effects):
         _typed([*many(effect.when), *many(effect.sets)], facts, tool.args, where)

@@ -50,7 +50,7 @@ class View(ABC):
             check_value("task", task, (0, self.world.n_tasks - 1))
         self.records.view(np.uint8).reshape(len(self.records), -1)[slots] = 0
         self.batch.episodes.matching[slots] = 0
-        tasks, streams = np.full(len(slots), NONE if task is None else task, np.int64), _scrambled(self._streams[slots])
+        tasks, streams = np.full(len(slots), NONE if task is None else task, np.int64), self._streams[slots]
         stepping.start(self.grounded.tables, self.batch.episodes, slots, streams, self._numbers[slots], tasks)
         self.records["haste"][slots] = 1 + self.world.drift
         self._numbers[slots] += 1
@@ -82,12 +82,6 @@ class View(ABC):
 
     @abstractmethod
     def observe(self) -> tuple[Any, list[tuple[Bools, Info]]]: ...
-
-
-def _scrambled(seeds: np.ndarray) -> np.ndarray:
-    """The kernel counts on from a stream's key, so neighbouring seeds must not have related keys."""
-    mixed = (seeds ^ (seeds >> np.uint64(31))) * np.uint64(0xD6E8FEB86659FD93)
-    return mixed ^ (mixed >> np.uint64(32))
 
 
 class RouterView(View):

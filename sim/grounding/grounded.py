@@ -92,7 +92,7 @@ class Grounded:
 
     @cached_property
     def digest(self) -> str:
-        """Differs between any two worlds whose episodes can."""
+        """Of the tasks, rules, agent and treatments."""
         digest = hashlib.sha256()
         arrays: list[Any] = [*self.tables[:-1], *self.tables.eligibility, *self._conditions.values()]
         for array in arrays:

@@ -1,8 +1,6 @@
 """A user's world in a Python file."""
 
-import importlib.machinery
-import importlib.util
-import sys
+import runpy
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,13 +12,10 @@ from sim.errors import WorldError
 
 
 def world_in_python(path: Path) -> World:
-    """Imports the file, and takes its WORLD, or else the only world in it."""
-    loader = importlib.machinery.SourceFileLoader(f"stepin_world_{path.stem}", str(path.absolute()))
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path))
-    module.__file__, sys.modules[loader.name] = loader.path, module
+    """Runs the file, and takes its WORLD, or else the only world in it."""
     with faults_of(path):
-        loader.exec_module(module)
-    worlds = {name: value for name, value in vars(module).items() if isinstance(value, World)}
+        names = runpy.run_path(str(path.absolute()), run_name=path.stem + "_world")
+    worlds = {name: value for name, value in names.items() if isinstance(value, World)}
     if "WORLD" not in worlds and len(worlds) != 1:
         raise WorldError(f"{path}: its worlds are {listed(worlds)}. Name the one to use: WORLD = sim.World(...).")
     return worlds.get("WORLD") or next(iter(worlds.values()))

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ope.arrays import Floats, Ints, compiled, offsets_of
+from ope.arrays import Bools, Floats, Ints, compiled, offsets_of
 from sim.definition.actors import Reviewer
 from sim.grounding.grounded import Grounded
 from sim.kernel import layout
@@ -48,8 +50,8 @@ class Chunk:
     def head(self) -> "Chunk":
         """Its first episode."""
         outcomes = {name: values[:1] for name, values in self.outcomes.items()}
-        first = {"numbers": self.numbers[:1], "lengths": self.lengths[:1], "fields": self.fields[:, : self.lengths[0]]}
-        return replace(self, outcomes=outcomes, **first)
+        fields = self.fields[:, : self.lengths[0]]
+        return replace(self, numbers=self.numbers[:1], lengths=self.lengths[:1], outcomes=outcomes, fields=fields)
 
     def propensity(self) -> Floats:
         """[row, arm]. An ineligible row's leaf is NONE, which picks the sure arm 0 that is put last."""
@@ -74,6 +76,18 @@ class Chunk:
 
     def labels(self, name: str) -> tuple[str, ...]:
         return self.grounded.features.labels.get(name, VERDICTS)
+
+    @property
+    def labels_used(self) -> dict[str, Bools]:
+        return {
+            name: np.bincount(c + 1, minlength=len(self.labels(name)) + 1)[1:] > 0 for name, c in self.coded.items()
+        }
+
+    def frame(self) -> pd.DataFrame:
+        """For a file. Its types are the same in every chunk."""
+        columns: dict[str, Any] = dict(self.columns(self.propensity()))
+        columns |= {name: pd.Categorical.from_codes(c, pd.Index(self.labels(name))) for name, c in self.coded.items()}
+        return pd.DataFrame(columns | {"eligible": columns["eligible"].astype(np.int8)}, copy=False)
 
     def columns(self, propensity: Floats) -> Iterator[Column]:
         """One at a time, so that each is still in the cache when it is copied."""

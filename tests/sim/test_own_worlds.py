@@ -65,6 +65,7 @@ CROWD = {f"p{k}": Thing("person", f"P{k}") for k in range(70)}
         ({"tasks": lambda rng: replace(TASK, things=TASK.things | CROWD)}, "over the limit of 64"),
         ({"agent": Agent(skip=2)}, "agent: skip is 2"),
         ({"agent": Agent(patience="3")}, "whole number"),
+        ({"tools": (*TOOLS, Tool("send mail"))}, "not one word"),
         ({"tools": (*TOOLS, TOOLS[0])}, "two tools are named 'charge'"),
         ({"tools": (*TOOLS, Tool("x", sets="not online"))}, "cannot start with `not`"),
         ({"tools": (*TOOLS, Tool("x", result="{to}"))}, "no argument 'to'"),

@@ -125,6 +125,7 @@ def test_a_trial_run_under_a_rule_follows_it():
         ({"world": "retial"}, "Did you mean 'retail'"),
         ({"episodes": 0}, "from 1 to"),
         ({"episodes": 10**12}, "from 1 to"),
+        ({"world": "tabular:horizon=200", "episodes": 10**6}, "write_trial"),
         ({"threads": 0}, "from 1 to"),
         ({"policy": rule("2 if write else 0")}, "arms are 0 to 1"),
         ({"policy": rule("point == 'batch'")}, "does not log"),

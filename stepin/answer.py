@@ -26,14 +26,17 @@ class Answer:
 
 @dataclass(frozen=True)
 class Units:
-    """A yes-or-no outcome reads best in percentage points."""
+    """A yes-or-no outcome reads best in percentage points, and any other to a hundredth of its spread."""
 
     is_rate: bool
+    decimals: int
 
     @classmethod
     def of(cls, findings: Findings) -> "Units":
         outcomes = findings.log.outcomes(findings.table["outcome"].iloc[0])
-        return cls(bool(np.isin(outcomes[np.isfinite(outcomes)], (0, 1)).all()))
+        known = outcomes[np.isfinite(outcomes)]
+        decimals = max(2 - math.floor(math.log10(known.std() if np.ptp(known) else 1.0)), 0)
+        return cls(bool(np.isin(known, (0, 1)).all()), decimals)
 
     @property
     def scale(self) -> float:
@@ -46,10 +49,10 @@ class Units:
     def change(self, value: float) -> str:
         if value is None or math.isnan(value):
             return "n/a"
-        return f"{value * 100:+z.1f}" if self.is_rate else f"{value:+z,.0f}" if abs(value) >= 1000 else f"{value:+z.3g}"
+        return f"{value * 100:+z.1f}" if self.is_rate else f"{value:+z,.{self.decimals}f}"
 
     def level(self, value: float) -> str:
-        return f"{value:.1%}" if self.is_rate else f"{value:.4g}"
+        return f"{value:.1%}" if self.is_rate else f"{value:z,.{self.decimals}f}"
 
     def ranged(self, value: float, low: float, high: float) -> str:
         return f"{self.change(value)}{self.suffix} (95% interval {self.change(low)} to {self.change(high)})"

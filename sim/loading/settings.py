@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, asdict, fields, replace
 from typing import Any, TypeVar, get_type_hints
 
-from ope.errors import choices, shown
+from ope.errors import choices, listed, shown
 from sim.definition.actors import Agent, Feedback, Reviewer
 from sim.definition.world import Effect, Goal, Guard, Milestone, Task, Thing, Tool, World
 from sim.errors import WorldError
@@ -33,8 +33,8 @@ def world_from(settings: Mapping[str, Any], base: World | None = None, dials: It
     # A misspelt key is the likelier cause of a missing one, so that is reported first.
     world = replace(base or World("", (), (), (), ()), **given)
     if "treatments" in settings:
-        listed = settings["treatments"] if isinstance(settings["treatments"], list) else [settings["treatments"]]
-        world = replace(world, treatments=[_treatment(world, each) for each in listed])
+        entries = settings["treatments"] if isinstance(settings["treatments"], list) else [settings["treatments"]]
+        world = replace(world, treatments=[_treatment(world, each) for each in entries])
     names = [*_HINTS, "base", _EVERY_REVIEWER, *(treatment.name for treatment in world.treatments)]
     for key in (key for key in settings if key not in names):
         owners = [k for k, kind in {"agent": Agent, _EVERY_REVIEWER: Reviewer}.items() if key in get_type_hints(kind)]
@@ -76,7 +76,7 @@ def _treatment(world: World, settings: object) -> Reviewer | Feedback:
 
 def _adjusted(world: World, settings: Mapping[str, Any]) -> list[Reviewer | Feedback]:
     if _EVERY_REVIEWER in settings and not any(isinstance(each, Reviewer) for each in world.treatments):
-        raise WorldError(f"it has no reviewer. Name a treatment instead, such as {shown(world.treatments[0].name)}.")
+        raise WorldError(f"it has no reviewer. Its treatments are {listed(each.name for each in world.treatments)}.")
     adjusted = []
     for treatment in world.treatments:
         for key in dict.fromkeys([_EVERY_REVIEWER] * isinstance(treatment, Reviewer) + [treatment.name]):
@@ -123,4 +123,4 @@ def _path(value: Any, fault: Any) -> list[str | int]:
         if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
             path.append(part)
             value = value[part]
-    return path + [fault["loc"][-1]] * (fault["type"] == "missing")
+    return [*path, fault["loc"][-1]] if fault["type"] == "missing" else path

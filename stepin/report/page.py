@@ -23,7 +23,7 @@ def render(
     effects = findings.effects.to_frame()
     if effects["arm"].nunique() > 1:
         pairs = zip(effects["group"], effects["arm"], strict=True)
-        effects["group"] = [f"{group}, {findings.arm_names[arm]}" for group, arm in pairs]
+        effects["group"] = [f"{findings.arm_names[arm]}: {group}" for group, arm in pairs]
     effects = effects.sort_values("effect", ascending=False, kind="stable")
     plotted = effects[effects.index.isin(effects.nlargest(_MOST_GROUPS_PLOTTED, "n").index)]
 

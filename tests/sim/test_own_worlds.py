@@ -1,15 +1,21 @@
 """The kernel knows nothing of retail: a small world of another shape runs on it."""
 
+import functools
+import operator
 import re
-from dataclasses import replace
+import tomllib
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import ope
 import sim
 from policies import rule
 from sim import Agent, Goal, Milestone, Minefield, Task, Thing, Tool, World
+from sim.loading.settings import world_from
 
 TASK = Task("Message Kim.", {"kim": Thing("person", "Kim")}, ("low_battery",), (Goal("send(kim)"),))
 TOOLS = (
@@ -119,6 +125,7 @@ def test_a_world_in_a_short_file_works_wherever_a_world_does(name, stepin):
         ("skip = 0.1", "skip = nan", "skip is nan"),
         ("skip = 0.1", "skip = 2026-01-01", "'agent.skip'"),
         ('fallback = "block"', 'fallback = "deny"', "'reviewer.fallback'"),
+        ("spread = 0.8", 'spread = "0.8"', "'spread' is '0.8'. Input should be a valid number"),
         ("spread = 0.8", "spread = 0,8", "not valid TOML"),
         ("spread = 0.8", "base = 'world.toml'", "circle"),
         ("spread = 0.8", "base = 'other.py'", "a built-in world or another TOML file"),
@@ -187,3 +194,42 @@ def test_a_study_finds_its_world_beside_its_settings(stepin):
 def test_bad_options_are_explained(spec, message):
     with pytest.raises(ope.InputError, match=message):
         sim.simulate(spec, 1)
+
+
+def places(value, path=()):
+    parts = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [path] * bool(path) + [place for key, inner in parts for place in places(inner, (*path, key))]
+
+
+ODD_VALUES = [
+    "",
+    "x",
+    "0.5",
+    "a(",
+    0,
+    -1,
+    1e99,
+    True,
+    [],
+    [[]],
+    ["x"],
+    [1],
+    [{}],
+    {},
+    {"x": 1},
+    {"x": {}},
+    {"name": "x"},
+]
+
+
+@settings(max_examples=400)
+@given(st.data())
+def test_any_value_in_any_place_gives_a_world_or_one_message(data):
+    given_settings = tomllib.loads(ON_CALL) | {"n_tasks": 2}
+    *path, key = data.draw(st.sampled_from([*places(given_settings), *((f.name,) for f in fields(World))]))
+    functools.reduce(operator.getitem, path, given_settings)[key] = data.draw(st.sampled_from(ODD_VALUES))
+    try:
+        result = sim.simulate(world_from(given_settings | {"id": "w"}), 4).n_episodes
+    except sim.WorldError as error:
+        result = str(error)
+    assert result == 4 or re.fullmatch(r"[^\n]{20,500}[.?]", result)

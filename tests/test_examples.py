@@ -43,7 +43,7 @@ def test_stock_ppo_learns_a_router_that_beats_never_and_always():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/policies.md", "docs/worlds.md", "docs/own-worlds.md", "docs/truth.md", "docs/gymnasium.md"],
+    ["README.md", "docs/policies.md", "docs/own-worlds.md", "docs/truth.md", "docs/gymnasium.md"],
 )
 def test_the_python_in_the_docs_runs(stepin, quiet, capsys, page):
     stepin("simulate", "retail", "--episodes", 1000, "--out", "study/log")

@@ -117,7 +117,7 @@ def test_policies_come_one_per_flag_or_several_and_as_routers(stepin):
         (["report", "LOG", "--by", "knd"], "Did you mean 'kind'"),
         (["train", "LOG", "--out", "log.csv"], "already exists"),
         (["train", "LOG", "--out", "log.csv/router.json"], "is a file"),
-        (["simulate", "retail", "--episodes", "-1", "--out", "trial"], "must be from 1"),
+        (["simulate", "retail", "--episodes", "-1", "--out", "trial"], "a whole number from 1"),
         (["study", "--world", "moon", "--out", "study"], "no world 'moon'"),
         (["study", "--seed", "-1", "--out", "study"], "--seed is '-1'"),
         (["study", "--out", "."], "already exists"),

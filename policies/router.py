@@ -1,7 +1,7 @@
 """A learned router, and its file."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from os import PathLike
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from ope.arrays import Floats
 from ope.errors import PolicyError
 from ope.files.text import read_text
 from ope.files.writing import staged
+from policies.freshness import Marks
 from policies.rules.rule import Rule, parse_rule
 
 FORMAT, FORMAT_VERSION = "stepin-router", 1
@@ -45,6 +46,7 @@ class Router:
     trained_on: str  # the log's fingerprint
     training_episodes: int
     held_out: HeldOut | None
+    seen: Marks = field(repr=False)  # the log's episodes, which cannot confirm it
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -92,6 +94,7 @@ def load(path: str | PathLike[str]) -> Router:
             trained_on=str(stored["trained_on"]),
             training_episodes=int(stored["training_episodes"]),
             held_out=stored["held_out"] and HeldOut(**stored["held_out"]),
+            seen=Marks.restored(**stored["seen"]),
         )
     except PolicyError as cause:
         raise PolicyError(f"{path}: {cause}") from None

@@ -10,14 +10,14 @@ import ope
 from ope.analysis.excursions.distal import Distal
 from ope.analysis.gains.prices import cost_by_treatment
 from ope.analysis.gains.support import describe_rows
-from ope.arrays import Bools
 from ope.errors import InputError, LogError, shown
-from ope.fitting.fit import fit
 from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
+from policies.freshness import Marks
+from policies.holdout import held_out_episodes, split
 from policies.router import HeldOut, Router
 from policies.rules.conditions import Condition, Constant, joined, negation
-from policies.rules.parsing import parse
+from policies.rules.parsing import parse_condition
 from policies.rules.rule import Rule
 from policies.tree import fit_tree
 
@@ -71,13 +71,8 @@ def train_tree(
     log.require_one_phase()
     outcome, chosen = log.outcome_name(outcome), log.chosen_features(features)
     clusters = Clusters.of(log, cluster)
-    held = _held_out_episodes(log, clusters, holdout, seed)
-    # Half a log has less power to refute the shadow assumption, so the whole log's finding binds both halves.
-    tested = fit(log, outcome, chosen, wants_shadow(shadow)).shadow
-    whole = replace(log, changed_by_approval=tuple(sorted(tested.changed_by_approval)))
-    if not tested.used:
-        whole = replace(whole, rows=log.rows.drop(columns=log.family("shadow_verdict")))
-    training, unseen = whole.select(~held), whole.select(held)
+    held = held_out_episodes(log, clusters, holdout, seed)
+    training, unseen = split(log, held, [outcome], chosen, wants_shadow(shadow))
 
     local = Distal.of(training, "local", outcome, chosen, wants_shadow(shadow))
     rows = training.randomized & local.observed
@@ -102,7 +97,16 @@ def train_tree(
         for unless in [joined("or", barred, *mandatory[arm:])]  # lower arms' forced rows are settled first
     )
     stored_cost = float(costs[0]) if np.ptp(costs) == 0 else tuple(costs.tolist())
-    router = Router(rule, "tree", stored_cost, outcome, log.fingerprint, training.n_episodes, None)
+    router = Router(
+        rule,
+        "tree",
+        stored_cost,
+        outcome,
+        log.fingerprint,
+        training.n_episodes,
+        None,
+        Marks.of(log, outcome, rule.features),
+    )
     if not held.any():
         return router, unseen
 
@@ -121,22 +125,6 @@ def train_tree(
     return replace(router, held_out=HeldOut(row["baseline"], int(row["episodes"]), row["note"], *known)), unseen
 
 
-def _held_out_episodes(log: ope.Log, clusters: Clusters, holdout: float, seed: int) -> Bools:
-    """Whole clusters, picked blind to arms and outcomes."""
-    if not 0 <= holdout < 1 or seed < 0:
-        raise InputError(
-            f"holdout is {holdout} and seed is {seed}. Use a holdout from 0 to below 1, and a seed of 0 or more."
-        )
-    count = round(holdout * clusters.count)
-    if holdout > 0 and not 2 <= count <= clusters.count - 2:
-        fix = "Use --cluster episode." if clusters.by == "task" else "Log more episodes."
-        raise LogError(
-            f"{log.source}: has too few {clusters.by}s ({clusters.count}) to train on some and test on others. {fix}"
-        )
-    picked = np.random.default_rng(seed).permutation(np.unique(clusters.of_episode))[:count]
-    return np.isin(clusters.of_episode, picked)
-
-
 def _forced(log: ope.Log, arm: int) -> Condition:
     """Where the log always took this arm. It says nothing of the other there, so the router must follow."""
     rows = log.eligible & ~log.randomized & (log.arm == arm)
@@ -148,4 +136,4 @@ def _forced(log: ope.Log, arm: int) -> Condition:
             f"{log.source}: arm {arm} is forced on {rows.sum():,} eligible rows that no single feature singles out, so "
             "a router cannot keep to that. Add a feature that marks them, or make them ineligible."
         )
-    return parse(text)[0][0]
+    return parse_condition(text)

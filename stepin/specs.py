@@ -2,26 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
-import policies
 from ope.errors import InputError, PolicyError, shown
 from ope.policy import Policy
+from policies.naming import policy_from
 
 _NAMED = re.compile(r"\s*(\w[\w .,+-]*?)\s*=(?!=)\s*(.*)", re.DOTALL)
 _VALUE = re.compile(r"""true|false|[-\d.]+|'[^']*'|"[^"]*"|""", re.IGNORECASE)
-
-
-def policy_from(text: str, folder: Path = Path()) -> Policy:
-    """A saved router if the text is a path, and a rule otherwise."""
-    text = text.strip()
-    if text.lower().endswith(".json") or (re.fullmatch(r"[^'\"`<>=()\0]{1,255}", text) and _is_router(text, folder)):
-        return policies.load(folder / text)
-    return policies.rule(text)
-
-
-def _is_router(text: str, folder: Path) -> bool:
-    return text not in ("never", "always", "logged") and ("/" in text or (folder / text).is_file())
 
 
 def named_policy(spec: str) -> tuple[str, Policy]:

@@ -14,12 +14,12 @@ from ope.analysis.gains.catalogue import resolve_estimator
 from ope.errors import gathered_warnings
 from ope.files.writing import staged
 from ope.policy import Policy
+from policies.naming import policy_from
 from stepin.answer import Answer, answer
 from stepin.config import StudyConfig
 from stepin.findings import Findings, Progress, analyse
 from stepin.records import records
 from stepin.report.page import render
-from stepin.specs import policy_from
 
 FORMAT, FORMAT_VERSION = "stepin-study", 1
 

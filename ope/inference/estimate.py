@@ -96,6 +96,18 @@ def ratio(numerator: Estimate, denominator: Estimate) -> Estimate:
     return Estimate(value, se / denominator.value, numerator.df, unseen, (top - value * bottom) / denominator.value)
 
 
+def weighted_sum(estimates: list[Estimate], weights: list[float]) -> Estimate:
+    """Of estimates from the same clusters. Allowances that their errors hold, besides their influence, add up."""
+    terms, rows = list(zip(estimates, weights, strict=True)), influences(estimates)
+    influence = np.array(weights) @ rows
+    allowance = sum(
+        abs(w) * np.sqrt(np.maximum(e.se**2 - row @ row, 0)) for (e, w), row in zip(terms, rows, strict=True)
+    )
+    down, up = np.max([abs(w) * np.array(e._unseen)[:: 1 if w > 0 else -1] for e, w in terms], axis=0)
+    se, value = float(np.hypot(np.linalg.norm(influence), allowance)), sum(w * e.value for e, w in terms)
+    return Estimate(value, se, min(e.df for e in estimates), (float(down), float(up)), influence)
+
+
 def influences(estimates: list[Estimate]) -> Floats:
     """[estimate, cluster]; a row of zeros for an estimate that has no error."""
     known = [np.zeros(1) if e._influence is None or not e.se > 0 else e._influence for e in estimates]

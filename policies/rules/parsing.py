@@ -47,6 +47,13 @@ def parse(text: str) -> Cases:
         raise PolicyError(f"The rule {shown(text, 120)} is refused: {cause}") from None
 
 
+def parse_condition(text: str) -> Condition:
+    (condition, _), *choices = parse(text)
+    if choices:
+        raise PolicyError(f"{shown(text)} chooses among arms. Write a condition alone.")
+    return condition
+
+
 def _arm(node: ast.expr) -> int:
     if not (isinstance(node, ast.Constant) and type(node.value) is int and node.value < MAX_ARMS):
         raise PolicyError(f"what comes before an if, or after the last else, is not an arm. {_ARMS}")

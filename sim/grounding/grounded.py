@@ -11,8 +11,7 @@ import numpy as np
 from ope.arrays import Floats, Ints
 from ope.errors import PolicyError, choices, shown
 from ope.files.names import find_name, normalised
-from policies.rules.conditions import Condition
-from policies.rules.parsing import parse
+from policies.rules.parsing import parse_condition
 from policies.rules.rule import Rule, rule
 from sim.definition.checking import check_world
 from sim.definition.literals import bound
@@ -128,9 +127,11 @@ def _ground(world: World) -> Grounded:
 
     features = Features(world, most_observed=max(_most_observed(row) for _, row in packed.values()))
     with within("eligible"):
-        eligibility = program(((_condition(world.eligible), 1),), features, features.position)
+        eligibility = program(((parse_condition(world.eligible), 1),), features, features.position)
     with within("coin"):
-        coin = program(tuple((_condition(text), k + 1) for k, text in enumerate(world.coin)), features, features.logged)
+        coin = program(
+            tuple((parse_condition(text), k + 1) for k, text in enumerate(world.coin)), features, features.logged
+        )
     for name, text in world.candidates.items():
         with within(f"candidate {shown(name)}"):
             _check_candidate(text, world, features)
@@ -146,13 +147,6 @@ def _ground(world: World) -> Grounded:
 
 def _most_observed(task: Row) -> int:
     return max(bits.bit_count() + fixed for bits, fixed in zip(task["observed"], task["observed_always"], strict=True))
-
-
-def _condition(text: str) -> Condition:
-    (condition, _), *choices = parse(text)
-    if choices:
-        raise WorldError(f"{shown(text)} chooses among arms. Write a condition alone.")
-    return condition
 
 
 def _check_candidate(text: str, world: World, features: Features) -> None:

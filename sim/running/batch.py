@@ -9,6 +9,7 @@ import policies
 from ope.arrays import Floats, Ints
 from ope.errors import PolicyError
 from ope.policy import Logged, Never, Policy, checked_probabilities
+from policies.planning.coin import Coin
 from policies.rules.rule import Rule
 from sim.definition.ranges import check_value
 from sim.grounding.grounded import Grounded, check_arms
@@ -55,6 +56,12 @@ def routing(grounded: Grounded, policy: Policy, propensity: float | None = None)
         treated = np.array(own if propensity is None else [propensity] * len(own), dtype=float)
         each = treated / len(world.treatments)
         return InKernel(grounded.coin, np.column_stack([1 - treated, *[each] * len(world.treatments)]))
+    if isinstance(policy, Coin):
+        if len(policy.chances[0]) != world.n_arms:
+            raise PolicyError(
+                f"The coin has {len(policy.chances[0])} arms, and {world.id} has {world.n_arms}. Give each a chance."
+            )
+        return InKernel(program(policy.choice.cases, features, features.logged), np.array(policy.chances, dtype=float))
     rule = Rule(()) if isinstance(policy, Never) else policy.rule if isinstance(policy, policies.Router) else policy
     if isinstance(rule, Rule):
         check_arms(rule, world)

@@ -15,6 +15,7 @@ import ope
 from ope.arrays import Floats, Ints
 from ope.log.storage import write_parts
 from ope.policy import Logged, Policy
+from policies import Plan
 from sim.definition.world import World
 from sim.errors import WorldError
 from sim.grounding.grounded import Grounded, ground
@@ -36,14 +37,16 @@ def simulate(
     seed: int = 0,
     policy: Policy | None = None,
     propensity: float | None = None,
+    plan: Plan | None = None,
     threads: int | None = None,
 ) -> ope.Log:
     """Log a trial that treats each eligible point with chance `propensity`, or as `policy` says.
 
-    Without either, the world's own coin decides, which is 1/2 unless it says otherwise. Episode i runs task i
-    modulo the number of tasks. The log carries shadow verdicts. For a trial too large for memory, use `write_trial`.
+    Without either, the `plan`'s coin decides, or else the world's, which is usually 1/2. The log records the plan's
+    hash, and carries shadow verdicts. Episode i runs task i modulo the number of tasks. For a trial too large for
+    memory, use `write_trial`.
     """
-    grounded = ground(load_world(world))
+    grounded, policy = ground(load_world(world)), _planned(policy, propensity, plan)
     router, stream = routing(grounded, policy or Logged(), propensity), stream_key(seed, "trial")
     threads = thread_count(threads, router)
 
@@ -51,7 +54,7 @@ def simulate(
     if episodes > (limit := min(MAX_IN_MEMORY, _MOST_TURNS_IN_MEMORY // grounded.world.max_turns)):
         raise WorldError(f"{episodes:,} episodes are over the {limit:,} that fit in memory. Use sim.write_trial.")
     parts = list(in_order(lambda numbers: Chunk.played(grounded, stream, numbers, router), work, threads))
-    return as_log(parts, _config(grounded, world, episodes, seed, policy, propensity), threads)
+    return as_log(parts, _config(grounded, world, episodes, seed, policy, propensity, plan), threads)
 
 
 def write_trial(
@@ -62,6 +65,7 @@ def write_trial(
     seed: int = 0,
     policy: Policy | None = None,
     propensity: float | None = None,
+    plan: Plan | None = None,
     threads: int | None = None,
     overwrite: bool = False,
 ) -> pd.DataFrame:
@@ -69,7 +73,7 @@ def write_trial(
 
     Returns one row that sums it up.
     """
-    grounded = ground(load_world(world))
+    grounded, policy = ground(load_world(world)), _planned(policy, propensity, plan)
     router, stream = routing(grounded, policy or Logged(), propensity), stream_key(seed, "trial")
     work, threads = chunks(grounded, episodes, MAX_WRITTEN), thread_count(threads, router)
     totals: Counter[str] = Counter()
@@ -86,7 +90,7 @@ def write_trial(
             sums.append(float(np.nansum(outcomes)))
             yield frame
 
-    write_parts(frames(), Path(path), _config(grounded, world, episodes, seed, policy, propensity), overwrite)
+    write_parts(frames(), Path(path), _config(grounded, world, episodes, seed, policy, propensity, plan), overwrite)
     summary = {
         "path": str(path),
         "episodes": episodes,
@@ -98,8 +102,22 @@ def write_trial(
     return pd.DataFrame([summary])
 
 
+def _planned(policy: Policy | None, propensity: float | None, plan: Plan | None) -> Policy | None:
+    if plan is None or plan.coin is None:
+        return policy
+    if propensity is not None or not (policy is None or isinstance(policy, Logged)):
+        raise WorldError("The plan has its own coin. Leave out the policy and the propensity.")
+    return plan.coin
+
+
 def _config(
-    grounded: Grounded, spec: WorldLike, episodes: int, seed: int, policy: Policy | None, propensity: float | None
+    grounded: Grounded,
+    spec: WorldLike,
+    episodes: int,
+    seed: int,
+    policy: Policy | None,
+    propensity: float | None,
+    plan: Plan | None,
 ) -> dict[str, Any]:
     world = grounded.world
     coin = dict(world.coin) if propensity is None and world.coin else 0.5 if propensity is None else propensity
@@ -111,6 +129,7 @@ def _config(
         **{name: getattr(world, name) for name in _SETTINGS},
         "agent": asdict(world.agent),
         "treatments": [asdict(treatment) for treatment in world.treatments],
+        "plan": plan and plan.digest,
         "seed": seed,
         "episodes": episodes,
         "policy": f"review with chance {coin}" if policy is None or isinstance(policy, Logged) else str(policy),

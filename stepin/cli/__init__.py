@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from stepin.cli import logs, worlds
+from stepin.cli import decisions, logs, worlds
 from stepin.cli.output import command
 
 app = typer.Typer(
@@ -26,6 +26,9 @@ for function in (
     logs.dose,
     logs.train,
     logs.report,
+    decisions.plan,
+    decisions.select,
+    decisions.confirm,
 ):
     app.command()(command(function))
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Names = list[str] | None
 
 
-def _read(path: Path, pairs: Names, features: Names, phase: Names, changed: Names = None) -> "ope.Log":
+def read(path: Path, pairs: Names, features: Names, phase: Names, changed: Names = None) -> "ope.Log":
     import ope
     from stepin.specs import column_map
 
@@ -39,15 +39,21 @@ def check(
     map: o.Map = None,
     features: o.Features = None,
     phase: o.Phase = None,
+    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Say whether this plan stops the trial.")] = None,
+    order: o.Order = None,
     as_json: o.Json = False,
 ) -> None:
     """Validate a log, and show whether the trial ran as designed."""
     import ope
+    import policies
 
-    health = ope.check(_read(log, map, features, phase))
+    health = ope.check(rows := read(log, map, features, phase))
+    summary = health.to_frame()
+    if plan:
+        summary["stop"] = policies.read_plan(plan).stop_reason(rows, order)
     if as_json:
-        return print_json(health.to_frame())
-    for name, value in health.to_frame().to_dict("records")[0].items():
+        return print_json(summary)
+    for name, value in summary.to_dict("records")[0].items():
         if not str(name).startswith("missing_outcomes_arm"):
             print(f"{str(name).replace('_', ' '):<18}{cell(value) or '-'}")
     for table in (health.arms, health.balance):
@@ -88,7 +94,7 @@ def effects(
     import ope
 
     result = ope.effects(
-        _read(log, map, None, phase, changed_by_approval),
+        read(log, map, None, phase, changed_by_approval),
         by,
         estimand=estimand,
         controls=controls,
@@ -124,7 +130,7 @@ def dose(
     import ope
 
     result = ope.dose_response(
-        _read(log, map, features, phase, changed_by_approval), outcome=outcome, cluster=cluster, shadow=shadow
+        read(log, map, features, phase, changed_by_approval), outcome=outcome, cluster=cluster, shadow=shadow
     )
     if not as_json:
         print_table(result.curve if result.curve["arm"].nunique() > 1 else result.curve.drop(columns="arm"))
@@ -164,7 +170,7 @@ def evaluate(
 
     candidates, (_, base) = named_policies(policy, more), named_policy(baseline)
     result = ope.evaluate(
-        _read(log, map, features, phase, changed_by_approval),
+        read(log, map, features, phase, changed_by_approval),
         candidates,
         baseline=base,
         estimator=estimator,
@@ -203,7 +209,7 @@ def train(
 
     check_free(out, overwrite)
     router = policies.train(
-        _read(log, map, features, phase, changed_by_approval),
+        read(log, map, features, phase, changed_by_approval),
         learner,
         cost=cost,
         depth=depth,
@@ -263,7 +269,7 @@ def report(
     candidates, base = named_policies(policy or ["always"], more), named_policy(baseline)
     with gathered_warnings() as warnings:
         findings = analyse(
-            _read(log, map, features, phase, changed_by_approval),
+            read(log, map, features, phase, changed_by_approval),
             candidates,
             baseline=base,
             cost=cost,

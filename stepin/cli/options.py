@@ -53,6 +53,9 @@ Estimator = Annotated[
 Lower = Annotated[
     list[str] | None, Option(metavar="NAME,...", help="Results of which less is better. Costs always are.")
 ]
+Order = Annotated[
+    str | None, Option(metavar="COLUMN", help="When each episode started. Default: its id, if the ids count up.")
+]
 Outcome = Annotated[str | None, Option(metavar="NAME", help="Use the column outcome_NAME, or proximal_NAME.")]
 By = Annotated[str | None, Option(metavar="COLUMN", help="Give an effect for each value of this feature.")]
 Cost = Annotated[float, Option(metavar="C", help="What one review costs, in units of the outcome.")]

@@ -28,6 +28,7 @@ _SIZES = {
     "ess": 0,
     "max_weight": 1,
 }  # decimals at a glance
+_COUNTS = ("episodes", "episodes_to_select", "episodes_before", "rare_episodes")
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -117,8 +118,9 @@ def print_table(table: "pd.DataFrame", decimals: int = 4) -> None:
 
 def _cells(column: "pd.Series", decimals: int) -> list[str]:
     largest = column.abs().max() if column.dtype == float else 1.0
-    if column.name in _SIZES:
-        return ["-" if math.isnan(value) else f"{value:z,.{_SIZES[column.name]}f}" for value in column]
+    if column.name in _SIZES or column.name in _COUNTS:
+        digits = _SIZES.get(column.name, 0) * (largest < 100)
+        return ["-" if math.isnan(value) else f"{value:z,.{digits}f}" for value in column]
     return [cell(value, largest, decimals) for value in column.tolist()]
 
 

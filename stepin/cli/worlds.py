@@ -51,11 +51,13 @@ def simulate(
         str, Option("--policy", metavar="POLICY", help="Who decides on reviews; logged is the coin.")
     ] = "logged",
     propensity: o.Propensity = None,
+    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Use its coin, and record its hash.")] = None,
     threads: Annotated[int | None, Option(metavar="N", help="Default: one per core. No result depends on it.")] = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
     """Log a randomized trial in a simulated world."""
+    import policies
     import sim
     from ope.files.writing import check_free
     from ope.log.storage import is_trial_folder_path
@@ -64,7 +66,15 @@ def simulate(
     check_free(out, overwrite, folder=is_trial_folder_path(out))
     _, decides = named_policy(policy)
     summary = sim.write_trial(
-        world, episodes, out, seed=seed, policy=decides, propensity=propensity, threads=threads, overwrite=overwrite
+        world,
+        episodes,
+        out,
+        seed=seed,
+        policy=decides,
+        propensity=propensity,
+        plan=policies.read_plan(plan) if plan else None,
+        threads=threads,
+        overwrite=overwrite,
     )
     if as_json:
         return print_json(summary)

@@ -1,5 +1,7 @@
 """What a policy would spend. Costs accrue on approved reviews too, so each row's own draw is always weighted."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ope.analysis.gains.comparison import Comparison
@@ -26,11 +28,16 @@ def read_costs(log: Log, name: str) -> Floats:
 
 def spending(comparison: Comparison, costs: Floats) -> tuple[Estimate, Estimate]:
     """The policy's cost per episode, and its excess over the baseline's."""
-    ours = _scores(comparison.policy, costs)
+    return totals(comparison, lambda scorer: _scores(scorer, costs))
+
+
+def totals(comparison: Comparison, scores: Callable[[Scorer], Floats]) -> tuple[Estimate, Estimate]:
+    """The same for anything that accrues with reviews, from its scores under either policy."""
+    ours = scores(comparison.policy)
     if comparison.base is None:
         return comparison.mean_of(ours), UNKNOWN
     # Every review costs, whether or not its coin mattered, so all episodes carry this contrast.
-    excess = comparison.clusters.estimate(ours - _scores(comparison.base, costs))
+    excess = comparison.clusters.estimate(ours - scores(comparison.base))
     hopeless = any(side.needs_followers and side.ess == 0 for side in (comparison.policy, comparison.base))
     return comparison.mean_of(ours), Estimate(excess.value, np.nan, 0) if hopeless else excess
 

@@ -10,7 +10,7 @@ import pandas as pd
 from ope.analysis.formulas import design_matrix
 from ope.analysis.gains.catalogue import ESTIMATORS, resolve_estimator
 from ope.analysis.gains.comparison import Comparison
-from ope.analysis.gains.costs import read_costs
+from ope.analysis.gains.costs import read_costs, totals
 from ope.analysis.gains.guarantees import check_bounds, guarantees
 from ope.analysis.gains.rescue import RESCUE_COLUMNS
 from ope.analysis.gains.scoring import Scorer
@@ -34,6 +34,7 @@ class Evaluation(Result):
     """One row per policy and outcome. `se`, `low` and `high` belong to the gain over the baseline."""
 
     _comparisons: Mapping[str, Comparison] = field(default_factory=dict)
+    _figures: Mapping[tuple[str, str], tuple[Estimate, Estimate]] = field(default_factory=dict)
 
     headline = (
         *("policy", "value", "gain", "se", "low", "high", "bound_low", "bound_high", "missing_low", "missing_high"),
@@ -41,6 +42,19 @@ class Evaluation(Result):
     )
     details = ("band_low", "band_high", "shadow_low", "shadow_high", *RESCUE_COLUMNS, "model_based")
     split_by = "outcome"
+
+    def value(self, policy: str, result: str | None = None) -> Estimate:
+        """Of the first outcome, of another that was asked for, or of "reviews"."""
+        return self._figure(policy, result)[0]
+
+    def gain(self, policy: str, result: str | None = None) -> Estimate:
+        """The same, less the baseline's."""
+        return self._figure(policy, result)[1]
+
+    def _figure(self, policy: str, result: str | None) -> tuple[Estimate, Estimate]:
+        if result == "reviews":
+            return totals(self._comparisons[policy], lambda scorer: scorer.reviews)
+        return self._figures[policy, result or self.table["outcome"].iloc[0]]
 
     def net_gain(self, policy: str, cost: float | Sequence[float], over: str | None = None) -> Estimate:
         """The gain in the first outcome less `cost` per extra review, over the baseline or another policy.
@@ -127,7 +141,8 @@ def evaluate(
         rows += [labelled(row | about, compared.get(name, compared[analysed[0]]), policies) for row in part]
     for outcome, comparisons in compared.items():
         notes += notes_on(log, list(comparisons.values()), f" for {outcome}" * (len(names) > 1))
+    figures = {(row["policy"], row["outcome"]): row.pop("figures") for row in rows}
     table = with_notes(pd.DataFrame(rows), "policy", unspoken=[UNSUPPORTED])  # that has had a fuller warning
     gained = names[0] if len(names) == 1 else "each result"
     opening = f"Gains in {gained} are over {shown(baseline, 200)}, by {estimator}, from {log.n_episodes:,} episodes."
-    return Evaluation(table, tuple(dict.fromkeys([opening, *notes])), compared[analysed[0]])
+    return Evaluation(table, tuple(dict.fromkeys([opening, *notes])), compared[analysed[0]], figures)

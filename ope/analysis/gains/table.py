@@ -40,6 +40,7 @@ def _rows(comparisons: Mapping[str, Comparison], figures: list[tuple[Estimate, E
     return [
         {"policy": name, **value.columns("value", "value_"), **gain.columns("gain"), **each.support(), "df": gain.df}
         | jointly
+        | {"figures": (value, gain)}
         for (name, each), (value, gain), jointly in zip(comparisons.items(), figures, family, strict=True)
     ]
 

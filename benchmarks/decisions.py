@@ -1,0 +1,154 @@
+"""Planning, selection and confirmation against known truth: python -m benchmarks.decisions [PART...]"""
+
+import itertools
+import sys
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+
+import ope
+import policies
+import sim
+from benchmarks.tables import markdown
+from policies.planning.plan import plan_from
+from stepin.planning import fresh_batches, source_of
+
+# Review does nothing here.
+NULL = "tabular:effect=0,noise=0.3"
+WRITES = {name: sim.load_world("retail").candidates[name] for name in ("writes", "item changes", "risky writes")}
+
+
+def repeated(trial: Callable, count: int, *arguments: object) -> pd.DataFrame:
+    def quietly(seed: int) -> object:
+        with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
+            return trial(seed, *arguments)
+
+    return pd.DataFrame(Parallel(n_jobs=-1)(delayed(quietly)(seed) for seed in range(1000, 1000 + count)))
+
+
+def split_log(world: str, policy: ope.Policy, episodes: int, seed: int) -> ope.Log:
+    """An A/B test of whole episodes."""
+    ours = np.random.default_rng(seed).random(episodes) < 0.5
+    parts = [
+        rows[(ours == (name == "new"))[rows["episode"].astype(int)]].assign(policy=name)
+        for name, each in (("new", policy), ("old", policies.rule("never")))
+        for rows in [sim.simulate(world, episodes, seed=seed, policy=each, threads=1).to_frame()]
+    ]
+    return ope.read_log(pd.concat(parts, ignore_index=True))
+
+
+def looks(log: ope.Log, policy: ope.Policy, sizes: range) -> str:
+    for size in sizes:
+        result = policies.confirm(policy, log.select(np.arange(log.n_episodes) < size))
+        if result.stop:
+            break
+    return result.verdict
+
+
+def false_confirmations() -> pd.DataFrame:
+    policy = policies.rule("risk > 0.5")
+    reads = policies.rule("write == 0")
+    truth = sim.truth("retail", {"p": reads}, episodes=10_000_000).to_frame().iloc[0]
+
+    def twins(seed: int) -> dict:
+        """Twins in the null world never differ. So this credits a retail rule with its true gain's opposite."""
+        rollout, _ = fresh_batches("retail", 2280, seed, 0.0)
+
+        def shifted(each: ope.Policy) -> object:
+            return (rows.assign(outcome=rows["outcome"] - truth["gain"] * (each is reads)) for rows in rollout(each))
+
+        return {"verdict": policies.confirm(reads, shifted, against={"never": policies.rule("never")}).verdict}
+
+    kinds = {
+        "twins": (twins, 1000),
+        "A/B log": (lambda s: {"verdict": looks(split_log(NULL, policy, 2280, s), policy, range(228, 2281, 228))}, 400),
+        "randomized log": (
+            lambda s: {"verdict": looks(sim.simulate(NULL, 2280, seed=s, threads=1), policy, range(456, 2281, 456))},
+            150,
+        ),
+    }
+    rows = []
+    for name, (trial, count) in kinds.items():
+        verdicts = repeated(trial, count)["verdict"]
+        shares = {verdict: (verdicts == verdict).mean() for verdict in ("confirmed", "refuted")}
+        rows.append({"episodes from": name, "trials": count, **shares})
+    return pd.DataFrame(rows)
+
+
+def fifty_rules() -> dict[str, str]:
+    parts = [f"risk {sign} {cut}" for sign in "<>" for cut in (0.25, 0.5, 0.75)] + ["damage == 0", "damage >= 1"]
+    others = [f"step {sign} {cut}" for sign in ("<", ">=") for cut in (2, 3, 4)] + ["tool != 'cut'"]
+    return {text: text for text in [f"{a} or {b}" for a, b in itertools.product(parts, others)][:50]}
+
+
+def winners_curse(count: int = 500) -> pd.DataFrame:
+    def trial(seed: int) -> dict:
+        plan = plan_from({"candidates": fifty_rules(), "estimator": "dr"})
+        table = policies.select(sim.simulate(NULL, 2280, seed=seed, plan=plan, threads=1), plan).to_frame()
+        leader = table.dropna(subset="gain").iloc[0]
+        return {
+            "the leader's gain in the search": leader["utility"],
+            "its reported gain": leader["gain"],
+            "whose interval covers 0": leader["low"] <= 0 <= leader["high"],
+            "the baseline is kept": not table["chosen"].any(),
+        }
+
+    return repeated(trial, count).astype(float).agg(["mean", "sem"]).T.reset_index(names="")
+
+
+def power(count: int = 300) -> pd.DataFrame:
+    rows = []
+    for world, text in (("retail", "tool in ['cancel', 'return']"), ("phone", "risk > 0.45"), ("coding", "risk > 0.3")):
+        named, plan = {"p": policies.rule(text)}, plan_from({"candidates": {"p": text}, "cluster": "episode"})
+        gain = sim.truth(world, named, episodes=2_280_000).to_frame().loc[0, "gain"]
+        episodes = int(policies.size_trial(source_of(world)[0], plan, gain).to_frame().loc[0, "episodes"])
+        piloted = policies.size_trial(sim.simulate(world, 2280), plan, gain).to_frame().loc[0, "episodes"]
+
+        def trial(seed: int, world: str, named: dict, episodes: int) -> dict:
+            log = sim.simulate(world, episodes, seed=seed, threads=1)
+            return {"shown": ope.evaluate(log, named, cluster="episode").to_frame().loc[0, "low"] > 0}
+
+        shown = repeated(trial, count, world, named, episodes)["shown"].mean()
+        sizes = {"episodes for power 0.8": episodes, "from a pilot": int(piloted)}
+        rows.append({"world": world, "policy": f"`{text}`", "true gain": gain, **sizes, "simulated power": shown})
+    return pd.DataFrame(rows)
+
+
+def designs(count: int = 100) -> pd.DataFrame:
+    rows, default = [], sim.load_world("retail").candidates
+    for name, texts, estimator, shadow in (
+        ("three rules on writes", WRITES, "dr", "off"),
+        ("three rules on writes", WRITES, "auto", "auto"),
+        ("the default eight", default, "auto", "auto"),
+    ):
+        plan = plan_from({"candidates": dict(texts), "estimator": estimator, "shadow": shadow, "cluster": "episode"})
+        with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
+            coin = policies.size_trial(sim.simulate("retail", 2280), plan, 0.05, floor=0.05).coin
+        truth = sim.truth("retail", plan.candidates).to_frame()["gain"].to_numpy()
+
+        def trial(seed: int, plan: policies.Plan, coin: ope.Policy | None, truth: np.ndarray) -> dict:
+            log, terms = sim.simulate("retail", 2280, seed=seed, policy=coin, threads=1), plan.terms
+            found = ope.evaluate(log, plan.candidates, estimator=terms.estimator, shadow=terms.shadow).to_frame()
+            return {"error": ((found["gain"] - truth) ** 2).mean(), "reviews": (log.arm > 0).sum() / 2280}
+
+        is_even = len(coin.chances) == 1
+        even = repeated(trial, 10 if is_even else count, plan, None, truth).mean()
+        designed = even if is_even else repeated(trial, count, plan, coin, truth).mean()
+        ratios = {
+            "times fewer episodes": even["error"] / designed["error"],
+            "times fewer reviews in each": even["reviews"] / designed["reviews"],
+        }
+        rows.append(
+            {"candidates": name, "estimator": estimator, "verdicts": "no" if shadow == "off" else "yes", **ratios}
+        )
+    return pd.DataFrame(rows)
+
+
+PARTS = {part.__name__: part for part in (false_confirmations, winners_curse, power, designs)}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        print(markdown(PARTS[part]()), end="\n\n", flush=True)

@@ -1,0 +1,41 @@
+"""Keeping part of a log from a search, so that what the search finds can be measured fairly."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ope.arrays import Bools
+from ope.errors import InputError, LogError
+from ope.fitting.fit import fit
+from ope.inference.clusters import Clusters
+from ope.log.model import Log
+
+
+def held_out_episodes(log: Log, clusters: Clusters, holdout: float, seed: int) -> Bools:
+    """Whole clusters, picked blind to arms and outcomes."""
+    if not 0 <= holdout < 1 or seed < 0:
+        raise InputError(
+            f"holdout is {holdout} and seed is {seed}. Use a holdout from 0 to below 1, and a seed of 0 or more."
+        )
+    count = round(holdout * clusters.count)
+    if holdout > 0 and not 2 <= count <= clusters.count - 2:
+        fix = "Use --cluster episode." if clusters.by == "task" else "Log more episodes."
+        raise LogError(
+            f"{log.source}: has too few {clusters.by}s ({clusters.count}) to train on some and test on others. {fix}"
+        )
+    picked = np.random.default_rng(seed).permutation(np.unique(clusters.of_episode))[:count]
+    return np.isin(clusters.of_episode, picked)
+
+
+def split(log: Log, held: Bools, outcomes: Iterable[str], features: tuple[str, ...], shadow: bool) -> tuple[Log, Log]:
+    """The rest, and the held-out part.
+
+    A part has less power to refute the shadow assumption, so the whole log's finding binds both.
+    """
+    tests = [fit(log, outcome, features, shadow).shadow for outcome in outcomes]
+    changed = {name for test in tests for name in test.changed_by_approval}
+    whole = replace(log, changed_by_approval=tuple(sorted(changed)))
+    if not all(test.used for test in tests):
+        whole = replace(whole, rows=log.rows.drop(columns=log.family("shadow_verdict")))
+    return whole.select(~held), whole.select(held)

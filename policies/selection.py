@@ -12,6 +12,7 @@ import ope
 from ope.analysis.outcomes import results_asked
 from ope.analysis.results import Result
 from ope.errors import InputError, shown, warn
+from ope.fitting.fit import fit
 from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import Estimate, weighted_sum
@@ -57,6 +58,11 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     outcomes = [name for name in columns if name in log.outcome_names] or [log.outcome_name()]
     searched, unseen = split(log, held, outcomes, log.features, wants_shadow(terms.shadow))
 
+    # Verdicts in doubt would put every candidate in doubt, so the choice is then made without them.
+    shadow = wants_shadow(terms.shadow) and not any(
+        fit(searched, outcome, log.features, True).shadow.doubts() for outcome in outcomes
+    )
+
     def evaluate(part: ope.Log, candidates: dict[str, Policy]) -> ope.Evaluation:
         return ope.evaluate(
             part,
@@ -64,7 +70,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
             baseline=plan.baseline,
             estimator=terms.estimator,
             cluster=clusters.by,
-            shadow=terms.shadow,
+            shadow=shadow,
             outcomes=columns,
         )
 

@@ -31,6 +31,12 @@ def test_of_two_equally_able_agents_one_gains_from_review_and_the_other_loses(ca
     assert ("'modify'" in careless[2], "'modify'" in brittle[2]) == (True, False)
 
 
+def test_the_plan_in_the_docs_chooses_a_rule(stepin):
+    Path("plan.toml").write_text(re.search(r"```toml\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.DOTALL)[1])
+    stepin("simulate", "retail", "--episodes", 3000, "--plan", "plan.toml", "--out", "log")
+    assert [row["policy"] for row in stepin("select", "log", "plan.toml", "--json").rows if row["chosen"]] == ["writes"]
+
+
 def test_stock_ppo_learns_a_router_that_beats_never_and_always():
     pytest.importorskip("stable_baselines3", reason="the rl extra is not installed")
     command = [sys.executable, ROOT / "examples/ppo_router.py"]
@@ -43,7 +49,15 @@ def test_stock_ppo_learns_a_router_that_beats_never_and_always():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/policies.md", "docs/own-worlds.md", "docs/truth.md", "docs/gymnasium.md"],
+    [
+        "README.md",
+        "docs/policies.md",
+        "docs/own-worlds.md",
+        "docs/truth.md",
+        "docs/gymnasium.md",
+        "docs/planning.md",
+        "docs/confirming.md",
+    ],
 )
 def test_the_python_in_the_docs_runs(stepin, quiet, capsys, page):
     stepin("simulate", "retail", "--episodes", 1000, "--out", "study/log")

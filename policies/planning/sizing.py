@@ -135,7 +135,7 @@ def _require(holds: bool, name: str, value: object, wanted: str) -> None:
 def _measure(
     source: ope.Log | Simulator | BaseRates, plan: Plan, needed: Callable[[Floats], Floats], floor: float | None
 ) -> tuple[_Measured, _Measured, Coin | None, str]:
-    """Under the present coin and under the one that will be used; the designed coin, if any; and the method in words."""
+    """Under the present coin, and the one that will be used; the designed coin, if any; and the method in words."""
     if isinstance(source, BaseRates):
         if (
             floor is not None

@@ -1,9 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import ope
 import policies
+import sim
+from benchmarks.decisions import split_log
+from ope.inference.sequential import anytime_level
 
 MINE = policies.rule("step > 1")
 
@@ -51,3 +55,148 @@ def test_rollouts_that_drop_episodes_are_refused():
         policies.confirm(MINE, lambda policy: whole(policy).query("outcome"))
     with pytest.raises(ope.InputError, match="declared outcome"):
         policies.confirm(MINE, lambda policy: whole(policy).assign(outcome=np.nan))
+
+
+NEVER = {"never": policies.rule("never")}
+
+
+def batches_of(draw, count=20):
+    """`draw(ours)` gives one batch's columns."""
+    return lambda policy: (pd.DataFrame({"reviews": int(policy is MINE), **draw(policy is MINE)}) for _ in range(count))
+
+
+def coin_flips(ours, theirs, seed=0, size=100):
+    rng = np.random.default_rng(seed)
+    return batches_of(lambda is_ours: {"outcome": rng.random(size) < (ours if is_ours else theirs)})
+
+
+@pytest.mark.parametrize(
+    ("chances", "options", "verdict", "stop"),
+    [
+        ((0.8, 0.5), {}, "confirmed", "success"),
+        ((0.2, 0.5), {}, "refuted", "harm"),
+        ((0.5, 0.5), {"cost": 0.3}, "refuted", "futility"),
+        ((0.5, 0.5), {"least_gain": 0.15}, "undecided", "futility"),
+        ((0.5, 0.5), {}, "undecided", None),
+    ],
+)
+def test_batches_are_drawn_until_there_is_a_reason_to_stop(chances, options, verdict, stop):
+    result = policies.confirm(MINE, coin_flips(*chances), against=NEVER, **options)
+    assert (result.verdict, result.stop) == (verdict, stop)
+    assert (result.to_frame().loc[0, "episodes"] < 1000) == (stop is not None)
+
+
+def test_a_guarded_outcome_that_falls_refutes_a_policy_that_gains():
+    rng = np.random.default_rng(0)
+    rollout = batches_of(
+        lambda ours: {"outcome": rng.random(300) < 0.3 + 0.4 * ours, "outcome_safe": rng.random(300) > 0.5 * ours}
+    )
+    assert policies.confirm(MINE, rollout, against=NEVER).verdict == "confirmed"
+    assert policies.confirm(MINE, rollout, against=NEVER, guards="safe").stop == "harm"
+
+
+def test_the_boundary_holds_at_every_look_where_a_fixed_interval_does_not():
+    sums = np.random.default_rng(0).normal(size=(4000, 2000)).cumsum(axis=1)
+    counts = np.arange(1, 2001)
+    limits = stats.norm.ppf([(1 + anytime_level(n, 300)) / 2 for n in counts])
+    z = np.abs(sums) / np.sqrt(counts)
+    assert 0.025 < (z > limits).any(axis=1).mean() < 0.055
+    assert (z > 1.96).any(axis=1).mean() > 0.5
+    assert abs(np.argmin(limits) - 300) < 10
+
+
+def test_small_sure_savings_do_not_confirm_a_policy_whose_rare_losses_cancel_them():
+    def verdict(seed):
+        rng = np.random.default_rng(seed)
+        rollout = batches_of(
+            lambda ours: {"outcome": 1.0 - ours * (rng.random(50) < 0.01), "reviews": int(not ours)}, 6
+        )
+        return policies.confirm(MINE, rollout, cost=0.01, against=NEVER).verdict
+
+    assert [verdict(seed) for seed in range(100)].count("confirmed") <= 5
+
+
+WELDS = policies.rule("tool == 'weld' or risk > 0.5")
+
+
+def split_rows(policy=WELDS, episodes=1600, seed=1):
+    return split_log("tabular", policy, episodes, seed).to_frame()
+
+
+@pytest.fixture(scope="module")
+def true_gain():
+    return sim.truth("tabular", {"p": WELDS}, episodes=1).to_frame().loc[0, "gain"]
+
+
+def test_a_log_of_either_design_confirms_near_the_truth(true_gain):
+    for log in (ope.read_log(split_rows()), sim.simulate("tabular", 1600, seed=1)):
+        row = policies.confirm(WELDS, log, cost=0.01).to_frame().iloc[0]
+        assert (row["verdict"], row["episodes"]) == ("confirmed", 1600)
+        assert row["gain"] == pytest.approx(true_gain, abs=3 * row["se"])
+        assert row["net_gain"] == pytest.approx(row["gain"] - 0.01 * row["extra_reviews"])
+        assert row["high"] - row["gain"] > 3 * row["se"]
+
+
+def test_an_ab_log_has_welchs_error_and_pairs_by_task():
+    rows = split_rows()
+    outcomes = [part.groupby("episode")["outcome"].first().dropna() for _, part in rows.groupby("policy")]
+    row = policies.confirm(WELDS, ope.read_log(rows), cluster="episode").to_frame().iloc[0]
+    assert row["se"] == pytest.approx(np.hypot(*(each.sem() for each in outcomes)), rel=0.002)
+    twice = pd.concat(
+        part.assign(episode=name + part["episode"].astype(str))
+        for name, each in (("new", WELDS), ("old", NEVER["never"]))
+        for part in [sim.simulate("tabular", 456, policy=each).to_frame().assign(policy=name)]
+    )
+    twice["outcome"] += twice["task"].astype(int) / 10  # tasks differ far more than the policies do
+    by_task, by_episode = (
+        policies.confirm(WELDS, ope.read_log(twice), cluster=c).to_frame().loc[0, "se"] for c in ("task", "episode")
+    )
+    assert by_task < by_episode / 10
+
+
+def test_a_log_that_another_policy_ran_is_refused():
+    with pytest.raises(ope.LogError, match="neither changed"):
+        policies.confirm(WELDS, ope.read_log(split_rows(policies.rule("risk > 0.5"), 100)))
+    with pytest.raises(ope.LogError, match="no 'policy' column"):
+        policies.confirm(WELDS, sim.simulate("tabular", 100, policy=WELDS))
+
+
+def test_a_running_trial_is_taken_in_start_order_up_to_its_first_unfinished_episode():
+    rows = split_rows()
+    number = rows["episode"].astype(int)
+    # Reviewed successes take longest, so among the latest episodes only the others have finished.
+    rows.loc[(number >= 600) & (rows["policy"] == "new") & (rows["outcome"] == 1), "outcome"] = np.nan
+    first_running = number[rows["outcome"].isna()].min()
+    expected = policies.confirm(WELDS, ope.read_log(rows[number < first_running])).to_frame()
+    result = policies.confirm(WELDS, ope.read_log(rows))
+    pd.testing.assert_frame_equal(result.to_frame(), expected)
+    assert (result.verdict, f"{1600 - first_running} more are left out" in result.notes[0].replace(",", "")) == (
+        "confirmed",
+        True,
+    )
+
+    rows["episode"] = [f"{n * 7919 % 10007:x}" for n in number]
+    rows["started"] = (pd.Timestamp("2026-01-01") + pd.to_timedelta(number, "min")).dt.strftime("%Y-%m-%dT%H:%M")
+    with pytest.raises(ope.LogError, match="--order"):
+        policies.confirm(WELDS, ope.read_log(rows))
+    assert policies.confirm(WELDS, ope.read_log(rows), order="started").to_frame().loc[0, "episodes"] == first_running
+
+
+def test_episodes_used_in_training_are_refused_in_any_format_and_fresh_ones_with_their_ids_are_not(stepin):
+    stepin("simulate", "retail", "--episodes", 1200, "--out", "log")
+    stepin("train", "log", "--cost", 0.01, "--out", "router.json")
+    old, fresh = ope.read_log("log").to_frame(), sim.simulate("retail", 1200, seed=1).to_frame()
+    mixed = pd.concat([old[old["episode"].astype(int) < 30], fresh[fresh["episode"].astype(int) >= 30]])
+    mixed.sample(frac=1, random_state=0).to_csv("mixed.csv", index=False)
+    fresh.to_csv("fresh.csv", index=False)
+    assert "were in the log" in stepin("confirm", "router.json", "mixed.csv", status=2).stderr
+    assert "were in the log" in stepin("confirm", "write", "mixed.csv", "--explored", "log", status=2).stderr
+
+    held_out = policies.load("router.json").held_out
+    for source in (["fresh.csv"], ["--world", "retail"]):
+        (row,) = stepin("confirm", "router.json", *source, "--json").rows
+        assert (row["low"] > 0, row["predicted"]) == (True, held_out.gain)
+        assert row["verdict"] == ("undecided" if row["note"] else "confirmed")
+        assert row["net_gain"] == pytest.approx(row["gain"] - 0.01 * row["extra_reviews"])
+    assert "Refuted. Stop for harm." in stepin("confirm", "always", "--world", "tabular:effect=-0.6").stdout
+    assert "either" in stepin("confirm", "always", status=2).stderr

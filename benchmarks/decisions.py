@@ -108,7 +108,7 @@ def power(count: int = 300) -> pd.DataFrame:
         piloted = policies.size_trial(sim.simulate(world, 2280), plan, gain).to_frame().loc[0, "episodes"]
 
         def trial(seed: int, world: str, named: dict, episodes: int) -> dict:
-            log = sim.simulate(world, episodes, seed=seed, threads=1)
+            log = source_of(world)[0](episodes, seed, None)
             return {"shown": ope.evaluate(log, named, cluster="episode").to_frame().loc[0, "low"] > 0}
 
         shown = repeated(trial, count, world, named, episodes)["shown"].mean()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+import ope
 import policies
 from ope.analysis.gains.prices import cost_by_treatment
 from ope.errors import InputError
@@ -27,7 +28,15 @@ def source_of(name: str) -> tuple[Simulator, Mapping[str, str]]:
     import sim
 
     world = sim.load_world(name)
-    return lambda episodes, seed, coin: sim.simulate(world, episodes, seed=seed, policy=coin), world.candidates
+
+    def simulate(episodes: int, seed: int, coin: Policy | None) -> ope.Log:
+        """Episodes take the tasks in turn, so a last, partial round is drawn at random to favour none."""
+        log = sim.simulate(world, world.n_tasks * math.ceil(episodes / world.n_tasks), seed=seed, policy=coin)
+        kept, surplus = np.ones(log.n_episodes, dtype=bool), log.n_episodes - episodes
+        kept[-1 - np.random.default_rng(seed).permutation(world.n_tasks)[:surplus]] = False
+        return log.select(kept)
+
+    return simulate, world.candidates
 
 
 def drafted(file: Path | None, specs: list[str] | None, usual: Mapping[str, str], **flags: Any) -> policies.Plan:

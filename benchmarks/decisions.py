@@ -60,7 +60,9 @@ def false_confirmations() -> pd.DataFrame:
         def shifted(each: ope.Policy) -> object:
             return (rows.assign(outcome=rows["outcome"] - truth["gain"] * (each is reads)) for rows in rollout(each))
 
-        return {"verdict": policies.confirm(reads, shifted, against={"never": policies.rule("never")}).verdict}
+        # By episode, since on fixed tasks the intervals by task are wider than the test needs.
+        result = policies.confirm(reads, shifted, against={"never": policies.rule("never")}, cluster="episode")
+        return {"verdict": result.verdict}
 
     kinds = {
         "twins": (twins, 1000),

@@ -3,29 +3,23 @@
 import numpy as np
 import pandas as pd
 
+from ope.arrays import Bools
 from ope.errors import LogError, choices, shown
 from ope.files.names import find_name
 from ope.log.model import Log
 
 
-def finished_in_order(log: Log, outcome: str, order: str | None = None) -> Log:
+def finished_in_order(log: Log, outcome: str, order: str | None = None) -> Bools:
     """Those that started before the first that has no outcome yet.
 
     Reviewed episodes finish later, so taking all that have finished would favour the unreviewed. `order` names a
     column of start times. Without one, the ids must count up.
     """
     finished = np.isfinite(log.outcomes(outcome))
-    if order is None and finished.all():
-        return log
+    if order is None and (finished.all() or not finished.any()):
+        return finished
     start = _start_times(log, order)
-    kept = start < start[~finished].min() if not finished.all() else finished
-    if kept.sum() < 2:
-        first = log.by_episode("episode").iloc[np.argmin(np.where(finished, np.inf, start))]
-        raise LogError(
-            f"{log.source}: under two episodes have finished, in order of their start; {shown(first)} has no "
-            f"{outcome}. Wait for it or, if it crashed, give it a declared outcome."
-        )
-    return log.select(kept)
+    return start < start[~finished].min(initial=np.inf)
 
 
 def _start_times(log: Log, order: str | None) -> np.ndarray:

@@ -98,7 +98,12 @@ def confirm(
         return _from_rollouts(policy, rivals, episodes, result, cost, outcome, guards, cluster)
     names = [episodes.outcome_name(name) for name in (outcome if outcome != "outcome" else None, *guards)]
     _refuse_reuse(episodes, policy, names[0], explored)
-    log = finished_in_order(episodes, names[0], order)
+    log = episodes.select(finished_in_order(episodes, names[0], order))
+    if log.n_episodes < 2:
+        raise LogError(
+            f"{log.source}: one of the first two episodes to start has no {names[0]} yet. "
+            "Wait for it or, if it crashed, give it a declared outcome."
+        )
     clusters, contrasts = Clusters.of(log, cluster), {}
     for k, (name, rival) in enumerate(rivals.items()):
         wanted = names if k == 0 else names[:1]

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 import ope
 from ope.analysis.gains.catalogue import resolve_estimator
+from ope.analysis.gains.costs import read_costs
 from ope.analysis.outcomes import results_asked
 from ope.arrays import episode_sums
 from ope.errors import InputError, choices, shown
@@ -101,15 +102,18 @@ class Plan:
             if limit is not None and used[name] >= limit:
                 return f"it has used {used[name]:,} {name} of the {limit:,} planned"
         for name, stop in self.terms.stop.items():
-            (column,) = results_asked(log, name)
-            done = finished_in_order(log, column if column in log.outcome_names else log.outcome_name(), order)
+            column = results_asked(log, name)[0]
             is_outcome = column in log.outcome_names
-            values = (
-                done.outcomes(column)
-                if is_outcome
-                else episode_sums(done.rows[column].fillna(0).to_numpy(), done.offsets)
+            done = log.select(finished_in_order(log, column if is_outcome else log.outcome_name(), order))
+            if done.n_episodes < 2:
+                continue
+            values = done.outcomes(column) if is_outcome else episode_sums(read_costs(done, column), done.offsets)
+            mean = mean_difference(
+                values,
+                Clusters.of(done, "episode" if self.terms.cluster == "episode" else None).of_episode,
+                values,
+                early=True,
             )
-            mean = mean_difference(values, Clusters.of(done, self.terms.cluster).of_episode, values, early=True)
             low, high = mean.interval(anytime_level(len(values), limits.episodes or PLANNED))
             for side, crossed in (("below", high < _or(stop.below, -np.inf)), ("above", low > _or(stop.above, np.inf))):
                 if crossed:

@@ -105,6 +105,16 @@ def test_a_written_plan_drives_a_trial_and_stops_it(stepin):
     )
 
 
+def test_stop_conditions_wait_for_finished_episodes_and_can_watch_costs(quiet):
+    plan = plan_from({"candidates": {"a": "always"}, "stop": {"outcome": {"below": 0.1}, "delay": {"above": 5.0}}})
+    rows = sim.simulate("tabular", 300).to_frame()
+    assert "mean cost_delay" in plan.stop_reason(ope.read_log(rows))
+    rows.loc[rows["episode"] == "0", "outcome"] = np.nan
+    assert plan.stop_reason(ope.read_log(rows)) is None
+    with pytest.raises(ope.LogError, match="declared outcome"):
+        policies.confirm(policies.rule("always"), ope.read_log(rows))
+
+
 def test_a_plan_survives_its_file_whatever_its_names(tmp_path):
     terms = {"candidates": {'a "b"\n\\ é\x7f': "kind == 'x\"y'"}, "vetoes": {"cost.x": {"most_gain": 1e-9}}}
     plan = plan_from(terms | {"coin": {"size > 1": [0.2, 0.8], "always": [0.5, 0.5]}})

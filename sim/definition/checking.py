@@ -9,7 +9,7 @@ from ope.errors import choices, shown
 from ope.log.columns import has_role
 from sim.definition.literals import literal
 from sim.definition.ranges import check_ranges
-from sim.definition.world import Effect, Milestone, Task, Texts, Tool, World, many
+from sim.definition.world import Barrier, Constraint, Effect, Milestone, Minefield, Task, Texts, Tool, World, many
 from sim.errors import WorldError
 from sim.kernel.layout import FEATURES, MAX_OBSERVED, MAX_TREATMENTS
 
@@ -33,6 +33,9 @@ def check_world(world: World) -> None:
         raise WorldError("records is empty, so every episode would succeed. List the facts that must end right.")
     for tool in world.all_tools:
         _check_tool(tool, facts)
+    for field, kind in {"minefields": Minefield, "constraints": Constraint, "barriers": Barrier}.items():
+        for guard in (guard for guard in getattr(world, field) if type(guard) is not kind):
+            raise WorldError(f"{field} holds a {type(guard).__name__}. Make each of them with sim.{kind.__name__}.")
     for guard in world.guards:
         where = f"{type(guard).__name__.lower()} {shown(guard.name)}"
         for name in many(guard.tools):

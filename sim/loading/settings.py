@@ -35,7 +35,7 @@ def world_from(settings: Mapping[str, Any], base: World | None = None, dials: It
     if "treatments" in settings:
         entries = settings["treatments"] if isinstance(settings["treatments"], list) else [settings["treatments"]]
         world = replace(world, treatments=[_treatment(world, each) for each in entries])
-    names = [*_HINTS, "base", _EVERY_REVIEWER, *(treatment.name for treatment in world.treatments)]
+    names = [*_HINTS, _EVERY_REVIEWER, *(treatment.name for treatment in world.treatments)]
     for key in (key for key in settings if key not in names):
         owners = [k for k, kind in {"agent": Agent, _EVERY_REVIEWER: Reviewer}.items() if key in get_type_hints(kind)]
         hint = f"Did you mean '{owners[0]}.{key}'?" if owners else choices(key, [*dials, *names])

@@ -74,9 +74,9 @@ def _from_toml(path: Path, depth: int) -> World:
         if depth >= _MOST_BASES:
             raise WorldError(f"{path}: its bases go round in a circle, or over {_MOST_BASES} deep. Remove one `base`.")
         with within(f"{path}, base") if depth == 0 else nullcontext():
-            base = _load(settings["base"], path.parent, depth + 1)
+            base = _load(settings.pop("base"), path.parent, depth + 1)
     with within(path):
-        return world_from({"id": path.stem} | settings, base)
+        return world_from({"id": path.stem} | settings, base, dials=["base"])
 
 
 def _is_file(name: str) -> bool:

@@ -1,5 +1,6 @@
 """What `ope` needs of a policy, and how one is put to a log."""
 
+from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -42,6 +43,11 @@ class Logged:
 
     def __str__(self) -> str:
         return "logged"
+
+
+def check_named(policies: Mapping[str, Policy]) -> None:
+    if not isinstance(policies, Mapping) or not policies:
+        raise PolicyError("Pass one or more policies by name, as in {'mine': policies.rule('step >= 2')}.")
 
 
 def checked_probabilities(policy: Policy, features: pd.DataFrame, arms: int) -> Floats:

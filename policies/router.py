@@ -11,6 +11,7 @@ from ope.arrays import Floats
 from ope.errors import PolicyError
 from ope.files.text import read_text
 from ope.files.writing import staged
+from ope.policy import Never, Policy
 from policies.freshness import Marks
 from policies.rules.rule import Rule, parse_rule
 
@@ -72,6 +73,15 @@ class Router:
         stored = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self), "rule": str(self)}
         with staged(Path(path), overwrite) as draft:
             draft.write_text(json.dumps(stored, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def as_rule(policy: Policy) -> Rule | None:
+    """The rule that acts as the policy does, if it has one."""
+    if isinstance(policy, Never):
+        return Rule(())
+    if isinstance(policy, Router):
+        return policy.rule
+    return policy if isinstance(policy, Rule) else None
 
 
 def load(path: str | PathLike[str]) -> Router:

@@ -15,7 +15,7 @@ from ope.errors import InputError, shown, warn
 from ope.fitting.fit import fit
 from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
-from ope.inference.estimate import Estimate, weighted_sum
+from ope.inference.estimate import UNKNOWN, Estimate, weighted_sum
 from ope.inference.families import band, simultaneous_level
 from ope.policy import Never, Policy
 from policies.holdout import held_out_episodes, split
@@ -99,9 +99,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
             "band_high": bands[name][1],
         }
         fair = name == leader and held.any()
-        estimate = (
-            utility(evaluate(unseen, {name: plan.candidates[name]}), name) if fair else Estimate(np.nan, np.nan, 0)
-        )
+        estimate = utility(evaluate(unseen, {name: plan.candidates[name]}), name) if fair else UNKNOWN
         rows.append(row | {"chosen": name == choice, **estimate.columns("gain"), "reason": reason})
 
     notes = [f"Choose {shown(choice)}." if choice else f"Keep the baseline, {shown(plan.baseline, 200)}."]

@@ -67,8 +67,8 @@ class Estimate:
             return 1.0
         return float(np.exp(brentq(overshoot, -40.0, 0.0) if overshoot(-40.0) > 0 else -40.0))
 
-    def columns(self, name: str, prefix: str = "") -> dict[str, float]:
-        low, high = self.interval()
+    def columns(self, name: str, prefix: str = "", level: float = 0.95) -> dict[str, float]:
+        low, high = self.interval(level)
         return {name: self.value, f"{prefix}se": self.se, f"{prefix}low": low, f"{prefix}high": high}
 
 

@@ -104,14 +104,14 @@ def confirm(
             f"{log.source}: one of the first two episodes to start has no {names[0]} yet. "
             "Wait for it or, if it crashed, give it a declared outcome."
         )
-    clusters, contrasts = Clusters.of(log, cluster), {}
+    clusters, groups, contrasts = Clusters.of(log, cluster), group_column(log), {}
     for k, (name, rival) in enumerate(rivals.items()):
         wanted = names if k == 0 else names[:1]
-        if group_column(log):
-            contrasts[name] = split_contrast(log, policy, rival, cost, wanted, clusters)
+        if groups:
+            contrasts[name] = split_contrast(log, groups, policy, rival, cost, wanted, clusters)
         else:
             contrasts[name] = randomized_contrast(log, policy, rival, cost, wanted, cluster, shadow)
-    design = "each given one policy at random, as is assumed" if group_column(log) else "randomized, and scored by dr"
+    design = "each given one policy at random, as is assumed" if groups else "randomized, and scored by dr"
     waiting = episodes.n_episodes - log.n_episodes
     later = f" {waiting:,} more are left out: the first that is still running, and those that started after it."
     return result(

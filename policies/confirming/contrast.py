@@ -36,15 +36,11 @@ class Contrast:
         return "undecided", "futility" if high < least_gain else ""
 
     def row(self, level: float, least_gain: float) -> dict[str, Any]:
-        def columns(estimate: Estimate, name: str, prefix: str) -> dict[str, float]:
-            low, high = estimate.interval(level)
-            return {name: estimate.value, f"{prefix}se": estimate.se, f"{prefix}low": low, f"{prefix}high": high}
-
-        row = {"value": self.value, "rival_value": self.rival_value, **columns(self.gain, "gain", "")}
+        row = {"value": self.value, "rival_value": self.rival_value, **self.gain.columns("gain", "", level)}
         row |= {"reviews": self.reviews, "extra_reviews": self.extra_reviews}
-        row |= columns(self.net_gain, "net_gain", "net_")
+        row |= self.net_gain.columns("net_gain", "net_", level)
         for name, guard in self.guards.items():
-            row |= columns(guard, f"{name}_gain", f"{name}_")
+            row |= guard.columns(f"{name}_gain", f"{name}_", level)
         verdict, stop = self.judged(level, least_gain)
         return row | {"episodes": self.episodes, "verdict": verdict, "stop": stop, "note": self.doubt}
 

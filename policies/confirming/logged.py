@@ -57,10 +57,10 @@ def randomized_contrast(
 
 
 def split_contrast(
-    log: ope.Log, policy: Policy, rival: Policy, cost: Cost, outcomes: list[str], clusters: Clusters
+    log: ope.Log, column: str, policy: Policy, rival: Policy, cost: Cost, outcomes: list[str], clusters: Clusters
 ) -> Contrast:
     """A difference of means. Tasks that ran under both policies are paired by clustering on them."""
-    ours = _episodes_of(log, policy, rival)
+    ours = _episodes_of(log, column, policy, rival)
     share = np.where(ours, 1 / ours.mean(), -1 / (1 - ours.mean()))
 
     def difference(values: Floats, seen: Floats) -> Estimate:
@@ -84,9 +84,9 @@ def split_contrast(
     )
 
 
-def _episodes_of(log: ope.Log, policy: Policy, rival: Policy) -> Bools:
+def _episodes_of(log: ope.Log, column: str, policy: Policy, rival: Policy) -> Bools:
     """Those that the policy ran. Which label is whose shows in their arms, and this checks that both were frozen."""
-    labels = log.by_episode(column := group_column(log) or GROUP)
+    labels = log.by_episode(column)
     if labels.nunique() != 2 or labels.isna().any():
         raise LogError(
             f"{log.source}: {shown(column)} has the values {listed(labels.unique())}. Give every episode one of two: "

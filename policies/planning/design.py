@@ -10,9 +10,9 @@ from ope.arrays import Bools, Floats, Ints
 from ope.errors import InputError, PolicyError, shown
 from ope.fitting.shadow import Shadow, read_shadow
 from ope.fitting.trajectories import pool
-from ope.policy import Never, Policy
+from ope.policy import Policy
 from policies.planning.coin import Coin
-from policies.router import Router
+from policies.router import as_rule
 from policies.rules.conditions import Condition, Constant, joined, negation
 from policies.rules.rule import Rule
 
@@ -32,7 +32,7 @@ class VarianceModel:
     def __init__(
         self, pilot: ope.Log, candidates: Sequence[Policy], baseline: Policy, estimator: str, shadow: bool
     ) -> None:
-        self.rules = [_as_rule(policy) for policy in (baseline, *candidates)]
+        self.rules = [_required_rule(policy) for policy in (baseline, *candidates)]
         self.features, self.n_arms = pilot.eligible_covariates, pilot.n_arms
         if max(rule.n_arms for rule in self.rules) > self.n_arms:
             raise PolicyError(f"A candidate picks an arm that {pilot.source} does not have. Keep to its arms.")
@@ -131,9 +131,8 @@ def _gives(rule: Rule, arm: int) -> Condition:
     return joined("or", *ways)
 
 
-def _as_rule(policy: Policy) -> Rule:
-    rule = Rule(()) if isinstance(policy, Never) else policy.rule if isinstance(policy, Router) else policy
-    if not isinstance(rule, Rule):
+def _required_rule(policy: Policy) -> Rule:
+    if (rule := as_rule(policy)) is None:
         raise PolicyError(
             f"A coin can be designed only for rules and trees, which {shown(policy)} is not. Leave it out."
         )

@@ -137,54 +137,42 @@ def _measure(
 ) -> tuple[_Measured, _Measured, Coin | None, str]:
     """Under the present coin, and the one that will be used; the designed coin, if any; and the method in words."""
     if isinstance(source, BaseRates):
-        if (
-            floor is not None
-            or plan.coin
-            or [*map(str, plan.candidates.values()), str(plan.baseline)] != ["always", "never"]
-        ):
+        compared = [*map(str, plan.candidates.values()), str(plan.baseline)]
+        if floor is not None or plan.coin or compared != ["always", "never"]:
             raise InputError(
                 "Base rates can size only 'always' against 'never', with one coin. Use a pilot or a world."
             )
-        return (
-            (found := _from_rates(source)),
-            found,
-            None,
-            "Base rates leave out what features explain, so this errs high.",
-        )
+        found = _from_rates(source)
+        return found, found, None, "Base rates leave out what features explain, so this errs high."
 
-    pilot = source if isinstance(source, ope.Log) else source(_PILOT, 0, None)
-    model = None
-    if floor is not None or (plan.coin and source is pilot):
-        model = VarianceModel(
-            pilot, list(plan.candidates.values()), plan.baseline, plan.terms.estimator, wants_shadow(plan.terms.shadow)
-        )
-    coin = model.best_coin(floor) if model and floor is not None else None
     if not isinstance(source, ope.Log):
+        coin = None if floor is None else _variance_model(source(_PILOT, 0, None), plan).best_coin(floor)
         before = _simulated(source, plan, needed, plan.coin)
-        return (
-            before,
-            _simulated(source, plan, needed, coin) if coin else before,
-            coin,
-            "Variances come from simulated trials.",
-        )
+        found = _simulated(source, plan, needed, coin) if coin else before
+        return before, found, coin, "Variances come from simulated trials."
 
-    measured = _from_log(pilot, plan, plan.terms.cluster)
+    method = f"Variances are scaled from the pilot's {source.n_episodes:,} episodes, at as many runs per task."
+    if floor is None and plan.coin is None:
+        found = _from_log(source, plan, plan.terms.cluster)
+        return found, found, None, method
+    model = _variance_model(source, plan)
+    coin = None if floor is None else model.best_coin(floor)
+    measured = _from_log(source, plan, plan.terms.cluster)
+    logged = model.variances(model.mean_chances(source.propensity[source.eligible]))
 
-    def under(other: Coin | None) -> _Measured:
-        if other is None or model is None:
-            return measured
-        old, new = (
-            model.mean_chances(pilot.propensity[pilot.eligible]),
-            model.mean_chances(checked_probabilities(other, model.features, pilot.n_arms)),
-        )
+    def under(other: Coin) -> _Measured:
+        chances = model.mean_chances(checked_probabilities(other, model.features, model.n_arms))
         with np.errstate(invalid="ignore"):
-            ratio = model.variances(new) / model.variances(old)
-        return replace(
-            measured, variances=measured.variances * ratio, reviews=float(model.rows_per_episode @ (1 - new[:, 0]))
-        )
+            variances = measured.variances * (model.variances(chances) / logged)
+        return replace(measured, variances=variances, reviews=float(model.rows_per_episode @ (1 - chances[:, 0])))
 
-    method = f"Variances are scaled from the pilot's {pilot.n_episodes:,} episodes, at as many runs per task."
-    return under(plan.coin), under(coin or plan.coin), coin, method
+    before = under(plan.coin) if plan.coin else measured
+    return before, under(coin) if coin else before, coin, method
+
+
+def _variance_model(pilot: ope.Log, plan: Plan) -> VarianceModel:
+    terms = plan.terms
+    return VarianceModel(pilot, [*plan.candidates.values()], plan.baseline, terms.estimator, wants_shadow(terms.shadow))
 
 
 def _from_rates(rates: BaseRates) -> _Measured:

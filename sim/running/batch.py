@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import policies
 from ope.arrays import Floats, Ints
 from ope.errors import PolicyError
-from ope.policy import Logged, Never, Policy, checked_probabilities
+from ope.policy import Logged, Policy, checked_probabilities
 from policies.planning.coin import Coin
-from policies.rules.rule import Rule
+from policies.router import as_rule
 from sim.definition.ranges import check_value
 from sim.grounding.grounded import Grounded, check_arms
 from sim.grounding.programs import program
@@ -19,7 +18,7 @@ from sim.kernel.layout import NONE, Episodes, Program, Rows
 
 _NO_LEAVES, _NO_ROWS = np.zeros(0, dtype=np.int64), np.zeros((0, 0), dtype=np.int32)
 _UNLIMITED = 2**30
-_DEFAULT_PROPENSITY = 0.5
+DEFAULT_PROPENSITY = 0.5
 
 
 def stream_key(seed: int, stream: str) -> int:
@@ -52,7 +51,7 @@ def routing(grounded: Grounded, policy: Policy, propensity: float | None = None)
     if propensity is not None:
         check_value("propensity", propensity, (0.0, 1.0))
     if isinstance(policy, Logged):
-        own = [_DEFAULT_PROPENSITY, *world.coin.values()]
+        own = [DEFAULT_PROPENSITY, *world.coin.values()]
         treated = np.array(own if propensity is None else [propensity] * len(own), dtype=float)
         each = treated / len(world.treatments)
         return InKernel(grounded.coin, np.column_stack([1 - treated, *[each] * len(world.treatments)]))
@@ -62,8 +61,7 @@ def routing(grounded: Grounded, policy: Policy, propensity: float | None = None)
                 f"The coin has {len(policy.chances[0])} arms, and {world.id} has {world.n_arms}. Give each a chance."
             )
         return InKernel(program(policy.choice.cases, features, features.logged), np.array(policy.chances, dtype=float))
-    rule = Rule(()) if isinstance(policy, Never) else policy.rule if isinstance(policy, policies.Router) else policy
-    if isinstance(rule, Rule):
+    if (rule := as_rule(policy)) is not None:
         check_arms(rule, world)
         return InKernel(program(rule.cases, features, features.logged), np.eye(world.n_arms))
     if not isinstance(policy, Policy):

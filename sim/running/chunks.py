@@ -27,12 +27,12 @@ def chunks(grounded: Grounded, episodes: int, limit: int) -> Iterator[Ints]:
     return (np.arange(start, min(start + size, episodes)) for start in range(0, episodes, size))
 
 
-def thread_count(threads: int | None, *routers: Routing) -> int:
+def thread_count(threads: int | None, router: Routing) -> int:
     """All cores, or NUMBA_NUM_THREADS. A user's policy may not be thread-safe, so it gets one unless they say."""
     if threads is not None:
         check_value("threads", threads, (1, _MAX_THREADS))
         return threads
-    return int(numba.config.NUMBA_NUM_THREADS) if all(isinstance(router, InKernel) for router in routers) else 1
+    return int(numba.config.NUMBA_NUM_THREADS) if isinstance(router, InKernel) else 1
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

@@ -59,7 +59,7 @@ def true_effects(
     def run(numbers: Ints) -> tuple[Ints, Ints, Floats]:
         return _changes(Batch(grounded, grounded.start(stream, numbers)), numbers, coin, then, outcome, by)
 
-    parts = in_order(run, chunks(grounded, count, 2 * MAX_EPISODES), thread_count(None))
+    parts = in_order(run, chunks(grounded, count, 2 * MAX_EPISODES), thread_count(None, coin))
     episode, codes, changes = map(np.concatenate, zip(*parts, strict=True))
     if not len(episode):
         raise WorldError(

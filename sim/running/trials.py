@@ -21,7 +21,7 @@ from sim.errors import WorldError
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
 from sim.running.assembly import as_log
-from sim.running.batch import routing, stream_key
+from sim.running.batch import DEFAULT_PROPENSITY, routing, stream_key
 from sim.running.chunks import chunks, in_order, thread_count
 from sim.running.columns import Chunk
 
@@ -120,7 +120,7 @@ def _config(
     plan: Plan | None,
 ) -> dict[str, Any]:
     world = grounded.world
-    coin = dict(world.coin) if propensity is None and world.coin else 0.5 if propensity is None else propensity
+    coin = (dict(world.coin) or DEFAULT_PROPENSITY) if propensity is None else propensity
     config = {
         "world": world.id,
         "spec": None if isinstance(spec, World) else str(spec),

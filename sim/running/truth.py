@@ -8,8 +8,8 @@ import pandas as pd
 
 from ope.analysis.results import Result
 from ope.arrays import Floats
-from ope.errors import PolicyError, shown
-from ope.policy import Never, Policy
+from ope.errors import shown
+from ope.policy import Never, Policy, check_named
 from sim.definition.ranges import check_value
 from sim.definition.world import World
 from sim.grounding.grounded import Grounded, ground
@@ -48,8 +48,7 @@ def truth(
 
     `outcomes` names the results wanted, or is "all". In an exact world only rescue and harm are sampled.
     """
-    if not isinstance(policies, Mapping) or not policies:
-        raise PolicyError("Pass one or more policies by name, as in {'mine': policies.rule('step >= 2')}.")
+    check_named(policies)
     world, baseline = load_world(world), Never() if baseline is None else baseline
     grounded, runs = ground(world), runs_per_task(world, episodes, MAX_EPISODES)
     asked = [outcomes] if outcomes is None or isinstance(outcomes, str) else list(outcomes)

@@ -19,14 +19,14 @@ from ope.analysis.gains.table import UNSUPPORTED, cost_rows, labelled, notes_on,
 from ope.analysis.outcomes import lower_outcomes, results_asked, with_range
 from ope.analysis.results import Result, with_notes
 from ope.arrays import Floats
-from ope.errors import LogError, PolicyError, listed, shown, warn
+from ope.errors import LogError, listed, shown, warn
 from ope.fitting.blips import Basis
 from ope.fitting.fit import Fit, fit
 from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import Estimate
 from ope.log.model import Log
-from ope.policy import Never, Policy, columns_read
+from ope.policy import Never, Policy, check_named, columns_read
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,8 +94,7 @@ def evaluate(
     normal approximation; unless the outcome is 0 or 1 they need its `outcome_range`. docs/methods.md lists the
     estimators and columns. A policy that needs an arm of probability 0 raises `PolicyError`.
     """
-    if not isinstance(policies, Mapping) or not policies:
-        raise PolicyError("Pass one or more policies by name, as in {'mine': policies.rule('step >= 2')}.")
+    check_named(policies)
     names, lower = results_asked(log, outcomes), lower_outcomes(log, lower_is_better)
     estimator, chosen = resolve_estimator(estimator), log.chosen_features(features)
     if basis is not None and estimator != "snmm":

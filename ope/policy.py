@@ -16,6 +16,8 @@ class Policy(Protocol):
     """Chooses an arm from a row's features and step.
 
     A policy may also have `features`, the names that it reads. Without that it is taken to read them all.
+    One whose `remembers` is true also gets an `episode` column, and every eligible row of each episode so far, in
+    order. Its answer for a row must not depend on later ones.
     """
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
@@ -68,6 +70,16 @@ def checked_probabilities(policy: Policy, features: pd.DataFrame, arms: int) -> 
     )
 
 
+def remembers(policy: Policy) -> bool:
+    return bool(getattr(policy, "remembers", False))
+
+
+def shown_to(policy: Policy, log: Log) -> pd.DataFrame:
+    """The eligible rows, as a copy that the policy may change."""
+    rows = log.eligible_covariates
+    return rows.assign(episode=log.episode_of_row[log.eligible]) if remembers(policy) else rows.copy(deep=False)
+
+
 def columns_read(policy: Policy, log: Log) -> set[str]:
     if isinstance(policy, Logged):
         return {"propensity"}
@@ -87,7 +99,7 @@ def target_probabilities(name: str, policy: Policy, log: Log) -> Floats:
         return target
     try:
         columns_read(policy, log)
-        target[log.eligible] = checked_probabilities(policy, log.eligible_covariates.copy(deep=False), log.n_arms)
+        target[log.eligible] = checked_probabilities(policy, shown_to(policy, log), log.n_arms)
     except LogError as cause:
         raise PolicyError(f"Policy {shown(name)}: {cause}") from None
     return target

@@ -1,21 +1,24 @@
 """Policies that decide when to review: written as rules, planned for, learned from a log, selected and confirmed."""
 
 from policies.confirming.confirmation import Confirmation, confirm
+from policies.learning.frontier import Frontier, frontier
+from policies.learning.training import train
 from policies.planning.plan import Plan, read_plan
 from policies.planning.sizing import BaseRates, Sizing, size_trial
-from policies.router import Router, load
+from policies.routers.router import Router, load
 from policies.rules.rule import rule
 from policies.selection import Selection, select
-from policies.training import train
 
 __all__ = [
     "BaseRates",
     "Confirmation",
+    "Frontier",
     "Plan",
     "Router",
     "Selection",
     "Sizing",
     "confirm",
+    "frontier",
     "load",
     "read_plan",
     "rule",

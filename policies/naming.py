@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ope.policy import Policy
-from policies.router import load
+from policies.routers.router import load
 from policies.rules.rule import rule
 
 

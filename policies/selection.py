@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 import ope
+from ope.analysis.gains.support import explain_unsupported, unsupported_rows
 from ope.analysis.outcomes import results_asked
 from ope.analysis.results import Result
 from ope.errors import InputError, shown, warn
@@ -17,10 +18,10 @@ from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, weighted_sum
 from ope.inference.families import band, simultaneous_level
-from ope.policy import Never, Policy
-from policies.holdout import held_out_episodes, split
+from ope.policy import Never, Policy, target_probabilities
+from policies.learning.holdout import held_out_episodes, split
 from policies.planning.plan import REVIEWS, Plan
-from policies.router import Router
+from policies.routers.router import Router
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,10 +78,12 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     def utility(result: ope.Evaluation, name: str) -> Estimate:
         return weighted_sum([result.gain(name, names[key]) for key in terms.utility], list(terms.utility.values()))
 
+    unsupported = {name: why for name, policy in plan.candidates.items() if (why := _unsupported(log, name, policy))}
+    supported = {name: policy for name, policy in plan.candidates.items() if name not in unsupported}
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):  # each doubt becomes a row's reason
-        found = evaluate(searched, dict(plan.candidates))
-    utilities = {name: utility(found, name) for name in plan.candidates}
-    tests = {name: list(_tests(found, name, plan, names)) for name in plan.candidates}
+        found = evaluate(searched, supported or dict(plan.candidates))
+    utilities = {name: utility(found, name) for name in supported}
+    tests = {name: list(_tests(found, name, plan, names)) for name in supported}
     level = simultaneous_level([*utilities.values(), *(test.estimate for each in tests.values() for test in each)])
     objections = {name: _objections(log, plan.candidates[name], found, name, tests[name], level) for name in tests}
 
@@ -101,6 +104,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
         fair = name == leader and held.any()
         estimate = utility(evaluate(unseen, {name: plan.candidates[name]}), name) if fair else UNKNOWN
         rows.append(row | {"chosen": name == choice, **estimate.columns("gain"), "reason": reason})
+    rows += [{"policy": name, "chosen": False, "reason": why} for name, why in unsupported.items()]
 
     notes = [f"Choose {shown(choice)}." if choice else f"Keep the baseline, {shown(plan.baseline, 200)}."]
     notes += [f"{shown(row['policy'])} is rejected: {row['reason']}." for row in rows if row["reason"]]
@@ -116,6 +120,11 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     return Selection(
         pd.DataFrame(rows), tuple(dict.fromkeys(notes)), choice, plan.candidates[choice] if choice else plan.baseline
     )
+
+
+def _unsupported(log: ope.Log, name: str, policy: Policy) -> str | None:
+    target = target_probabilities(name, policy, log)
+    return explain_unsupported(log, target).removesuffix(".") if unsupported_rows(log, target).any() else None
 
 
 def _check_registration(log: ope.Log, plan: Plan, registered: str | None) -> str:

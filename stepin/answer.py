@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from policies import Confirmation
+from policies.routers.router import as_rule
 from stepin.findings import ROUTER, Findings
 
 
@@ -66,6 +67,8 @@ def answer(findings: Findings, confirmation: Confirmation | None = None) -> Answ
 
 def _when(findings: Findings) -> str:
     """What leads into the chosen rule."""
+    if as_rule(findings.candidates[findings.choice]) is None:
+        return "decide by:"
     if findings.log.n_arms == 2:
         return "review a call when:"
     if re.match(r"\d+ if ", str(findings.candidates[findings.choice])):
@@ -96,7 +99,7 @@ def _from_fresh_episodes(findings: Findings, confirmation: Confirmation) -> Answ
     never, rule = rivals.loc["never"].to_dict(), str(findings.candidates[findings.choice])
     verdict, keeps = confirmation.verdict, never["verdict"] == "same"
     sentences = [
-        "The log shows no rule that repays its reviews."
+        "No rule was shown to be worth its reviews."
         if keeps
         else f"It changes {_what(findings)} by {units.ranged(never['gain'], never['low'], never['high'])}, from "
         f"{units.level(never['rival_value'])} to {units.level(never['value'])}, "

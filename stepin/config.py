@@ -24,6 +24,8 @@ class StudyConfig(BaseModel):
     direct_runs_per_task: int = Field(2, ge=1)
     confirm_runs_per_task: int = Field(10, ge=1)
     truth_runs_per_task: int = Field(100, ge=2)
+    learner: str = "tree"
+    plan: str | None = None  # a plan's file, which then names the policies and makes the choice
     policies: dict[str, str] | None = None  # name -> rule or router file; the world's own list if absent
 
 

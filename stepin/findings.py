@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -11,10 +11,12 @@ import policies
 from ope.analysis.gains.prices import check_cost
 from ope.errors import warn
 from ope.policy import Never, Policy
-from policies.training import train_tree
+from policies.learning.course import Course
+from policies.learning.training import held_apart
 
 ROUTER = "learned router"
 _MOST_GROUPS = 30
+_HOLDOUT = 0.5
 _CROSS_CHECKS = ("auto", "dr", "snmm", "sntis")
 
 Progress = Callable[[str], None]
@@ -35,8 +37,20 @@ class Findings:
     router: policies.Router | None
     challenge: tuple[str, ope.Estimate] | None  # the best written policy, and the router's net gain over it
     choice: str
-    gain: ope.Estimate  # the choice's, over the baseline
-    net_gain: ope.Estimate
+    figures: Mapping[str, tuple[ope.Estimate, ope.Estimate]]  # each policy's gain over the baseline, and its net gain
+
+    @property
+    def gain(self) -> ope.Estimate:
+        return self.figures[self.choice][0]
+
+    @property
+    def net_gain(self) -> ope.Estimate:
+        return self.figures[self.choice][1]
+
+    def choosing(self, choice: str) -> "Findings":
+        """With a choice that was made elsewhere."""
+        table = self.table.assign(chosen=self.table["policy"] == choice)
+        return replace(self, choice=choice, table=table, challenge=None)
 
     @property
     def baseline(self) -> str:
@@ -63,6 +77,7 @@ def analyse(
     shadow: str,
     outcome: str | None = None,
     seed: int = 0,
+    learner: str = "tree",
     prices: Sequence[float] | None = None,
     progress: Progress,
 ) -> Findings:
@@ -95,7 +110,10 @@ def analyse(
     try:
         # Warnings about half the log would repeat the whole log's; the router's own doubts are in its note.
         with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
-            router, held_out = train_tree(log, costs, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow)
+            router = policies.train(
+                log, learner, cost=costs, holdout=_HOLDOUT, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow
+            )
+            held_out = held_apart(Course.of(log, outcome, None, cluster, shadow), _HOLDOUT, seed)[1]
             # It meets the best written rule on the same held-out episodes, so that the noise they share cancels.
             sources[ROUTER] = evaluate(held_out, {ROUTER: router, choice: candidates[choice]})
     except ope.LogError as cause:
@@ -128,8 +146,7 @@ def analyse(
         router=router,
         challenge=challenge,
         choice=choice,
-        gain=sources[choice].net_gain(choice, 0.0),
-        net_gain=sources[choice].net_gain(choice, costs),
+        figures={name: (each.net_gain(name, 0.0), each.net_gain(name, costs)) for name, each in sources.items()},
     )
 
 

@@ -15,9 +15,11 @@ from ope.errors import InputError
 from ope.files.writing import staged
 from ope.policy import Policy
 from policies.confirming.confirmation import Rollout
+from policies.naming import policy_from
 from policies.planning.plan import as_toml, plan_from
 from policies.planning.sizing import Simulator
-from stepin.specs import named_policies
+from policies.routers.router import as_rule
+from stepin.specs import named_texts
 
 _LEAST_BATCH, _MOST_LOOKS = 100, 50
 _SLACK_IN_REVIEWS = 1.1
@@ -40,15 +42,22 @@ def source_of(name: str) -> tuple[Simulator, Mapping[str, str]]:
 
 
 def drafted(file: Path | None, specs: list[str] | None, usual: Mapping[str, str], **flags: Any) -> policies.Plan:
-    """The file's plan or a plain one, with the flags laid over it. Routers are written out as their rules."""
+    """The file's plan or a plain one, with the flags laid over it."""
     settings: dict[str, Any] = {"candidates": dict(usual) or {"always": "always"}}
     if file:
-        plan = policies.read_plan(file)
-        settings = plan.terms.model_dump(exclude_defaults=True) | {"baseline": str(plan.baseline)}
-        settings["candidates"] = {name: str(policy) for name, policy in plan.candidates.items()}
+        terms = policies.read_plan(file).terms
+        settings = terms.model_dump(exclude_defaults=True) | {"baseline": _portable(terms.baseline, file.parent)}
+        settings["candidates"] = {name: _portable(text, file.parent) for name, text in terms.candidates.items()}
     if specs:
-        settings["candidates"] = {name: str(policy) for name, policy in named_policies(specs).items()}
+        settings["candidates"] = {name: _portable(text, Path()) for name, text in named_texts(specs).items()}
     return plan_from(settings | {name: value for name, value in flags.items() if value is not None})
+
+
+def _portable(text: str, folder: Path) -> str:
+    """Text that means the same policy in any folder: its rule, or else its full path."""
+    policy = policy_from(text, folder)
+    is_model = isinstance(policy, policies.Router) and as_rule(policy) is None
+    return str((folder / text.strip()).resolve()) if is_model else str(policy)
 
 
 def write_plan(draft: policies.Plan, sizing: policies.Sizing, effect: float, path: Path, overwrite: bool) -> str:

@@ -1,9 +1,10 @@
-"""Policies and column maps as people type them."""
+"""Policies, column maps and limits as people type them."""
 
 import re
 from collections.abc import Iterable
 
 from ope.errors import InputError, PolicyError, shown
+from ope.files.cells import parse_number
 from ope.policy import Policy
 from policies.naming import policy_from
 
@@ -11,24 +12,33 @@ _NAMED = re.compile(r"\s*(\w[\w .,+-]*?)\s*=(?!=)\s*(.*)", re.DOTALL)
 _VALUE = re.compile(r"""true|false|[-\d.]+|'[^']*'|"[^"]*"|""", re.IGNORECASE)
 
 
-def named_policy(spec: str) -> tuple[str, Policy]:
+def _named_text(spec: str) -> tuple[str, str]:
     named = _NAMED.fullmatch(spec)
     if named is None:
-        return spec.strip(), policy_from(spec)
+        return spec.strip(), spec
     if _VALUE.fullmatch(named[2].strip()):
         raise PolicyError(f"{shown(spec)} is not a policy. Write == to compare, or NAME=POLICY to name a policy.")
-    return named[1], policy_from(named[2])
+    return named[1], named[2]
+
+
+def named_policy(spec: str) -> tuple[str, Policy]:
+    name, text = _named_text(spec)
+    return name, policy_from(text)
+
+
+def named_texts(specs: list[str] | None, more: list[str] | None = None) -> dict[str, str]:
+    if not specs:
+        raise PolicyError('Name at least one policy, as in --policy always --policy "late=step >= 3".')
+    found: dict[str, str] = {}
+    for name, text in map(_named_text, [*specs, *(more or [])]):
+        if name in found:
+            raise PolicyError(f"Two policies are named {shown(name)}. Give each its own name with NAME=POLICY.")
+        found[name] = text
+    return found
 
 
 def named_policies(specs: list[str] | None, more: list[str] | None = None) -> dict[str, Policy]:
-    if not specs:
-        raise PolicyError('Name at least one policy, as in --policy always --policy "late=step >= 3".')
-    found: dict[str, Policy] = {}
-    for name, policy in map(named_policy, [*specs, *(more or [])]):
-        if name in found:
-            raise PolicyError(f"Two policies are named {shown(name)}. Give each its own name with NAME=POLICY.")
-        found[name] = policy
-    return found
+    return {name: policy_from(text) for name, text in named_texts(specs, more).items()}
 
 
 def column_map(pairs: Iterable[str]) -> dict[str, str]:
@@ -40,3 +50,21 @@ def column_map(pairs: Iterable[str]) -> dict[str, str]:
         if mapping.setdefault(theirs, ours) != ours:
             raise InputError(f"--map gives {shown(theirs)} two names. Keep one.")
     return mapping
+
+
+def costs_from(text: str) -> float | list[float]:
+    try:
+        costs = [float(part) for part in text.split("/")]
+    except ValueError:
+        raise InputError(f"--cost is {shown(text)}. Give a number, or one for each arm, as in 0.01/0.03.") from None
+    return costs if len(costs) > 1 else costs[0]
+
+
+def limits_from(pairs: Iterable[str]) -> dict[str, float]:
+    limits = {}
+    for pair in pairs:
+        name, _, text = pair.rpartition("=")
+        if not name or (limit := parse_number(text)) is None:
+            raise InputError(f"{shown(pair)} is not of the form NAME=NUMBER, as in no_minefield=0.95.")
+        limits[name.strip()] = limit
+    return limits

@@ -14,14 +14,16 @@ from ope.analysis.gains.catalogue import resolve_estimator
 from ope.errors import gathered_warnings
 from ope.files.writing import staged
 from ope.policy import Policy
+from policies.learning.learners import learner_named
 from policies.naming import policy_from
 from stepin.answer import Answer, answer
 from stepin.config import StudyConfig
-from stepin.findings import Findings, Progress, analyse
+from stepin.findings import ROUTER, Findings, Progress, analyse
 from stepin.records import records
 from stepin.report.page import render
 
 FORMAT, FORMAT_VERSION = "stepin-study", 1
+_SECOND_TRIAL = 2**40  # added to the seed
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Study:
     confirmation: policies.Confirmation
     answer: Answer
     warnings: tuple[str, ...]
+    selection: policies.Selection | None
 
 
 def run_study(
@@ -43,7 +46,9 @@ def run_study(
         for arm, treatment in enumerate(world.treatments[1:], start=2)
     }
     texts = world.candidates or blanket if config.policies is None else config.policies
-    written = {name: policy_from(text, router_folder) for name, text in texts.items()}
+    plan = _plan_of(config, router_folder)
+    written = plan.candidates if plan else {name: policy_from(text, router_folder) for name, text in texts.items()}
+    learner_named(config.learner, 2, config.seed)
 
     def rollout(policy: Policy, runs: int, stream: str) -> pd.DataFrame:
         episodes = runs * world.n_tasks
@@ -63,8 +68,14 @@ def run_study(
             cluster=config.cluster,
             shadow=config.shadow,
             seed=config.seed,
+            learner=config.learner,
             progress=progress,
         )
+        selection = None
+        if plan:
+            progress("Selecting by the plan, on a second trial")
+            selection = _selected(world, plan, findings, config)
+            findings = findings.choosing(selection.choice or findings.baseline)
         progress(f"Running each policy directly, on {config.direct_runs_per_task * world.n_tasks:,} episodes")
         direct = {
             name: rollout(policy, config.direct_runs_per_task, f"direct/{name}")
@@ -85,7 +96,28 @@ def run_study(
         truth.to_frame().drop(columns=["policy", "outcome"]).add_prefix("true_"),
     ]
     findings = replace(findings, table=pd.concat([findings.table, *checks], axis=1))
-    return Study(config, findings, confirmation, answer(findings, confirmation), tuple(warnings))
+    return Study(config, findings, confirmation, answer(findings, confirmation), tuple(warnings), selection)
+
+
+def _plan_of(config: StudyConfig, folder: Path) -> policies.Plan | None:
+    if config.plan is None:
+        return None
+    plan = policies.read_plan(folder / config.plan)
+    if config.policies is not None or str(plan.baseline) != "never":
+        raise ope.InputError(
+            f"{folder / config.plan}: a study measures its plan's candidates against never reviewing. "
+            "Leave out the study's [policies], and the plan's baseline."
+        )
+    return plan
+
+
+def _selected(world: sim.World, plan: policies.Plan, findings: Findings, config: StudyConfig) -> policies.Selection:
+    """The learned router joins the plan before any of the second trial's outcomes exist."""
+    plan = replace(plan, candidates={**plan.candidates, **({ROUTER: findings.router} if findings.router else {})})
+    episodes = plan.terms.limits.episodes or config.runs_per_task * world.n_tasks
+    propensity = None if plan.coin else config.propensity
+    log = sim.simulate(world, episodes, seed=config.seed + _SECOND_TRIAL, propensity=propensity, plan=plan)
+    return policies.select(log, plan)
 
 
 def _usual_grouping(log: ope.Log) -> str | None:
@@ -126,12 +158,13 @@ def write_study(study: Study, folder: Path, overwrite: bool) -> None:
         "effects": records(findings.effects.to_frame()),
         "estimators": records(findings.by_estimator),
         "router": records(findings.router.to_frame())[0] if findings.router else None,
+        "selection": records(study.selection.to_frame()) if study.selection else None,
         "confirmation": records(study.confirmation.to_frame()),
         "check": records(findings.health.to_frame())[0],
         "notes": findings.notes,
         "warnings": study.warnings,
     }
-    page = render(findings, study.answer, study.warnings, study.confirmation)
+    page = render(findings, study.answer, study.warnings, study.confirmation, study.selection)
     with staged(folder, overwrite, folder=True) as draft:
         (draft / "results.json").write_text(json.dumps(results, indent=2, allow_nan=False) + "\n", encoding="utf-8")
         (draft / "report.html").write_text(page, encoding="utf-8")

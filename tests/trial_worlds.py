@@ -1,4 +1,4 @@
-"""Two simulators for judging estimators: one whose blips are linear, and one built to defeat that.
+"""Simulators for judging estimators and learners: one whose blips are linear, and two built to defeat that.
 
 Each returns a log. `decide` replaces the coin, `power` scales what stopping a call does (at 0 no review has any
 effect), and `approval_effect` breaks the shadow assumption. Logs with one `task_seed` share their tasks.
@@ -112,3 +112,20 @@ def relay(episodes, seed, *, decide=None, tasks=None, task_seed=None, power=1.0,
         steps.append(_rows(live, task, features, chance, assigned, verdict, proximal=1 - harmed))
     odds = 1.5 + 0.7 * ease - 1.4 * faults - 0.6 * np.maximum(stops - 1, 0) + approval_effect * approvals
     return _log(steps, tasks, (rng.random(episodes) < 1 / (1 + np.exp(-odds))).astype(int))
+
+
+def chain(episodes, seed, *, decide=None):
+    """Six links, each of which breaks seven times in ten unless it is reviewed. One break loses the episode.
+
+    While a coin decides the later links, a review of the first is nearly worthless, though reviewing them all pays.
+    """
+    rng, task, _ = _start(episodes, seed, None, None)
+    whole, steps = np.ones(episodes, dtype=bool), []
+    for step in range(6):
+        features = {"step": np.full(episodes, step), "whole": whole * 1, "noise": rng.random(episodes).round(2)}
+        chance = np.full(episodes, 0.5) if decide is None else decide(features) * 1.0
+        assigned, breaks = rng.random(episodes) < chance, rng.random(episodes) < 0.7
+        verdict = pd.Categorical.from_codes(breaks * 1, ["approve", "replace"])
+        steps.append(_rows(np.ones(episodes, dtype=bool), task, features, chance, assigned, verdict))
+        whole = whole & (assigned | ~breaks)
+    return _log(steps, None, whole * 1)

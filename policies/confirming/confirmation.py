@@ -18,8 +18,8 @@ from ope.policy import Policy
 from policies.confirming.contrast import Contrast
 from policies.confirming.logged import group_column, randomized_contrast, split_contrast
 from policies.confirming.paired import checked, clusters_of, paired_contrast
-from policies.freshness import Marks
-from policies.router import Router
+from policies.routers.freshness import Marks
+from policies.routers.router import Router
 from policies.rules.rule import rule
 
 Rollout = Callable[[Policy], pd.DataFrame | Iterable[pd.DataFrame]]

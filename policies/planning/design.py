@@ -12,7 +12,7 @@ from ope.fitting.shadow import Shadow, read_shadow
 from ope.fitting.trajectories import pool
 from ope.policy import Policy
 from policies.planning.coin import Coin
-from policies.router import as_rule
+from policies.routers.router import as_rule
 from policies.rules.conditions import Condition, Constant, joined, negation
 from policies.rules.rule import Rule
 

@@ -103,6 +103,8 @@ class OneOf:
 
     def _matches_text(self, column: pd.Series, texts: list[str]) -> Bools:
         if not isinstance(column.dtype, pd.CategoricalDtype):
+            if len(column) == 1 and isinstance(only := column.iloc[0], str):  # a live decision; pandas is too slow
+                return np.array([only.strip() in texts])
             return as_text(column).isin(texts).to_numpy()
         # Categories list every value that the column can take, so any other is likely a typo.
         known = as_text(column.cat.categories.to_series()).tolist()

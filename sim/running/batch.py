@@ -7,9 +7,9 @@ import numpy as np
 
 from ope.arrays import Floats, Ints
 from ope.errors import PolicyError
-from ope.policy import Logged, Policy, checked_probabilities
+from ope.policy import Logged, Policy, checked_probabilities, remembers
 from policies.planning.coin import Coin
-from policies.router import as_rule
+from policies.routers.router import as_rule
 from sim.definition.ranges import check_value
 from sim.grounding.grounded import Grounded, check_arms
 from sim.grounding.programs import program
@@ -73,6 +73,7 @@ def routing(grounded: Grounded, policy: Policy, propensity: float | None = None)
 class Batch:
     def __init__(self, grounded: Grounded, episodes: Episodes) -> None:
         self.grounded, self.episodes, self.records = grounded, episodes, episodes.records
+        self._past: list[tuple[Ints, np.ndarray]] = []  # episodes and their features, for a policy that remembers
 
     def copied(self, among: Ints) -> "Batch":
         """Twins: they will meet the same random numbers as their originals."""
@@ -94,8 +95,24 @@ class Batch:
         """[episode, arm] at the decisions now open, whether or not they are eligible."""
         if isinstance(router, InKernel):
             return router.chances[stepping.route(router.program, self.records, among)]
-        frame = self.grounded.features.frame(self.records["features"][among], router.reads)
-        return np.array(checked_probabilities(router.policy, frame, self.grounded.world.n_arms), order="C")
+        asked, codes = among, self.records["features"][among]
+        if remembers(router.policy):
+            episodes, codes = (np.concatenate(part) for part in zip(*self._past, (among, codes), strict=True))
+            running = np.isin(episodes, among)
+            asked, codes = episodes[running], codes[running]
+        frame = self.grounded.features.frame(codes, router.reads)
+        frame = frame.assign(episode=asked) if remembers(router.policy) else frame
+        return np.array(
+            checked_probabilities(router.policy, frame, self.grounded.world.n_arms)[-len(among) :], order="C"
+        )
+
+    def _ask(self, router: Outside, among: Ints, rows: Rows = _NO_ROWS) -> Floats:
+        chances = self.chances(router, among)
+        if remembers(router.policy):
+            eligible = among[self.records["eligible"][among]]
+            self._past.append((eligible, self.records["features"][eligible]))
+        self.decide(among, chances, rows)
+        return chances
 
     def decide(self, among: Ints, chances: Floats, rows: Rows = _NO_ROWS) -> None:
         """Draw an arm for each decision now open, and advance."""
@@ -107,7 +124,7 @@ class Batch:
             return
         self.advance(self.running)
         while len(among := self.running):
-            self.decide(among, self.chances(router, among))
+            self._ask(router, among)
 
     def finish_logged(self, router: Routing) -> tuple[Rows, Floats]:
         """A row per decision, each episode's in order, and the table of chances that their leaves point into."""
@@ -121,7 +138,7 @@ class Batch:
         self.advance(self.running)
         while len(among := self.running):
             parts.append(np.zeros((len(among), width), dtype=np.int32))
-            self.decide(among, chances := self.chances(router, among), parts[-1])
+            chances = self._ask(router, among, parts[-1])
             parts[-1][parts[-1][:, layout.LEAF_AT] != NONE, layout.LEAF_AT] += leaves
             leaves += len(chances)
             tables.append(chances)

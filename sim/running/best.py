@@ -9,9 +9,8 @@ from scipy import sparse
 from ope.analysis.gains.prices import check_cost
 from ope.arrays import Floats, Ints
 from ope.policy import Policy
-from policies.rules.conditions import Condition, Constant, Feature, OneOf, Order, negation
+from policies.rules.branching import fitted_to
 from policies.rules.rule import Rule
-from policies.tree import either
 from sim.errors import WorldError
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
@@ -47,7 +46,8 @@ def best_router(world: WorldLike, cost: float = 0.0, *, outcome: str | None = No
         later = values[np.arange(len(codes)), arm[look]]
         seen.append(codes[example[eligible[example]]])
         chosen.append(arm[eligible[example]])
-    return _as_rule(features.frame(np.concatenate(seen), features.logged), np.concatenate(chosen), len(prices))
+    where = fitted_to(features.frame(np.concatenate(seen), features.logged), np.concatenate(chosen))
+    return Rule.of((where(arm), arm) for arm in range(1, len(prices)))
 
 
 def _belief(grounded: Grounded, arrival: Any, look: Ints) -> Floats:
@@ -61,27 +61,3 @@ def _belief(grounded: Grounded, arrival: Any, look: Ints) -> Floats:
             "its best router. Use the tabular world, or log that state in `observed`."
         )
     return belief
-
-
-def _as_rule(seen: pd.DataFrame, arms: Ints, n_arms: int) -> Rule:
-    """A tree grown until it fits every row."""
-    from sklearn.tree import DecisionTreeClassifier
-
-    if not arms.any():
-        return Rule(())
-    flags = [OneOf(Feature(str(name)), (v,)) for name in seen.select_dtypes("category") for v in seen[name].unique()]
-    numbers = seen.select_dtypes("number")
-    inputs = np.column_stack([*(flag.holds(seen) for flag in flags), numbers])
-    tree = DecisionTreeClassifier(criterion="entropy", random_state=0).fit(inputs, arms)
-
-    def where(arm: int, node: int) -> Condition:
-        below, above, column = tree.tree_.children_left[node], tree.tree_.children_right[node], tree.tree_.feature[node]
-        if below < 0:
-            return Constant(bool(tree.classes_[np.argmax(tree.tree_.value[node])] == arm))
-        if column < len(flags):
-            return either(flags[column], negation(flags[column]), where(arm, above), where(arm, below))
-        feature, cut = Feature(str(numbers.columns[column - len(flags)])), inputs[:, column]
-        least = float(cut[cut > tree.tree_.threshold[node]].min())
-        return either(Order(feature, ">=", least), Order(feature, "<", least), where(arm, above), where(arm, below))
-
-    return Rule.of((where(arm, 0), arm) for arm in range(1, n_arms))

@@ -9,7 +9,7 @@ import pandas as pd
 from ope.analysis.results import Result
 from ope.arrays import Floats
 from ope.errors import shown
-from ope.policy import Never, Policy, check_named
+from ope.policy import Never, Policy, check_named, remembers
 from sim.definition.ranges import check_value
 from sim.definition.world import World
 from sim.grounding.grounded import Grounded, ground
@@ -53,7 +53,9 @@ def truth(
     grounded, runs = ground(world), runs_per_task(world, episodes, MAX_EPISODES)
     asked = [outcomes] if outcomes is None or isinstance(outcomes, str) else list(outcomes)
     names = grounded.outcome_names if asked == ["all"] else [grounded.outcome_named(name) for name in asked]
-    exact = [_exact(grounded, each, propensity, names) for each in (baseline, *policies.values()) if world.exact]
+    everyone = (baseline, *policies.values())
+    solvable = world.exact and not any(map(remembers, everyone))  # the exact solution merges histories
+    exact = [_exact(grounded, each, propensity, names) for each in everyone if solvable]
 
     def run(policy: Policy) -> pd.DataFrame:
         return rollout(world, policy, runs * world.n_tasks, seed=seed, stream="truth", propensity=propensity)
@@ -69,11 +71,11 @@ def truth(
                 error = "se" if figure == "value" else f"{figure}_se"
                 row |= {figure: float(values.mean()), error: error_of_mean(values, world.n_tasks)}
             row |= {spend: float(ours[spend].mean()) for spend in ("reviews", "cost_review")}
-            if world.exact:
+            if solvable:
                 row |= {"value": exact[k][name], "se": 0.0, "gain": exact[k][name] - exact[0][name], "gain_se": 0.0}
                 row |= {spend: exact[k][spend] for spend in ("reviews", "cost_review")}
             rows.append(row | {"episodes": len(ours), "outcome": name})
-    method = "Values, gains and reviews are exact. Rescue and harm come from " if world.exact else ""
+    method = "Values, gains and reviews are exact. Rescue and harm come from " if solvable else ""
     notes = (
         f"{method}{runs:,} runs of each of {world.n_tasks} tasks per policy; gains are over {shown(baseline, 200)}.",
         "Rescue and harm are the shares of episodes that end better, and worse, than their twins on the same random "

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from stepin.cli import decisions, logs, worlds
+from stepin.cli import decisions, logs, routers, worlds
 from stepin.cli.output import command
 
 app = typer.Typer(
@@ -24,7 +24,8 @@ for function in (
     logs.effects,
     logs.evaluate,
     logs.dose,
-    logs.train,
+    routers.train,
+    routers.frontier,
     logs.report,
     decisions.plan,
     decisions.select,

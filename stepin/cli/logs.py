@@ -14,7 +14,6 @@ from stepin.cli.output import (
     print_result,
     print_sentences,
     print_table,
-    printable,
     tell,
 )
 
@@ -183,55 +182,6 @@ def evaluate(
         lower_is_better=o.names(lower_is_better) or (),
     )
     print_result(result, as_json)
-
-
-def train(
-    log: o.LogPath,
-    out: Annotated[Path, Option(metavar="ROUTER", help="Where to save the router, as JSON.")],
-    learner: Annotated[str, Option(metavar="NAME", help="tree.")] = "tree",
-    cost: o.Cost = 0.0,
-    depth: Annotated[int, Option(metavar="D", help="The tree's greatest depth: 1 or 2.")] = 2,
-    holdout: Annotated[float, Option(metavar="SHARE", help="Share of the log kept for the reported gain.")] = 0.5,
-    seed: o.Seed = 0,
-    outcome: o.Outcome = None,
-    cluster: o.Cluster = None,
-    shadow: o.Shadow = "auto",
-    map: o.Map = None,
-    features: o.Features = None,
-    phase: o.Phase = None,
-    changed_by_approval: o.Changed = None,
-    overwrite: o.Overwrite = False,
-    as_json: o.Json = False,
-) -> None:
-    """Learn a router that reviews where it pays."""
-    import policies
-    from ope.files.writing import check_free
-
-    check_free(out, overwrite)
-    router = policies.train(
-        read(log, map, features, phase, changed_by_approval),
-        learner,
-        cost=cost,
-        depth=depth,
-        holdout=holdout,
-        seed=seed,
-        outcome=outcome,
-        cluster=cluster,
-        shadow=shadow,
-    )
-    router.save(out, overwrite=overwrite)
-    if as_json:
-        return print_json(router.to_frame())
-    print(f"Review when:\n    {printable(router)}")
-    sentences = [f"Trained on {router.training_episodes:,} episodes, and saved to {out}."]
-    if router.held_out is not None:
-        print()
-        print_table(router.to_frame()[["gain", "se", "low", "high", "reviews", "net_gain", "net_low", "net_high"]])
-        held = router.held_out
-        sentences.append(
-            f"The gain is over {held.baseline!r}, on {held.episodes:,} other episodes, with 95% intervals."
-        )
-    return print_sentences(sentences)
 
 
 def report(

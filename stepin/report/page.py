@@ -7,7 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from policies import Confirmation
+from policies import Confirmation, Selection
 from stepin.answer import Answer, Units
 from stepin.findings import ROUTER, Findings
 from stepin.records import records
@@ -17,7 +17,11 @@ _MOST_GROUPS_PLOTTED = 40
 
 
 def render(
-    findings: Findings, answer: Answer, warnings: Iterable[str], confirmation: Confirmation | None = None
+    findings: Findings,
+    answer: Answer,
+    warnings: Iterable[str],
+    confirmation: Confirmation | None = None,
+    selection: Selection | None = None,
 ) -> str:
     units, table = Units.of(findings), findings.table
     effects = findings.effects.to_frame()
@@ -56,6 +60,8 @@ def render(
         router_name=ROUTER,
         estimators=list(others["estimator"].unique()),
         by_estimator={name: records(rows) for name, rows in others.groupby("policy", sort=False)},
+        selection=selection,
+        selected=records(selection.to_frame()) if selection else [],
         confirmation=confirmation,
         rivals=records(confirmation.to_frame()) if confirmation else [],
         check=records(findings.health.to_frame())[0],

@@ -1,61 +1,18 @@
-"""The report's figures, as SVG. Colours are Okabe and Ito's, and each series also has its own shape."""
+"""The report's figures, as SVG."""
 
-import io
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.patches import ConnectionPatch
 
+from ope.analysis.plotting import BLUE, GREY, INK, ORANGE, RED, as_svg, drawing, label
 from stepin.answer import Units
-
-BLUE, ORANGE, RED, GREY, INK = "#0072B2", "#E69F00", "#D55E00", "#7a7f87", "#1c2330"
-_WIDTH = 7.6
-_LONGEST_LABEL = 28
-_STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "stepin",
-    "text.parse_math": False,  # a $ in a user's label is just a $
-    "font.family": "sans-serif",
-    "font.size": 10.5,
-    "text.color": INK,
-    "axes.edgecolor": GREY,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "grid.color": "#e6e8ec",
-    "legend.frameon": False,
-}
-
-
-@contextmanager
-def _axes(height: float, svg: io.StringIO) -> Iterator[Axes]:
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
-        figure = Figure(figsize=(_WIDTH, height), layout="constrained")
-        yield figure.add_subplot()
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-
-
-def _inline(svg: io.StringIO) -> str:
-    return svg.getvalue()[svg.getvalue().index("<svg") :]
-
-
-def _label(name: object) -> str:
-    text = "".join(character if character.isprintable() else " " for character in str(name))
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "\u2026"
 
 
 def _rows(axes: Axes, names: pd.Series, xlabel: str) -> None:
-    axes.set_yticks(range(len(names)), [_label(name) for name in names])
+    axes.set_yticks(range(len(names)), [label(name) for name in names])
     axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=xlabel)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
@@ -63,10 +20,10 @@ def _rows(axes: Axes, names: pd.Series, xlabel: str) -> None:
     axes.axvline(0, color=INK, linewidth=0.8)
 
 
-def _intervals(axes: Axes, y: Any, figures: pd.DataFrame, colour: Any, marker: str, label: str | None = None) -> None:
+def _intervals(axes: Axes, y: Any, figures: pd.DataFrame, colour: Any, marker: str, name: str | None = None) -> None:
     value, low, high = figures.to_numpy(dtype=float).T
     axes.hlines(y, low, high, color=colour, linewidth=1.8)
-    axes.scatter(value, y, color=colour, marker=marker, s=34, zorder=3, label=label)
+    axes.scatter(value, y, color=colour, marker=marker, s=34, zorder=3, label=name)
 
 
 def _unit(units: Units) -> str:
@@ -74,27 +31,26 @@ def _unit(units: Units) -> str:
 
 
 def forest(effects: pd.DataFrame, units: Units) -> str:
-    svg = io.StringIO()
-    with _axes(1.2 + 0.3 * len(effects), svg) as axes:
+    with drawing(1.2 + 0.3 * len(effects)) as (figure, axes):
         _rows(axes, effects["group"], f"Effect of one review{_unit(units)}")
         helps, hurts = (effects["low"] > 0).to_numpy(), (effects["high"] < 0).to_numpy()
-        for rows, colour, marker, label in (
+        for rows, colour, marker, meaning in (
             (helps, BLUE, "o", "helps"),
             (~helps & ~hurts, GREY, "s", "unclear"),
             (hurts, RED, "v", "hurts"),
         ):
             if rows.any():
                 figures = effects.loc[rows, ["effect", "low", "high"]] * units.scale
-                _intervals(axes, np.flatnonzero(rows), figures, colour, marker, label)
+                _intervals(axes, np.flatnonzero(rows), figures, colour, marker, meaning)
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
-    return _inline(svg)
+    return as_svg(figure)
 
 
 def gains(table: pd.DataFrame, units: Units, baseline: str) -> str:
-    svg, y = io.StringIO(), np.arange(len(table))
+    y = np.arange(len(table))
     checked = "true_gain" in table
-    with _axes(1.3 + (0.42 if checked else 0.3) * len(table), svg) as axes:
-        _rows(axes, table["policy"], f"Gain over {_label(baseline)}{_unit(units)}")
+    with drawing(1.3 + (0.42 if checked else 0.3) * len(table)) as (figure, axes):
+        _rows(axes, table["policy"], f"Gain over {label(baseline)}{_unit(units)}")
         _intervals(
             axes,
             y - 0.16 * checked,
@@ -108,14 +64,14 @@ def gains(table: pd.DataFrame, units: Units, baseline: str) -> str:
             _intervals(axes, y + 0.16, direct, ORANGE, "s", "direct rollouts")
             axes.scatter(table["true_gain"] * units.scale, y, color=INK, marker="|", s=380, zorder=4, label="truth")
             axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, markerscale=0.8)
-    return _inline(svg)
+    return as_svg(figure)
 
 
 def frontier(table: pd.DataFrame, units: Units, cost: float) -> str:
     """The first row is the baseline. Names stand in a column at the side, where they cannot collide."""
-    svg, start = io.StringIO(), float(table["priced_reviews"].iloc[0])
+    start = float(table["priced_reviews"].iloc[0])
     table = table.dropna(subset="gain").sort_values("gain")
-    with _axes(max(3.8, 0.9 + 0.26 * len(table)), svg) as axes:
+    with drawing(max(3.8, 0.9 + 0.26 * len(table))) as (figure, axes):
         reviews, gain = table["priced_reviews"].to_numpy(), table["gain"].to_numpy() * units.scale
         colours = [RED if chosen else BLUE for chosen in table["chosen"]]
         axes.vlines(reviews, table["low"] * units.scale, table["high"] * units.scale, color=colours, alpha=0.35)
@@ -132,7 +88,7 @@ def frontier(table: pd.DataFrame, units: Units, cost: float) -> str:
                 label="chosen" if chosen else None,
             )
             row = (k + 0.5) / len(table)
-            axes.text(1.05, row, _label(name), transform=axes.transAxes, va="center", weight="bold" if chosen else None)
+            axes.text(1.05, row, label(name), transform=axes.transAxes, va="center", weight="bold" if chosen else None)
             leader = ConnectionPatch((reviews[k], gain[k]), (1.04, row), "data", "axes fraction", axesA=axes)
             leader.set(color="#c4c8cf", linewidth=0.7, zorder=1, in_layout=False)
             axes.add_artist(leader)
@@ -140,4 +96,4 @@ def frontier(table: pd.DataFrame, units: Units, cost: float) -> str:
         axes.set(xlabel=f"Reviews per episode{weighted}", ylabel=f"Gain{_unit(units)}", xlim=(-0.03 * span[1], span[1]))
         axes.axhline(0, color=INK, linewidth=0.8)
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
-    return _inline(svg)
+    return as_svg(figure)

@@ -8,6 +8,7 @@ import policies
 import sim
 from benchmarks.decisions import NULL, fifty_rules
 from policies.planning.plan import plan_from
+from tests.generators import helpdesk
 
 CANDIDATES = {"always": "always", "risky": "risk > 0.5", "cuts": "tool == 'cut' and risk < 0.25"}
 
@@ -103,3 +104,10 @@ def test_a_plan_that_changed_after_the_trial_began_is_refused(stepin):
 
     stepin("train", "first.csv", "--cost", 0.9, "--out", "router.json", "--overwrite")
     assert "has changed" in stepin("select", "log", "plan.toml", status=2).stderr
+
+
+def test_a_candidate_that_the_log_cannot_score_is_rejected_and_the_rest_compete(quiet):
+    log = ope.read_log(helpdesk(4000, 0, decide=lambda f: 0.5 * (f["kind"] != "look up")))
+    selection = policies.select(log, plan_from({"candidates": {"all": "always", "refunds": "kind == 'refund'"}}))
+    assert selection.choice == "refunds"
+    assert "probability 0" in selection.to_frame().set_index("policy").loc["all", "reason"]

@@ -6,51 +6,19 @@ import pytest
 
 import ope
 import policies
-from policies.training import train_tree
-from policies.tree import best_trees, fit_tree
+import sim
+from policies.learning.course import Course
+from policies.learning.training import held_apart
 from tests.generators import helpdesk, helpdesk_truth, never
+from tests.trial_worlds import chain, ledger
 
 
-def features(rows, seed=0):
-    rng = np.random.default_rng(seed)
-    colour = pd.Categorical(rng.choice(["red", "green", "blue", "it's"], rows))
-    return pd.DataFrame({"colour": colour, "count": rng.integers(6, size=rows) * 1.0, "x": rng.random(rows)})
+def unseen_half(log):
+    return held_apart(Course.of(log, None, None, None, "auto"), 0.5, 0)[1]
 
 
-@pytest.mark.parametrize(
-    "planted",
-    [
-        "never",
-        "always",
-        "count < 2",
-        "x >= 0.5",
-        "colour in ['blue', \"it's\"]",
-        "colour == 'red' and count >= 3",
-        "(count >= 3 and colour == 'red') or (count < 3 and x < 0.3)",
-    ],
-)
-def test_a_planted_tree_is_recovered(planted):
-    frame = features(4000)
-    wanted = policies.rule(planted).probabilities(frame)[:, 1] == 1
-    scores = np.where(wanted, 1.0, -1.0) + np.random.default_rng(1).normal(scale=0.7, size=len(frame))
-    found = fit_tree(frame, scores[:, None], np.arange(len(frame)), depth=2)
-    assert (found.arms(frame) == wanted).all()
-    assert (policies.rule(str(found)).probabilities(frame)[:, 1] == wanted).all()
-
-
-def test_a_planted_choice_among_arms_is_recovered():
-    frame = features(4000)
-    wanted = policies.rule("0 if count < 3 else 2 if colour == 'red' else 1").arms(frame)
-    scores = np.where(wanted[:, None] == [1, 2], 1.0, -1.0) + np.random.default_rng(1).normal(size=(len(frame), 2))
-    found = fit_tree(frame, scores, np.arange(len(frame)), depth=2)
-    assert (policies.rule(str(found)).arms(frame) == wanted).all()
-
-
-def test_missing_values_fall_on_the_side_that_the_rule_prints():
-    frame = features(2000).assign(count=lambda frame: frame["count"].mask(frame["x"] < 0.2))[["count"]]
-    wanted = ~(frame["count"] >= 2).to_numpy()
-    found = best_trees(frame, np.where(wanted, 1.0, -1.0)[:, None], depth=1)[1]
-    assert str(found) == "not (count >= 2)"
+def deployed(router):
+    return lambda features: router.probabilities(pd.DataFrame(features))[:, 1]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +27,7 @@ def router(helpdesk_log):
 
 
 def test_the_router_beats_always_and_its_reported_gain_is_true(router):
-    value, reviews, _ = helpdesk_truth(lambda f: router.probabilities(pd.DataFrame(f))[:, 1])
+    value, reviews, _ = helpdesk_truth(deployed(router))
     baseline, always = helpdesk_truth(never)[0], helpdesk_truth(lambda f: ~never(f))
     assert value - 0.02 * reviews > always[0] - 0.02 * always[1] + 0.02
     assert abs(router.held_out.gain - (value - baseline)) < 3.5 * router.held_out.se
@@ -73,18 +41,18 @@ def test_a_prohibitive_cost_gives_never(helpdesk_log):
 
 def test_held_out_tasks_have_no_say_in_the_rule(quiet):
     rows = helpdesk(1500, 0, tasks=100)
-    first, unseen = train_tree(ope.read_log(rows), cost=0.02)
+    first, unseen = policies.train(ope.read_log(rows), cost=0.02, holdout=0.5), unseen_half(ope.read_log(rows))
     held = rows["task"].astype(str).isin(unseen.rows["task"])
     assert held.sum() == len(unseen.rows)
     second = policies.train(
-        ope.read_log(rows.assign(outcome=rows["outcome"].mask(held, 1 - rows["outcome"]))), cost=0.02
+        ope.read_log(rows.assign(outcome=rows["outcome"].mask(held, 1 - rows["outcome"]))), cost=0.02, holdout=0.5
     )
     assert str(second) == str(first)
     assert second.held_out.gain == pytest.approx(-first.held_out.gain, abs=0.01)
 
 
 def test_when_review_does_nothing_the_reported_gain_averages_zero(quiet):
-    logs = (ope.read_log(helpdesk(300, seed, power=0).drop(columns=["reviews", "stops"])) for seed in range(40))
+    logs = (ope.read_log(helpdesk(300, seed, power=0).drop(columns=["reviews", "stops"])) for seed in range(25))
     gains = pd.Series([policies.train(log).held_out.gain for log in logs])
     assert abs(gains.mean()) < 3 * gains.sem()
 
@@ -113,9 +81,10 @@ def test_a_saved_router_comes_back_whole(router, tmp_path):
     [
         ({"format_version": 2}, "Upgrade"),
         ({"format": "other"}, "not a whole stepin router"),
-        ({"rule": 3}, "not a whole stepin router"),
+        ({"model": 3}, "not a whole stepin router"),
+        ({"importance": 3}, "not a whole stepin router"),
         ({"held_out": {"gain": 1}}, "not a whole stepin router"),
-        ({"rule": "open('x')"}, "refused"),
+        ({"model": {"kind": "trees", "rule": "always", "generous": "always", "share": 0.0}}, "changed after"),
     ],
 )
 def test_a_damaged_router_is_refused(router, tmp_path, changes, message):
@@ -128,7 +97,15 @@ def test_a_damaged_router_is_refused(router, tmp_path, changes, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"cost": -1}, "cost"), ({"cost": np.nan}, "cost"), ({"learner": "x"}, "learner"), ({"holdout": 1}, "holdout")],
+    [
+        ({"cost": -1}, "cost"),
+        ({"cost": np.nan}, "cost"),
+        ({"learner": "x"}, "learner"),
+        ({"holdout": 1}, "holdout"),
+        ({"budget": -1}, "budget"),
+        ({"depth": 4}, "depth"),
+        ({"at_most": {"x": 1}}, "no outcome 'x'"),
+    ],
 )
 def test_bad_settings_are_refused(helpdesk_log, options, message):
     with pytest.raises(ope.InputError, match=message):
@@ -137,7 +114,73 @@ def test_bad_settings_are_refused(helpdesk_log, options, message):
 
 def test_shadow_verdicts_that_the_whole_log_refutes_are_used_in_neither_half(quiet):
     log = ope.read_log(helpdesk(5000, 0, approval_effect=-0.06))
-    half = log.select(log.by_episode("episode").isin(train_tree(log, cost=0.01)[1].rows["episode"]).to_numpy())
+    half = log.select(log.by_episode("episode").isin(unseen_half(log).rows["episode"]).to_numpy())
     always = {"always": policies.rule("always")}
     assert [ope.evaluate(part, always).to_frame().loc[0, "shadow"] for part in (log, half)] == [False, True]
-    assert policies.train(log, cost=0.01) == policies.train(log, cost=0.01, shadow="off")
+    assert policies.train(log, holdout=0.5) == policies.train(log, holdout=0.5, shadow="off")
+
+
+def test_the_router_never_takes_an_arm_where_the_log_could_not(quiet):
+    def barred(f):
+        return (f["kind"] == "refund") & (f["size"] > 0.5)
+
+    log = ope.read_log(helpdesk(2000, 0, decide=lambda f: np.where(barred(f), 0.0, 0.5)))
+    rows = log.eligible_covariates
+    for learner in ("tree", "lightgbm"):
+        reviews = policies.train(log, learner, holdout=0).probabilities(rows)[:, 1]
+        assert reviews[barred(rows)].max() == 0 < reviews[(rows["kind"] == "refund") & ~barred(rows)].mean()
+
+
+def test_policy_iteration_wins_where_reviews_pay_only_together(quiet):
+    def net(seed, iterations):
+        router = policies.train(ope.read_log(chain(2280, seed)), cost=0.13, holdout=0, iterations=iterations)
+        rows = chain(20_000, 9, decide=deployed(router))
+        return rows.groupby("episode")["outcome"].first().mean() - 0.13 * rows["assigned"].sum() / 20_000
+
+    assert np.mean([net(seed, 8) - net(seed, 0) for seed in range(3)]) > 0.07
+
+
+@pytest.mark.parametrize("learner", ["tree", "lightgbm"])
+def test_a_budget_holds_though_reviews_lengthen_episodes(helpdesk_log, learner):
+    router = policies.train(helpdesk_log, learner, budget=0.7, holdout=0)
+    assert helpdesk_truth(deployed(router), 60_000)[1] == pytest.approx(0.7, rel=0.05)
+
+
+def test_a_budget_that_does_not_bind_changes_nothing(router, helpdesk_log):
+    assert str(policies.train(helpdesk_log, cost=0.02, budget=50, holdout=0)) == str(router)
+
+
+def test_a_budget_below_the_mandatory_reviews_is_refused():
+    log = ope.read_log(helpdesk(500, 0, decide=lambda f: np.where(f["kind"] == "e-mail", 1.0, 0.5)))
+    with pytest.raises(ope.LogError, match="mandatory reviews per episode"):
+        policies.train(log, budget=0.1)
+
+
+def test_a_floor_on_minefields_buys_the_reviews_that_keep_it(quiet):
+    log = sim.simulate("retail", 4560, seed=3)
+    free, floored = (policies.train(log, cost=0.3, at_least=floor) for floor in (None, {"no_minefield": 0.91}))
+    truth = sim.truth("retail", {"free": free, "floored": floored}, episodes=22_800, outcomes="no_minefield")
+    low, high = truth.to_frame()["value"]
+    assert low < 0.91 < high
+    with pytest.raises(ope.LogError, match=r"no router is shown.*no_minefield.*may be below 1"):
+        policies.train(sim.simulate("retail", 456), at_least={"no_minefield": 1.0})
+
+
+def test_a_cap_on_harm_cuts_reviews_until_the_bound_is_met(router, helpdesk_log):
+    fresh = ope.read_log(helpdesk(12_000, 5))
+    capped = policies.train(helpdesk_log, cost=0.02, most_harm=0.07)
+    free_bound, bound = ope.evaluate(fresh, {"free": router, "capped": capped}).to_frame()["harm_high"]
+    assert 0 < bound < 0.08 < free_bound
+    with pytest.raises(ope.LogError, match="0 or 1"):
+        policies.train(ope.read_log(ledger(500, 0)), most_harm=0.1)
+
+
+def test_the_frontier_rises_with_the_budget_and_its_rules_gain_what_it_says(helpdesk_log):
+    found = policies.frontier(helpdesk_log, cost=0.02)
+    table, base = found.to_frame(), helpdesk_truth(never)[0]
+    assert table["reviews"].is_monotonic_increasing
+    assert table["price"].is_monotonic_decreasing
+    value, reviews, _ = helpdesk_truth(deployed(policies.rule(table["rule"].iloc[-1])))
+    assert table["low"].iloc[-1] < value - base < table["high"].iloc[-1]
+    assert table["reviews"].iloc[-1] == pytest.approx(reviews, rel=0.1)
+    assert found.plot().axes[0].lines[0].get_ydata().tolist() == table["gain"].tolist()

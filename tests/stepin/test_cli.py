@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import ope
+import policies
 from policies import rule
 from stepin.records import records
 from tests.generators import helpdesk
@@ -164,3 +165,18 @@ def test_a_users_own_sim_module_is_named_as_the_trouble(tmp_path):
 
 def test_missing_numbers_are_null_in_json():
     assert records(pd.DataFrame({"a": [float("nan"), float("inf"), 1.5]})) == [{"a": None}, {"a": None}, {"a": 1.5}]
+
+
+def test_a_boosted_router_goes_from_training_through_a_plan_to_its_truth(stepin, tmp_path):
+    stepin("simulate", "phone", "--episodes", 1000, "--out", "log")
+    arguments = ("train", "log", "--learner", "lightgbm", "--cost", "0.005/0.03", "--budget", 1, "--out", "r.json")
+    (row,) = stepin(*arguments, "--json").rows
+    assert (row["cost"], row["method"]) == ([0.005, 0.03], "cross-fitted")
+    (truth,) = stepin("truth", "phone", "--policy", "r.json", "--episodes", 5000, "--json").rows
+    assert row["low"] < truth["gain"] < row["high"]
+    assert truth["reviews"] == pytest.approx(1, rel=0.1)
+    stepin("plan", "--pilot", "log", "--effect", 0.1, "--policy", "mine=r.json", "--out", "plans/plan.toml")
+    assert str(policies.read_plan("plans/plan.toml").candidates["mine"]) == row["rule"]
+    rows = stepin("frontier", "log", "--plot", "frontier.png", "--json").rows
+    assert rows[0]["reviews"] < rows[-1]["reviews"]
+    assert (tmp_path / "frontier.png").read_bytes().startswith(b"\x89PNG")

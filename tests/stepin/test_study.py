@@ -146,3 +146,17 @@ def test_a_report_does_not_say_deploy_when_the_propensities_are_wrong(stepin):
     assert "Deploy" in report(stepin, rows)[1]
     page = report(stepin, rows.assign(propensity=0.4), "--overwrite")[1]
     assert ("Deploy" in page, "do not follow the logged propensities" in page) == (False, True)
+
+
+def test_a_study_by_a_plan_selects_on_a_second_trial_and_confirms_that_choice(stepin, tmp_path):
+    plan = 'candidates = { always = "always", risky = "risk > 0.5" }\nvetoes.reviews.most_value = 2.3\nholdout = 0.0'
+    (tmp_path / "plan.toml").write_text(plan)
+    (tmp_path / "study.toml").write_text(
+        'world = "tabular"\nplan = "plan.toml"\nruns_per_task = 2000\nconfirm_runs_per_task = 2000\ncluster = "episode"'
+    )
+    stepin("study", "study.toml", "--out", "out")
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    rows = {row["policy"]: row for row in results["selection"]}
+    assert [name for name, row in rows.items() if row["chosen"]] == ["risky"] == [results["answer"]["policy"]]
+    assert "reviews" in rows["learned router"]["reason"]
+    assert "Rejected: its reviews" in (tmp_path / "out/report.html").read_text()

@@ -46,11 +46,18 @@ class Marks:
         known = np.frombuffer(base64.b64decode(self.hashes), "<u8")
         outcome = self.outcome if self.outcome in log.outcome_names else log.outcome_name()
         marks, contents = _hashes(log, outcome, self.features)
-        counts, tested = np.unique(contents, return_counts=True)[1], (marks <= known.max()).sum()
-        alike = (counts * (counts - 1.0)).sum() / max(len(marks) * (len(marks) - 1), 1)
-        same = np.isin(marks, known)
+        # An id often fixes the task, and runs of one task are more alike than others.
+        tasks = log.by_episode("task").cat.codes if "task" in log.rows else 0
+        runs = pd.DataFrame({"content": contents, "task": tasks, "all": 0})
+        alike = max(_pairs(runs[[group, "content"]]) / max(_pairs(runs[[group]]), 1) for group in ("task", "all"))
+        same, tested = np.isin(marks, known), (marks <= known.max()).sum()
         by_chance = poisson.sf(same.sum() - 1, alike * tested) > _IMPLAUSIBLE
         return [] if by_chance else log.by_episode("episode")[same].tolist()
+
+
+def _pairs(rows: pd.DataFrame) -> float:
+    counts = rows.value_counts().to_numpy(dtype=float)
+    return float(counts @ (counts - 1))
 
 
 def _hashes(log: Log, outcome: str, features: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,60 @@
+"""What a policy truly nets, in our worlds and in the tests' simulators."""
+
+import functools
+
+import numpy as np
+import pandas as pd
+
+import ope
+import policies
+import sim
+from sim.grounding.grounded import ground
+from sim.running.batch import routing
+from sim.running.exact import graph_of
+from tests.generators import helpdesk
+from tests.trial_worlds import chain, ledger, relay
+
+ROLLOUTS = 45_600
+COSTS = {
+    "tabular": 0.02,
+    "retail": 0.01,
+    "phone": 0.01,
+    "coding": 0.01,
+    "helpdesk": 0.02,
+    "ledger": 0.03,
+    "relay": 0.02,
+}
+OUTSIDE = {"helpdesk": helpdesk, "ledger": ledger, "relay": relay, "chain": chain}
+
+
+def log_of(world: str, episodes: int, seed: int) -> ope.Log:
+    if world in OUTSIDE:
+        return ope.read_log(OUTSIDE[world](episodes, seed).drop(columns="reviews", errors="ignore"))
+    return sim.simulate(world, episodes, seed=seed, threads=1)
+
+
+def costs_of(world: str) -> list[float]:
+    prices = [1.0] if world in OUTSIDE else [treatment.cost for treatment in sim.load_world(world).treatments]
+    return [COSTS[world] * price for price in prices]
+
+
+def deployed(world: str, policy: ope.Policy, episodes: int = ROLLOUTS) -> np.ndarray:
+    """The outcome, the reviews and their price per episode, on the same random numbers for every policy."""
+    if world in OUTSIDE:
+        rows = OUTSIDE[world](episodes, 1, decide=lambda f: policy.probabilities(pd.DataFrame(f))[:, 1])
+        return np.array([rows.groupby("episode")["outcome"].last().mean(), *[rows["assigned"].sum() / episodes] * 2])
+    if world == "tabular" and not getattr(policy, "remembers", False):
+        graph = graph_of(grounded := ground(sim.load_world(world)))
+        chances = graph.chances(grounded, routing(grounded, policy, None))
+        return np.array([graph.value(chances, "outcome"), *[graph.draws(chances)[1]] * 2])
+    return sim.rollout(world, policy, episodes, threads=1)[["outcome", "reviews", "cost_review"]].mean().to_numpy()
+
+
+@functools.cache
+def unaided(world: str) -> float:
+    return deployed(world, policies.rule("never"))[0]
+
+
+def net_gain(world: str, policy: ope.Policy, cost: float | None = None) -> float:
+    value, _, spent = deployed(world, policy)
+    return value - unaided(world) - (cost or COSTS[world]) * spent

@@ -1,0 +1,78 @@
+"""One look for every figure. Colours are Okabe and Ito's, and each series should also have its own shape."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ope.errors import InputError
+from ope.files.writing import check_free, staged
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+BLUE, ORANGE, RED, GREY, INK = "#0072B2", "#E69F00", "#D55E00", "#7a7f87", "#1c2330"
+_WIDTH = 7.6
+_LONGEST_LABEL = 28
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "stepin",
+    "text.parse_math": False,  # a $ in a user's label is just a $
+    "font.family": "sans-serif",
+    "font.size": 10.5,
+    "text.color": INK,
+    "axes.edgecolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e8ec",
+    "legend.frameon": False,
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    import matplotlib
+
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a browser draws the text, with its own fonts
+        yield
+
+
+@contextmanager
+def drawing(height: float, **axes: Any) -> Iterator[tuple["Figure", "Axes"]]:
+    from matplotlib.figure import Figure
+
+    with styled():
+        figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+        yield figure, figure.add_subplot(**axes)
+
+
+def as_svg(figure: "Figure") -> str:
+    """For use inside a page."""
+    with styled():
+        figure.savefig(
+            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        )
+    return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def label(name: object) -> str:
+    text = "".join(character if character.isprintable() else " " for character in str(name))
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "\u2026"
+
+
+def check_picture(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"{path}: is not a kind of picture that stepin draws. End its name with .png, .svg or .pdf.")
+    check_free(path, overwrite)
+
+
+def save_picture(figure: "Figure", path: Path, overwrite: bool) -> None:
+    with styled(), staged(path, overwrite) as draft:
+        figure.savefig(draft, dpi=150)

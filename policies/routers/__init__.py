@@ -1,0 +1,1 @@
+"""Learned routers: how they decide, and their file. Nothing here needs torch."""

@@ -8,6 +8,7 @@ import pandas as pd
 import ope
 import policies
 import sim
+from ope.policy import remembers
 from sim.grounding.grounded import ground
 from sim.running.batch import routing
 from sim.running.exact import graph_of
@@ -41,9 +42,15 @@ def costs_of(world: str) -> list[float]:
 def deployed(world: str, policy: ope.Policy, episodes: int = ROLLOUTS) -> np.ndarray:
     """The outcome, the reviews and their price per episode, on the same random numbers for every policy."""
     if world in OUTSIDE:
-        rows = OUTSIDE[world](episodes, 1, decide=lambda f: policy.probabilities(pd.DataFrame(f))[:, 1])
+        steps = []
+
+        def decide(features: dict) -> np.ndarray:
+            steps.append(pd.DataFrame(features).assign(episode=np.arange(episodes)))
+            return policy.probabilities(pd.concat(steps) if remembers(policy) else steps[-1])[-episodes:, 1]
+
+        rows = OUTSIDE[world](episodes, 1, decide=decide)
         return np.array([rows.groupby("episode")["outcome"].last().mean(), *[rows["assigned"].sum() / episodes] * 2])
-    if world == "tabular" and not getattr(policy, "remembers", False):
+    if world == "tabular" and not remembers(policy):
         graph = graph_of(grounded := ground(sim.load_world(world)))
         chances = graph.chances(grounded, routing(grounded, policy, None))
         return np.array([graph.value(chances, "outcome"), *[graph.draws(chances)[1]] * 2])

@@ -49,6 +49,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
 
     `registered` is the hash that the plan had before outcomes were seen. A trial folder may hold it already.
     """
+    log = log.settled()
     terms, opening = plan.terms, _check_registration(log, plan, registered)
     names = {key: key if key == REVIEWS else results_asked(log, key)[0] for key in (*terms.utility, *terms.vetoes)}
     if terms.least_completion is not None:

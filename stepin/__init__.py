@@ -1,10 +1,47 @@
 """stepin tells you when it pays to review an AI agent in the middle of a task."""
 
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-__all__: list[str] = []
+if TYPE_CHECKING:
+    from stepin.live.calls import Call, Request, Turn, Verdict
+    from stepin.live.decision import Decision
+    from stepin.live.episode import Episode
+    from stepin.live.replay import replay
+    from stepin.live.store import LogWriteError
+    from stepin.live.terminal import terminal_reviewer
+    from stepin.live.trial import Trial
+
+__all__ = [
+    "Call",
+    "Decision",
+    "Episode",
+    "LogWriteError",
+    "Request",
+    "Trial",
+    "Turn",
+    "Verdict",
+    "replay",
+    "terminal_reviewer",
+]
+
+_HOMES = ("calls", "decision", "episode", "store", "trial", "replay", "terminal")
+
+
+def __getattr__(name: str) -> Any:
+    """Names load at first use, so that the command line starts at once."""
+    if name not in __all__:
+        raise AttributeError(f"module 'stepin' has no attribute {name!r}")
+    modules = (import_module(f"stepin.live.{home}") for home in _HOMES)
+    globals()[name] = next(getattr(module, name) for module in modules if hasattr(module, name))
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def _report_hidden_packages() -> None:

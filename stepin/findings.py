@@ -82,6 +82,7 @@ def analyse(
     progress: Progress,
 ) -> Findings:
     check_cost(cost)
+    log = log.settled()
     prices = tuple(prices or [1.0] * (log.n_arms - 1))
     costs = [cost * price for price in prices]
     base_name, base = baseline

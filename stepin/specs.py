@@ -1,9 +1,14 @@
-"""Policies, column maps and limits as people type them."""
+"""Policies, column maps, limits and functions as people type them."""
 
+import importlib.util
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from ope.errors import InputError, PolicyError, shown
+from ope.errors import InputError, PolicyError, choices, shown
 from ope.files.cells import parse_number
 from ope.policy import Policy
 from policies.naming import policy_from
@@ -68,3 +73,35 @@ def limits_from(pairs: Iterable[str]) -> dict[str, float]:
             raise InputError(f"{shown(pair)} is not of the form NAME=NUMBER, as in no_minefield=0.95.")
         limits[name.strip()] = limit
     return limits
+
+
+def function_from(spec: str) -> Callable[..., Any]:
+    """MODULE:NAME, or FILE.py:NAME. That module is run, and may be in the current folder."""
+    place, _, name = spec.rpartition(":")
+    if not place or not name:
+        raise InputError(f"{shown(spec)} is not of the form MODULE:NAME, as in reviewers.py:careful.")
+    folder = Path(place).parent if place.endswith(".py") else Path()
+    sys.path.append(str(folder.resolve()))  # last, so that no file there hides a library
+    try:
+        module = _from_file(Path(place).resolve()) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as cause:
+        raise InputError(f"{shown(place, 200)} cannot be loaded ({type(cause).__name__}: {cause}). Check it.") from None
+    if not callable(function := getattr(module, name, None)):
+        known = [each for each in dir(module) if not each.startswith("_")]
+        raise InputError(f"{shown(place, 200)} has no function {shown(name)}. {choices(name, known)}")
+    return function
+
+
+def _from_file(path: Path) -> ModuleType:
+    """Once, however many of its functions are named."""
+    if (name := f"stepin user file {path}") not in sys.modules:
+        found = importlib.util.spec_from_file_location(name, path)
+        assert found is not None
+        assert found.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(found)
+        try:
+            found.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

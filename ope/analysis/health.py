@@ -60,6 +60,7 @@ def check(log: Log) -> Health:
         "shadow_coverage": _mean(np.concatenate(with_verdict)) if with_verdict else 0.0,
         "features": ", ".join(log.features),
         "left_out": ", ".join(log.left_out),
+        **log.status,
     }
     notes = (
         "Balance is the weighted difference between a treatment and control, in standard deviations of the "

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints, episode_of_rows, episode_sums, offsets_of
-from ope.errors import LogError, choices, listed, shown
+from ope.errors import LogError, choices, listed, shown, warn
 from ope.files.names import find_name, normalised
 from ope.log.columns import has_role, in_family
 
@@ -31,6 +31,8 @@ class Log:
     defies_its_odds: bool = False  # the draws do not follow the propensities
     concerns: tuple[str, ...] = ()  # the warnings given on reading
     config: Mapping[str, Any] = field(default_factory=dict)
+    unsettled: frozenset[str] = frozenset()  # of a live trial: the first episode that is running, and all later ones
+    status: Mapping[str, Any] = field(default_factory=dict)  # what `check` adds for a live trial
 
     def __repr__(self) -> str:
         return f"<Log {self.source}: {self.n_episodes:,} episodes, {len(self.rows):,} rows>"
@@ -160,6 +162,20 @@ class Log:
             offsets=offsets_of(np.diff(self.offsets)[episodes]),
             propensity=self.propensity[keep],
         )
+
+    def settled(self) -> "Log":
+        """What can be analysed so far. Reviewed episodes finish later, so all that have finished are no fair sample."""
+        if not self.unsettled:
+            return self
+        if not self._settled.n_episodes:
+            raise LogError(f"{self.source}: its first episode is still running. Wait for it, or for its deadline.")
+        if waiting := self.n_episodes - self._settled.n_episodes:
+            warn(f"{self.source}: {waiting:,} episodes are left out: the first that is running, and those after it.")
+        return self._settled
+
+    @cached_property
+    def _settled(self) -> "Log":
+        return replace(self.select(~self.by_episode("episode").isin(self.unsettled).to_numpy()), unsettled=frozenset())
 
     def require_one_phase(self) -> None:
         phases = self.rows["phase"].unique() if "phase" in self.rows else []

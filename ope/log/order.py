@@ -6,6 +6,7 @@ import pandas as pd
 from ope.arrays import Bools
 from ope.errors import LogError, choices, shown
 from ope.files.names import find_name
+from ope.log.live.rows import STARTED
 from ope.log.model import Log
 
 
@@ -13,12 +14,12 @@ def finished_in_order(log: Log, outcome: str, order: str | None = None) -> Bools
     """Those that started before the first that has no outcome yet.
 
     Reviewed episodes finish later, so taking all that have finished would favour the unreviewed. `order` names a
-    column of start times. Without one, the ids must count up.
+    column of start times. Without one, a live trial's own are used, or the ids must count up.
     """
     finished = np.isfinite(log.outcomes(outcome))
     if order is None and (finished.all() or not finished.any()):
         return finished
-    start = _start_times(log, order)
+    start = _start_times(log, order or (STARTED if STARTED in log.rows else None))
     return start < start[~finished].min(initial=np.inf)
 
 

@@ -1,6 +1,6 @@
 """The way in: `read_log`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -12,6 +12,7 @@ from ope.errors import LogError, choices, shown, warn
 from ope.files.names import find_name, normalised
 from ope.files.reading import from_frame, read_table
 from ope.log.columns import has_role, with_our_names
+from ope.log.live.rows import databases_at, read_databases
 from ope.log.model import Log
 from ope.log.screening import screened
 from ope.log.sessions import with_one_coin_if_so
@@ -20,14 +21,16 @@ from ope.log.validation import validate
 
 
 def read_log(
-    source: str | PathLike[str] | pd.DataFrame,
+    source: str | PathLike[str] | Sequence[str | PathLike[str]] | pd.DataFrame,
     *,
     map: Mapping[str, str] | None = None,
     features: Iterable[str] | None = None,
     phase: str | Iterable[str] | None = None,
     changed_by_approval: Iterable[str] = (),
 ) -> Log:
-    """Read and validate a DataFrame, a trial folder, or a CSV, TSV, JSONL or Parquet file.
+    """Read and validate a DataFrame, a trial folder, a live trial's database, or a CSV, TSV, JSONL or Parquet file.
+
+    Several databases are read as one log, from a list, a folder or a pattern such as "trials/*.db".
 
     `map` renames columns, from theirs to ours. `features` picks what models and learners use.
     `phase` keeps the named phases, or pools them with "all". `changed_by_approval` declares features
@@ -37,8 +40,14 @@ def read_log(
     mapping = dict(map or {})
     config: dict[str, Any] = {}
     concerns: list[str] = []
+    live, declared = None, [changed_by_approval] if isinstance(changed_by_approval, str) else list(changed_by_approval)
     if isinstance(source, pd.DataFrame):
         table = from_frame("DataFrame", source)
+    elif not isinstance(source, (str, PathLike)) or databases_at(Path(source)):
+        paths = databases_at(Path(source)) if isinstance(source, (str, PathLike)) else [Path(each) for each in source]
+        name = str(source) if isinstance(source, (str, PathLike)) else f"{len(paths)} databases"
+        live = read_databases(paths, name)
+        table, config, concerns = from_frame(name, live.rows), live.config, live.concerns
     elif Path(source).is_dir():
         table, config, concerns = read_folder(Path(source))
     else:
@@ -46,10 +55,13 @@ def read_log(
         table = read_table(Path(source), lambda name: has_role(name) or normalised(name) in mapped)
 
     log = screened(with_one_coin_if_so(_in_phases(validate(with_our_names(table, mapping)), phase)))
+    if live is not None:
+        log = replace(log, unsettled=live.unsettled, status=live.status)
+        declared += sorted(live.changed_by_approval & {*log.features, *log.outcome_names})
     log = replace(
         log,
         features=log.chosen_features(features),
-        changed_by_approval=_declared(log, changed_by_approval),
+        changed_by_approval=_declared(log, declared),
         concerns=(*concerns, *log.concerns),
         config=config,
     )
@@ -59,7 +71,6 @@ def read_log(
 
 
 def _declared(log: Log, names: Iterable[str]) -> tuple[str, ...]:
-    names = [names] if isinstance(names, str) else names
     return tuple(sorted({find_name(name, log.outcome_names) or log.readable(name) for name in names}))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -98,7 +98,7 @@ def confirm(
         return _from_rollouts(policy, rivals, episodes, result, cost, outcome, guards, cluster)
     names = [episodes.outcome_name(name) for name in (outcome if outcome != "outcome" else None, *guards)]
     _refuse_reuse(episodes, policy, names[0], explored)
-    log = episodes.select(finished_in_order(episodes, names[0], order))
+    log = replace(episodes.select(finished_in_order(episodes, names[0], order)), unsettled=frozenset())
     if log.n_episodes < 2:
         raise LogError(
             f"{log.source}: one of the first two episodes to start has no {names[0]} yet. "

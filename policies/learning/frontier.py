@@ -57,7 +57,7 @@ def frontier(
 ) -> Frontier:
     """The cross-fitted gain of a router at each of a range of budgets. The arguments are those of `train`."""
     costs, learn = cost_by_treatment(cost, log.n_arms), learner_named(learner, depth, seed)
-    course, free = Course.of(log, outcome, features, cluster, shadow), np.zeros(len(costs))
+    course, free = Course.of(log.settled(), outcome, features, cluster, shadow), np.zeros(len(costs))
     prices = np.maximum(costs / costs.max(), 0.01) if costs.any() else 1.0
     lessons = course.lessons(course.outcome, lambda _: costs, ITERATIONS, folds=True)
     learned = side_by_side(learn, lessons)

@@ -58,6 +58,7 @@ def train(
     for name, value in {"budget": budget, "most_harm": most_harm, "iterations": iterations, "seed": seed}.items():
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{name} is {value}, but must be 0 or more.")
+    log = log.settled()
     costs, learn = cost_by_treatment(cost, log.n_arms), learner_named(learner, depth, seed)
     whole = course = Course.of(log, outcome, features, cluster, shadow)
     caps = caps_from(log, at_least, at_most)

@@ -101,6 +101,11 @@ class Plan:
         for name, limit in limits:
             if limit is not None and used[name] >= limit:
                 return f"it has used {used[name]:,} {name} of the {limit:,} planned"
+        return self.crossed(log, order)
+
+    def crossed(self, log: ope.Log, order: str | None = None) -> str | None:
+        """The stop condition that is surely met, if any is."""
+        limits = self.terms.limits
         for name, stop in self.terms.stop.items():
             column = results_asked(log, name)[0]
             is_outcome = column in log.outcome_names

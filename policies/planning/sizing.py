@@ -80,6 +80,7 @@ def size_trial(
     halving should be seen too. With a `floor`, the coin is designed for these candidates, and gives each arm at
     least that chance.
     """
+    source = source.settled() if isinstance(source, ope.Log) else source
     from scipy.special import ndtr, ndtri
 
     _require(0 < effect < math.inf, "effect", effect, "above 0")

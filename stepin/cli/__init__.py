@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from stepin.cli import decisions, logs, routers, worlds
+from stepin.cli import decisions, live, logs, routers, worlds
 from stepin.cli.output import command
 
 app = typer.Typer(
@@ -30,6 +30,9 @@ for function in (
     decisions.plan,
     decisions.select,
     decisions.confirm,
+    live.finish,
+    live.replay,
+    live.proxy,
 ):
     app.command()(command(function))
 

@@ -54,7 +54,7 @@ def check(
         return print_json(summary)
     for name, value in summary.to_dict("records")[0].items():
         if not str(name).startswith("missing_outcomes_arm"):
-            print(f"{str(name).replace('_', ' '):<18}{cell(value) or '-'}")
+            print(f"{str(name).replace('_', ' '):<22}{cell(value) or '-'}")
     for table in (health.arms, health.balance):
         if len(table):
             print()

@@ -5,7 +5,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-LogPath = Annotated[Path, Argument(metavar="LOG", help="A trial folder, or a CSV, TSV, JSONL or Parquet file.")]
+LogPath = Annotated[
+    Path,
+    Argument(
+        metavar="LOG",
+        help="A trial folder, a live trial's database (or a folder of them), or a CSV, TSV, JSONL or Parquet file.",
+    ),
+]
 WORLD_HELP = (
     "retail, phone, coding, tabular, or your own .toml or .py file; options may follow, as in tabular:horizon=9."
 )

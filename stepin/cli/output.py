@@ -41,7 +41,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         try:
             with warnings.catch_warnings(record=True, action="always", category=LogWarning) as caught:
                 function(**arguments)
-        except InputError as error:
+        except (InputError, ModuleNotFoundError) as error:
             tell(f"error: {error}")
             raise typer.Exit(BAD_INPUT) from None
         for message in dict.fromkeys(str(warning.message) for warning in caught):

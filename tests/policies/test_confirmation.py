@@ -195,8 +195,8 @@ def test_episodes_used_in_training_are_refused_in_any_format_and_fresh_ones_with
     held_out = policies.load("router.json").held_out
     for source in (["fresh.csv"], ["--world", "retail"]):
         (row,) = stepin("confirm", "router.json", *source, "--json").rows
-        assert (row["low"] > 0, row["predicted"]) == (True, held_out.gain)
-        assert row["verdict"] == ("undecided" if row["note"] else "confirmed")
+        assert row["low"] < row["predicted"] == held_out.gain < row["high"]
+        assert row["verdict"] == ("confirmed" if "--world" in source else "undecided")
         assert row["net_gain"] == pytest.approx(row["gain"] - 0.01 * row["extra_reviews"])
     assert "Refuted. Stop for harm." in stepin("confirm", "always", "--world", "tabular:effect=-0.6").stdout
     assert "either" in stepin("confirm", "always", status=2).stderr

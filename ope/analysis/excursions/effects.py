@@ -82,6 +82,7 @@ def effects(
     if estimand != "proximal" and (numerator is not None or scale == "ratio"):
         option = "--scale ratio" if numerator is None else "--numerator"
         raise LogError(f"{option} belongs to the proximal estimand. Add --estimand proximal, or leave it out.")
+    log = log.settled()
     log.require_one_phase()
     clusters, use_shadow, lower = Clusters.of(log, cluster), wants_shadow(shadow), lower_outcomes(log, lower_is_better)
     method: Distal | Proximal

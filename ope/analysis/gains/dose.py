@@ -47,6 +47,7 @@ def dose_response(
     The regression is confounded even in a randomized trial, since hard episodes run longer and so draw more reviews.
     The model instead fits a line to the values of reviewing each decision with chance 0, 1/4, ..., 1.
     """
+    log = log.settled()
     fitted = fit(log, log.outcome_name(outcome), log.chosen_features(features), wants_shadow(shadow))
     clusters = Clusters.of(log, cluster).select(fitted.observed)
     slopes, points = [], []

@@ -95,6 +95,7 @@ def evaluate(
     estimators and columns. A policy that needs an arm of probability 0 raises `PolicyError`.
     """
     check_named(policies)
+    log = log.settled()
     names, lower = results_asked(log, outcomes), lower_outcomes(log, lower_is_better)
     estimator, chosen = resolve_estimator(estimator), log.chosen_features(features)
     if basis is not None and estimator != "snmm":

@@ -1,0 +1,52 @@
+"""What a live decision costs, beside a bare SQLite commit at the same durability: python -m benchmarks.live"""
+
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pandas as pd
+
+import policies
+import sim
+import stepin
+from benchmarks.tables import markdown
+
+EPISODES, STEPS = 200, 10
+
+
+def main(folder: Path) -> pd.DataFrame:
+    """The kinds take turns, so that all meet the disk in the same mood."""
+    log = sim.simulate("retail", 2280)
+    features = log.eligible_covariates.iloc[0].drop("step").to_dict()
+    kinds = {
+        "decide, control": {"propensity": 0},
+        "decide, reviewed": {"propensity": 1},
+        "decide, by an even coin": {},
+        "decide, by a LightGBM router": {"router": policies.train(log, "lightgbm", cost=0.01, holdout=0)},
+    }
+    trials = {name: stepin.Trial(folder / f"{k}.db", lambda _: "approve", **kind) for k, (name, kind) in enumerate(kinds.items())}
+    call, times = stepin.Call("refund", {"order": 17, "reason": "It arrived broken."}), []
+    with closing(sqlite3.connect(folder / "bare.db")) as bare:
+        bare.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE rows (text)")
+        for _ in range(EPISODES):
+            episodes = {name: trial.episode() for name, trial in trials.items()}
+            for _ in range(STEPS):
+                start = time.perf_counter()
+                bare.execute("INSERT INTO rows VALUES (?)", (repr((call, features)),))
+                bare.commit()
+                times.append({"bare insert and commit": time.perf_counter() - start})
+                for name, episode in episodes.items():
+                    start = time.perf_counter()
+                    episode.decide(call, features)
+                    times[-1][name] = time.perf_counter() - start
+    for trial in trials.values():
+        trial.close()
+    table = (1000 * pd.DataFrame(times)).agg(["mean", "median"]).T.add_suffix(", ms").reset_index(names="")
+    return table.assign(**{"times bare": table["mean, ms"] / table["mean, ms"].iloc[0]})
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        print(markdown(main(Path(scratch)), 2))

@@ -1,0 +1,21 @@
+"""A language model plays a world under a live trial, through to a report: python real_model.py URL MODEL [EPISODES]"""
+
+import subprocess
+import sys
+
+import stepin
+from stepin.llm import ChatModel, play
+
+
+def reviewer(request):
+    """Stands for a supervisor who knows which part is sound."""
+    if request.call.arguments.get("part", "good") != "good":
+        return stepin.Verdict("replace", arguments={"part": "good"})
+    return stepin.Verdict("approve")
+
+
+model = ChatModel(sys.argv[1], sys.argv[2], temperature=1.0, max_tokens=24)
+episodes = int(sys.argv[3]) if len(sys.argv) > 3 else 100
+with stepin.Trial("trial.db", reviewer, shadow=True, config=model.config) as trial:
+    play("tabular:horizon=3,effect=0.9", model, trial, episodes)
+subprocess.run([sys.executable, "-m", "stepin", "report", "trial.db", "--cluster", "episode"], check=True)

@@ -1,0 +1,95 @@
+"""The tables of a live trial's SQLite file. stepin.live writes them."""
+
+import sqlite3
+from pathlib import Path
+
+from ope.errors import LogError
+
+APPLICATION_ID, FORMAT_VERSION = 0x53747049, 1  # "StpI"
+_MAGIC = b"SQLite format 3\0"
+
+# Times are seconds since 1970. Columns marked JSON hold nothing that was not redacted.
+TABLES = (
+    """CREATE TABLE trial (
+        id TEXT NOT NULL,
+        place TEXT NOT NULL,  -- a hash of where the file was made, which enters every coin
+        strays INTEGER NOT NULL DEFAULT 0  -- calls that came with no episode
+    )""",
+    "CREATE TABLE phases (name TEXT PRIMARY KEY, config TEXT NOT NULL /* JSON */)",
+    """CREATE TABLE exposure (
+        plan TEXT PRIMARY KEY,  -- its hash, or '' for none
+        episodes INTEGER NOT NULL DEFAULT 0,
+        reviews INTEGER NOT NULL DEFAULT 0,
+        next_look INTEGER NOT NULL DEFAULT 0,  -- the count of episodes at which stop conditions are next tested
+        stopped TEXT  -- why
+    )""",
+    """CREATE TABLE episodes (
+        number INTEGER PRIMARY KEY,  -- in order of their start
+        id TEXT NOT NULL,
+        attempt INTEGER NOT NULL,
+        task TEXT,
+        phase TEXT NOT NULL,
+        enrolled INTEGER NOT NULL,  -- 0 if it began after the trial had stopped
+        started REAL NOT NULL,
+        deadline REAL,
+        state TEXT NOT NULL,  -- open, closed or crashed
+        host TEXT,
+        pid INTEGER,  -- of the process that last opened it
+        unlogged INTEGER NOT NULL DEFAULT 0,  -- decisions made while the file could not be written
+        replay_order REAL NOT NULL,
+        replayed INTEGER NOT NULL DEFAULT 0,
+        outcomes TEXT,  -- JSON
+        UNIQUE (id, attempt)
+    )""",
+    """CREATE TABLE decisions (
+        episode INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        key TEXT,
+        signature TEXT NOT NULL,  -- a hash of the redacted calls
+        eligible INTEGER NOT NULL,
+        arm INTEGER NOT NULL,
+        lasting INTEGER NOT NULL DEFAULT 0,  -- the verdict blocks these calls for the rest of the episode
+        error INTEGER,
+        recorded_before INTEGER,  -- the first step that could know the result
+        settled_before INTEGER,  -- and the verdict
+        made REAL NOT NULL,
+        proximal REAL,
+        reason TEXT NOT NULL,  -- why it was eligible, or not
+        chances TEXT NOT NULL,  -- JSON
+        features TEXT NOT NULL,  -- JSON
+        review TEXT,  -- JSON: kind, status, message, arguments, rest_of_episode and costs
+        calls TEXT NOT NULL,  -- JSON
+        result TEXT,  -- JSON
+        context TEXT NOT NULL,  -- JSON
+        UNIQUE (episode, step)
+    )""",
+    "CREATE UNIQUE INDEX keys ON decisions (episode, key) WHERE key IS NOT NULL",
+    """CREATE TABLE shadows (
+        episode INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        arm INTEGER NOT NULL,
+        review TEXT NOT NULL,  -- JSON
+        UNIQUE (episode, step, arm)
+    )""",
+)
+
+
+def is_database(path: Path) -> bool:
+    # Closing any handle on a file drops the whole process's locks on it, so one that may be in use is not opened.
+    if Path(f"{path.resolve()}-wal").exists():
+        return True
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False
+
+
+def check_format(connection: sqlite3.Connection, path: Path) -> None:
+    ours, version = (connection.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version"))
+    if ours != APPLICATION_ID:
+        raise LogError(f"{path}: is a database, but not that of a stepin trial. Name another file.")
+    if version > FORMAT_VERSION:
+        raise LogError(
+            f"{path}: has format version {version}, and this stepin reads up to {FORMAT_VERSION}. Upgrade stepin."
+        )

@@ -1,0 +1,1 @@
+"""Attaching a trial to an agent framework. Each module needs its own extra."""

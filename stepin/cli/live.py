@@ -1,0 +1,169 @@
+"""Commands for a trial on a real agent."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from stepin.cli import options as o
+from stepin.cli.logs import Names
+from stepin.cli.output import print_json, tell
+
+if TYPE_CHECKING:
+    from stepin.live.calls import Reviewer
+
+Database = Annotated[Path, Argument(metavar="LOG", help="A live trial's database.")]
+Reviewers = Annotated[
+    Names, Option("--reviewer", metavar="MODULE:NAME", help="A function, in a module or a .py file. One for each arm.")
+]
+Endpoint = Annotated[str | None, Option(metavar="URL", help="Or a model at this OpenAI-compatible endpoint.")]
+Model = Annotated[str | None, Option(metavar="NAME", help="Its name there.")]
+KeyFile = Annotated[Path | None, Option(metavar="PATH", help="A file that holds its API key.")]
+
+
+def _reviewers(specs: Names, endpoint: str | None, model: str | None, key_file: Path | None) -> list["Reviewer"]:
+    from ope.errors import InputError
+    from ope.files.text import read_text
+    from stepin.specs import function_from
+
+    reviewers = [function_from(spec) for spec in specs or ()]
+    if (endpoint is None) != (model is None):
+        raise InputError("Give --endpoint and --model together.")
+    if endpoint and model:
+        from stepin.llm import ChatModel, ModelReviewer
+
+        key = read_text(key_file, InputError, 2**16).strip() if key_file else None
+        reviewers.append(ModelReviewer(ChatModel(endpoint, model, api_key=key)))
+    return reviewers
+
+
+def finish(
+    log: Database,
+    outcomes: Annotated[
+        Path | None,
+        Argument(metavar="[FILE]", help="A table with episode and outcome, and any attempt or outcome_NAME."),
+    ] = None,
+    episode: Annotated[str | None, Option(metavar="ID", help="Or one episode, with --outcome.")] = None,
+    outcome: Annotated[float | None, Option(metavar="X", help="Its outcome.")] = None,
+    attempt: Annotated[int | None, Option(metavar="N", min=0, max=2**31, help="Default: its latest.")] = None,
+    map: o.Map = None,
+    as_json: o.Json = False,
+) -> None:
+    """Record outcomes that arrive after their episodes."""
+    from contextlib import closing
+
+    import pandas as pd
+
+    from ope.errors import InputError
+    from stepin.live.outcomes import finish_episode, finish_from_file, outcomes_from
+    from stepin.live.store import Store
+    from stepin.specs import column_map
+
+    if (episode is None) != (outcome is None) or (outcomes is None) == (episode is None):
+        raise InputError("Give either a FILE of outcomes, or --episode ID and --outcome X.")
+    with closing(Store(log)) as store:
+        if outcomes:
+            counts = finish_from_file(store, outcomes, column_map(map or []))
+        else:
+            new = finish_episode(store, str(episode).strip(), attempt, outcomes_from(outcome, {}))
+            counts = {"recorded": int(new), "unchanged": int(not new), "empty": 0, "added": 0}
+    if as_json:
+        return print_json(pd.DataFrame([counts]))
+    return print(
+        "Outcomes: {recorded:,} recorded, {unchanged:,} known already, and {empty:,} left empty.".format(**counts)
+    )
+
+
+def replay(
+    log: Database,
+    reviewer: Reviewers = None,
+    endpoint: Endpoint = None,
+    model: Model = None,
+    key_file: KeyFile = None,
+    limit: Annotated[int | None, Option(metavar="N", help="The most calls to make. 0 only counts them.")] = None,
+    rate: Annotated[float | None, Option(metavar="N", help="The most calls per minute.")] = None,
+    jobs: Annotated[int, Option(metavar="N", help="Calls at once.")] = 1,
+    any_reviewer: Annotated[bool, Option("--any-reviewer", help="Vouch that it is the trial's own reviewer.")] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Fill in shadow verdicts from saved requests. Run it again to resume."""
+    import stepin
+    from ope.errors import InputError
+
+    if not (reviewers := _reviewers(reviewer, endpoint, model, key_file)):
+        raise InputError("Name the trial's reviewer, with --reviewer MODULE:NAME, or --endpoint and --model.")
+    counts = stepin.replay(log, reviewers, limit=limit, rate=rate, jobs=jobs, any_reviewer=any_reviewer, announce=tell)
+    if as_json:
+        return print_json(counts)
+    return print("Made {calls:,} calls, of which {failed:,} failed. {remaining:,} remain.".format(**counts.iloc[0]))
+
+
+def proxy(
+    log: Annotated[Path, Argument(metavar="LOG", help="The trial's database; give an absolute path.")],
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="What starts the MCP server.")],
+    reviewer: Reviewers = None,
+    endpoint: Endpoint = None,
+    model: Model = None,
+    key_file: KeyFile = None,
+    episode_arg: Annotated[str | None, Option(metavar="NAME", help="The tool argument that names the episode.")] = None,
+    episode: Annotated[str | None, Option(metavar="ID", help="Or one episode for this whole process.")] = None,
+    propensity: Annotated[float | None, Option(metavar="P", help="The chance of a review. Default: 0.5.")] = None,
+    router: Annotated[Path | None, Option(metavar="ROUTER", help="Or follow this router, but for --floor.")] = None,
+    floor: Annotated[float, Option(metavar="P", help="With a router, each arm's least chance.")] = 0.05,
+    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Enforce its limits, and use its coin.")] = None,
+    eligible: Annotated[str | None, Option(metavar="RULE", help="Which calls get a coin. Default: all.")] = None,
+    barrier: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="A function that refuses calls outright.")
+    ] = None,
+    features: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="A function from a call to its features.")
+    ] = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="For a review. Keep it below the client's own.")] = 4.0,
+    fallback: Annotated[str, Option(metavar="approve|block", help="If a review fails.")] = "approve",
+    deadline: Annotated[float, Option(metavar="SECONDS", help="How long an episode's outcome may take.")] = 3600.0,
+    on_log_failure: Annotated[str, Option(metavar="run|block", help="If the log cannot be written.")] = "block",
+    config: Annotated[str | None, Option(metavar="TEXT", help="The agent's version; a change opens a phase.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count the eligible calls.")] = False,
+    seed: Annotated[int | None, Option(metavar="S", help="Default: a random one.")] = None,
+) -> None:
+    """Run a trial between an MCP client and a stdio server."""
+    import sys
+    from contextlib import redirect_stdout
+
+    import stepin
+    from ope.errors import InputError
+    from stepin.adapters.mcp_proxy import run_proxy
+    from stepin.specs import function_from
+
+    with redirect_stdout(sys.stderr):  # a user's module may print as it loads
+        reviewers = _reviewers(reviewer, endpoint, model, key_file)
+        functions: dict[str, Any] = {
+            name: spec and function_from(spec) for name, spec in (("barrier", barrier), ("features", features))
+        }
+    if not reviewers and not dry_run:
+        raise InputError("Name a reviewer, with --reviewer MODULE:NAME, or --endpoint and --model; or use --dry-run.")
+    if stepin.terminal_reviewer in reviewers:
+        raise InputError("The proxy's standard input belongs to the protocol, so it cannot ask at the terminal.")
+    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")  # now, and not when it ends
+    with stepin.Trial(
+        log,
+        reviewers,
+        propensity,
+        seed,
+        **functions,
+        eligible=eligible,
+        router=router,
+        floor=floor,
+        plan=plan,
+        timeout=timeout,
+        fallback=fallback,
+        deadline=deadline,
+        on_log_failure=on_log_failure,
+        lock_timeout=timeout,
+        dry_run=dry_run,
+        config={"agent": config, "context": "the episode's MCP calls and results, and any stepin/context"},
+    ) as trial:
+        status = run_proxy(trial, command, episode, episode_arg)
+    raise typer.Exit(status)

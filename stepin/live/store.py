@@ -1,0 +1,107 @@
+"""Writing a trial's SQLite file, from any thread or process. ope.log.live.schema has its tables."""
+
+import hashlib
+import os
+import socket
+import sqlite3
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ope.errors import LogError
+from ope.log.live.schema import APPLICATION_ID, FORMAT_VERSION, TABLES, check_format, is_database
+
+
+class LogWriteError(LogError):
+    """A trial's file could not be written. What was being written is not in it."""
+
+
+def place_of(path: Path) -> str:
+    return hashlib.sha256(f"{socket.gethostname()}:{path}".encode(errors="replace")).hexdigest()
+
+
+class Store:
+    def __init__(self, path: str | os.PathLike[str], patience: float = 30.0, create: bool = False) -> None:
+        self.path, self._patience = Path(path).resolve(), patience
+        if not create and not is_database(self.path):
+            raise LogError(f"{path}: is not a live trial's database. Give the path that stepin.Trial was given.")
+        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._connection: sqlite3.Connection | None = None
+        self._inherited: list[sqlite3.Connection | None] = []
+
+    @contextmanager
+    def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
+        """On disk once the block ends, or not at all."""
+        if self._pid != os.getpid():  # a connection must be neither used nor closed across a fork
+            self._inherited.append(self._connection)
+            self._lock, self._pid, self._connection = threading.Lock(), os.getpid(), None
+        with self._lock:
+            try:
+                connection = self._connection = self._connection or self._connect()
+                try:
+                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                    yield connection
+                    connection.execute("COMMIT")
+                finally:
+                    if connection.in_transaction:
+                        connection.execute("ROLLBACK")
+            except sqlite3.DatabaseError as cause:
+                if cause.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
+                    raise LogError(f"{self.path}: exists, and is not a trial's database. Name another file.") from None
+                raise LogWriteError(
+                    f"{self.path}: cannot be written ({cause}). Check that its folder exists and has free space, and "
+                    "that no other program holds it locked."
+                ) from None
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(self.path, self._patience, isolation_level=None, check_same_thread=False)
+        try:
+            connection.row_factory = sqlite3.Row
+            if _has_tables(connection):
+                check_format(connection, self.path)
+            self._use_wal(connection)
+            connection.execute("PRAGMA synchronous = FULL")
+            if not _has_tables(connection):
+                self._create(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _use_wal(self, connection: sqlite3.Connection) -> None:
+        """SQLite does not wait for a lock here, and processes that start together all want one."""
+        give_up = time.monotonic() + self._patience
+        while True:
+            try:
+                connection.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as cause:
+                if cause.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.01)
+
+    def _create(self, connection: sqlite3.Connection) -> None:
+        connection.execute("BEGIN IMMEDIATE")
+        if not _has_tables(connection):
+            for statement in (
+                *TABLES,
+                f"PRAGMA application_id = {APPLICATION_ID}",
+                f"PRAGMA user_version = {FORMAT_VERSION}",
+            ):
+                connection.execute(statement)
+            connection.execute("INSERT INTO trial (id, place) VALUES (?, ?)", (uuid.uuid4().hex, place_of(self.path)))
+        connection.execute("COMMIT")
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            with self._lock:
+                if self._connection is not None:
+                    self._connection.close()
+                self._connection = None
+
+
+def _has_tables(connection: sqlite3.Connection) -> bool:
+    return connection.execute("SELECT 1 FROM sqlite_master").fetchone() is not None

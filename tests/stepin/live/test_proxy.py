@@ -1,0 +1,134 @@
+"""The proxy as a process. examples/live/with_mcp.py, run in test_adapters, has the MCP SDK on both sides."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ope
+
+SERVER = """
+import json, sys
+for line in sys.stdin:
+    message = json.loads(line)
+    params = message.get("params", {})
+    if params.get("name") == "confirm" and "requestState" not in params:
+        result = {"resultType": "input_required", "requestState": "s1"}
+    else:
+        result = {"content": [{"type": "text", "text": line}], "isError": params.get("name") == "fail"}
+    print(json.dumps({"jsonrpc": "2.0", "id": message.get("id"), "result": result}), flush=True)
+"""
+REVIEWER = """
+import asyncio, pathlib, stepin
+print("loading")
+async def reviewer(request):
+    print("reviewing")
+    if request.call.tool == "slow":
+        pathlib.Path("reviewing").touch()
+        await asyncio.sleep(60)
+    if request.call.arguments.get("amount", 0) > 100:
+        return stepin.Verdict("replace", arguments={"amount": 100 + len(request.history)})
+    return stepin.Verdict("block", "No.") if request.call.tool == "wipe" else "approve"
+def barrier(call):
+    return call.tool == "format" and "Never."
+"""
+
+
+class Proxy:
+    def __init__(self, *flags):
+        Path("own.py").write_text(REVIEWER)
+        own = [
+            "--reviewer",
+            "own.py:reviewer",
+            "--barrier",
+            "own:barrier",
+            "--timeout",
+            "50",
+            "--episode-arg",
+            "ticket",
+        ]
+        command = [
+            sys.executable,
+            "-m",
+            "stepin",
+            "proxy",
+            "trial.db",
+            *own,
+            *flags,
+            "--",
+            sys.executable,
+            "-c",
+            SERVER,
+        ]
+        self.process = subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1, text=True)
+
+    def send(self, **message):
+        line = json.dumps({"jsonrpc": "2.0", **message}, separators=(" ,", " :  ")) + "\n"
+        self.process.stdin.write(line)
+        self.process.stdin.flush()
+        return line
+
+    def start(self, id, name, arguments=None, meta=None, **more):
+        params = {
+            "name": name,
+            "arguments": arguments or {},
+            "_meta": {"stepin/episode": "e"} if meta is None else meta,
+        }
+        return self.send(id=id, method="tools/call", params=params | more)
+
+    def answer(self):
+        return json.loads(self.process.stdout.readline())
+
+    def call(self, *arguments, **more):
+        self.start(1, *arguments, **more)
+        result = self.answer()["result"]
+        return result["content"][0]["text"] if "content" in result else result
+
+    def close(self):
+        rest, errors = self.process.communicate()
+        assert (rest, self.process.returncode) == ("", 0), errors
+        return errors
+
+
+@pytest.mark.parametrize("propensity", ["0", "1"])
+def test_the_server_gets_the_same_bytes_in_control_and_when_approved(propensity, rows):
+    proxy = Proxy("--propensity", propensity)
+    for send in (lambda: proxy.send(id="a", method="initialize"), lambda: proxy.start(2, "fail", {"é": 1.50})):
+        assert send() == proxy.answer()["result"]["content"][0]["text"]
+    proxy.close()
+    assert rows()[["assigned", "post_error"]].to_numpy().tolist() == [[int(propensity), 1]]
+
+
+def test_verdicts_episodes_continuations_and_keys_follow_the_conventions_across_a_restart(db, rows):
+    proxy, keyed = Proxy("--propensity", "1"), {"stepin/episode": "e", "stepin/call": "k"}
+    assert [proxy.call("wipe"), proxy.call("format"), proxy.call("format", {}, {})] == ["No.", "Never.", "Never."]
+    assert '"amount": 102' in proxy.call("pay", {"amount": 500}, keyed)
+    assert proxy.call("confirm", {"amount": 500})["resultType"] == "input_required"
+    assert '"amount": 103' in proxy.call("confirm", {"amount": 500}, requestState="s1")
+    assert '"wipe"' in proxy.call("wipe", {}, {})
+    assert proxy.call("wipe", {"ticket": 7}, {}) == "No."
+    proxy.process.stdin.write(json.dumps([{"id": 5, "method": "tools/call", "params": {"name": "format"}}]) + "\n")
+    proxy.start(6, None)
+    assert ["error" in proxy.answer() for _ in range(2)] == [True, True]
+    assert proxy.close().count("outside any episode") == 1
+
+    proxy = Proxy("--propensity", "1")
+    assert '"amount": 102' in proxy.call("pay", {"amount": 500}, keyed)
+    assert '"amount": 104' in proxy.call("pay", {"amount": 500})
+    proxy.close()
+    assert rows().groupby("episode").size().to_dict() == {"7": 1, "e": 5}
+    assert [ope.read_log(db).status[name] for name in ("calls_outside", "running")] == [2, 2]
+
+
+def test_a_slow_review_holds_up_no_other_call_and_a_cancelled_one_is_never_forwarded(rows):
+    proxy = Proxy("--propensity", "1")
+    proxy.start(7, "slow")
+    while not Path("reviewing").exists():
+        proxy.send(id=0, method="ping")
+        assert proxy.answer()["id"] == 0
+    assert '"look"' in proxy.call("look")
+    proxy.send(method="notifications/cancelled", params={"requestId": 7})
+    proxy.close()
+    assert rows()[["assigned", "verdict"]].to_numpy().tolist() == [[1, "cancelled"], [1, "approve"]]

@@ -26,7 +26,10 @@ def main(folder: Path) -> pd.DataFrame:
         "decide, by an even coin": {},
         "decide, by a LightGBM router": {"router": policies.train(log, "lightgbm", cost=0.01, holdout=0)},
     }
-    trials = {name: stepin.Trial(folder / f"{k}.db", lambda _: "approve", **kind) for k, (name, kind) in enumerate(kinds.items())}
+    trials = {
+        name: stepin.Trial(folder / f"{k}.db", lambda _: "approve", **kind)
+        for k, (name, kind) in enumerate(kinds.items())
+    }
     call, times = stepin.Call("refund", {"order": 17, "reason": "It arrived broken."}), []
     with closing(sqlite3.connect(folder / "bare.db")) as bare:
         bare.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE rows (text)")

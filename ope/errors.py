@@ -35,13 +35,13 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def gathered_warnings() -> Iterator[list[str]]:
-    """Once the block ends, the list holds its distinct LogWarnings. They are still passed on."""
+def gathered_warnings(pass_on: bool = True) -> Iterator[list[str]]:
+    """Once the block ends, the list holds its distinct LogWarnings."""
     messages: list[str] = []
     with warnings.catch_warnings(record=True, action="always", category=LogWarning) as caught:
         yield messages
     messages += dict.fromkeys(str(w.message) for w in caught if w.category is LogWarning)
-    for w in caught:
+    for w in caught if pass_on else ():
         warnings.warn_explicit(w.message, w.category, w.filename, w.lineno)
 
 

@@ -13,6 +13,7 @@ from sim.running.effects import TrueEffects, true_effects
 from sim.running.rollouts import rollout
 from sim.running.trials import simulate, write_trial
 from sim.running.truth import Truth, truth
+from sim.traffic.traffic import Traffic
 
 __all__ = [
     "Agent",
@@ -32,6 +33,7 @@ __all__ = [
     "Tool",
     "ToolsEnv",
     "ToolsVectorEnv",
+    "Traffic",
     "TrueEffects",
     "Truth",
     "VectorReviewTrial",

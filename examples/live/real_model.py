@@ -14,7 +14,7 @@ def reviewer(request):
     return stepin.Verdict("approve")
 
 
-model = ChatModel(sys.argv[1], sys.argv[2], temperature=1.0, max_tokens=24)
+model = ChatModel(sys.argv[1], sys.argv[2], temperature=1.5)
 episodes = int(sys.argv[3]) if len(sys.argv) > 3 else 100
 with stepin.Trial("trial.db", reviewer, shadow=True, config=model.config) as trial:
     play("tabular:horizon=3,effect=0.9", model, trial, episodes)

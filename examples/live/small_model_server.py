@@ -1,9 +1,10 @@
 """Serves a small open model on loopback, for real_model.py: python small_model_server.py [PORT] [MODEL]
 
-Needs torch and transformers. The default model knows no tool calls, so the tools are listed in its prompt, and its
-reply is begun for it. With a larger model, use llama.cpp or vLLM instead.
+Needs torch and transformers. The default model was not trained to call tools, so its decoding is held to the calls that
+exist. With a larger model, use llama.cpp or vLLM instead.
 """
 
+import itertools
 import json
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -14,19 +15,33 @@ NAME = sys.argv[2] if len(sys.argv) > 2 else "HuggingFaceTB/SmolLM2-135M-Instruc
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
 
 
+def calls_of(tools):
+    """Every call that the schemas allow, by how the model writes it."""
+    calls = {}
+    for tool in (each["function"] for each in tools):
+        properties = tool["parameters"]["properties"]
+        for values in itertools.product(*(each["enum"] for each in properties.values())):
+            arguments = json.dumps(dict(zip(properties, values, strict=True)))
+            calls[" ".join([tool["name"], *values])] = {"name": tool["name"], "arguments": arguments}
+    return calls
+
+
 def complete(request):
-    messages, opening = request["messages"], '{"name": "' * ("tools" in request)
-    for tool in request.get("tools", ()):
-        arguments = {name: each["enum"][0] for name, each in tool["function"]["parameters"]["properties"].items()}
-        messages[0]["content"] += "\n" + json.dumps({"name": tool["function"]["name"], "arguments": arguments})
-    prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + opening
-    inputs, heat = tokenizer(prompt, return_tensors="pt"), request.get("temperature", 0)
-    limits = {"max_new_tokens": request.get("max_tokens", 40), "stop_strings": ["}}", "\n"], "tokenizer": tokenizer}
-    tokens = model.generate(**inputs, **limits, **({"do_sample": True, "temperature": heat} if heat else {}))
-    given = inputs["input_ids"].shape[1]
-    message = {"role": "assistant", "content": opening + tokenizer.decode(tokens[0, given:], skip_special_tokens=True)}
-    usage = {"prompt_tokens": given, "completion_tokens": tokens.shape[1] - given}
-    return {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}], "usage": usage}
+    calls, messages = calls_of(request["tools"]), request["messages"]
+    messages[0]["content"] += f" The calls are: {', '.join(calls)}."
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+    given, paths = inputs["input_ids"].shape[1], [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in calls]
+
+    def allowed(_, tokens):
+        written = tokens[given:].tolist()
+        return [path[len(written)] for path in paths if path[: len(written)] == written]
+
+    sampling = {"do_sample": True, "temperature": request["temperature"]} if request.get("temperature") else {}
+    written = model.generate(**inputs, **sampling, max_new_tokens=60, prefix_allowed_tokens_fn=allowed)[0, given:]
+    text = tokenizer.decode(written, skip_special_tokens=True)
+    call = {"id": f"call_{len(messages)}", "type": "function", "function": calls[text]}
+    choice = {"index": 0, "message": {"role": "assistant", "content": text, "tool_calls": [call]}}
+    return {"choices": [choice], "usage": {"prompt_tokens": given, "completion_tokens": len(written)}}
 
 
 class Handler(BaseHTTPRequestHandler):

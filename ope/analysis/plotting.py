@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -65,6 +65,15 @@ def as_svg(figure: "Figure") -> str:
 def label(name: object) -> str:
     text = "".join(character if character.isprintable() else " " for character in str(name))
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "\u2026"
+
+
+def interval_rows(axes: "Axes", names: Collection[object], xlabel: str) -> None:
+    axes.set_yticks(range(len(names)), [label(name) for name in names])
+    axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=xlabel)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    axes.axvline(0, color=INK, linewidth=0.8)
 
 
 def check_picture(path: Path, overwrite: bool) -> None:

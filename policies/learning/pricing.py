@@ -79,14 +79,14 @@ def within_budget(course: Course, learned: Learned, lesson: Lesson, costs: Float
 
 
 def deployed_reviews(course: Course, chances: Floats) -> Estimate:
-    """By the blip model alone where there is one: for a count, weights add more error than they remove."""
+    """By the blip model where there is one, since few episodes may follow the router."""
     log, target = course.log, course.log.propensity.copy()
     target[log.eligible] = chances
     scorer = Scorer(log, course.fit(course.outcome), target, ESTIMATORS["auto"])
     data, amount = scorer.data, 1 - target[scorer.rows, 0]
     if why_no_blips(data.decisions) is None:
         to_go = sum_after(amount, data.offsets)[data.randomized]
-        scores = scorer.blip_model().scores_of_another(episode_sums(amount, data.offsets), to_go, None)
+        scores = scorer.blip_model().scores_of_another(episode_sums(amount, data.offsets), to_go, scorer.scored.carry)
     else:
         scores = scorer.reviews
     return Estimate.from_scores(scores, np.arange(len(scores)))

@@ -13,6 +13,7 @@ from stepin.live.calls import Call
 from stepin.live.decision import Decision
 from stepin.live.episode import Episode
 from stepin.live.trial import Trial
+from stepin.traces.formats import GRADES
 
 with needing("inspect"):
     from inspect_ai import Task
@@ -27,7 +28,6 @@ with needing("inspect"):
 __all__ = ["attach"]
 
 _SAMPLE = "stepin:sample"
-_GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 
 
 @dataclass
@@ -143,7 +143,7 @@ class _Outcomes(Hooks):
 
 def _as_number(value: Any) -> float:
     """Inspect's own conversion would turn anything that it cannot read into 0."""
-    number = _GRADES.get(value, parse_number(value)) if isinstance(value, str) else value
+    number = GRADES.get(value, parse_number(value)) if isinstance(value, str) else value
     if not isinstance(number, (int, float)) or not math.isfinite(number):
         raise InputError(f"The score {shown(value)} is not a number or a grade, so the episode has no outcome.")
     return float(number)

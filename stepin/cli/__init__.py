@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from stepin.cli import decisions, live, logs, routers, worlds
+from stepin.cli import arena, decisions, live, logs, routers, worlds
 from stepin.cli.output import command
 
 app = typer.Typer(
@@ -33,8 +33,14 @@ for function in (
     live.finish,
     live.replay,
     live.proxy,
+    arena.import_,
+    arena.describe,
+    arena.signals,
+    arena.arena,
+    arena.serve,
+    arena.traffic,
 ):
-    app.command()(command(function))
+    app.command(function.__name__.rstrip("_"))(command(function))
 
 
 def main() -> None:

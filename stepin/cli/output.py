@@ -26,6 +26,8 @@ _SIZES = {
     "fidelity": 3,
     "rate": 2,
     "ess": 0,
+    "rank_best": 0,
+    "rank_worst": 0,
     "max_weight": 1,
 }  # decimals at a glance
 _COUNTS = ("episodes", "episodes_to_select", "episodes_before", "rare_episodes")

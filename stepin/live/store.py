@@ -1,4 +1,4 @@
-"""Writing a trial's SQLite file, from any thread or process. ope.log.live.schema has its tables."""
+"""Writing a SQLite file of ours, from any thread or process."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ope.errors import LogError
-from ope.log.live.schema import APPLICATION_ID, FORMAT_VERSION, TABLES, check_format, is_database
+from ope.log.live.schema import TRIAL, Format, is_database
 
 
 class LogWriteError(LogError):
@@ -24,10 +24,12 @@ def place_of(path: Path) -> str:
 
 
 class Store:
-    def __init__(self, path: str | os.PathLike[str], patience: float = 30.0, create: bool = False) -> None:
-        self.path, self._patience = Path(path).resolve(), patience
+    def __init__(
+        self, path: str | os.PathLike[str], form: Format = TRIAL, patience: float = 30.0, create: bool = False
+    ) -> None:
+        self.path, self._form, self._patience = Path(path).resolve(), form, patience
         if not create and not is_database(self.path):
-            raise LogError(f"{path}: is not a live trial's database. Give the path that stepin.Trial was given.")
+            raise LogError(f"{path}: is not the database of a stepin {form.name}. Check the path.")
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._connection: sqlite3.Connection | None = None
         self._inherited: list[sqlite3.Connection | None] = []
@@ -50,7 +52,7 @@ class Store:
                         connection.execute("ROLLBACK")
             except sqlite3.DatabaseError as cause:
                 if cause.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
-                    raise LogError(f"{self.path}: exists, and is not a trial's database. Name another file.") from None
+                    raise LogError(f"{self.path}: exists, and is not a database. Name another file.") from None
                 raise LogWriteError(
                     f"{self.path}: cannot be written ({cause}). Check that its folder exists and has free space, and "
                     "that no other program holds it locked."
@@ -61,7 +63,7 @@ class Store:
         try:
             connection.row_factory = sqlite3.Row
             if _has_tables(connection):
-                check_format(connection, self.path)
+                self._form.check(connection, self.path)
             self._use_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
             if not _has_tables(connection):
@@ -86,13 +88,10 @@ class Store:
     def _create(self, connection: sqlite3.Connection) -> None:
         connection.execute("BEGIN IMMEDIATE")
         if not _has_tables(connection):
-            for statement in (
-                *TABLES,
-                f"PRAGMA application_id = {APPLICATION_ID}",
-                f"PRAGMA user_version = {FORMAT_VERSION}",
-            ):
-                connection.execute(statement)
-            connection.execute("INSERT INTO trial (id, place) VALUES (?, ?)", (uuid.uuid4().hex, place_of(self.path)))
+            for statement in self._form.statements:
+                connection.execute(statement, {"id": uuid.uuid4().hex, "place": place_of(self.path)})
+            connection.execute(f"PRAGMA application_id = {self._form.application_id}")
+            connection.execute(f"PRAGMA user_version = {self._form.version}")
         connection.execute("COMMIT")
 
     def close(self) -> None:

@@ -99,7 +99,7 @@ class Trial:
         )
         _one_of("on_log_failure", on_log_failure, ("raise", "run", "block"))
         self._seed = secrets.randbits(63) if seed is None else int(seed)
-        self._store = Store(path, lock_timeout, create=True)
+        self._store = Store(path, patience=lock_timeout, create=True)
         shadows = Shadows(self._store, self._design.panel)
         self._shared = Shared(self._design, shadows, on_log_failure, ContextVar("episodes", default=()), set())
         self._warned_of_strays = False

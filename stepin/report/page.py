@@ -1,10 +1,8 @@
 """Findings to one HTML page that needs no network and runs no script."""
 
 from collections.abc import Iterable
-from importlib import metadata
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from policies import Confirmation, Selection
@@ -12,6 +10,7 @@ from stepin.answer import Answer, Units
 from stepin.findings import ROUTER, Findings
 from stepin.records import records
 from stepin.report import plots
+from stepin.report.templates import template
 
 _MOST_GROUPS_PLOTTED = 40
 
@@ -38,18 +37,9 @@ def render(
         if len(table) > 1:
             figures["gains"] = Markup(plots.gains(table.iloc[1:], units, findings.baseline))
 
-    environment = Environment(
-        loader=PackageLoader("stepin.report", ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["number"] = lambda value, spec: "n/a" if value is None else format(value, spec)
     others = findings.by_estimator[findings.by_estimator["policy"] != findings.baseline]
-    return environment.get_template("report.html").render(
+    return template("report.html").render(
         source=Path(findings.log.source).name,
-        version=metadata.version("stepin"),
         answer=answer,
         findings=findings,
         units=units,

@@ -7,17 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import ConnectionPatch
 
-from ope.analysis.plotting import BLUE, GREY, INK, ORANGE, RED, as_svg, drawing, label
+from ope.analysis.plotting import BLUE, GREY, INK, ORANGE, RED, as_svg, drawing, interval_rows, label
 from stepin.answer import Units
-
-
-def _rows(axes: Axes, names: pd.Series, xlabel: str) -> None:
-    axes.set_yticks(range(len(names)), [label(name) for name in names])
-    axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=xlabel)
-    axes.tick_params(axis="y", length=0)
-    axes.spines["left"].set_visible(False)
-    axes.grid(axis="x")
-    axes.axvline(0, color=INK, linewidth=0.8)
 
 
 def _intervals(axes: Axes, y: Any, figures: pd.DataFrame, colour: Any, marker: str, name: str | None = None) -> None:
@@ -32,7 +23,7 @@ def _unit(units: Units) -> str:
 
 def forest(effects: pd.DataFrame, units: Units) -> str:
     with drawing(1.2 + 0.3 * len(effects)) as (figure, axes):
-        _rows(axes, effects["group"], f"Effect of one review{_unit(units)}")
+        interval_rows(axes, effects["group"], f"Effect of one review{_unit(units)}")
         helps, hurts = (effects["low"] > 0).to_numpy(), (effects["high"] < 0).to_numpy()
         for rows, colour, marker, meaning in (
             (helps, BLUE, "o", "helps"),
@@ -50,7 +41,7 @@ def gains(table: pd.DataFrame, units: Units, baseline: str) -> str:
     y = np.arange(len(table))
     checked = "true_gain" in table
     with drawing(1.3 + (0.42 if checked else 0.3) * len(table)) as (figure, axes):
-        _rows(axes, table["policy"], f"Gain over {label(baseline)}{_unit(units)}")
+        interval_rows(axes, table["policy"], f"Gain over {label(baseline)}{_unit(units)}")
         _intervals(
             axes,
             y - 0.16 * checked,

@@ -1,20 +1,41 @@
 """The tables of a live trial's SQLite file. stepin.live writes them."""
 
 import sqlite3
+from dataclasses import dataclass
 from pathlib import Path
 
 from ope.errors import LogError
 
-APPLICATION_ID, FORMAT_VERSION = 0x53747049, 1  # "StpI"
 _MAGIC = b"SQLite format 3\0"
 
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    application_id: int
+    version: int
+    statements: tuple[str, ...]  # they make a new file, and may use :id and :place
+
+    def check(self, connection: sqlite3.Connection, path: Path) -> None:
+        ours, version = (
+            connection.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
+        )
+        if ours != self.application_id:
+            raise LogError(f"{path}: is a database, but not that of a stepin {self.name}. Name another file.")
+        if version > self.version:
+            raise LogError(
+                f"{path}: has format version {version}, and this stepin reads up to {self.version}. Upgrade stepin."
+            )
+
+
 # Times are seconds since 1970. Columns marked JSON hold nothing that was not redacted.
-TABLES = (
+_STATEMENTS = (
     """CREATE TABLE trial (
         id TEXT NOT NULL,
         place TEXT NOT NULL,  -- a hash of where the file was made, which enters every coin
         strays INTEGER NOT NULL DEFAULT 0  -- calls that came with no episode
     )""",
+    "INSERT INTO trial (id, place) VALUES (:id, :place)",
     "CREATE TABLE phases (name TEXT PRIMARY KEY, config TEXT NOT NULL /* JSON */)",
     """CREATE TABLE exposure (
         plan TEXT PRIMARY KEY,  -- its hash, or '' for none
@@ -72,6 +93,7 @@ TABLES = (
         UNIQUE (episode, step, arm)
     )""",
 )
+TRIAL = Format("trial", 0x53747049, 1, _STATEMENTS)  # "StpI"
 
 
 def is_database(path: Path) -> bool:
@@ -83,13 +105,3 @@ def is_database(path: Path) -> bool:
             return file.read(len(_MAGIC)) == _MAGIC
     except OSError:
         return False
-
-
-def check_format(connection: sqlite3.Connection, path: Path) -> None:
-    ours, version = (connection.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version"))
-    if ours != APPLICATION_ID:
-        raise LogError(f"{path}: is a database, but not that of a stepin trial. Name another file.")
-    if version > FORMAT_VERSION:
-        raise LogError(
-            f"{path}: has format version {version}, and this stepin reads up to {FORMAT_VERSION}. Upgrade stepin."
-        )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ope.errors import LogError
-from ope.log.live.schema import check_format
+from ope.log.live.schema import TRIAL
 
 _LONGEST_RUN = 86_400  # seconds; an open episode with no deadline has crashed by then
 _DECISION = "episode, step, eligible, arm, error, proximal, reason, chances, features, review"
@@ -38,7 +38,7 @@ def snapshot(path: Path) -> Snapshot:
             connection.row_factory = sqlite3.Row
             connection.execute("PRAGMA query_only = 1")
             connection.execute("BEGIN")
-            check_format(connection, path)
+            TRIAL.check(connection, path)
             return _read(connection, path)
     except LogError:
         raise

@@ -1,0 +1,106 @@
+"""The arena against known skills, its signals against people's labels, and its speed.
+
+python -m benchmarks.arena [PART...]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pandas as pd
+
+import sim
+from benchmarks.decisions import repeated
+from benchmarks.tables import markdown
+from stepin.arena import rank
+from stepin.signals.feedback import Feedback
+from stepin.signals.turns import signals_of
+from stepin.traces.importing import batches_of
+
+STAR = Path(__file__).resolve().parents[2] / "shared/traces"
+EQUAL = dict.fromkeys("abcd", 0.0)
+JOINING = {"aspen": (0.5, 1.0), "dogwood": (0.0, 0.7)}
+
+
+def coverage(count: int = 400) -> pd.DataFrame:
+    def trial(seed: int, traffic: sim.Traffic, sessions: int, dropped: list[str]) -> dict:
+        table = rank(traffic.table(sessions, seed=seed).drop(columns=dropped)).to_frame().set_index("model")
+        truth = traffic.truth().set_index("model")["net"][table.index]
+        covers, ranks = (table["low"] <= truth) & (truth <= table["high"]), truth.rank(ascending=False)
+        return {
+            "plain average puts the worst first": table["average"].idxmax() == truth.idxmin(),
+            "its bias": (table["net"] - truth)[truth.idxmin()],
+            "its coverage": covers[truth.idxmin()],
+            "coverage of all": covers.mean(),
+            "rank ranges hold": ranks.between(table["rank_best"], table["rank_worst"]).all(),
+        }
+
+    cases = {
+        "3,000 sessions": (sim.Traffic(), 3000, []),
+        "400 sessions": (sim.Traffic(), 400, []),
+        "no propensities": (sim.Traffic(), 3000, ["propensity"]),
+        "task type hidden": (sim.Traffic(), 3000, ["task_type"]),
+        "sticky": (sim.Traffic(sticky=True), 3000, []),
+        "one joins, one leaves": (sim.Traffic(periods=JOINING), 3000, []),
+    }
+    return pd.DataFrame(
+        [{"": name, **repeated(trial, count, *case).astype(float).mean()} for name, case in cases.items()]
+    )
+
+
+def equal_models(count: int = 400) -> pd.DataFrame:
+    def trial(seed: int, traffic: sim.Traffic) -> dict:
+        result = rank(traffic.table(3000, seed=seed))
+        return {"any pair differs": result.pairs["significant"].any(), "any drift alarm": result.trends["alarm"].any()}
+
+    cases = {"by session": sim.Traffic(EQUAL), "sticky": sim.Traffic(EQUAL, sticky=True)}
+    cases["one falls by 0.15 halfway"] = sim.Traffic(EQUAL, drift={"b": -0.15})
+    return pd.DataFrame([{"": name, **repeated(trial, count, case).mean()} for name, case in cases.items()])
+
+
+def star() -> pd.DataFrame:
+    """Labels are the crowd workers' own, and cover whole dialogues. The phrases were written with file a in view."""
+    rows = []
+    for name in ("a", "b"):
+        path = STAR / f"star_dialogues_{name}.jsonl"
+        (sessions,), dialogues = batches_of(path), list(map(json.loads, path.read_text().splitlines()))
+        found = [
+            {signal.signal for turn in each.values() for signal in turn} for each in signals_of(sessions, Feedback())
+        ]
+        annoyed = [
+            any(q["Answer"] for q in each["WizardQuestionnaire"] if "annoyed" in q["Question"]) for each in dialogues
+        ]
+        helpful = [session.outcome == 1 for session in sessions]
+        for signal, label, truth in (
+            ({"complaint"}, "user annoyed", annoyed),
+            ({"confirmation", "praise"}, "assistant helpful", helpful),
+        ):
+            said = [bool(signal & each) for each in found]
+            both = sum(a and b for a, b in zip(said, truth, strict=True))
+            shares = {"precision": f"{both} of {sum(said)}", "recall": f"{both} of {sum(truth)}"}
+            rows.append({"file": name, "signal": " or ".join(sorted(signal)), "label": label, **shares})
+    return pd.DataFrame(rows)
+
+
+def speed(sessions: int = 100_000) -> pd.DataFrame:
+    with tempfile.TemporaryDirectory() as folder:
+        sim.Traffic().write(path := Path(folder, "sessions.jsonl"), sessions)
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            [sys.executable, "-m", "stepin", "arena", path, "--out", folder], stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        figures = {"seconds": time.perf_counter() - start, "peak MiB": usage.ru_maxrss / 1024}
+        return pd.DataFrame([{"sessions": sessions, "file MiB": path.stat().st_size / 2**20, **figures}]).round()
+
+
+PARTS = {part.__name__: part for part in (speed, star, coverage, equal_models)}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        print(markdown(PARTS[part]()), end="\n\n", flush=True)

@@ -1,0 +1,209 @@
+"""`stepin serve`: sessions in, assignments and the leaderboard out."""
+
+import base64
+import hmac
+import ipaddress
+import threading
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ope.errors import InputError, gathered_warnings
+from stepin.adapters.shared import needing
+from stepin.arena.dimensions import DIMENSIONS, read_weights
+from stepin.arena.page import render
+from stepin.arena.ranking import Arena, rank
+from stepin.arena.store import ARENA, Assigner, Assignment, Conflict, add_sessions
+from stepin.live.store import LogWriteError, Store
+from stepin.records import records
+from stepin.signals.feedback import Feedback
+from stepin.traces.formats import chat
+from stepin.traces.session import Session, time_of
+
+with needing("serve"):
+    from fastapi import Depends, FastAPI, HTTPException, Request
+    from fastapi.exceptions import RequestValidationError
+    from fastapi.responses import HTMLResponse, JSONResponse
+    from starlette.datastructures import Headers
+    from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+MAX_REQUEST = 2**22
+Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"\S")]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class User(_Body):
+    user: Label
+
+
+class NewSession(_Body):
+    """Give its messages, which are anonymized and scored here, or a score of your own."""
+
+    session: Label
+    model: Label
+    user: Label | None = None
+    task_type: Label | None = None
+    segment: Label | None = None
+    time: float | str | None = Field(None, description="ISO 8601, or seconds since 1970. Default: now.")
+    propensity: float | None = Field(None, gt=0, le=1, description="Default: that of the user's assignment.")
+    cost: float | None = None
+    score: float | None = None
+    outcome: float | None = Field(None, ge=0, le=1, description="Whether the task was completed, if that is known.")
+    messages: list[dict[str, Any]] = Field([], description="In OpenAI's or Anthropic's form.")
+
+
+class Filters(BaseModel):
+    since: str | None = None
+    until: str | None = None
+    task_type: str | None = None
+    dimension: str | None = None
+
+
+def is_loopback(host: str | None) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host or "").is_loopback
+    return host == "localhost"
+
+
+def make_app(
+    path: Path,
+    models: Mapping[str, float],
+    token: str | None = None,
+    reference: list[str] | None = None,
+    weights: Path | None = None,
+    rules: Path | None = None,
+) -> FastAPI:
+    feedback, shares = Feedback(rules), read_weights(weights)
+    assigner, store = Assigner(path, models) if models else None, Store(path, ARENA, create=True)
+    with store.transaction(write=False):
+        one_at_a_time = threading.Lock()  # warnings and matplotlib's settings are the whole process's
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        store.close()
+        if assigner:
+            assigner.close()
+
+    app = FastAPI(title="stepin arena", version=metadata.version("stepin"), lifespan=lifespan, redoc_url=None)
+    app.add_middleware(_Guard, token=token)
+
+    @app.exception_handler(InputError)
+    def refused(_: Request, error: InputError) -> JSONResponse:
+        status = 409 if isinstance(error, Conflict) else 503 if isinstance(error, LogWriteError) else 422
+        return JSONResponse({"detail": str(error).replace(str(store.path), path.name)}, status)
+
+    @app.exception_handler(RequestValidationError)
+    def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
+        """Without the input, which may be personal, or not valid JSON."""
+        faults = [f"{'.'.join(map(ascii, each['loc'][1:]))}: {each['msg']}" for each in error.errors()[:5]]
+        return JSONResponse({"detail": "; ".join(faults).replace("'", "")}, 422)
+
+    @app.post("/assignments")
+    def assign(body: User) -> Assignment:
+        """The user's model, and the chance that it had. Asking again gives the same one."""
+        if assigner is None:
+            raise HTTPException(404, "This server assigns no models. Start it with --model NAME for each.")
+        return assigner.assign(body.user)
+
+    @app.post("/sessions")
+    def add(body: NewSession | list[NewSession]) -> dict[str, int]:
+        """One session or many, stored together or not at all. Sending one again changes nothing."""
+        given = body if isinstance(body, list) else [body]
+        new = add_sessions(store, list(map(_session, given)), [each.score for each in given], feedback) if given else 0
+        return {"stored": new, "known": len(given) - new}
+
+    def ranked(filters: Filters) -> Arena:
+        given: dict[str, Any] = {name: value or None for name, value in filters}
+        return rank(store.path, score=given.pop("dimension"), reference=reference, weights=shares, **given)
+
+    @app.get("/leaderboard")
+    def leaderboard(filters: Annotated[Filters, Depends()]) -> list[dict[str, Any]]:
+        """The rows of `stepin arena --json`."""
+        with one_at_a_time, gathered_warnings(pass_on=False):
+            return records(ranked(filters).to_frame())
+
+    @app.get("/", response_class=HTMLResponse)
+    def page(filters: Annotated[Filters, Depends()]) -> str:
+        """The same as a page, with a form for the filters."""
+        with store.transaction(write=False) as connection:
+            kinds = connection.execute(
+                "SELECT DISTINCT task_type FROM sessions WHERE task_type NOT NULL ORDER BY 1 LIMIT 200"
+            )
+            form = dict(filters) | {"task_types": [kind for (kind,) in kinds], "dimensions": DIMENSIONS}
+        with one_at_a_time:
+            try:
+                with gathered_warnings(pass_on=False) as warnings:
+                    arena = ranked(filters)
+            except InputError as cause:
+                return render(None, [str(cause).replace(str(store.path), path.name)], form)
+            return render(arena, [each.replace(str(store.path), path.name) for each in warnings], form)
+
+    return app
+
+
+def _session(given: NewSession) -> Session:
+    if not given.messages and given.score is None and given.outcome is None:
+        raise InputError(f"Session {given.session!a} has nothing to score. Give its messages, an outcome or a score.")
+    if given.time is not None and not 0 <= (time_of(given.time) or -1) < 2**32:
+        raise InputError(f"Session {given.session!a} has a time that cannot be read. Write it as 2026-01-31T09:30:00Z.")
+    try:
+        return chat(dict(given) | {"score": None}, {}, "")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise InputError(
+            f"Session {given.session!a} has a message that is in neither OpenAI's form nor Anthropic's."
+        ) from None
+
+
+class _Guard:
+    """Before anything is parsed: the token, or else a loopback name, so that no web page can reach us; and the size."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app, self._token = app, token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, body, more = Headers(scope=scope), bytearray(), True
+        if refusal := self._refusal(headers):
+            return await refusal(scope, receive, send)
+        while more:
+            message = await receive()
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > MAX_REQUEST:
+                detail = f"The request is over the limit of {MAX_REQUEST:,} bytes. Send fewer sessions at once."
+                return await JSONResponse({"detail": detail}, 413)(scope, receive, send)
+        waiting = [{"type": "http.request", "body": bytes(body)}]
+
+        async def replayed() -> Message:
+            return waiting.pop() if waiting else await receive()
+
+        return await self._app(scope, replayed, send)
+
+    def _refusal(self, headers: Headers) -> JSONResponse | None:
+        if self._token is None:
+            with suppress(ValueError):
+                if all(
+                    is_loopback(urlsplit(each).hostname)
+                    for each in (f"//{headers.get('host')}", headers.get("origin", "//localhost"))
+                ):
+                    return None
+            return JSONResponse({"detail": "With no token, this server answers only to localhost."}, 403)
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "basic":  # a browser's prompt: any name, and the token as the password
+            with suppress(ValueError):
+                given = base64.b64decode(given).decode().partition(":")[2]
+        if hmac.compare_digest(given.encode(), self._token.encode()):
+            return None
+        return JSONResponse(
+            {"detail": "Send the token, as Authorization: Bearer TOKEN."}, 401, {"WWW-Authenticate": "Basic"}
+        )

@@ -1,0 +1,6 @@
+"""Other tools' traces as one table of transcripts. docs/traces.md has the formats and the columns."""
+
+from stepin.traces.describing import describe
+from stepin.traces.importing import import_traces
+
+__all__ = ["describe", "import_traces"]

@@ -1,0 +1,116 @@
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+import sim
+
+uvicorn = pytest.importorskip("uvicorn", reason="the serve extra is not installed")
+httpx = pytest.importorskip("httpx", reason="httpx is not installed")
+MARKUP = '<img src=x onerror="document.title=1"></text><script>document.title=1</script>$a^$'
+SESSION = {"session": "s", "model": "a", "messages": [{"role": "user", "content": "I am ann@example.org"}]}
+
+
+@contextmanager
+def served(path, **options):
+    from stepin.arena.server import make_app
+
+    server = uvicorn.Server(uvicorn.Config(make_app(path, {"a": 3, "b": 1}, **options), log_level="error", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, thread = (
+            f"http://127.0.0.1:{listener.getsockname()[1]}",
+            threading.Thread(target=server.run, args=([listener],)),
+        )
+        thread.start()
+        try:
+            while not server.started and thread.is_alive():
+                time.sleep(0.01)
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def test_sessions_are_taken_once_anonymized_and_given_their_logged_propensity(tmp_path):
+    from stepin.arena.store import stored_sessions
+
+    with served(tmp_path / "arena.db") as client:
+        given = client.post("/assignments", json={"user": "annabel"}).json()
+        assert given == client.post("/assignments", json={"user": "annabel"}).json()
+        session = SESSION | {"user": "annabel", "model": given["model"]}
+        assert [client.post("/sessions", json=session).json()["stored"] for _ in range(2)] == [1, 0]
+        assert client.post("/sessions", json=[SESSION | {"session": "new"}, session | {"cost": 1}]).status_code == 409
+        for bad in (
+            {"messages": []},
+            {"time": "soon"},
+            {"messages": [{"role": 1}]},
+            {"propensity": 0},
+            {"cost": float("nan")},
+        ):
+            headers = {"content-type": "application/json"}
+            assert client.post("/sessions", content=json.dumps(SESSION | bad), headers=headers).status_code == 422
+        assert "No leaderboard yet" in client.get("/").text
+        assert {"/sessions", "/assignments", "/leaderboard"} <= set(client.get("/openapi.json").json()["paths"])
+    assert stored_sessions(tmp_path / "arena.db")["propensity"].tolist() == [given["propensity"]]
+    assert not re.search(b"annabel|example.org", (tmp_path / "arena.db").read_bytes())
+
+
+def test_the_token_the_host_and_the_size_are_checked(tmp_path, stepin):
+    with served(tmp_path / "a.db", token="t" * 20) as client:
+        ways = (
+            {},
+            {"headers": {"Authorization": "Bearer no"}},
+            {"headers": {"Authorization": "Bearer " + "t" * 20}},
+            {"auth": ("", "t" * 20)},
+        )
+        assert [client.get("/", **way).status_code for way in ways] == [401, 401, 200, 200]
+    with served(tmp_path / "a.db") as client:
+        assert [
+            client.get("/", headers={name: "http://site.test"[7 * (name == "Host") :]}).status_code
+            for name in ("Host", "Origin")
+        ] == [403, 403]
+        assert client.post("/sessions", content=iter([b" " * 2**20] * 4 + [b" "])).status_code == 413
+    assert "needs a token" in stepin("serve", "--host", "0.0.0.0", status=2).stderr
+
+
+def test_the_leaderboard_is_the_commands_and_a_browser_shows_markup_as_text(tmp_path, stepin):
+    sim.Traffic({MARKUP: 0.1, "_b": -0.1}).write("t.jsonl", 900)
+    sessions = [json.loads(line) for line in (tmp_path / "t.jsonl").read_text().splitlines()]
+    with served(tmp_path / "arena.db") as client:
+        assert client.post("/sessions", json=sessions).json() == {"stored": 900, "known": 0}
+        rows = client.get(
+            "/leaderboard", params={"since": "2026-01-10", "task_type": "edit", "dimension": "completion"}
+        ).json()
+        expected = stepin(
+            "arena", "t.jsonl", "--since", "2026-01-10", "--task-type", "edit", "--score", "completion", "--json"
+        ).rows
+        assert [(row["model"], row["n"], row["net"]) for row in rows] == [
+            (row["model"], row["n"], pytest.approx(row["net"])) for row in expected
+        ]
+        assert client.get("/leaderboard", params={"dimension": "x"}).status_code == 422
+        if not (browser := shutil.which("chromium")):
+            assert not os.environ.get("CI"), ".ci/run installs chromium"
+            pytest.skip("chromium is not installed")
+        flags = "--headless --no-sandbox --disable-gpu --no-first-run --disable-background-networking"
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        command = [
+            browser,
+            *flags.split(),
+            offline,
+            f"--user-data-dir={tmp_path / 'profile'}",
+            "--dump-dom",
+            f"{client.base_url}/?dimension=reliability",
+        ]
+        page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    assert not re.search("<img|<script", page)
+    assert "<h1>" + MARKUP.replace("<", "&lt;").replace(">", "&gt;") + " does best.</h1>" in page
+    assert re.search(r'<option value="reliability" selected', page)
+    assert page.count("<svg") == 4

@@ -58,6 +58,7 @@ def test_stock_ppo_learns_a_router_that_beats_never_and_always():
         "docs/planning.md",
         "docs/confirming.md",
         "docs/live.md",
+        "docs/arena.md",
     ],
 )
 def test_the_python_in_the_docs_runs(stepin, quiet, capsys, page):

@@ -39,7 +39,7 @@ class Frontier(Result):
             axes.axhline(0, color=GREY, linewidth=0.8)
             axes.set(xlabel="reviews per episode", ylabel="gain over the baseline", xlim=(0, None))
             axes.grid()
-            axes.legend()
+            figure.legend(loc="outside upper center", ncols=2)
         return figure
 
 

@@ -9,10 +9,9 @@ import pandas as pd
 from ope.arrays import Bools, Floats
 from ope.fitting.outcome_model import FOLDS, assign_folds
 from ope.inference.estimate import UNKNOWN, Estimate, carried_by, effective_count, from_influence, large_surprise
-from stepin.arena.units import Units
+from stepin.arena.units import LEAST_DRAWS, Units
 
 _PERIODS, _PRIOR_UNITS, _SWEEPS = 12, 5.0, 3
-LEAST_DRAWS = 2
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ def _style(place: int) -> dict[str, Any]:
 
 def _legend(figure: Figure, handles: list[Any], models: list[str]) -> None:
     """Names are passed apart, since matplotlib would hide one that starts with an underscore."""
-    figure.legend(handles, list(map(label, models)), loc="outside upper center", ncols=3)
+    figure.legend(
+        handles, list(map(label, models)), loc="outside upper center", ncols=4 if max(map(len, models)) < 14 else 2
+    )
 
 
 def leaderboard(table: pd.DataFrame) -> Figure:
@@ -44,7 +46,7 @@ def radar(by_dimension: pd.DataFrame, models: list[str]) -> Figure:
         axes.set_xticks(angles[:-1], [name.replace("_", " ") for name in nets.index])
         axes.set_ylim(-reach, reach)
         axes.set_yticks([tick for tick in MaxNLocator(4).tick_values(-reach, reach) if abs(tick) < reach])
-        axes.tick_params(axis="x", pad=18)
+        axes.tick_params(axis="x", pad=26)
         axes.tick_params(axis="y", labelsize=8, labelcolor=GREY)
         _legend(figure, lines, models)
     return figure

@@ -15,7 +15,7 @@ from ope.analysis.results import Result, with_notes
 from ope.errors import InputError, choices, listed, shown, warn
 from ope.inference.limits import FEW_CLUSTERS
 from stepin.arena import standings
-from stepin.arena.contrasts import LEAST_DRAWS, Contrasts
+from stepin.arena.contrasts import Contrasts
 from stepin.arena.dimensions import DIMENSIONS, read_weights
 from stepin.arena.table import Sessions, read_sessions
 from stepin.arena.units import Units, by_user, cluster_column, is_sticky
@@ -143,6 +143,9 @@ def rank(
             f"{found.source}: its scored sessions{where} have {count:,} models. An arena needs 2 to {MAX_MODELS}."
         )
     units = Units.of(chosen.reset_index(drop=True))
+    if not units.randomized and not units.common() and (timeless := Units.of(units.rows, by_time=False)).common():
+        units = timeless  # such as runs of a benchmark, one model after another
+        warn(f"{found.source}: the models ran at different times, so whatever else changed then counts as theirs.")
     contrasts, against = Contrasts(units, units.rows["score"].to_numpy()), _reference(units, reference, found.source)
     table = standings.leaderboard(contrasts, against)
     totals = units.rows.groupby("model")[["n", "missing", "average"]].sum().loc[units.models].reset_index(drop=True)
@@ -185,13 +188,7 @@ def _reference(units: Units, declared: Iterable[str] | None, source: str) -> lis
                 f"{source}: has no sessions of the reference model {shown(name)}. {choices(name, units.models)}"
             )
         return [units.models.index(name) for name in names]
-    scored = units.available[np.arange(len(units.drawn)), units.drawn] & units.rows["score"].notna().to_numpy()
-    met = np.array(
-        [units.available[scored & (units.drawn == k)].sum(axis=0) >= LEAST_DRAWS for k in range(len(units.models))]
-    )
-    usable = met.diagonal()
-    common = [k for k in np.flatnonzero(usable).tolist() if (met[k] & met[:, k])[usable].all()]
-    if not common or usable.sum() < 2:
+    if not (common := units.common()):
         raise InputError(
             f"{source}: no model could be drawn beside every other, at one time and on one task type, so they cannot "
             "all be compared. Name a reference with --reference, or narrow the time with --since."

@@ -8,6 +8,7 @@ import pandas as pd
 from ope.arrays import Bools, Floats, Ints
 
 _IMPLAUSIBLE_WAIT = 8.0  # expected draws with none seen, beyond the logarithm of the number of waits
+LEAST_DRAWS = 2
 _NEIGHBOURS, _LEAST_TO_RULE_OUT = 10, 30
 
 
@@ -24,7 +25,7 @@ class Units:
     randomized: bool
 
     @classmethod
-    def of(cls, rows: pd.DataFrame) -> "Units":
+    def of(cls, rows: pd.DataFrame, by_time: bool = True) -> "Units":
         drawn, models = pd.factorize(rows["model"], sort=True)
         stratum, randomized = (
             pd.factorize(rows["task_type"], use_na_sentinel=False)[0],
@@ -32,7 +33,7 @@ class Units:
         )
         available = np.ones((len(rows), len(models)), dtype=bool)
         for k in range(len(models)):
-            if rows["time"].notna().all():
+            if by_time and rows["time"].notna().all():
                 available[:, k] = _on_offer(np.flatnonzero(drawn == k), rows["time"].to_numpy())
             sizes, own = np.bincount(stratum), np.bincount(stratum, drawn == k)
             available[:, k] &= ((own > 0) | (randomized & (sizes < _LEAST_TO_RULE_OUT)))[stratum]
@@ -44,6 +45,15 @@ class Units:
         )
         cluster = pd.factorize(np.where(owner < 0, -1 - np.arange(len(rows)), owner))[0]
         return cls(rows, list(models), drawn, cluster, stratum, available, randomized)
+
+    def common(self) -> list[int]:
+        """The models that could be drawn beside every other that has any data."""
+        scored = self.available[np.arange(len(self.drawn)), self.drawn] & self.rows["score"].notna().to_numpy()
+        met = np.array(
+            [self.available[scored & (self.drawn == k)].sum(axis=0) >= LEAST_DRAWS for k in range(len(self.models))]
+        )
+        usable = met.diagonal()
+        return [k for k in np.flatnonzero(usable).tolist() if (met[k] & met[:, k])[usable].all() and usable.sum() > 1]
 
 
 def cluster_column(rows: pd.DataFrame) -> str:

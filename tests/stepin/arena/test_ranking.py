@@ -72,6 +72,14 @@ def test_a_model_that_joins_is_compared_only_then_and_old_scores_stand():
     assert after["dogwood"] == pytest.approx(before["dogwood"], abs=1e-3)
 
 
+def test_models_that_never_ran_together_are_compared_only_as_an_observation():
+    rows = sim.Traffic(skew=1).table(2000).sort_values("model").assign(time=range(2000))
+    with pytest.raises(ope.InputError, match="no model could be drawn beside every other"):
+        rank(rows)
+    with pytest.warns(ope.LogWarning, match="ran at different times"):
+        assert (errors(rank(rows.drop(columns="propensity"))) < 3).all()
+
+
 def test_drift_raises_an_alarm_once_it_has_happened():
     rows = sim.Traffic(drift={"aspen": -0.2}).table(20_000)
     alarms = rank(rows, window="10d").trends.query("alarm")

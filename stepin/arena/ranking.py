@@ -125,6 +125,7 @@ def rank(
     rows = found.rows.sort_values(["time", "session"], kind="stable", ignore_index=True)
     if (since is not None or until is not None) and rows["time"].isna().any():
         raise InputError(f"{found.source}: has no time for every session, so it cannot be filtered by time.")
+    _warn_of_spellings(rows, found.source)
     sticky = is_sticky(rows) if sticky is None else sticky
     rows = rows if until is None else rows[rows["time"] < _moment(until)]
     rows = rows.assign(
@@ -161,6 +162,14 @@ def rank(
         _reference=against,
         _window=_seconds(window),
     )
+
+
+def _warn_of_spellings(rows: pd.DataFrame, source: str) -> None:
+    for column in ("model", "task_type", "segment"):
+        names = pd.Series(rows[column].dropna().unique(), dtype="str")
+        alike = names[names.str.normalize("NFKC").str.casefold().str.strip(" .").duplicated(keep=False)]
+        if len(alike):
+            warn(f"{source}: {listed(alike)} are taken for different values of {column}. If not, spell them alike.")
 
 
 def _moment(given: str | float) -> float:

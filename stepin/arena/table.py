@@ -143,7 +143,9 @@ def _times(parser: Parser) -> np.ndarray:
         while np.nanmax(seconds, initial=0) > 1e11:  # milliseconds, or finer
             seconds = seconds / 1000
     else:
-        moments = pd.to_datetime(as_text(column).str.replace("/", "-"), format="ISO8601", utc=True, errors="coerce")
+        text = as_text(column).str.replace("/", "-")
+        names_months = text.str.contains(r"[A-Za-z]{3}.*\d{4}").all()
+        moments = pd.to_datetime(text, format="mixed" if names_months else "ISO8601", utc=True, errors="coerce")
         seconds = (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
     parser.table.refuse(
         np.isnan(seconds) & bool((as_text(column) != "").any()),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sqlite3
 import time
 from collections.abc import Mapping
@@ -18,6 +19,8 @@ from ope.log.columns import in_family, with_our_names
 from ope.log.parsing import Parser
 from stepin.live.assignment import uniform
 from stepin.live.store import Store
+
+_SUMMARY = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average)\W*$")
 
 
 def outcomes_from(outcome: Any, others: Mapping[str, Any]) -> dict[str, float]:
@@ -85,6 +88,8 @@ def finish_from_file(store: Store, path: Path, mapping: Mapping[str, str]) -> di
             outcomes = {column: float(each[row]) for column, each in values.items() if not np.isnan(each[row])}
             episode = find_episode(connection, name, attempt)
             if episode is None and outcomes:
+                if _SUMMARY.match(name):
+                    raise LogError(f"{table.place(row)}: looks like a row of totals. Remove it. Nothing was recorded.")
                 episode = _without_calls(
                     connection, name, 1 if attempt is None else attempt, None if pd.isna(task) else task
                 )

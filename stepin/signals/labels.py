@@ -51,7 +51,7 @@ def read_labels(path: Path) -> Labels:
     turns = parser.numbers("turn")
     table.refuse(np.isnan(turns), "turn is empty. Keep the sample's session and turn as they were.")
     labels: Labels = {}
-    for session, turn, given in zip(from_text_cells(as_text(table.cells["session"])), turns, words, strict=True):
+    for session, turn, given in zip(from_text_cells(parser.labels("session").astype("str")), turns, words, strict=True):
         if given:
             labels.setdefault(session, {})[int(turn)] = given
     return labels

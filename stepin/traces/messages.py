@@ -32,7 +32,8 @@ class Conversation:
             return self.add_all(message["tool_messages"])
         if "role" not in message and "type" in message:  # an item of OpenAI's Responses API
             return self._block("assistant", message)
-        role, content = _ROLES.get(message["role"], message["role"]), message.get("content", message.get("parts"))
+        role = str(message["role"]).strip().lower()
+        role, content = _ROLES.get(role, role), message.get("content", message.get("parts"))
         if role not in ("system", "user", "assistant", "tool"):
             raise Malformed("a message's role is not system, user, assistant or tool")
         blocks = (

@@ -63,7 +63,7 @@ def _lines(text: TextIO, report: Report) -> Iterator[Record]:
             return
         if line.strip():
             try:
-                value = json.loads(line.lstrip("\ufeff"))
+                value = json.loads(line.lstrip("\ufeff").rstrip(", \n"))
             except (ValueError, RecursionError) as cause:
                 report(f"line {number}", f"is not valid JSON ({getattr(cause, 'msg', 'too deep or too long')})")
                 continue

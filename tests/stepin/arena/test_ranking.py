@@ -149,6 +149,8 @@ def test_missing_scores_and_wrong_propensities_are_flagged(table):
     assert (frame["missing"].sum(), frame["n"].sum()) == (100, 19_900)
     with pytest.warns(ope.LogWarning, match="do not follow the logged propensities"):
         rank(table.assign(propensity=0.25))
+    with pytest.warns(ope.LogWarning, match="spell them alike"):
+        rank(table.assign(segment=table["segment"].mask(table.index == 0, "Paid")))
 
 
 def test_one_command_goes_from_transcripts_to_the_report_and_weights_count(stepin):

@@ -126,6 +126,8 @@ def test_outcomes_arrive_from_a_file_all_at_once_or_not_at_all(stepin, db, rows)
     assert counts == [{"recorded": 3, "unchanged": 0, "empty": 1, "added": 1}]
     Path("clash.csv").write_text("episode,outcome\n001,1\n002,0\n")
     assert "line 3" in stepin("finish", db, "clash.csv", status=2).stderr
+    Path("summed.csv").write_text("episode,outcome\n001,1\nTotal,1\n")
+    assert "row of totals" in stepin("finish", db, "summed.csv", status=2).stderr
     Path("stripped.csv").write_text("episode,outcome\n1,1\n3,0\n")
     assert "none of its episodes" in stepin("finish", db, "stripped.csv", status=2).stderr
     assert "no episode '3'" in stepin("finish", db, "--episode", 3, "--outcome", 0, status=2).stderr

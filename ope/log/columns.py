@@ -1,5 +1,6 @@
 """Which column means what. Any column without a role is a feature."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ _DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore|shadow_pic
 _AFTER_THE_COIN = r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
 
 
+@functools.lru_cache(maxsize=1024)
 def has_role(name: str) -> bool:
     return re.fullmatch(f"{_DESIGN}|{_AFTER_THE_COIN}", normalised(name), re.DOTALL) is not None
 

@@ -13,6 +13,7 @@ import pandas as pd
 
 from ope.errors import InputError, shown
 from ope.policy import Policy, checked_probabilities, remembers
+from policies.routers.router import Router
 
 Features = Mapping[str, Any]
 Propensity = float | Sequence[float] | Callable[[Features], float | Sequence[float]] | Policy
@@ -35,9 +36,7 @@ class Odds:
         source: Any = self.source
         if hasattr(source, "probabilities"):
             rows = (
-                pd.DataFrame([*earlier(), features]).assign(episode=0)
-                if remembers(source)
-                else pd.DataFrame([features])
+                pd.DataFrame([*earlier(), features]).assign(episode=0) if remembers(source) else _row(features, source)
             )
             chances = checked_probabilities(source, rows, self.arms)[-1].tolist()
         else:
@@ -60,6 +59,13 @@ class Odds:
                 "add up to 1, control's first."
             )
         return [chance / sum(chances) for chance in chances]
+
+
+def _row(features: Features, policy: Policy) -> pd.DataFrame:
+    """Our regressions read a row cell by cell, so pandas need not spend time on finding its types."""
+    if isinstance(policy, Router) and policy.learner != "tree":
+        return pd.DataFrame([list(features.values())], columns=pd.Index(features, dtype=object), dtype=object)
+    return pd.DataFrame([features])
 
 
 def uniform(*key: object) -> float:

@@ -20,7 +20,7 @@ class Call:
     arguments: Arguments = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.tool, str) and isinstance(self.arguments, Mapping)):
+        if not (isinstance(self.tool, str) and isinstance(self.arguments, (dict, Mapping))):
             raise InputError('A call has a name and a dict of arguments, as in Call("look", {"id": 7}).')
 
 

@@ -8,6 +8,7 @@ import sqlite3
 import time
 import uuid
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -49,7 +50,7 @@ class Proposal:
         hashed = None if key is None else hashlib.sha256(str(key).encode(errors="replace")).hexdigest()[:32]
         return cls(calls, texts[0], marks, texts[1], hashed)
 
-    @property
+    @cached_property
     def signature(self) -> str:
         return hashlib.sha256(json.dumps(json.loads(self.text), sort_keys=True).encode()).hexdigest()[:32]
 

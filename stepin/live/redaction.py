@@ -1,6 +1,7 @@
 """From any value to JSON that holds no secrets, and back."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from ope.files.names import normalised
 
 MARK = "[redacted]"
 _MAX_DEPTH, _LEAST_ECHO = 50, 6
+_SHORTEST_MATCH = 7  # of the patterns below
 _WORDS = r"pass(?:word|wd|phrase)|secret|token|(?:api|access|private|secret)_?key|authorization|credentials?|cookie"
 _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})$")
 _NOT_SECRET_NAME = re.compile(r"(?:page|next|cursor|continuation)_token$")
@@ -28,8 +30,8 @@ _PATTERNS = (
 
 class Redactor:
     def __init__(self, secrets: Iterable[str | re.Pattern[str]] = ()) -> None:
-        own = [re.compile(re.escape(each)) if isinstance(each, str) else each for each in secrets if each]
-        self._patterns = [*own, *map(re.compile, _PATTERNS)]
+        self._own = [re.compile(re.escape(each)) if isinstance(each, str) else each for each in secrets if each]
+        self._patterns = [*self._own, *map(re.compile, _PATTERNS)]
 
     def clean(self, value: Any, known: Iterable[str] = ()) -> Any:
         """`known` secrets are removed wherever they turn up, as when a tool echoes its arguments."""
@@ -50,7 +52,7 @@ class Redactor:
             return self._text(value, marks, number) if isinstance(value, str) else value
         if depth == _MAX_DEPTH:
             raise InputError(f"A call, its context or its result is nested over {_MAX_DEPTH} deep, or holds itself.")
-        if isinstance(value, Mapping):
+        if isinstance(value, (dict, Mapping)):
             return {
                 self._text(str(name), marks, number): self._walk(
                     inner, marks, number, depth + 1, secret or _names_a_secret(str(name))
@@ -70,7 +72,7 @@ class Redactor:
 
         for secret, mark in marks.items():
             text = text.replace(secret, mark) if len(secret) >= _LEAST_ECHO else text
-        for pattern in self._patterns:
+        for pattern in self._patterns if len(text) >= _SHORTEST_MATCH else self._own:
             text = pattern.sub(replaced, text)
         return text
 
@@ -79,6 +81,7 @@ def _mark(secret: str, marks: dict[str, str], number: bool) -> str:
     return marks.setdefault(secret, f"[redacted {len(marks) + 1}]" if number else MARK)
 
 
+@functools.lru_cache(maxsize=1024)
 def _names_a_secret(name: str) -> bool:
     name = normalised(name)
     return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET_NAME.search(name)

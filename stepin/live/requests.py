@@ -29,18 +29,20 @@ def request_at(connection: sqlite3.Connection, episode: int, step: int) -> Reque
 def history_before(connection: sqlite3.Connection, episode: int, step: int) -> tuple[Turn, ...]:
     """Parallel calls settle in any order, so each verdict and result says from which step it was known."""
     rows = connection.execute(
-        "SELECT calls, iif(settled_before <= :step, review, NULL) AS review, "
+        "SELECT calls, iif(settled_before <= :step AND json_extract(review, '$.kind') != 'approve', review, NULL), "
         "iif(recorded_before <= :step, result, 'null') AS result, iif(recorded_before <= :step, error, NULL) AS error "
         "FROM decisions WHERE episode = :episode AND step < :step AND step >= :first ORDER BY step",
         {"episode": episode, "step": step, "first": step - _MOST_TURNS},
     )
-    turns = []
-    for row in rows:
-        calls, review = calls_from(json.loads(row["calls"])), json.loads(row["review"] or '{"kind": "approve"}')
-        if review["kind"] == "replace":
-            calls = tuple(Call(call.tool, new) for call, new in zip(calls, review["arguments"], strict=True))
-        withheld = review["message"] if review["kind"] in ("ask", "block") else None
-        turns.append(
-            Turn(calls, withheld, json.loads(row["result"]), None if row["error"] is None else bool(row["error"]))
-        )
-    return tuple(turns)
+    return tuple(_turn(*row) for row in rows)
+
+
+def _turn(calls_text: str, review_text: str | None, result: str, error: int | None) -> Turn:
+    calls, withheld = calls_from(json.loads(calls_text)), None
+    if review_text is not None and (review := json.loads(review_text))["kind"] == "replace":
+        calls = tuple(Call(call.tool, new) for call, new in zip(calls, review["arguments"], strict=True))
+    elif review_text is not None:
+        withheld = review["message"]
+    return Turn(
+        calls, withheld, None if result == "null" else json.loads(result), None if error is None else bool(error)
+    )

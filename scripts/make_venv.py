@@ -41,7 +41,6 @@ def install(extras: set[str], from_scratch: bool) -> None:
     if from_scratch:
         run(sys.executable, "-m", "venv", "--clear", VENV)
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-c", "constraints.txt"]
-    pip += ["--no-compile"] * bool(extras)  # the extras are large, and most of their modules are never imported
     run(*pip, "hatchling", "editables")
     run(*pip, "--no-build-isolation", "-e", f".[{','.join(sorted(extras))}]" if extras else ".")
     STAMP.write_text(json.dumps({"fingerprint": fingerprint(), "extras": sorted(extras)}))

@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
+
+import policies
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -28,7 +31,9 @@ def test_of_two_equally_able_agents_one_gains_from_review_and_the_other_loses(ca
         assert 68 <= int(re.search(r"(\d+)%", lines[0])[1]) <= 72
         assert re.findall(r"([+-])0\.", lines[1]) == [sign] * 4  # the estimate, both ends of its interval, the truth
         assert "Deploy" in lines[2]
-    assert ("'modify'" in careless[2], "'modify'" in brittle[2]) == (True, False)
+    change = pd.DataFrame([{"tool": "modify", "write": 1, "risk": 0.3, "step": 5, "errors": 0, "repeats": 0}])
+    rules = [policies.rule(lines[2].partition("when: ")[2]) for lines in (careless, brittle)]
+    assert [rule.probabilities(change)[0, 1] for rule in rules] == [1, 0]
 
 
 def test_the_plan_in_the_docs_chooses_a_rule(stepin):

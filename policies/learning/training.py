@@ -12,7 +12,7 @@ from ope.arrays import Floats
 from ope.errors import InputError, LogError, warn
 from ope.inference.clusters import Clusters
 from policies.learning.caps import Cap, caps_from, harm_breach
-from policies.learning.course import Course, side_by_side, widened
+from policies.learning.course import FOLDS, Course, side_by_side, widened
 from policies.learning.holdout import held_out_episodes, split
 from policies.learning.importance import importance
 from policies.learning.learners import learner_named
@@ -23,7 +23,7 @@ from policies.routers.models import Priced
 from policies.routers.router import HeldOut, Router
 
 ITERATIONS = 8
-_NAME = "the router"
+_NAME, _SAVED = "the router", "as saved"
 _WATCHED_FROM = 0.02  # importance
 _ATTEMPTS, _FIRST_PRESSURE, _MORE_PRESSURE, _FEWER_REVIEWS = 10, 0.25, 2.0, 0.6
 
@@ -132,7 +132,8 @@ class _Aim:
                 settings += [at_rate(each, lessons[0], self.costs, rate) for each in learned[1:]]
             if not folds:
                 return lessons[0], settings[0], None
-            result = course.cross_fitted({_NAME: [s.chances for s in settings[1:]]}, [cap.outcome for cap in self.caps])
+            chances = {_NAME: [each.chances for each in settings[1:]], _SAVED: [settings[0].chances] * FOLDS}
+            result = course.cross_fitted(chances, [cap.outcome for cap in self.caps])
             broken = {cap: why for cap in self.caps if (why := cap.breach(result, _NAME))}
             harm = harm_breach(course.log, result, self.most_harm)
             if not broken and not harm:
@@ -162,9 +163,23 @@ class _Aim:
 
 
 def _reported(result: ope.Evaluation, cost: float | Sequence[float], method: str) -> HeldOut:
-    row, gain, net = result.to_frame().iloc[0], result.gain(_NAME), result.net_gain(_NAME, cost)
+    is_baseline = method == "cross-fitted" and not result.gain(_SAVED, "reviews").value and result.gain(_SAVED).se == 0
+    name = _SAVED if is_baseline else _NAME
+    row, gain, net = (
+        result.to_frame().set_index("policy").loc[[name]].iloc[0],
+        result.gain(name),
+        result.net_gain(name, cost),
+    )
     if method == "cross-fitted":
-        gain, net = widened(gain), widened(net)
+        gain, net = (
+            _no_surer(widened(gain), result.gain(_SAVED)),
+            _no_surer(widened(net), result.net_gain(_SAVED, cost)),
+        )
     figures = [gain.value, gain.se, *gain.interval(), row["reviews"], net.value, *net.interval()]
     known = [float(figure) if math.isfinite(figure) else None for figure in figures]
     return HeldOut(row["baseline"], method, int(row["episodes"]), row["note"], *known)
+
+
+def _no_surer(cross_fitted: ope.Estimate, saved: ope.Estimate) -> ope.Estimate:
+    """The folds' routers may review far less than the saved one, and so be known far better than it is."""
+    return cross_fitted if cross_fitted.se >= saved.se else replace(saved, value=cross_fitted.value)

@@ -37,6 +37,7 @@ class Contrasts:
         units, known, count = self.units, np.isfinite(self.scores), len(self.units.models)
         period = np.arange(len(known)) * _PERIODS // len(known) * units.rows["time"].notna().all()
         shared = [units.stratum, pd.factorize(units.rows["segment"], use_na_sentinel=False)[0], period]
+        shared = shared if units.randomized else shared[:1]  # or they would take in effects that weights cannot restore
         factors = [*shared, units.drawn, units.stratum * count + units.drawn]
         fold = assign_folds(np.zeros(units.cluster.max() + 1, dtype=np.int64), FOLDS)[units.cluster]
         expected = np.zeros((len(known), count))

@@ -218,6 +218,7 @@ def _doubts(units: Units, table: pd.DataFrame) -> list[list[str]]:
             "its draws do not follow the logged propensities, so the estimate may be biased": row["ess"]
             >= standings.LEAST_ESS
             and abs(own.sum()) > _CLEAR_Z * np.linalg.norm(own),
+            "the scores do not vary, so the interval says nothing": units.rows["score"].nunique() < 2,
             "sessions with no score are left out, which biases it if the model causes that": row["missing"] > 0,
         }
         doubts.append([reason for reason, holds in reasons.items() if holds])

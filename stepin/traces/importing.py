@@ -35,10 +35,7 @@ class Tally:
 
     def report(self, place: str, problem: str) -> None:
         self.malformed += 1
-        self.faults += [
-            f"{place} {problem}" if problem.startswith(("is", "has", "lacks", "cannot")) else f"{place}: {problem}"
-        ]
-        del self.faults[_FAULTS_SHOWN:]
+        self.faults += [f"{place}: {problem}"] * (self.malformed <= _FAULTS_SHOWN)
 
     def count(self, session: Session) -> None:
         self.format, self.episodes = self.format or session.format, self.episodes + 1
@@ -72,6 +69,7 @@ def paths_of(files: Files) -> list[Path]:
 def batches_of(files: Files, key: bytes | None = None, tallies: list[Tally] | None = None) -> Iterator[list[Session]]:
     """From traces, or from tables that were imported before. With no `key`, user ids match within this run only."""
     key, seen, copies = key or secrets.token_bytes(32), dict[str, set[int]](), []
+    tallies = [] if tallies is None else tallies
     for path in paths_of(files):
         tally, is_clean = Tally(str(path)), is_transcripts(path)
         for batch in _batched(read_transcripts(path) if is_clean else sessions_in(path, tally.report)):
@@ -90,9 +88,8 @@ def batches_of(files: Files, key: bytes | None = None, tallies: list[Tally] | No
                 kept.append(session)
             if kept:
                 yield kept
-        _conclude(tally)
-        if tallies is not None:
-            tallies.append(tally)
+        tallies.append(tally)
+    _conclude(tallies)
     if copies:
         warn(f"{len(copies):,} sessions ({listed(copies, 3)}) came more than once, and are kept once.")
 
@@ -109,13 +106,17 @@ def _batched(sessions: Iterator[Session]) -> Iterator[list[Session]]:
         yield batch
 
 
-def _conclude(tally: Tally) -> None:
-    if not tally.episodes:
-        first = f" ({tally.faults[0]})" if tally.faults else ""
-        raise InputError(f"{tally.file}: holds no session that can be read{first}. stepin reads {_KNOWN}.")
-    if tally.malformed:
-        more = "; ..." * (tally.malformed > _FAULTS_SHOWN)
-        warn(f"{tally.file}: {tally.malformed:,} malformed records were skipped: {'; '.join(tally.faults)}{more}.")
+def _conclude(tallies: list[Tally]) -> None:
+    for tally in tallies:
+        if not tally.episodes:
+            first = f" ({tally.faults[0]})" if tally.faults else ""
+            empty = f"{tally.file}: holds no session that can be read{first}. stepin reads {_KNOWN}."
+            if not any(each.episodes for each in tallies):
+                raise InputError(empty)
+            warn(empty)
+        elif tally.malformed:
+            more = "; ..." * (tally.malformed > _FAULTS_SHOWN)
+            warn(f"{tally.file}: {tally.malformed:,} malformed records were skipped: {'; '.join(tally.faults)}{more}.")
 
 
 def import_traces(

@@ -35,8 +35,21 @@ def test_the_router_beats_always_and_its_reported_gain_is_true(router):
     assert "reviews" not in router.features  # an approval changes it
 
 
-def test_a_prohibitive_cost_gives_never(helpdesk_log):
-    assert str(policies.train(helpdesk_log, cost=1.0, holdout=0)) == "never"
+def test_a_prohibitive_cost_gives_never_which_gains_exactly_nothing():
+    router = policies.train(ope.read_log(helpdesk(1500, 0)), cost=1.0)
+    assert (str(router), router.held_out.low, router.held_out.high) == ("never", 0, 0)
+
+
+@pytest.mark.parametrize("idle", ["folds", "whole"])
+def test_the_interval_is_of_the_saved_router_when_the_folds_learn_another(idle, monkeypatch):
+    lessons = Course.lessons
+
+    def some_idle(*arguments):
+        return [each.plus(each, -1.0 * ((k > 0) == (idle == "folds"))) for k, each in enumerate(lessons(*arguments))]
+
+    monkeypatch.setattr(Course, "lessons", some_idle)
+    held = policies.train(ope.read_log(helpdesk(1500, 0)), cost=0.02).held_out
+    assert (held.gain, held.high > 0.02) == (0, idle == "folds")
 
 
 def test_held_out_tasks_have_no_say_in_the_rule(quiet):

@@ -152,7 +152,7 @@ def test_a_study_by_a_plan_selects_on_a_second_trial_and_confirms_that_choice(st
     plan = 'candidates = { always = "always", risky = "risk > 0.5" }\nvetoes.reviews.most_value = 2.3\nholdout = 0.0'
     (tmp_path / "plan.toml").write_text(plan)
     (tmp_path / "study.toml").write_text(
-        'world = "tabular"\nplan = "plan.toml"\nruns_per_task = 2000\nconfirm_runs_per_task = 2000\ncluster = "episode"'
+        'world = "tabular"\nplan = "plan.toml"\ntruth_runs_per_task = 2\ncluster = "episode"'
     )
     stepin("study", "study.toml", "--out", "out")
     results = json.loads((tmp_path / "out/results.json").read_text())

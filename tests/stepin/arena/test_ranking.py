@@ -149,6 +149,8 @@ def test_missing_scores_and_wrong_propensities_are_flagged(table):
     assert (frame["missing"].sum(), frame["n"].sum()) == (100, 19_900)
     with pytest.warns(ope.LogWarning, match="do not follow the logged propensities"):
         rank(table.assign(propensity=0.25))
+    with pytest.warns(ope.LogWarning, match="do not vary"):
+        rank(table.head(500).assign(score=1))
     with pytest.warns(ope.LogWarning, match="spell them alike"):
         rank(table.assign(segment=table["segment"].mask(table.index == 0, "Paid")))
 

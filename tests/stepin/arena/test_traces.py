@@ -94,10 +94,11 @@ def test_malformed_records_are_reported_and_the_rest_are_read(stepin):
     Path("cut.json").write_text(json.dumps([CHAT | {"session": 1}, CHAT | {"session": 2}])[:-40])
     result = stepin("import", "in.jsonl", "cut.json", "--out", "t", "--json")
     assert [(row["episodes"], row["malformed"]) for row in result.rows] == [(2, 4), (1, 1)]
-    assert all(text in result.stderr for text in ("line 1 is not valid JSON", "line 4: its propensity", "kept once"))
+    assert all(text in result.stderr for text in ("line 1: is not valid JSON", "line 4: its propensity", "kept once"))
     Path("notes.txt").write_text("hello")
     assert "holds no session" in stepin("import", "notes.txt", "--out", "u", status=2).stderr
     assert not Path("u").exists()
+    assert [row["episodes"] for row in stepin("import", "notes.txt", "cut.json", "--out", "u", "--json").rows] == [0, 1]
 
 
 JSON = st.recursive(

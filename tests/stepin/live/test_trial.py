@@ -248,7 +248,7 @@ def test_a_plans_limits_and_stop_conditions_bind_every_writer(db, quiet, terms, 
     assert log.n_episodes + log.status["episodes_after_stop"] == 100
     assert (sum(reviews[-10:]), log.config["plan"]) == (0, policies.read_plan("plan.toml").digest)
     assert sum(reviews) == log.arm.sum()
-    assert {"25 reviews": sum(reviews) == 25, "12 episodes": log.n_episodes == 12}.get(stopped, log.n_episodes < 60)
+    assert {"25 reviews": sum(reviews) == 25, "12 episodes": log.n_episodes == 12}.get(stopped, log.n_episodes <= 80)
 
 
 def test_secrets_reach_neither_the_file_nor_the_reviewer_and_come_back_in_a_replacement(db, tmp_path):

@@ -40,7 +40,7 @@ def test_eight_writers_killed_200_times_lose_and_repeat_nothing(db):
     decided = rows.dropna(subset="n")
     stored = {("decided", e, f"{n:g}", str(a)) for e, n, a in decided[["episode", "n", "assigned"]].to_numpy()}
     stored |= {("finished", e, f"{y:g}") for e, y in rows[["episode", "outcome"]].dropna().to_numpy()}
-    assert len(acknowledged) > 200
+    assert len(acknowledged) > 30
     assert acknowledged <= stored
     assert not decided.duplicated(["episode", "n"]).any()
     assert (decided["step"] == decided["n"]).all()

@@ -57,6 +57,11 @@ def listed(values: Iterable[object], limit: int = 8) -> str:
     return ", ".join(names[:limit]) + rest if names else "none"
 
 
+def too_new(version: object, latest: int) -> str:
+    """What follows a file's name when a later stepin wrote it."""
+    return f"has format version {version}, and this stepin reads up to {latest}. Upgrade stepin."
+
+
 def choices(unknown: str, known: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest known one, or else the list."""
     by_lower = {name.lower(): name for name in known}

@@ -12,7 +12,7 @@ from ope.analysis.gains.prices import check_cost
 from ope.errors import warn
 from ope.policy import Never, Policy
 from policies.learning.course import Course
-from policies.learning.training import held_apart
+from policies.learning.training import router_from
 
 ROUTER = "learned router"
 _MOST_GROUPS = 30
@@ -111,10 +111,9 @@ def analyse(
     try:
         # Warnings about half the log would repeat the whole log's; the router's own doubts are in its note.
         with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
-            router = policies.train(
-                log, learner, cost=costs, holdout=_HOLDOUT, seed=seed, outcome=outcome, cluster=cluster, shadow=shadow
-            )
-            held_out = held_apart(Course.of(log, outcome, None, cluster, shadow), _HOLDOUT, seed)[1]
+            course = Course.of(log, outcome, None, cluster, shadow)
+            router, held_out = router_from(course, learner, costs, _HOLDOUT, seed)
+            assert held_out is not None
             # It meets the best written rule on the same held-out episodes, so that the noise they share cancels.
             sources[ROUTER] = evaluate(held_out, {ROUTER: router, choice: candidates[choice]})
     except ope.LogError as cause:

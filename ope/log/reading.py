@@ -43,16 +43,17 @@ def read_log(
     live, declared = None, [changed_by_approval] if isinstance(changed_by_approval, str) else list(changed_by_approval)
     if isinstance(source, pd.DataFrame):
         table = from_frame("DataFrame", source)
-    elif not isinstance(source, (str, PathLike)) or databases_at(Path(source)):
-        paths = databases_at(Path(source)) if isinstance(source, (str, PathLike)) else [Path(each) for each in source]
-        name = str(source) if isinstance(source, (str, PathLike)) else f"{len(paths)} databases"
-        live = read_databases(paths, name)
-        table, config, concerns = from_frame(name, live.rows), live.config, live.concerns
+    elif not isinstance(source, (str, PathLike)):
+        live = read_databases([Path(each) for each in source], f"{len(source)} databases")
+    elif paths := databases_at(Path(source)):
+        live = read_databases(paths, str(source))
     elif Path(source).is_dir():
         table, config, concerns = read_folder(Path(source))
     else:
         mapped = {normalised(name) for name in mapping}
         table = read_table(Path(source), lambda name: has_role(name) or normalised(name) in mapped)
+    if live is not None:
+        table, config, concerns = from_frame(live.source, live.rows), live.config, live.concerns
 
     log = screened(with_one_coin_if_so(_in_phases(validate(with_our_names(table, mapping)), phase)))
     if live is not None:

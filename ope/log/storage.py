@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from ope.errors import LogError, shown
+from ope.errors import LogError, shown, too_new
 from ope.files.reading import from_frame, read_parquet
 from ope.files.table import Table
 from ope.files.text import read_text
@@ -115,9 +115,7 @@ def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[str]]:
         manifest = json.loads(text)
         ours, version = manifest["format"] == FORMAT, int(manifest["format_version"])
         if ours and version > FORMAT_VERSION:
-            raise LogError(
-                f"{path}: has format version {version}, and this stepin reads up to {FORMAT_VERSION}. Upgrade stepin."
-            )
+            raise LogError(f"{path}: {too_new(version, FORMAT_VERSION)}")
         config, state = dict(manifest["config"]), manifest["state"]
         parts = {Path(part["file"]).name: int(part["rows"]) for part in manifest["parts"]}
         intact = ours and parts and manifest["config_hash"] == _config_hash(config)

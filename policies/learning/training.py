@@ -58,10 +58,26 @@ def train(
     for name, value in {"budget": budget, "most_harm": most_harm, "iterations": iterations, "seed": seed}.items():
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{name} is {value}, but must be 0 or more.")
-    log = log.settled()
-    costs, learn = cost_by_treatment(cost, log.n_arms), learner_named(learner, depth, seed)
-    whole = course = Course.of(log, outcome, features, cluster, shadow)
+    course = Course.of(log.settled(), outcome, features, cluster, shadow)
     caps = caps_from(log, at_least, at_most)
+    return router_from(course, learner, cost, holdout, seed, budget, caps, most_harm, depth, iterations)[0]
+
+
+def router_from(
+    whole: Course,
+    learner: str,
+    cost: float | Sequence[float],
+    holdout: float | None,
+    seed: int,
+    budget: float | None = None,
+    caps: Sequence[Cap] = (),
+    most_harm: float | None = None,
+    depth: int = 2,
+    iterations: int = ITERATIONS,
+) -> tuple[Router, ope.Log | None]:
+    """And any held-out part of the log, whose fitted models a caller can then use again."""
+    log, course, unseen = whole.log, whole, None
+    costs, learn = cost_by_treatment(cost, log.n_arms), learner_named(learner, depth, seed)
     if holdout:
         training, unseen = held_apart(whole, holdout, seed)
         course = replace(whole, log=training, clusters=Clusters.of(training, whole.clusters.by))
@@ -72,14 +88,14 @@ def train(
     if isinstance(model, Priced):
         model = replace(model, watched=tuple(name for name, share in shares.items() if share >= _WATCHED_FROM))
     held_out = None
-    if holdout:
+    if unseen is not None:
         held_out = _reported(whole.evaluate(unseen, {_NAME: model}), cost, "held out")
     elif holdout is None and judged is not None:
         held_out = _reported(judged, cost, "cross-fitted")
         if held_out.note:
             warn(f"For {_NAME}: {held_out.note}.")
         course.clusters.announce()
-    return Router(
+    router = Router(
         model,
         course.schema,
         learner=learner,
@@ -92,6 +108,7 @@ def train(
         held_out=held_out,
         seen=Marks.of(log, course.outcome, model.features),
     )
+    return router, unseen
 
 
 def held_apart(course: Course, holdout: float, seed: int) -> tuple[ope.Log, ope.Log]:
@@ -106,7 +123,7 @@ class _Aim:
     learn: Learner
     costs: Floats
     budget: float | None
-    caps: list[Cap]
+    caps: Sequence[Cap]
     most_harm: float | None
 
     def met(self, iterations: int, judge: bool) -> tuple[Lesson, Setting, ope.Evaluation | None]:

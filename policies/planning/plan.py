@@ -17,7 +17,7 @@ from ope.analysis.gains.catalogue import resolve_estimator
 from ope.analysis.gains.costs import read_costs
 from ope.analysis.outcomes import results_asked
 from ope.arrays import episode_sums
-from ope.errors import InputError, choices, shown
+from ope.errors import InputError, choices, shown, too_new
 from ope.files.settings import read_toml
 from ope.inference.clusters import Clusters
 from ope.inference.sequential import anytime_level
@@ -141,7 +141,7 @@ def read_plan(path: str | PathLike[str]) -> Plan:
 
 def plan_from(settings: Mapping[str, Any], folder: Path = Path()) -> Plan:
     if isinstance(version := settings.get("format_version"), int) and version > FORMAT_VERSION:
-        raise InputError(f"has format version {version}, and this stepin reads up to {FORMAT_VERSION}. Upgrade stepin.")
+        raise InputError(too_new(version, FORMAT_VERSION))
     try:
         terms = Terms(**settings)
     except ValidationError as invalid:

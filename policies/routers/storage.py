@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ope.errors import PolicyError
+from ope.errors import PolicyError, too_new
 from ope.files.text import read_text
 from ope.files.writing import staged
 from policies.routers.freshness import Marks
@@ -64,10 +64,7 @@ def read(path: Path, build: Callable[..., "Router"]) -> "Router":
         if stored["format"] != FORMAT:
             raise KeyError("format")
         if stored["format_version"] > FORMAT_VERSION:
-            raise PolicyError(
-                f"has format version {stored['format_version']}, and this stepin reads up to {FORMAT_VERSION}. "
-                "Upgrade stepin."
-            )
+            raise PolicyError(too_new(stored["format_version"], FORMAT_VERSION))
         # LightGBM may crash on damaged text, and an edited model would keep a gain that is no longer its own.
         if stored["checksum"] != _digest(stored["model"], stored["schema"]):
             raise ValueError("its model was changed after it was saved")

@@ -2,12 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from ope.errors import InputError
-from stepin.adapters.shared import adecide, decide, refuse_replace
+from stepin.adapters.shared import adecide, decide, errors_recorded, refuse_replace
 from stepin.live.calls import Call
 from stepin.live.decision import Decision
 from stepin.live.trial import Trial
@@ -43,7 +42,7 @@ def reviewed(trial: Trial, function: Callable[..., Any], key: Callable[..., obje
         call, its_key, receiver = proposed(args, kwargs)
         if (decision := decide(trial, call, its_key)).call is None:
             return decision.message
-        with _errors_recorded(decision):
+        with errors_recorded(decision):
             result = run(decision, call, receiver, args, kwargs)
         decision.record(result)
         return result
@@ -53,18 +52,9 @@ def reviewed(trial: Trial, function: Callable[..., Any], key: Callable[..., obje
         call, its_key, receiver = proposed(args, kwargs)
         if (decision := await adecide(trial, call, its_key)).call is None:
             return decision.message
-        with _errors_recorded(decision):
+        with errors_recorded(decision):
             result = await run(decision, call, receiver, args, kwargs)
         decision.record(result)
         return result
 
     return awaited if inspect.iscoroutinefunction(function) else plain
-
-
-@contextmanager
-def _errors_recorded(decision: Decision) -> Iterator[None]:
-    try:
-        yield
-    except Exception as cause:
-        decision.record(repr(cause), error=True)
-        raise

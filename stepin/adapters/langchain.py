@@ -1,10 +1,18 @@
 """LangChain agents: `create_agent(model, tools, middleware=attach(trial, tools, your_middleware))`."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from stepin.adapters.shared import adecide, call_key, decide, name_unseen, needing, recent, refuse_replace
+from stepin.adapters.shared import (
+    adecide,
+    call_key,
+    decide,
+    errors_recorded,
+    name_unseen,
+    needing,
+    recent,
+    refuse_replace,
+)
 from stepin.live.calls import Call
 from stepin.live.decision import Decision
 from stepin.live.trial import Trial
@@ -16,6 +24,8 @@ with needing("langchain"):
     from langgraph.prebuilt.tool_node import ToolCallRequest
 
 __all__ = ["attach"]
+
+_PAUSES = (GraphBubbleUp,)  # after one, the review or the tool runs again
 
 
 def attach(trial: Trial, tools: Iterable[Any] = (), middleware: Iterable[Any] = ()) -> list[Any]:
@@ -35,20 +45,20 @@ class _TrialMiddleware(AgentMiddleware[Any, Any, Any]):
         self._trial = trial
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        decision = decide(self._trial, *_proposed(request), (GraphBubbleUp,))
+        decision = decide(self._trial, *_proposed(request), _PAUSES)
         if decision.call is None:
             return _withheld(request, decision)
-        with _errors_recorded(decision):
+        with errors_recorded(decision, _PAUSES):
             result = handler(_as_decided(request, decision))
         return _recorded(decision, result)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        decision = await adecide(self._trial, *_proposed(request), (GraphBubbleUp,))
+        decision = await adecide(self._trial, *_proposed(request), _PAUSES)
         if decision.call is None:
             return _withheld(request, decision)
-        with _errors_recorded(decision):
+        with errors_recorded(decision, _PAUSES):
             result = await handler(_as_decided(request, decision))
         return _recorded(decision, result)
 
@@ -81,14 +91,3 @@ def _withheld(request: ToolCallRequest, decision: Decision) -> ToolMessage:
 def _recorded(decision: Decision, result: Any) -> Any:
     decision.record(getattr(result, "content", None), error=getattr(result, "status", None) == "error")
     return result
-
-
-@contextmanager
-def _errors_recorded(decision: Decision) -> Iterator[None]:
-    try:
-        yield
-    except GraphBubbleUp:  # a pause, after which the tool runs again
-        raise
-    except Exception as cause:
-        decision.record(repr(cause), error=True)
-        raise

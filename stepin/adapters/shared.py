@@ -47,6 +47,17 @@ async def adecide(
     return await episode.adecide(call, key=key, context=context)
 
 
+@contextmanager
+def errors_recorded(decision: Decision, pauses: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    try:
+        yield
+    except pauses:
+        raise
+    except Exception as cause:
+        decision.record(repr(cause), error=True)
+        raise
+
+
 def may_replace(trial: Trial) -> bool:
     return "replace" in trial._design.panel.verdicts
 

@@ -83,8 +83,10 @@ class Arena(Result):
     def trends(self) -> pd.DataFrame:
         """Nets in rolling windows, with drift alarms. Under sticky assignment, from each user's first session."""
         units = self._contrasts.units
-        scores = units.rows.get("first_score", units.rows["score"]).to_numpy()
-        table = standings.trends(Contrasts(units, scores), self._reference, self._window)
+        contrasts = (
+            Contrasts(units, units.rows["first_score"].to_numpy()) if "first_score" in units.rows else self._contrasts
+        )
+        table = standings.trends(contrasts, self._reference, self._window)
         if self._sessions.has_dates:
             table[["start", "end"]] = table[["start", "end"]].apply(
                 lambda each: pd.to_datetime(each, unit="s").dt.strftime("%Y-%m-%dT%H:%MZ")

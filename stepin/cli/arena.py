@@ -128,7 +128,7 @@ def arena(
     from stepin.specs import column_map
 
     if out:
-        check_free(out := out / "report.html" if out.is_dir() or not out.suffix else out, overwrite)
+        check_free(out := o.page_path(out), overwrite)
     with gathered_warnings() as warnings:
         result = rank(
             files,

@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from stepin.cli import options as o
 from stepin.cli.logs import Names, read
-from stepin.cli.output import print_json, print_result, printable, tell
+from stepin.cli.output import print_json, print_result, tell
+from stepin.escaping import printable
 
 PlanPath = Annotated[Path, Argument(metavar="PLAN.toml", help="A plan; see docs/planning.md.")]
 

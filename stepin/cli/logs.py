@@ -214,7 +214,7 @@ def report(
     from stepin.report.page import render
     from stepin.specs import named_policies, named_policy
 
-    out = out / "report.html" if out.is_dir() or not out.suffix else out
+    out = o.page_path(out)
     check_free(out, overwrite)
     candidates, base = named_policies(policy or ["always"], more), named_policy(baseline)
     with gathered_warnings() as warnings:

@@ -76,3 +76,8 @@ Json = Annotated[bool, Option("--json", help="Print one JSON list of rows.")]
 def names(values: list[str] | None) -> list[str] | None:
     """Names given one per flag, or with commas between."""
     return None if values is None else [name.strip() for value in values for name in value.split(",") if name.strip()]
+
+
+def page_path(out: Path) -> Path:
+    """A folder stands for the report.html in it."""
+    return out / "report.html" if out.is_dir() or not out.suffix else out

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from stepin.escaping import printable
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -50,11 +52,6 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             tell(f"warning: {message}")
 
     return run
-
-
-def printable(text: object) -> str:
-    """Users' text cannot send control codes to the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
 def tell(message: str) -> None:

@@ -7,7 +7,8 @@ from typer import Option
 
 from stepin.cli import options as o
 from stepin.cli.logs import Names, read
-from stepin.cli.output import print_json, print_result, print_sentences, print_table, printable, tell
+from stepin.cli.output import print_json, print_result, print_sentences, print_table, tell
+from stepin.escaping import printable
 
 Learner = Annotated[str, Option(metavar="NAME", help="tree, lightgbm, torch (an MLP) or recurrent.")]
 Depth = Annotated[int, Option(metavar="D", help="The tree's greatest depth: 1, 2 or 3.")]

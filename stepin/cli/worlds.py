@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from stepin.cli import options as o
-from stepin.cli.output import print_findings, print_json, print_result, printable, tell
+from stepin.cli.output import print_findings, print_json, print_result, tell
+from stepin.escaping import printable
 
 
 def study(

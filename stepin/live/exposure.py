@@ -6,6 +6,7 @@ import warnings
 from dataclasses import replace
 
 import ope
+from ope.errors import warn
 from stepin.live.design import Design
 from stepin.live.store import Store
 
@@ -76,7 +77,7 @@ def look(store: Store, design: Design) -> None:
     try:
         reason = design.plan.crossed(replace(log.select(known), unsettled=frozenset()))
     except ope.LogError as cause:  # such as a column that no episode has had yet
-        warnings.warn(f"The plan's stop conditions cannot be tested yet. {cause}", ope.LogWarning, stacklevel=3)
+        warn(f"The plan's stop conditions cannot be tested yet. {cause}")
         return
     if reason:
         with store.transaction() as connection:

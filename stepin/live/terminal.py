@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from stepin.escaping import printable
 from stepin.live.calls import Request, Verdict
 
 _TURNS_SHOWN = 3
@@ -30,8 +31,7 @@ def terminal_reviewer(request: Request) -> Verdict:
 def _show(label: str, *values: object) -> None:
     if any(value is not None for value in values):
         text = " ".join(json.dumps(value, ensure_ascii=False) for value in values)
-        # An agent's text cannot send control codes to the terminal.
-        print(f"{label}:", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), file=sys.stderr)
+        print(f"{label}:", printable(text), file=sys.stderr)
 
 
 def _ask(question: str) -> str:

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from ope.errors import InputError
+from ope.errors import InputError, too_new
 from ope.files.writing import staged
 from stepin.traces.session import LABELS, NUMBERS, Event, Session
 
@@ -83,10 +83,7 @@ def read_transcripts(path: Path) -> Iterator[Session]:
         for _, group in groupby(_stored_rows(path), key=lambda row: row[0]):
             rows = list(group)
             if rows[0][-1] > FORMAT_VERSION:
-                raise InputError(
-                    f"{path}: has format version {rows[0][-1]}, and this stepin reads up to {FORMAT_VERSION}. "
-                    "Upgrade stepin."
-                )
+                raise InputError(f"{path}: {too_new(rows[0][-1], FORMAT_VERSION)}")
             events = [Event(role, kind, text or "", tool or "", error) for *_, role, kind, text, tool, error, _ in rows]
             yield Session(**dict(zip(_ABOUT, rows[0], strict=False)), events=[] if events == [_NOTHING] else events)
     except InputError:

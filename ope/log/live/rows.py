@@ -18,6 +18,7 @@ STARTED = "post_started"
 
 @dataclass(frozen=True)
 class Live:
+    source: str
     rows: pd.DataFrame
     config: dict[str, Any]  # what all its phases share
     changed_by_approval: set[str]
@@ -67,7 +68,7 @@ def read_databases(paths: Sequence[Path], source: str) -> Live:
         concerns.append(
             f"{source}: {status['unlogged']:,} decisions were made while it could not be written. They had no coin."
         )
-    return Live(frame, shared, changed & set(frame), frozenset(names[first:]), status, concerns)
+    return Live(source, frame, shared, changed & set(frame), frozenset(names[first:]), status, concerns)
 
 
 def _check_distinct(files: list[Snapshot]) -> list[str]:

@@ -4,7 +4,7 @@ import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
 
-from ope.errors import LogError
+from ope.errors import LogError, too_new
 
 _MAGIC = b"SQLite format 3\0"
 
@@ -23,9 +23,7 @@ class Format:
         if ours != self.application_id:
             raise LogError(f"{path}: is a database, but not that of a stepin {self.name}. Name another file.")
         if version > self.version:
-            raise LogError(
-                f"{path}: has format version {version}, and this stepin reads up to {self.version}. Upgrade stepin."
-            )
+            raise LogError(f"{path}: {too_new(version, self.version)}")
 
 
 # Times are seconds since 1970. Columns marked JSON hold nothing that was not redacted.

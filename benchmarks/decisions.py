@@ -35,7 +35,7 @@ def split_log(world: str, policy: ope.Policy, episodes: int, seed: int) -> ope.L
     parts = [
         rows[(ours == (name == "new"))[rows["episode"].astype(int)]].assign(policy=name)
         for name, each in (("new", policy), ("old", policies.rule("never")))
-        for rows in [sim.simulate(world, episodes, seed=seed, policy=each, threads=1).to_frame()]
+        for rows in [sim.simulate(world, episodes, seed=seed, policy=each, jobs=1).to_frame()]
     ]
     return ope.read_log(pd.concat(parts, ignore_index=True))
 
@@ -68,7 +68,7 @@ def false_confirmations() -> pd.DataFrame:
         "twins": (twins, 1000),
         "A/B log": (lambda s: {"verdict": looks(split_log(NULL, policy, 2280, s), policy, range(228, 2281, 228))}, 400),
         "randomized log": (
-            lambda s: {"verdict": looks(sim.simulate(NULL, 2280, seed=s, threads=1), policy, range(456, 2281, 456))},
+            lambda s: {"verdict": looks(sim.simulate(NULL, 2280, seed=s, jobs=1), policy, range(456, 2281, 456))},
             150,
         ),
     }
@@ -89,7 +89,7 @@ def fifty_rules() -> dict[str, str]:
 def winners_curse(count: int = 500) -> pd.DataFrame:
     def trial(seed: int) -> dict:
         plan = plan_from({"candidates": fifty_rules(), "estimator": "dr"})
-        table = policies.select(sim.simulate(NULL, 2280, seed=seed, plan=plan, threads=1), plan).to_frame()
+        table = policies.select(sim.simulate(NULL, 2280, seed=seed, plan=plan, jobs=1), plan).to_frame()
         leader = table.dropna(subset="gain").iloc[0]
         return {
             "the leader's gain in the search": leader["utility"],
@@ -132,7 +132,7 @@ def designs(count: int = 100) -> pd.DataFrame:
         truth = sim.truth("retail", plan.candidates).to_frame()["gain"].to_numpy()
 
         def trial(seed: int, plan: policies.Plan, coin: ope.Policy | None, truth: np.ndarray) -> dict:
-            log, terms = sim.simulate("retail", 2280, seed=seed, policy=coin, threads=1), plan.terms
+            log, terms = sim.simulate("retail", 2280, seed=seed, policy=coin, jobs=1), plan.terms
             found = ope.evaluate(log, plan.candidates, estimator=terms.estimator, shadow=terms.shadow).to_frame()
             return {"error": ((found["gain"] - truth) ** 2).mean(), "reviews": (log.arm > 0).sum() / 2280}
 

@@ -31,7 +31,7 @@ OUTSIDE = {"helpdesk": helpdesk, "ledger": ledger, "relay": relay, "chain": chai
 def log_of(world: str, episodes: int, seed: int) -> ope.Log:
     if world in OUTSIDE:
         return ope.read_log(OUTSIDE[world](episodes, seed).drop(columns="reviews", errors="ignore"))
-    return sim.simulate(world, episodes, seed=seed, threads=1)
+    return sim.simulate(world, episodes, seed=seed, jobs=1)
 
 
 def costs_of(world: str) -> list[float]:
@@ -54,7 +54,7 @@ def deployed(world: str, policy: ope.Policy, episodes: int = ROLLOUTS) -> np.nda
         graph = graph_of(grounded := ground(sim.load_world(world)))
         chances = graph.chances(grounded, routing(grounded, policy, None))
         return np.array([graph.value(chances, "outcome"), *[graph.draws(chances)[1]] * 2])
-    return sim.rollout(world, policy, episodes, threads=1)[["outcome", "reviews", "cost_review"]].mean().to_numpy()
+    return sim.rollout(world, policy, episodes, jobs=1)[["outcome", "reviews", "cost_review"]].mean().to_numpy()
 
 
 @functools.cache

@@ -190,7 +190,7 @@ def no_effect(count: int = 150) -> pd.DataFrame:
     """Reviews are free and do nothing, so every router's true gain is 0."""
 
     def trial(seed: int, world: str) -> dict:
-        router = policies.train(sim.simulate(world, EPISODES, seed=seed, threads=1), ("tree", "lightgbm")[seed % 2])
+        router = policies.train(sim.simulate(world, EPISODES, seed=seed, jobs=1), ("tree", "lightgbm")[seed % 2])
         held, acts = router.held_out, bool(router.probabilities(log_of(world, 200, 0).covariates)[:, 1].any())
         verdict = acts and looks(split_log(world, router, EPISODES, seed + count), router, range(228, 2281, 228))
         missed = held.low is not None and not held.low <= 0 <= held.high

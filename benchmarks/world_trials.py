@@ -22,7 +22,7 @@ def candidates(world: str) -> dict:
 
 def gains(world: str, episodes: int, estimator: str, seed: int = 0) -> pd.DataFrame:
     """Clustered by episode, since the truth is for these same tasks."""
-    log = sim.simulate(world, episodes, seed=seed, threads=1)
+    log = sim.simulate(world, episodes, seed=seed, jobs=1)
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
         return ope.evaluate(log, candidates(world), estimator=estimator, cluster="episode").to_frame()
 

@@ -32,7 +32,7 @@ def stepping(envs: gym.vector.VectorEnv, steps: int) -> Callable[[], int]:
 
 
 def trial(world: str, threads: int) -> Callable[[], int]:
-    return lambda: len(sim.simulate(world, EPISODES, threads=threads).rows)
+    return lambda: len(sim.simulate(world, EPISODES, jobs=threads).rows)
 
 
 def rates(runs: dict[str, Callable[[], int]]) -> pd.DataFrame:
@@ -51,7 +51,7 @@ def speed() -> pd.DataFrame:
     runs = {"Taxi in a SyncVectorEnv": stepping(gym.make_vec(taxi, ENVS, vectorization_mode="sync"), 5)}
     for world in WORLDS:
         runs[f"{world}: make_vec"] = stepping(gym.make_vec(f"stepin/{world.title()}-v0", ENVS), 100)
-        runs |= {f"{world}: simulate, threads={threads}": trial(world, threads) for threads in (1, 2)}
+        runs |= {f"{world}: simulate, jobs={threads}": trial(world, threads) for threads in (1, 2)}
     found = rates(runs)
     rows = [
         {

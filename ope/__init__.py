@@ -7,6 +7,7 @@ from ope.analysis.health import Health, check
 from ope.errors import InputError, LogError, LogWarning, PolicyError
 from ope.inference.estimate import Estimate
 from ope.log.model import Log
+from ope.log.partitions import Scan, scan_log
 from ope.log.reading import read_log
 from ope.log.storage import write_log
 from ope.policy import Policy
@@ -23,10 +24,12 @@ __all__ = [
     "LogWarning",
     "Policy",
     "PolicyError",
+    "Scan",
     "check",
     "dose_response",
     "effects",
     "evaluate",
     "read_log",
+    "scan_log",
     "write_log",
 ]

@@ -1,15 +1,22 @@
 """Array types, and recursions over flat rows. Episode i owns rows offsets[i] to offsets[i + 1]."""
 
 import functools
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ope.workers import cores
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+
+_ROWS_PER_THREAD = 250_000
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,9 +27,9 @@ def jitted(function: Callable[P, R]) -> Callable[P, R]:
     import numba
 
     try:
-        return numba.njit(function, cache=True, nogil=True)
+        return numba.njit(function, cache=True, nogil=True, error_model="numpy")
     except RuntimeError:  # nowhere to write the cache
-        return numba.njit(function, nogil=True)
+        return numba.njit(function, nogil=True, error_model="numpy")
 
 
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -34,6 +41,30 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
         return load()(*args, **kwargs)
 
     return call
+
+
+def per_episode(kernel: Callable[..., None], offsets: Ints, *arguments: object) -> Floats:
+    """What `kernel(scores, offsets, *arguments)` fills in. The episodes of a large log are shared among threads."""
+    scores = np.empty(len(offsets) - 1)
+    shares = min(cores(), 1 + offsets[-1] // _ROWS_PER_THREAD)
+    ends = np.linspace(0, len(scores), shares + 1).astype(int)
+    own, *others = [(scores[start:stop], offsets[start : stop + 1], *arguments) for start, stop in pairwise(ends)]
+    running = [_helpers(os.getpid()).submit(kernel, *share) for share in others]
+    kernel(*own)
+    for share in running:
+        share.result()
+    return scores
+
+
+@functools.cache
+def _helpers(_process: int) -> ThreadPoolExecutor:
+    """Kept, since starting a thread takes as long as the work; and by process, since a fork has none of them."""
+    return ThreadPoolExecutor()
+
+
+def at_arm(by_arm: Floats, arm: Ints) -> Floats:
+    """Each row's entry for its own arm."""
+    return by_arm.ravel().take(np.arange(0, by_arm.size, by_arm.shape[1]) + arm)
 
 
 def episode_of_rows(offsets: Ints) -> Ints:

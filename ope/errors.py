@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 _PACKAGES = tuple(str(Path(__file__).parents[1] / name) + "/" for name in ("ope", "policies", "sim", "stepin"))
@@ -26,7 +27,15 @@ class LogWarning(UserWarning):
     """A result was produced, but something about the log limits what it means."""
 
 
+_GATHERING: ContextVar[tuple[tuple[list[str], bool], ...]] = ContextVar("gathering", default=())
+
+
 def warn(message: str) -> None:
+    for messages, pass_on in reversed(_GATHERING.get()):
+        if message not in messages:
+            messages.append(message)
+        if not pass_on:
+            return
     # Point at the user's call, however deep in stepin the cause was found.
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGES):
@@ -36,13 +45,24 @@ def warn(message: str) -> None:
 
 @contextmanager
 def gathered_warnings(pass_on: bool = True) -> Iterator[list[str]]:
-    """Once the block ends, the list holds its distinct LogWarnings."""
+    """The distinct LogWarnings of the block. Unlike `catch_warnings`, it is safe beside other threads."""
     messages: list[str] = []
-    with warnings.catch_warnings(record=True, action="always", category=LogWarning) as caught:
+    token = _GATHERING.set((*_GATHERING.get(), (messages, pass_on)))
+    try:
         yield messages
-    messages += dict.fromkeys(str(w.message) for w in caught if w.category is LogWarning)
-    for w in caught if pass_on else ():
-        warnings.warn_explicit(w.message, w.category, w.filename, w.lineno)
+    finally:
+        _GATHERING.reset(token)
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the imports of an optional extra."""
+    try:
+        yield
+    except ModuleNotFoundError as cause:
+        raise ModuleNotFoundError(
+            f"This needs {cause.name}. Run: pip install 'stepin[{extra}]'", name=cause.name
+        ) from None
 
 
 def shown(value: object, limit: int = 60) -> str:

@@ -94,12 +94,14 @@ def target_probabilities(name: str, policy: Policy, log: Log) -> Floats:
             f"Policy {shown(name)} is a {type(policy).__name__}, which has no probabilities() method. "
             "Make a policy from text with policies.rule(...)."
         )
-    target = log.propensity.copy()
     if isinstance(policy, Logged):
-        return target
+        return log.propensity.copy()
     try:
         columns_read(policy, log)
-        target[log.eligible] = checked_probabilities(policy, shown_to(policy, log), log.n_arms)
+        chances = checked_probabilities(policy, shown_to(policy, log), log.n_arms)
     except LogError as cause:
         raise PolicyError(f"Policy {shown(name)}: {cause}") from None
-    return target
+    if len(chances) == len(log.rows):
+        return np.array(chances, order="C")
+    # An ineligible row takes the sure arm 0 that is put first.
+    return np.vstack([np.eye(1, log.n_arms), chances]).take(np.cumsum(log.eligible) * log.eligible, axis=0)

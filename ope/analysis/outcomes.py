@@ -5,22 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from ope.arrays import Bools
+from ope.arrays import Bools, Floats
 from ope.errors import LogError
-from ope.files.names import find_name
+from ope.files.names import as_names, find_name
 from ope.fitting.fit import Fit
 from ope.log.model import Log
-
-
-def _as_list(names: Iterable[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or [])
 
 
 def results_asked(log: Log, asked: Iterable[str] | None) -> list[str]:
     """Outcome and cost columns, by name, with or without their prefix. "all" stands for every one."""
     primary, costs = log.outcome_name, [name for name in log.family("cost") if name != "cost"]
     names = []
-    for name in _as_list(asked):
+    for name in as_names(asked):
         if find_name(name, log.outcome_names) or find_name(f"outcome_{name}", log.outcome_names):
             names.append(primary(name))
         elif name == "all":
@@ -32,24 +28,31 @@ def results_asked(log: Log, asked: Iterable[str] | None) -> list[str]:
 
 def lower_outcomes(log: Log, declared: Iterable[str]) -> set[str]:
     known = [*log.outcome_names, *log.family("proximal")]
-    return {find_name(f"proximal_{name}", known) or log.pick("outcome", known, name) for name in _as_list(declared)}
+    return {find_name(f"proximal_{name}", known) or log.pick("outcome", known, name) for name in as_names(declared)}
 
 
 def with_range(log: Log, fitted: Fit, declared: tuple[float, float] | None) -> Fit:
     if declared is None:
         return fitted
+    return replace(fitted, declared_range=checked_range(log.source, fitted.outcome, fitted.totals, declared))
+
+
+def checked_range(
+    source: str, outcome: str, seen: Floats, declared: tuple[float, float] | None
+) -> tuple[float, float] | None:
+    if declared is None:
+        return None
     low, high = map(float, declared)
-    least, most = np.nanmin(fitted.totals), np.nanmax(fitted.totals)
+    least, most = np.nanmin(seen), np.nanmax(seen)
     if not -np.inf < low <= least <= most <= high < np.inf or low == high:
         raise LogError(
-            f"{log.source}: {fitted.outcome} runs from {least:g} to {most:g}, which the range {low:g} to {high:g} "
+            f"{source}: {outcome} runs from {least:g} to {most:g}, which the range {low:g} to {high:g} "
             "does not hold. Give the least and the greatest value that it could take."
         )
-    return replace(fitted, declared_range=(low, high))
+    return low, high
 
 
-def missing_by_arm(log: Log, missing: Bools) -> str:
+def missing_by_arm(log: Log, missing: Bools) -> list[int]:
     """How many of the marked episodes drew each arm."""
     rows = missing[log.episode_of_row] & log.eligible
-    counts = [len(np.unique(log.episode_of_row[rows & (log.arm == arm)])) for arm in range(log.n_arms)]
-    return ", ".join(f"{count:,} drew arm {arm}" for arm, count in enumerate(counts))
+    return [len(np.unique(log.episode_of_row[rows & (log.arm == arm)])) for arm in range(log.n_arms)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ope.arrays import Floats, Ints, backward_recursion, episode_of_rows, episode_sums, position_of_rows, product_before
+from ope.arrays import Floats, Ints, compiled, episode_sums, per_episode
 from ope.estimators.direct import direct_terms, weights_after
 from ope.fitting.trajectories import Trajectories
 
@@ -11,39 +11,38 @@ def ratios(data: Trajectories, target: Floats) -> Floats:
     return data.drawn(target) / data.chance_drawn
 
 
-def weights_before(data: Trajectories, target: Floats) -> Floats:
-    """Per row, the weight that its episode carries on arriving there."""
-    return product_before(ratios(data, target), data.offsets)
+def weights(data: Trajectories, target: Floats) -> tuple[Floats, Floats]:
+    """Per row, the weight that its episode carries on arriving there; and per episode, the one that it ends with."""
+    return _weights(data.offsets, data.arm, data.chance_drawn, _rows(target))
 
 
 def final_weights(data: Trajectories, target: Floats) -> Floats:
-    last = data.offsets[1:] - 1
-    return weights_before(data, target)[last] * ratios(data, target)[last]
+    return weights(data, target)[1]
 
 
 def tis_scores(data: Trajectories, target: Floats) -> Floats:
     """Trajectory importance sampling: W Y."""
-    return final_weights(data, target) * episode_sums(data.reward, data.offsets)
-
-
-def sntis_scores(data: Trajectories, target: Floats) -> Floats:
-    """Self-normalised: v = sum W Y / sum W, with the delta-method scores v + W (Y - v) / mean W."""
-    weights, outcome = final_weights(data, target), episode_sums(data.reward, data.offsets)
-    if not weights.any():
-        return np.full(len(weights), np.nan)
-    value = (weights * outcome).sum() / weights.sum()
-    return value + weights * (outcome - value) / weights.mean()
+    return per_episode(_weighted_rewards, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), False)
 
 
 def pdis_scores(data: Trajectories, target: Floats) -> Floats:
     """Per-decision importance sampling: the sum of W[t] r[t] (Precup, Sutton and Singh, 2000)."""
-    return episode_sums(weights_before(data, target) * ratios(data, target) * data.reward, data.offsets)
+    return per_episode(_weighted_rewards, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), True)
+
+
+def sntis_scores(data: Trajectories, target: Floats) -> Floats:
+    """Self-normalised: v = sum W Y / sum W, with the delta-method scores v + W (Y - v) / mean W."""
+    final, outcome = final_weights(data, target), episode_sums(data.reward, data.offsets)
+    if not final.any():
+        return np.full(len(final), np.nan)
+    value = (final * outcome).sum() / final.sum()
+    return value + final * (outcome - value) / final.mean()
 
 
 def snpdis_scores(data: Trajectories, target: Floats) -> Floats:
-    """The same, with weights normalised at each position."""
-    weight = weights_before(data, target) * ratios(data, target)
-    return normalised_scores(data.offsets, weight, final_weights(data, target), data.reward)
+    """Per-decision importance sampling, with weights normalised at each position."""
+    arriving, final = weights(data, target)
+    return normalised_scores(data.offsets, arriving * ratios(data, target), final, data.reward)
 
 
 def sndr_scores(data: Trajectories, target: Floats) -> Floats:
@@ -54,36 +53,142 @@ def sndr_scores(data: Trajectories, target: Floats) -> Floats:
     return start + normalised_scores(decisions.offsets, weight, final_weights(data, target), errors)
 
 
-def dr_from_each_row(data: Trajectories, target: Floats) -> Floats:
-    """S[t] = V[t] + rho[t] (r[t] + S[t + 1] - Q[t](a[t])), after Jiang and Li (2016)."""
-    rho = ratios(data, target)
-    correction = np.where(data.randomized, np.nansum(target * data.q, axis=1) - rho * data.drawn(data.q), 0.0)
-    return backward_recursion(correction + rho * data.reward, rho, data.offsets)
-
-
 def dr_scores(data: Trajectories, target: Floats) -> Floats:
-    """Doubly robust. With known propensities it is unbiased whatever Q is."""
-    return dr_from_each_row(data, target)[data.offsets[:-1]]
+    """Doubly robust. With known propensities it is unbiased whatever Q is.
+
+    S[t] = V[t] + rho[t] (r[t] + S[t + 1] - Q[t](a[t])), after Jiang and Li (2016), and the score is S[0].
+    """
+    return _doubly_robust(data, target, np.empty(0))
 
 
-def accrued_scores(data: Trajectories, target: Floats, amount: Floats) -> Floats:
-    """The total per episode, under the policy, of an amount known on arriving at each row."""
-    return normalised_scores(data.offsets, weights_before(data, target), final_weights(data, target), amount)
+def dr_from_each_row(data: Trajectories, target: Floats) -> Floats:
+    """S[t] of `dr_scores`, on every row."""
+    _doubly_robust(data, target, from_row := np.empty(len(data.arm)))
+    return from_row
+
+
+def _doubly_robust(data: Trajectories, target: Floats, from_row: Floats) -> Floats:
+    return per_episode(
+        _backwards, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), _rows(data.q), from_row
+    )
 
 
 def normalised_scores(offsets: Ints, weight: Floats, last: Floats, amount: Floats) -> Floats:
-    """Delta-method scores for the sum over positions of the weighted mean amount.
+    """Delta-method scores for the sum over positions of the weighted mean amount: its total per episode."""
+    amount, count = _rows(amount), len(offsets) - 1
+    mean, total, abandoned = means_by_position(sums_by_position(offsets, weight, last, amount), count)
+    after_ending = np.append(np.cumsum((mean / total)[::-1])[::-1], 0.0)
+    deviation = count * _deviations(offsets, weight, last, amount, mean, 1 / total, abandoned * 1.0, after_ending)
+    return mean.sum() + deviation - deviation.mean()
 
-    A finished episode keeps its `last` weight. Past the position where no episode still follows the policy, the
+
+def means_by_position(sums: Floats, episodes: int) -> tuple[Floats, Floats, np.ndarray]:
+    """From `sums_by_position`: each position's weighted mean, its total weight, and whether it is abandoned.
+
+    A finished episode keeps its last weight. Past the position where no episode still follows the policy, the
     logged episodes count equally.
     """
-    count, lengths = len(offsets) - 1, np.diff(offsets)
-    position, longest = position_of_rows(offsets), int(lengths.max())
-    total = np.bincount(position, weight) + np.cumsum(np.bincount(lengths, last))[:longest]
+    running, weighted, plain, ended = sums[:-1].T
+    total = running + np.cumsum(ended)
     abandoned = total == 0
-    weight, total = np.where(abandoned[position], 1.0, weight), np.where(abandoned, count, total)
-    mean = np.bincount(position, weight * amount) / total
-    while_running = np.bincount(episode_of_rows(offsets), weight * (amount - mean[position]) / total[position], count)
-    after_ending = np.append(np.cumsum((mean / total)[::-1])[::-1], 0.0)[lengths] * last
-    deviation = count * (while_running - after_ending)
-    return mean.sum() + deviation - deviation.mean()
+    total = np.where(abandoned, episodes, total)
+    return np.where(abandoned, plain, weighted) / total, total, abandoned
+
+
+def sums_by_position(offsets: Ints, weight: Floats, last: Floats, amount: Floats) -> Floats:
+    """[position, 4]: the weight there, the weighted amount, the plain amount, and the weight that has just ended."""
+    return _sums_by_position(offsets, weight, last, amount, int(np.diff(offsets).max(initial=0)))
+
+
+def _rows(values: Floats) -> Floats:
+    """One layout for the kernels, since each other would be compiled again."""
+    return np.require(values, np.float64, ("C", "W"))
+
+
+@compiled
+def _weights(offsets: Ints, arm: Ints, chance: Floats, target: Floats) -> tuple[Floats, Floats]:
+    arriving, final = np.empty(len(arm)), np.empty(len(offsets) - 1)
+    for episode in range(len(final)):
+        weight = 1.0
+        for row in range(np.uint64(offsets[episode]), np.uint64(offsets[episode + 1])):
+            arriving[row] = weight
+            ratio = target[row, np.uint64(arm[row])] / chance[row]
+            weight = weight * ratio if ratio != 0 else 0.0  # even one that has overflowed
+        final[episode] = weight
+    return arriving, final
+
+
+@compiled
+def _weighted_rewards(
+    scores: Floats, offsets: Ints, arm: Ints, chance: Floats, reward: Floats, target: Floats, per_decision: bool
+) -> None:
+    for episode in range(len(scores)):
+        weight, total = 1.0, 0.0
+        for row in range(np.uint64(offsets[episode]), np.uint64(offsets[episode + 1])):
+            ratio = target[row, np.uint64(arm[row])] / chance[row]
+            weight = weight * ratio if ratio != 0 else 0.0
+            total += (weight if per_decision else 1.0) * reward[row]
+        scores[episode] = total if per_decision else weight * total
+
+
+@compiled
+def _backwards(
+    scores: Floats,
+    offsets: Ints,
+    arm: Ints,
+    chance: Floats,
+    reward: Floats,
+    target: Floats,
+    q: Floats,
+    from_row: Floats,
+) -> None:
+    """Unsigned indexes spare numba its test for negative ones."""
+    for episode in range(len(scores)):
+        later = 0.0
+        for signed in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
+            row = np.uint64(signed)
+            drawn = np.uint64(arm[row])
+            ratio = target[row, drawn] / chance[row]
+            value = target[row, 0] * q[row, 0] + target[row, 1] * q[row, 1]
+            for other in range(2, q.shape[1]):
+                value += target[row, other] * q[row, other]
+            if value != value:  # 'logged', knowing only pscore: the drawn arm stands for the others
+                value = q[row, drawn]
+            correction = value - ratio * q[row, drawn] if chance[row] < 1 else 0.0
+            later = correction + ratio * reward[row] + (ratio * later if ratio != 0 else 0.0)
+            if len(from_row):
+                from_row[row] = later
+        scores[episode] = later
+
+
+@compiled
+def _sums_by_position(offsets: Ints, weight: Floats, last: Floats, amount: Floats, longest: int) -> Floats:
+    sums = np.zeros((longest + 1, 4))
+    for episode in range(len(last)):
+        start, length = offsets[episode], offsets[episode + 1] - offsets[episode]
+        for position in range(length):
+            sums[position, 0] += weight[start + position]
+            sums[position, 1] += weight[start + position] * amount[start + position]
+            sums[position, 2] += amount[start + position]
+        sums[length, 3] += last[episode]
+    return sums
+
+
+@compiled
+def _deviations(
+    offsets: Ints,
+    weight: Floats,
+    last: Floats,
+    amount: Floats,
+    mean: Floats,
+    share: Floats,
+    abandoned: Floats,
+    after: Floats,
+) -> Floats:
+    deviation = np.empty(len(last))
+    for episode in range(len(last)):
+        start, length, total = offsets[episode], offsets[episode + 1] - offsets[episode], 0.0
+        for k in range(length):
+            total += (weight[start + k] + abandoned[k]) * (amount[start + k] - mean[k]) * share[k]
+        deviation[episode] = total - after[length] * last[episode]
+    return deviation

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from ope.arrays import Bools, Floats
+from ope.arrays import Bools, Floats, Ints
 
 MISSING = frozenset(["", "na", "n/a", "#n/a", "n.a.", "nan", "null", "none", "nil", "<na>", "\\n", "-", "--", ".", "?"])
 MISSING |= {"\u2013", "\u2014"}
@@ -43,9 +44,21 @@ def as_text(column: pd.Series) -> pd.Series:
         return column.fillna("").str.strip()
     if column.dtype == object:
         return pd.Series([_cell_text(value) for value in column], index=column.index, dtype="str")
-    codes, distinct = pd.factorize(column)
-    texts = pd.array([*map(_cell_text, distinct), ""], dtype="str")
-    return pd.Series(texts.take(codes), index=column.index)
+    codes, texts = distinct_texts(column)
+    return pd.Series(texts.array.take(codes), index=column.index)
+
+
+def distinct_texts(column: pd.Series) -> tuple[Ints, pd.Index]:
+    """`as_text` as codes into its distinct values, so that each is worked on once."""
+    codes, distinct = pd.factorize(as_text(column) if column.dtype == object else column)
+    if isinstance(distinct.dtype, pd.CategoricalDtype):
+        distinct = distinct.astype(distinct.dtype.categories.dtype)
+    if distinct.dtype.kind in "iu" or distinct.dtype == "str":
+        texts = pd.Index(pd.array(pa.array(distinct).cast(pa.large_string()), dtype="str")).str.strip()
+    else:
+        texts = pd.Index(list(map(_cell_text, distinct)), dtype="str")
+    merged, texts = pd.factorize(texts.append(pd.Index([""])) if (codes < 0).any() else texts)
+    return merged.take(codes), texts
 
 
 def _cell_text(value: Any) -> str:
@@ -100,7 +113,7 @@ def as_numbers(column: pd.Series, table_marks: Iterable[str] = ".", letters: boo
         if column.dtype == np.float32:  # through text, so that 0.1 stays 0.1 in rules
             return Numbers(column.to_numpy().astype(str).astype(float), nowhere, nowhere)
         return Numbers(column.to_numpy(dtype=float, na_value=np.nan, copy=True), nowhere, nowhere)
-    codes, distinct = pd.factorize(as_text(column))
+    codes, distinct = distinct_texts(column)
     table_marks = set(table_marks)
     if "," not in table_marks and (distinct.str.fullmatch(_PLAIN) | (distinct == "")).all():
         plain = distinct.where(distinct != "", "nan").astype("float64[pyarrow]")
@@ -116,5 +129,9 @@ def as_numbers(column: pd.Series, table_marks: Iterable[str] = ".", letters: boo
 
 def as_categories(column: pd.Series) -> pd.Series:
     """Text with sorted categories; an empty cell is missing."""
-    text = as_text(column)
-    return text.where(text != "").astype("category")
+    return categories_from(*distinct_texts(column), column.index)
+
+
+def categories_from(codes: Ints, texts: pd.Index, index: pd.Index) -> pd.Series:
+    places, categories = pd.factorize(texts.where(texts != ""), sort=True)
+    return pd.Series(pd.Categorical.from_codes(places.take(codes), categories, validate=False), index)

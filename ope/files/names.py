@@ -17,3 +17,8 @@ def find_name(name: str, names: Iterable[str]) -> str | None:
         return name
     matches = [other for other in names if normalised(str(other)) == normalised(name)]
     return matches[0] if len(matches) == 1 else None
+
+
+def as_names(names: str | Iterable[str] | None) -> list[str]:
+    """From none, one, or several."""
+    return [] if names is None else [str(names)] if isinstance(names, (str, int)) else [str(name) for name in names]

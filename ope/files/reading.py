@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ope.errors import LogError, shown
+from ope.files.parquet import is_parquet, read_parquet
 from ope.files.table import Table
 from ope.files.text import read_text
 
@@ -26,7 +27,7 @@ def read_table(path: Path, is_expected: Callable[[str], bool]) -> Table:
             start = file.read(16)
     except OSError as cause:
         raise LogError(f"{path}: cannot be read ({cause.strerror}). Check the path.") from None
-    if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+    if is_parquet(path):
         return from_frame(str(path), read_parquet(path))
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise LogError(f"{path}: is a workbook or an archive. Save the sheet as CSV, or unpack the archive.")
@@ -42,16 +43,6 @@ def from_frame(source: str, frame: pd.DataFrame) -> Table:
     named_levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     cells = frame.reset_index(named_levels) if named_levels else frame
     return _tidied(Table(source, cells.reset_index(drop=True)))
-
-
-def read_parquet(path: Path) -> pd.DataFrame:
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    try:
-        return parquet.ParquetFile(path).read().to_pandas(integer_object_nulls=True)
-    except (OSError, pa.ArrowException) as cause:
-        raise LogError(f"{path}: is not a whole Parquet file ({cause}). Copy or export it again.") from None
 
 
 def _read_json(source: str, text: str) -> Table:

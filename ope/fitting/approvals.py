@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from ope.arrays import Bools, Floats
+from ope.arrays import Bools, Floats, Ints
 from ope.fitting.shadow import Shadow
 from ope.inference.estimate import Estimate
-from ope.log.coins import CLEAR_EVIDENCE, Coin
+from ope.log.coins import CLEAR_EVIDENCE, Coin, ranks
 from ope.log.model import Log
 
 # Going back to full weights costs nearly all of a log's precision, so it takes strong evidence.
@@ -17,12 +17,17 @@ _PRICED = re.compile(r"(^|_)(costs?|delay|latency|duration|tokens)(_|$)")
 
 def approval_effect(log: Log, like_control: Bools, residual: Floats) -> Estimate:
     """The mean effect of one approved review on a per-row result, given less its prediction."""
+    return Estimate.from_scores(*approval_scores(log, like_control, residual))
+
+
+def approval_scores(log: Log, like_control: Bools, residual: Floats) -> tuple[Floats, Ints]:
+    """A score for each approved row, and its episode."""
     scores, episodes = [], []
     for arm in range(1, log.n_arms):
         coin = Coin.of(log, arm, like_control[:, arm] & np.isfinite(residual))
         scores.append((coin.surprise * residual)[coin.rows] / coin.variance[coin.rows])
         episodes.append(log.episode_of_row[coin.rows])
-    return Estimate.from_scores(np.concatenate(scores), np.concatenate(episodes))
+    return np.concatenate(scores), np.concatenate(episodes)
 
 
 def refuted_by(log: Log, effect: Estimate, result: str) -> Shadow | None:
@@ -44,9 +49,9 @@ def priced_in(log: Log, outcome: str, like_control: Bools) -> Shadow | None:
     result = "reward" if outcome not in log.rows else outcome
     if result != "reward" and log.rows[result].nunique() <= 2:
         return None
-    ranks = log.rows[result].rank(pct=True).fillna(0.5).to_numpy()
+    order = ranks(log.rows[result])
     coins = [Coin.of(log, arm, like_control[:, arm]) for arm in range(1, log.n_arms)]
-    if all(coin.evidence(coin.centred(ranks)) < CLEAR_EVIDENCE for coin in coins):
+    if all(coin.evidence(order) < CLEAR_EVIDENCE for coin in coins):
         return None
     where = "the reward of their own row" if result == "reward" else result
     return Shadow.unused(log, f"approved reviews change {where}. If that is their cost, log it apart, as cost_NAME.")

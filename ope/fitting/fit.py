@@ -1,7 +1,9 @@
 """From a log and an outcome to the arrays that estimators need."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,7 +20,7 @@ from ope.fitting.nuisances import Nuisances
 from ope.fitting.outcome_model import LeastSquares, Regression
 from ope.fitting.shadow import Shadow, read_shadow
 from ope.fitting.trajectories import Trajectories, pool
-from ope.inference.rare import Event
+from ope.inference.sparse import Event, large_surprise
 from ope.log.coins import Coin, strongest_foresight
 from ope.log.model import Log
 
@@ -67,7 +69,16 @@ class Fit:
     def event(self) -> Event | None:
         return Event.of(self.totals)
 
-    @property
+    @cached_property
+    def surprise(self) -> float:
+        return large_surprise(self.totals[self.observed])
+
+    @cached_property
+    def observed_rows(self) -> Bools | slice:
+        """Those of episodes that have an outcome."""
+        return slice(None) if self.observed.all() else self.observed[self.trajectories.episode_of_row]
+
+    @cached_property
     def binary(self) -> bool:
         return bool(np.isin(self.totals[self.observed], (0, 1)).all())
 
@@ -117,25 +128,29 @@ def _fit_and_test(log: Log, outcome: str, features: tuple[str, ...], shadow: Sha
     return replace(fitted, shadow=replace(shadow, approval_effect=effect))
 
 
+def unfitted_trajectories(log: Log, outcome: str, like_control: Bools) -> Trajectories:
+    """Q is still 0."""
+    arm = np.where(like_control[np.arange(len(log.arm)), log.arm], 0, log.arm)
+    logged = pool(log.propensity, like_control)
+    reward = np.where(np.isfinite(log.outcomes(outcome))[log.episode_of_row], log.rewards(outcome), np.nan)
+    return Trajectories(log.offsets, arm, logged, reward, np.zeros(logged.shape))
+
+
 def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, model: Any) -> Fit:
     totals = log.outcomes(outcome)
-    observed = np.isfinite(totals)
-    if not observed.any():
+    if np.isnan(totals).all():
         raise LogError(
             f"{log.source}: no episode has a complete {outcome}. Fill it in; an empty cell is never read as 0. "
             "If a `reward` column holds only the final result, use --map reward=outcome."
         )
-    arm = np.where(shadow.like_control[np.arange(len(log.arm)), log.arm], 0, log.arm)
-    logged = pool(log.propensity, shadow.like_control)
-    reward = np.where(observed[log.episode_of_row], log.rewards(outcome), np.nan)
-    data = Trajectories(log.offsets, arm, logged, reward, np.zeros(logged.shape))
-
+    data = unfitted_trajectories(log, outcome, shadow.like_control)
+    arm, logged = data.arm, data.logged
     rows, state = log.randomized, log.rows[["step", *features]]
     known = pd.concat([state, shadow.verdicts], axis=1)
     earlier = {} if isinstance(model, LeastSquares) else _earlier_results(log, features)
-    history = np.column_stack([_history(data, shadow), *earlier.values()])
+    past = [column[rows] for column in (*_history(data, shadow), *earlier.values())]
     task = log.by_episode("task").cat.codes.to_numpy(np.int64) if "task" in log.rows else np.zeros(len(totals), int)
-    inputs = np.column_stack([encode(known[rows]), history[rows]])
+    inputs = encode(known if rows.all() else known[rows], *past)
     regression = Regression(inputs, arm[rows], log.episode_of_row[rows], logged[rows] != 0, task, totals, model)
     if isinstance(model, LeastSquares):
         data.q[rows] = model.predict(data.reward_to_go(), arm, logged != 0, rows & ~data.randomized)[rows]
@@ -161,11 +176,12 @@ def _earlier_results(log: Log, features: tuple[str, ...]) -> dict[str, Floats]:
     return totals
 
 
-def _history(data: Trajectories, shadow: Shadow) -> Floats:
+def _history(data: Trajectories, shadow: Shadow) -> Iterator[Floats]:
     """Each row's position, and how the earlier coins that mattered fell, by kind of verdict."""
     kinds = [data.randomized]
     for _, verdict in shadow.verdicts.select_dtypes("category").items():
         common = verdict[data.randomized].value_counts().head(4)
         kinds += [data.randomized & (verdict == kind).to_numpy() for kind in common.index[common > 0]]
-    events = np.column_stack([kind & side for kind in kinds for side in (data.arm > 0, data.arm == 0)])
-    return np.column_stack([position_of_rows(data.offsets), sum_before(events.astype(float), data.offsets)])
+    yield position_of_rows(data.offsets).astype(np.float32)
+    for kind, side in product(kinds, (data.arm > 0, data.arm == 0)):
+        yield sum_before(kind & side, data.offsets).astype(np.float32)  # counts, so nothing is lost

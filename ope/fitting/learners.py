@@ -10,7 +10,7 @@ from ope.errors import LogError, shown
 
 _RIDGE_PENALTY = 400.0  # on standardized columns, so it weighs as much as that many rows
 _MAX_ARM_INTERACTIONS = 300
-_MAX_CLASSES = 20
+_MAX_CLASSES, _BLOCK = 20, 4096
 
 
 def unfitted(model: Any, arms: int) -> Any:
@@ -55,7 +55,11 @@ class TreesAndLine:
         spread = inputs.std(axis=0)
         self._centre, self._level = inputs.mean(axis=0), target.mean()
         self._scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-9)
-        self._slopes = ridge(self._terms(inputs), target - self._level, _RIDGE_PENALTY)
+        gram = moments = np.zeros(1)
+        for start in range(0, len(inputs), _BLOCK):  # so that the terms, twice as wide as the inputs, stay in the cache
+            terms = self._terms(inputs[start : start + _BLOCK])
+            gram, moments = gram + terms.T @ terms, moments + terms.T @ (target[start : start + _BLOCK] - self._level)
+        self._slopes = np.linalg.solve(gram + _RIDGE_PENALTY * np.eye(terms.shape[1]), moments)
         return self
 
     def predict(self, inputs: Floats) -> Floats:

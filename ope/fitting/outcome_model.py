@@ -9,10 +9,11 @@ import numpy as np
 
 from ope.arrays import Bools, Floats, Ints
 from ope.fitting.learners import unfitted
+from ope.workers import in_threads
 
 FOLDS = 5
-_MAX_TRAINING_ROWS = 200_000
-_LEAST_ROWS_TO_BOOST = 200
+_MAX_TRAINING_ROWS, _BLOCK = 200_000, 20_000
+LEAST_ROWS_TO_BOOST = 200
 
 T = TypeVar("T")
 
@@ -38,9 +39,7 @@ def nested_task_means(outcome: Floats, task: Ints, fold: Ints, held_out: int) ->
 
 
 def for_each_fold(work: Callable[[int], T]) -> list[T]:
-    from joblib import Parallel, delayed
-
-    return Parallel(n_jobs=-1, require="sharedmem")(delayed(work)(held_out) for held_out in range(FOLDS))
+    return list(in_threads(work, range(FOLDS)))
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,8 @@ class Regression:
         return assign_folds(self.task, FOLDS)
 
     def select(self, rows: Bools) -> "Regression":
+        if rows.all():
+            return self
         return replace(
             self, inputs=self.inputs[rows], arm=self.arm[rows], episode=self.episode[rows], can_draw=self.can_draw[rows]
         )
@@ -79,7 +80,7 @@ class Regression:
             return q
         if train.size > _MAX_TRAINING_ROWS:
             train = np.sort(np.random.default_rng(held_out).choice(train, _MAX_TRAINING_ROWS, replace=False))
-        if self.model is None and len(target) < _LEAST_ROWS_TO_BOOST:
+        if self.model is None and len(target) < LEAST_ROWS_TO_BOOST:
             return q + target[train].mean()
         origin, unit, outcome, known = 0.0, 1.0, self.outcome, target[train]
         if self.model is None:
@@ -89,14 +90,23 @@ class Regression:
         task_mean, arms = nested_task_means(outcome, self.task, self.fold, held_out), np.eye(q.shape[1])[:, 1:]
 
         def design(chosen: Ints, drawn: Ints) -> Floats:
-            return np.column_stack([self.inputs[chosen], task_mean[self.episode[chosen]], arms[drawn]])
+            inputs = self.inputs.take(chosen, axis=0)
+            return np.column_stack([inputs, task_mean[self.episode[chosen]], arms.take(drawn, axis=0)])
 
         fitted = unfitted(self.model, len(arms) - 1).fit(design(train, self.arm[train]), known)
-        q[:] = fitted.predict(design(rows, np.zeros_like(rows)))[:, None]
-        for k in range(1, len(arms)):
-            if (open_to := self.can_draw[rows, k]).any():
-                q[open_to, k] = fitted.predict(design(rows[open_to], np.full_like(rows[open_to], k)))
-        return origin + unit * q
+        return origin + unit * under_each_arm(fitted, design, rows, self.can_draw)
+
+
+def under_each_arm(fitted: Any, design: Callable[[Ints, Ints], Floats], rows: Ints, can_draw: Bools) -> Floats:
+    """[row, arm] predictions, a block of rows at a time. Where an arm cannot be drawn, arm 0's stands in."""
+    q = np.zeros((len(rows), can_draw.shape[1]))
+    for start in range(0, len(rows), _BLOCK):
+        block, part = rows[start : start + _BLOCK], q[start : start + _BLOCK]
+        part[:] = fitted.predict(design(block, np.zeros_like(block)))[:, None]
+        for k in range(1, q.shape[1]):
+            if (open_to := can_draw[block, k]).any():
+                part[open_to, k] = fitted.predict(design(block[open_to], np.full_like(block[open_to], k)))
+    return q
 
 
 @dataclass(frozen=True)

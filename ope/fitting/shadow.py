@@ -1,6 +1,7 @@
 """Shadow verdicts: whether a log's can be used, and what they make of each arm."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +14,7 @@ from ope.log.coins import CLEAR_EVIDENCE, Coin, signals, strongest_foresight
 from ope.log.model import Log
 
 _DOUBT_LEVEL = 0.01  # an effect of approvals this clear flags the results
-_DOUBT_Z, _ALARM_Z = 3.3, 4.0  # verdicts that differ by arm this much flag the results, or are not used
+DOUBT_Z, ALARM_Z = 3.3, 4.0  # verdicts that differ by arm this much flag the results, or are not used
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Shadow:
         message = f"{log.source}: shadow verdicts are not used, and full weights are, because {because}"
         return cls(np.tile(np.arange(log.n_arms) == 0, (len(log.rows), 1)), set_aside=because and message)
 
-    @property
+    @cached_property
     def used(self) -> bool:
         return bool(self.like_control[:, 1:].any())
 
@@ -72,7 +73,8 @@ def read_shadow(log: Log) -> Shadow:
     return _READ[log]
 
 
-def _read_shadow(log: Log) -> Shadow:
+def recorded_shadow(log: Log) -> Shadow:
+    """What the verdicts say, if they are all there. Nothing statistical is tested."""
     if not log.family("shadow_verdict") or not log.randomized.any():
         return Shadow.unused(log)
     if np.isnan(log.propensity).any():
@@ -81,15 +83,8 @@ def _read_shadow(log: Log) -> Shadow:
         )
     if log.n_arms > 2 and "shadow_verdict" in log.rows:
         return Shadow.unused(log, "with three or more arms each needs its own column, shadow_verdict_K.")
-    picked = log.rows["shadow_pick"].to_numpy() if "shadow_pick" in log.rows else np.ones(len(log.rows), dtype=bool)
-    if not _blind(log, picked):
-        return Shadow.unused(log, "shadow_pick depends on the coins. Pick rows or episodes without looking at them.")
-    like_control = Shadow.unused(log).like_control
-    inputs, uneven = {}, False
-    for arm in range(1, log.n_arms):
-        name = next((n for n in (f"shadow_verdict_{arm}", "shadow_verdict") if n in log.rows), None)
-        if name is None:
-            continue
+    like_control, verdicts = Shadow.unused(log).like_control, {}
+    for arm, name in _verdict_columns(log).items():
         verdict, contradictions = _one_verdict_per_row(log, name, arm)
         if contradictions:
             return Shadow.unused(
@@ -97,49 +92,68 @@ def _read_shadow(log: Log) -> Shadow:
                 f"{name} contradicts the real verdict on {contradictions:,} reviewed rows. "
                 "Copy the real verdict there, and run shadow reviews only on the other rows.",
             )
-        in_play = log.randomized & picked & (log.propensity[:, arm] > 0)
+        in_play = log.randomized & _picked(log) & (log.propensity[:, arm] > 0)
         if lacking := int((in_play & verdict.isna()).sum()):
             return Shadow.unused(
                 log,
                 f"{lacking:,} of {in_play.sum():,} rows that need a {name} have none, and using only the others would "
                 "depend on the coin. Fill in the rest, or mark a blind pick of rows in shadow_pick.",
             )
-        approves = in_play & (verdict == "approve").to_numpy()
-        coin = Coin.of(log, arm, picked)
-        imbalance = abs(coin.z(coin.centred(approves.astype(float))))
-        uneven |= imbalance > _DOUBT_Z
-        if imbalance > _ALARM_Z:
+        like_control[:, arm], verdicts[name] = in_play & (verdict == "approve").to_numpy(), verdict.where(in_play)
+    return Shadow(like_control, pd.DataFrame(verdicts))
+
+
+def _read_shadow(log: Log) -> Shadow:
+    shadow, picked = recorded_shadow(log), _picked(log)
+    if shadow.verdicts.columns.empty:
+        return shadow
+    if not _blind(log, picked):
+        return Shadow.unused(log, "shadow_pick depends on the coins. Pick rows or episodes without looking at them.")
+    inputs, uneven = {}, False
+    for arm, name in _verdict_columns(log).items():
+        coin, approves = Coin.of(log, arm, picked), shadow.like_control[:, arm]
+        imbalance = abs(coin.z(approves, centred=True))
+        uneven |= imbalance > DOUBT_Z
+        if imbalance > ALARM_Z:
             treated, control = (approves[coin.rows & (log.arm == k)].mean() for k in (arm, 0))
             return Shadow.unused(
                 log,
                 f"the reviewer approves {treated:.1%} of reviewed rows but {control:.1%} of control rows. "
                 "Run shadow reviews with the request, settings and deadline of real ones.",
             )
-        like_control[:, arm] = approves
-        verdict = verdict.where(in_play)
         # If objections are worded differently in shadow, their kind would give the arm away.
-        kinds_alike = all(abs(coin.z(coin.centred(kind))) <= _ALARM_Z for _, kind in signals(verdict))
-        inputs[name] = verdict if kinds_alike else pd.Series(approves, dtype=float)
-    if not like_control[:, 1:].any():
+        kinds_alike = all(abs(coin.z(kind, centred=True)) <= ALARM_Z for _, kind in signals(shadow.verdicts[name]))
+        inputs[name] = shadow.verdicts[name] if kinds_alike else pd.Series(approves, dtype=float)
+    if not shadow.used:
         return Shadow.unused(log, "none of them is 'approve'. Spell approvals that way.")
-    changed = _changed_by_approval(log, like_control)
+    changed = _changed_by_approval(log, shadow.like_control)
     if "eligible" in changed:
         return Shadow.unused(log, "an approved review changes which later rows are eligible.")
-    return Shadow(like_control, pd.DataFrame(inputs), changed, uneven=uneven)
+    return Shadow(shadow.like_control, pd.DataFrame(inputs), changed, uneven=uneven)
+
+
+def _verdict_columns(log: Log) -> dict[int, str]:
+    names = ((arm, name) for name in ("shadow_verdict", "shadow_verdict_{}") for arm in range(1, log.n_arms))
+    return {arm: name.format(arm) for arm, name in names if name.format(arm) in log.rows}
+
+
+def _picked(log: Log) -> Bools:
+    return log.rows["shadow_pick"].to_numpy() if "shadow_pick" in log.rows else np.ones(len(log.rows), dtype=bool)
 
 
 def _blind(log: Log, picked: Bools) -> bool:
     coins = [Coin.of(log, arm) for arm in range(1, log.n_arms)]
-    return bool(picked.all()) or strongest_foresight(picked.astype(float), coins, log.offsets) < _ALARM_Z
+    return bool(picked.all()) or strongest_foresight(picked.astype(float), coins, log.offsets) < ALARM_Z
 
 
 def _one_verdict_per_row(log: Log, name: str, arm: int) -> tuple[pd.Series, int]:
     if "verdict" not in log.rows:
         return log.rows[name], 0
-    shadow, real = log.rows[name].astype("str"), log.rows["verdict"].astype("str")
+    words = sorted({*log.rows[name].cat.categories, *log.rows["verdict"].cat.categories})
+    shadow, real = (log.rows[each].cat.set_categories(words) for each in (name, "verdict"))
     reviewed = (log.arm == arm) & real.notna()
     contradicts = reviewed & shadow.notna() & ((shadow == "approve") != (real == "approve"))
-    return shadow.mask(reviewed & shadow.isna(), real).astype("category"), int(contradicts.sum())
+    return shadow.mask(reviewed & shadow.isna(), real).cat.remove_unused_categories(), int(contradicts.sum())
 
 
 def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
@@ -150,11 +164,11 @@ def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
     columns = log.covariates.assign(eligible=log.eligible.astype(float), propensity=log.propensity[:, 0])
     changed = set(log.changed_by_approval)
     every_approval = (Coin.of(log, arm, like_control[:, arm]) for arm in range(1, log.n_arms))
-    if any(coin.evidence(coin.centred(has_next.astype(float))) > CLEAR_EVIDENCE for coin in every_approval):
+    if any(coin.evidence(has_next) > CLEAR_EVIDENCE for coin in every_approval):
         changed.add("eligible")  # a log that leaves out the rows past a budget, rather than marking them
     for name, column in columns.items():
         for _, signal in signals(column):
             change = np.roll(signal, -1) - signal
-            if any(coin.evidence(coin.centred(change)) > CLEAR_EVIDENCE for coin in coins):
+            if any(coin.evidence(change) > CLEAR_EVIDENCE for coin in coins):
                 changed.add(str(name))
     return frozenset(changed)

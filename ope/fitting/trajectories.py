@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ope.arrays import Bools, Floats, Ints, episode_of_rows, episode_sums, offsets_of, sum_after
+from ope.arrays import Bools, Floats, Ints, at_arm, compiled, episode_of_rows, episode_sums, offsets_of, sum_after
 
 
 def pool(chances: Floats, like_control: Bools) -> Floats:
@@ -14,8 +14,20 @@ def pool(chances: Floats, like_control: Bools) -> Floats:
     This is all that shadow verdicts do. On an approved row the pooled coin is certain, so every
     estimator gives that row a weight of 1, a blip of 0 and no correction term.
     """
-    pooled = np.where(like_control, 0.0, chances)
-    pooled[:, 0] = np.where(like_control.all(axis=1), 1.0, np.where(like_control, chances, 0.0).sum(axis=1))
+    return _pooled(np.ascontiguousarray(chances), like_control) if like_control[:, 1:].any() else chances
+
+
+@compiled
+def _pooled(chances: Floats, like_control: Bools) -> Floats:
+    pooled = np.empty_like(chances)
+    for row in range(len(chances)):
+        control, certain = chances[row, 0], True
+        for arm in range(1, chances.shape[1]):
+            like = like_control[row, arm]
+            control += chances[row, arm] if like else 0.0
+            pooled[row, arm] = 0.0 if like else chances[row, arm]
+            certain &= like
+        pooled[row, 0] = 1.0 if certain else control
     return pooled
 
 
@@ -30,7 +42,7 @@ class Trajectories:
     q: Floats  # [row, arm]: out-of-fold reward still to come, this row's included
 
     def drawn(self, by_arm: Floats) -> Floats:
-        return by_arm[np.arange(len(self.arm)), self.arm]
+        return at_arm(by_arm, self.arm)
 
     @cached_property
     def chance_drawn(self) -> Floats:
@@ -74,7 +86,7 @@ class Decisions:
     totals: Floats  # per episode
 
     def drawn(self, by_arm: Floats) -> Floats:
-        return by_arm[np.arange(len(self.arm)), self.arm]
+        return at_arm(by_arm, self.arm)
 
     def ratios(self, target: Floats) -> Floats:
         return self.drawn(target) / self.drawn(self.logged)

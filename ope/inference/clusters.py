@@ -1,6 +1,7 @@
 """Which episodes count as independent of one another."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -37,19 +38,26 @@ class Clusters:
     def select(self, episodes: Bools) -> "Clusters":
         return Clusters(self.by, self.of_episode[episodes])
 
-    @property
+    @cached_property
+    def numbers(self) -> Ints | None:
+        """None if each episode is its own cluster, which is quicker."""
+        return None if np.array_equal(self.of_episode, np.arange(len(self.of_episode))) else self.of_episode
+
+    @cached_property
     def count(self) -> int:
         return int(np.count_nonzero(np.bincount(self.of_episode)))
 
     def estimate(self, scores: Floats) -> Estimate:
-        return Estimate.from_scores(scores, self.of_episode)
+        return Estimate.from_scores(scores, self.numbers)
 
     def announce(self) -> str:
-        """The sentence that says which question the intervals answer. Warns if the clusters are few."""
-        if self.count < FEW_CLUSTERS:
-            other = " For these same tasks, use --cluster episode." if self.by == "task" else ""
-            warn(
-                f"Only {self.count} {self.by}s to cluster by; under {FEW_CLUSTERS}, intervals may be too narrow.{other}"
-            )
-        question = "new tasks like these" if self.by == "task" else "these same tasks, run again"
-        return f"95% intervals are clustered by {self.by} ({self.count:,} clusters), so they speak of {question}."
+        return announcement(self.by, self.count)
+
+
+def announcement(by: str, count: int) -> str:
+    """The sentence that says which question the intervals answer. Warns if the clusters are few."""
+    if count < FEW_CLUSTERS:
+        other = " For these same tasks, use --cluster episode." if by == "task" else ""
+        warn(f"Only {count} {by}s to cluster by; under {FEW_CLUSTERS}, intervals may be too narrow.{other}")
+    question = "new tasks like these" if by == "task" else "these same tasks, run again"
+    return f"95% intervals are clustered by {by} ({count:,} clusters), so they speak of {question}."

@@ -1,12 +1,10 @@
 """One figure with its uncertainty."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ope.arrays import Floats, Ints
-
-_FEW_UNITS, _DEGREES_OF_THE_SURPRISE = 15, 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,24 +12,26 @@ class Estimate:
     value: float
     se: float
     df: int
-    # How far down and up the value would move if one more cluster had a rare event; see `allowing_for_unseen`.
+    # How far down and up the value would move if one more cluster had a rare event; see `sparse.allowing_for_unseen`.
     _unseen: tuple[float, float] = field(default=(0.0, 0.0), repr=False)
     # Each cluster's share of the error, by cluster number. It tells how estimates vary together.
     _influence: Floats | None = field(default=None, repr=False, compare=False)
 
     @classmethod
-    def from_scores(cls, scores: Floats, cluster: Ints) -> "Estimate":
+    def from_scores(cls, scores: Floats, cluster: Ints | None = None) -> "Estimate":
         """The mean of the scores, with its cluster-robust error. For a paired difference, subtract scores.
+
+        `cluster` numbers each score's cluster; without it, each is its own.
 
         The error is corrected for each cluster's leverage (CR2; Bell and McCaffrey, 2002), and unequal clusters cost
         degrees of freedom. For G equal ones, that is the usual factor G / (G - 1), on G - 1 degrees.
         """
-        sizes = np.bincount(cluster)
-        value = float(scores.mean()) if len(scores) else np.nan
-        if np.count_nonzero(sizes) < 2:
-            return cls(value, np.nan, 0)
-        influence = np.bincount(cluster, scores - value) / len(scores) / np.sqrt(1 - sizes / len(scores))
-        return from_influence(value, influence, _degrees(sizes))
+        value, count = float(scores.mean()) if len(scores) else np.nan, len(scores)
+        if cluster is not None:
+            return from_cluster_sums(value, np.bincount(cluster, scores - value), np.bincount(cluster))
+        influence = scores - value
+        influence *= max(count * (count - 1), 1) ** -0.5
+        return from_influence(value, influence, count - 1)
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         return self.value - self._margin(1 - level, 0), self.value + self._margin(1 - level, 1)
@@ -76,8 +76,16 @@ UNKNOWN = Estimate(np.nan, np.nan, 0)
 
 
 def from_influence(value: float, influence: Floats, df: int) -> Estimate:
-    se = float(np.sqrt((influence**2).sum())) if df > 0 else np.nan
+    se = float(np.sqrt(np.einsum("i,i", influence, influence))) if df > 0 else np.nan
     return Estimate(float(value), se, max(df, 0), _influence=influence)
+
+
+def from_cluster_sums(value: float, deviations: np.ndarray, sizes: np.ndarray) -> Estimate:
+    """`deviations` are each cluster's sum of scores less `value`."""
+    if np.count_nonzero(sizes) < 2:
+        return Estimate(value, np.nan, 0)
+    influence = deviations / sizes.sum() / np.sqrt(1 - sizes / sizes.sum())
+    return from_influence(value, influence, degrees(effective_count(sizes)))
 
 
 def with_model_error(estimate: Estimate, value: float, influence: Floats) -> Estimate:
@@ -111,7 +119,10 @@ def weighted_sum(estimates: list[Estimate], weights: list[float]) -> Estimate:
 def influences(estimates: list[Estimate]) -> Floats:
     """[estimate, cluster]; a row of zeros for an estimate that has no error."""
     known = [np.zeros(1) if e._influence is None or not e.se > 0 else e._influence for e in estimates]
-    return np.array([np.pad(row, (0, max(map(len, known)) - len(row))) for row in known])
+    rows = np.zeros((len(known), max(map(len, known))))
+    for row, influence in zip(rows, known, strict=True):
+        row[: len(influence)] = influence
+    return rows
 
 
 def effective_count(weights: Floats | Ints) -> float:
@@ -119,39 +130,5 @@ def effective_count(weights: Floats | Ints) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0
 
 
-def _degrees(shares: Floats | Ints) -> int:
-    return max(round(effective_count(shares)) - 1, 1)
-
-
-def carried_by(estimate: Estimate, lean: Floats, cluster: Ints, surprise: float) -> Estimate:
-    """Allow for a contrast that few units carry. `lean` is how much each unit's result counts in its score.
-
-    Only the clusters that carry it give degrees of freedom. And as a few results can agree by chance, the variance
-    gains one that is a `surprise` away from its prediction; this fades once the units are many.
-    """
-    size = np.abs(lean)
-    if not size.any() or np.isnan(estimate.se):
-        return estimate
-    one_more = surprise * (size**2).sum() / size.sum() / len(size) * np.sqrt(min(1, _FEW_UNITS / effective_count(size)))
-    df = min(estimate.df, _degrees(np.bincount(cluster, size).astype(float)) + _DEGREES_OF_THE_SURPRISE)
-    return replace(estimate, se=float(np.hypot(estimate.se, one_more)), df=df)
-
-
-def large_surprise(results: Floats) -> float:
-    """The size of the deviations that make up most of the variance: a failure's, if nearly all episodes succeed."""
-    squares = (results - results.mean()) ** 2
-    return float(np.sqrt((squares**2).sum() / squares.sum())) if squares.any() else 0.0
-
-
-def allowing_for_unseen(estimate: Estimate, shift: Floats, cluster: Ints) -> Estimate:
-    """Widen the interval for events too rare for the standard error to have seen, after Fay and Feuer (1997).
-
-    `shift` is how far the estimate would move if a unit had the event. The allowance is for a whole cluster,
-    since a rare event may belong to a rare task.
-    """
-
-    def typical(part: Floats) -> float:
-        sums = np.bincount(cluster, np.maximum(part, 0))
-        return float((sums**2).sum() / sums.sum()) if sums.any() else 0.0
-
-    return replace(estimate, _unseen=(typical(-shift), typical(shift)))
+def degrees(clusters: float) -> int:
+    return max(round(clusters) - 1, 1)

@@ -30,7 +30,7 @@ def band(estimate: Estimate, level: float) -> tuple[float, float]:
     from scipy.special import ndtri
 
     (influence,), z = influences([estimate]), ndtri((1 + level) / 2)
-    skew = ((influence / estimate.se) ** 3).sum() ** 2 if influence.any() else 0.0
+    skew = (np.einsum("i,i,i", influence, influence, influence) / estimate.se**3) ** 2 if influence.any() else 0.0
     factor = min(1 + skew * (z**4 + 2 * z**2 - 3) / 18, _MOST_WIDENING)
     low, high = estimate.value + factor * (np.array(estimate.interval(level)) - estimate.value)
     return float(low), float(high)
@@ -46,14 +46,17 @@ def simultaneous_level(estimates: list[Estimate], level: float = 0.95) -> float:
     from scipy.special import ndtr
 
     rows = influences(estimates)
-    sizes = np.sqrt((rows**2).sum(axis=1))
-    unit = rows[sizes > 0] / sizes[sizes > 0, None]
+    products = rows @ rows.T
+    sizes = np.sqrt(np.diag(products))
+    varied = np.flatnonzero(sizes > 0)
     # Intervals that rest on no variation, as at a zero count, are taken to be independent of the rest.
     apart = sum(size == 0 and e.interval()[0] < e.interval()[1] for size, e in zip(sizes, estimates, strict=True))
-    if len(unit) + apart < 2:
+    if len(varied) + apart < 2:
         return level
-    correlation = np.eye(len(unit) + apart)
-    correlation[: len(unit), : len(unit)] = unit @ unit.T
+    correlation = np.eye(len(varied) + apart)
+    correlation[: len(varied), : len(varied)] = products[np.ix_(varied, varied)] / np.outer(
+        sizes[varied], sizes[varied]
+    )
     variances, axes = np.linalg.eigh(correlation)
     root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T  # the symmetric root has no arbitrary signs
     largest = np.abs(root @ _normals(len(root))).max(axis=0)

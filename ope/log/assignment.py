@@ -104,10 +104,7 @@ def _propensity_by_arm(parser: Parser, columns: dict[str, Floats], arm: Ints, el
     elif "propensity" in columns:
         propensity = np.column_stack([1 - columns["propensity"], columns["propensity"]])
     else:
-        drawn = arm[:, None] == np.arange(max(2, arm.max() + 1))
-        rest = 1 - columns["pscore"]
-        undrawn = rest if drawn.shape[1] == 2 else np.where(rest == 0, 0.0, np.nan)
-        propensity = np.where(drawn, columns["pscore"][:, None], undrawn[:, None])
+        propensity = from_pscore(columns["pscore"], arm, max(2, arm.max() + 1))
     parser.table.refuse(
         arm >= propensity.shape[1],
         lambda row: (
@@ -116,6 +113,11 @@ def _propensity_by_arm(parser: Parser, columns: dict[str, Floats], arm: Ints, el
         ),
     )
     return propensity
+
+
+def from_pscore(pscore: Floats, arm: Ints, arms: int) -> Floats:
+    undrawn = 1 - pscore if arms == 2 else np.where(pscore == 1, 0.0, np.nan)
+    return np.where(arm[:, None] == np.arange(arms), pscore[:, None], undrawn[:, None])
 
 
 def _from_numbered(parser: Parser, columns: dict[str, Floats], numbered: list[str], eligible: Bools) -> Floats:

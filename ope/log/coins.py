@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, Ints, sum_before
+from ope.arrays import Bools, Floats, Ints, compiled, sum_before
 from ope.log.model import Log
 
 # Chance alone passes this less than once in 100,000 tests; see Coin.evidence.
@@ -25,32 +26,48 @@ class Coin:
     @classmethod
     def of(cls, log: Log, arm: int, among: Bools | None = None) -> "Coin":
         control, treated = log.propensity[:, 0], log.propensity[:, arm]
-        rows = (control > 0) & (treated > 0) & np.isin(log.arm, (0, arm))
+        rows = (control > 0) & (treated > 0) & ((log.arm == 0) | (log.arm == arm))
         if among is not None:
             rows &= among
         chance = np.divide(treated, control + treated, out=np.zeros(len(rows)), where=rows)
         return cls(rows, chance, np.where(rows, (log.arm == arm) - chance, 0.0))
 
-    @property
+    @cached_property
     def variance(self) -> Floats:
         return self.chance * (1 - self.chance)
 
-    def centred(self, signal: Floats) -> Floats:
-        """Less the part that a surplus of reviews everywhere would explain."""
-        weight = self.variance.sum()
-        return np.where(self.rows, signal - (signal * self.variance).sum() / weight, 0.0) if weight else 0 * signal
+    def z(self, signal: Floats | Bools, centred: bool = False) -> float:
+        """Standard normal, in large logs, for any signal that was fixed before each coin.
 
-    def z(self, signal: Floats) -> float:
-        """Standard normal, in large logs, for any signal that was fixed before each coin."""
-        spread = float((signal**2 * self.variance).sum())
-        return float((signal * self.surprise).sum() / np.sqrt(spread)) if spread > 1e-12 else 0.0
+        `centred` leaves out the part that a surplus of reviews everywhere would explain.
+        """
+        total, spread, _ = self._sums(signal, centred)
+        return total / spread**0.5 if spread > 1e-12 else 0.0
 
-    def evidence(self, signal: Floats) -> float:
+    def evidence(self, signal: Floats | Bools, centred: bool = True) -> float:
         """|z|, shrunk as in Bernstein's inequality so that rare values and rare arms raise no false alarm."""
-        total = abs(float((signal * self.surprise).sum()))
-        jump = (np.abs(signal) * np.maximum(self.chance, 1 - self.chance))[self.rows].max(initial=0.0)
-        spread = float((signal**2 * self.variance).sum() + jump * total / 3)
-        return total / float(np.sqrt(spread)) if spread > 1e-12 else 0.0
+        total, spread, jump = self._sums(signal, centred)
+        spread += jump * abs(total) / 3
+        return abs(total) / spread**0.5 if spread > 1e-12 else 0.0
+
+    def _sums(self, signal: Floats | Bools, centred: bool) -> tuple[float, float, float]:
+        return _sums(np.require(signal, np.float64, ("C", "W")), self.chance, self.surprise, centred)
+
+
+@compiled
+def _sums(signal: Floats, chance: Floats, surprise: Floats, centred: bool) -> tuple[float, float, float]:
+    """Of signal times surprise: the total, its variance, and the largest that one term could be."""
+    weighted = weight = total = spread = jump = 0.0
+    for row in range(len(signal) if centred else 0):
+        weighted += signal[row] * (chance[row] * (1 - chance[row]))
+        weight += chance[row] * (1 - chance[row])
+    mean = weighted / weight if weight else 0.0
+    for row in range(len(signal)):
+        value = signal[row] - mean if chance[row] > 0 else 0.0
+        total += value * surprise[row]
+        spread += value * value * (chance[row] * (1 - chance[row]))
+        jump = max(jump, abs(value) * max(chance[row], 1 - chance[row]))
+    return total, spread, jump
 
 
 def strongest_foresight(signal: Floats, coins: list[Coin], offsets: Ints, own_row: bool = True) -> float:
@@ -59,7 +76,14 @@ def strongest_foresight(signal: Floats, coins: list[Coin], offsets: Ints, own_ro
     previous = np.roll(now, 1)
     previous[offsets[:-1]] = 0
     views = [previous, sum_before(now, offsets), *[now] * own_row]
-    return max(coin.evidence(coin.centred(view)) for coin in coins for view in views)
+    return max(coin.evidence(view) for coin in coins for view in views)
+
+
+def ranks(column: pd.Series) -> Floats:
+    """From 0 to 1, and 1/2 where missing. Only the distinct values are sorted."""
+    codes, _ = pd.factorize(column, sort=True)
+    counts = np.bincount(codes + 1)[1:]
+    return np.append((np.cumsum(counts) - (counts - 1) / 2) / max(counts.sum(), 1), 0.5).take(codes)
 
 
 def signals(column: pd.Series) -> Iterator[tuple[str, Floats]]:
@@ -69,6 +93,6 @@ def signals(column: pd.Series) -> Iterator[tuple[str, Floats]]:
         for level in counts.index[counts > 0]:
             yield f"= {level}", (column == level).to_numpy(dtype=float)
     else:
-        yield "", column.rank(pct=True).fillna(0.5).to_numpy()
+        yield "", ranks(column)
     if column.isna().any():
         yield "is missing", column.isna().to_numpy(dtype=float)

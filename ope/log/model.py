@@ -1,7 +1,7 @@
 """A validated log in memory."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, Ints, episode_of_rows, episode_sums, offsets_of
+from ope.arrays import Bools, Floats, Ints, at_arm, episode_of_rows, episode_sums, offsets_of
 from ope.errors import LogError, choices, listed, shown, warn
-from ope.files.names import find_name, normalised
+from ope.files.names import as_names, find_name, normalised
 from ope.log.columns import has_role, in_family
 
 
@@ -64,12 +64,17 @@ class Log:
 
     @cached_property
     def chance_drawn(self) -> Floats:
-        return self.propensity[np.arange(len(self.arm)), self.arm]
+        return at_arm(self.propensity, self.arm)
 
     @cached_property
     def randomized(self) -> Bools:
         """Rows where the coin could have fallen otherwise: eligible, and not forced."""
         return self.chance_drawn < 1
+
+    @cached_property
+    def impossible_draws(self) -> Ints:
+        """Where `propensity`, flattened, is 0."""
+        return np.flatnonzero(self.propensity == 0)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -139,7 +144,7 @@ class Log:
     def chosen_features(self, names: Iterable[str] | None) -> tuple[str, ...]:
         if names is None:
             return self.features
-        found = [self.readable(name) for name in ([names] if isinstance(names, str) else names)]
+        found = [self.readable(name) for name in as_names(names)]
         return tuple(sorted(set(found) - {"step"}, key=lambda name: (normalised(name), name)))
 
     @cached_property
@@ -149,7 +154,7 @@ class Log:
 
     @cached_property
     def eligible_covariates(self) -> pd.DataFrame:
-        return self.covariates[self.eligible]
+        return self.covariates if self.eligible.all() else self.covariates[self.eligible]
 
     def _is_feature(self, name: str) -> bool:
         return not has_role(name) and name not in self.left_out
@@ -180,7 +185,11 @@ class Log:
     def require_one_phase(self) -> None:
         phases = self.rows["phase"].unique() if "phase" in self.rows else []
         if len(phases) > 1 and not self.pools_phases:
-            raise LogError(
-                f"{self.source}: holds {len(phases)} phases ({listed(sorted(phases))}), which ran under different "
-                "configurations. Pick one with --phase NAME, or pool them with --phase all."
-            )
+            raise several_phases(self.source, phases)
+
+
+def several_phases(source: str, phases: Collection[str]) -> LogError:
+    return LogError(
+        f"{source}: holds {len(phases)} phases ({listed(sorted(phases))}), which ran under different "
+        "configurations. Pick one with --phase NAME, or pool them with --phase all."
+    )

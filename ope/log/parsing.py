@@ -1,11 +1,12 @@
 """One column at a time, from cells to typed values, refusing what cannot be read."""
 
+from collections import Counter
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Floats
+from ope.arrays import Floats, Ints
 from ope.errors import LogError, listed, shown
 from ope.files.cells import (
     MISSING,
@@ -13,6 +14,8 @@ from ope.files.cells import (
     as_categories,
     as_numbers,
     as_text,
+    categories_from,
+    distinct_texts,
     parse_number,
     table_decimal_marks,
 )
@@ -44,16 +47,16 @@ class Parser:
             )
 
     def labels(self, name: str) -> pd.Series:
-        text = as_text(self.cells[name])
-        if text.str.fullmatch(r"(\d+(\.0)?)?").all():  # whole numbers that passed through floats, as pandas saves them
-            text = text.str.removesuffix(".0")
-        return as_categories(text)
+        codes, texts = distinct_texts(self.cells[name])
+        if texts.str.fullmatch(r"(\d+(\.0)?)?").all():  # whole numbers that passed through floats, as pandas saves them
+            texts = texts.str.removesuffix(".0")
+        return categories_from(codes, texts, self.cells.index)
 
     def verdicts(self, name: str) -> pd.Series:
-        codes, spellings = pd.factorize(as_text(self.cells[name]))
+        codes, spellings = distinct_texts(self.cells[name])
         words = spellings.str.normalize("NFKC").str.lower()
-        words = words.where(~words.isin(MISSING), "").str.rstrip(".!")
-        return as_categories(pd.Series(words.where(words != "approved", "approve")[codes], self.cells.index))
+        words = words.where(~words.isin(MISSING), "").str.rstrip(".!").str.strip()
+        return categories_from(codes, words.where(words != "approved", "approve"), self.cells.index)
 
     def numbers(self, name: str, wanted: str = "a number") -> Floats:
         """Finite numbers, with NaN for missing ones."""
@@ -68,9 +71,9 @@ class Parser:
         """A column of unknown kind: numbers if every cell is one, and text otherwise."""
         column = self.cells[name]
         if not pd.api.types.is_numeric_dtype(column):
-            column = as_text(column)
-            if _is_text(column):
-                return as_categories(column)
+            codes, texts = distinct_texts(column)
+            if _is_text(codes, texts):
+                return categories_from(codes, texts, column.index)
         numbers = as_numbers(column, self._marks)
         if not numbers.unreadable.any():
             return self._unambiguous(name, numbers).values
@@ -93,10 +96,10 @@ class Parser:
         return numbers
 
 
-def _is_text(column: pd.Series) -> bool:
+def _is_text(codes: Ints, texts: pd.Index) -> bool:
     """True for codes such as 007 or very long ids, and for columns that are plainly words."""
-    if column.str.fullmatch(r"0\d+|\d{16,}").any():
+    if texts.str.fullmatch(r"0\d+|\d{16,}").any():
         return True
-    sample = [cell for cell in column.head(_TEXT_SAMPLE) if cell]
-    words = sum(parse_number(cell, ".") is None and parse_number(cell, ",") is None for cell in sample)
-    return words > len(sample) / 2
+    sample = Counter(cell for cell in texts.take(codes[:_TEXT_SAMPLE]).tolist() if cell)
+    words = [n for cell, n in sample.items() if parse_number(cell, ".") is None and parse_number(cell, ",") is None]
+    return sum(words) > sample.total() / 2

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ope.errors import LogError, choices, shown, warn
-from ope.files.names import find_name, normalised
+from ope.files.names import as_names, find_name, normalised
 from ope.files.reading import from_frame, read_table
 from ope.log.columns import has_role, with_our_names
 from ope.log.live.rows import databases_at, read_databases
@@ -40,7 +40,7 @@ def read_log(
     mapping = dict(map or {})
     config: dict[str, Any] = {}
     concerns: list[str] = []
-    live, declared = None, [changed_by_approval] if isinstance(changed_by_approval, str) else list(changed_by_approval)
+    live, declared = None, as_names(changed_by_approval)
     if isinstance(source, pd.DataFrame):
         table = from_frame("DataFrame", source)
     elif not isinstance(source, (str, PathLike)):
@@ -59,24 +59,19 @@ def read_log(
     if live is not None:
         log = replace(log, unsettled=live.unsettled, status=live.status)
         declared += sorted(live.changed_by_approval & {*log.features, *log.outcome_names})
-    log = replace(
-        log,
-        features=log.chosen_features(features),
-        changed_by_approval=_declared(log, declared),
-        concerns=(*concerns, *log.concerns),
-        config=config,
-    )
+    log = replace(with_declarations(log, features, declared), concerns=(*concerns, *log.concerns), config=config)
     for concern in log.concerns:
         warn(concern)
     return log
 
 
-def _declared(log: Log, names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted({find_name(name, log.outcome_names) or log.readable(name) for name in names}))
+def with_declarations(log: Log, features: Iterable[str] | None, changed_by_approval: Iterable[str]) -> Log:
+    changed = {find_name(name, log.outcome_names) or log.readable(name) for name in changed_by_approval}
+    return replace(log, features=log.chosen_features(features), changed_by_approval=tuple(sorted(changed)))
 
 
 def _in_phases(log: Log, phase: str | Iterable[str] | None) -> Log:
-    wanted = [] if phase is None else [str(p) for p in ([phase] if isinstance(phase, (str, int)) else phase)]
+    wanted = as_names(phase)
     if not wanted or wanted == ["all"]:
         return replace(log, pools_phases=bool(wanted))
     if "phase" not in log.rows:

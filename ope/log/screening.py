@@ -8,7 +8,7 @@ from ope.errors import shown
 from ope.log.coins import CLEAR_EVIDENCE, Coin, signals, strongest_foresight
 from ope.log.model import Log
 
-_EVIDENCE_OF_WRONG_ODDS = 4.0
+EVIDENCE_OF_WRONG_ODDS = 4.0
 _COPY_CORRELATION = 0.99
 _LEAST_EPISODES_FOR_COPY = 30
 
@@ -32,8 +32,8 @@ def screened(log: Log) -> Log:
 
 
 def _wrong_odds(log: Log, arm: int, coin: Coin) -> str | None:
-    evidence = max(coin.evidence(np.ones(len(coin.rows))), coin.evidence(coin.centred(coin.chance)))
-    if evidence < _EVIDENCE_OF_WRONG_ODDS:
+    evidence = max(coin.evidence(np.ones(len(coin.rows)), centred=False), coin.evidence(coin.chance))
+    if evidence < EVIDENCE_OF_WRONG_ODDS:
         return None
     return (
         f"{log.source}: the draws do not follow the logged propensities (arm {arm} was drawn on "

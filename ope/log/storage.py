@@ -12,7 +12,8 @@ from typing import Any
 import pandas as pd
 
 from ope.errors import LogError, shown, too_new
-from ope.files.reading import from_frame, read_parquet
+from ope.files.parquet import read_parquet, row_group_sizes
+from ope.files.reading import from_frame
 from ope.files.table import Table
 from ope.files.text import read_text
 from ope.files.writing import staged
@@ -104,8 +105,16 @@ def _write_folder(parts: Iterable[pd.DataFrame], config: Mapping[str, Any], fold
 
 def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[str]]:
     """The rows, the frozen configuration, and any concerns."""
+    files, config, concerns = folder_contents(folder)
+    return from_frame(str(folder), pd.concat(map(read_parquet, files))), config, concerns
+
+
+def folder_contents(folder: Path) -> tuple[list[Path], dict[str, Any], list[str]]:
+    """The Parquet files of a trial folder, or of a plain one; the configuration; and any concerns."""
     path = folder / "manifest.json"
     if not path.is_file():
+        if files := sorted(folder.glob("[!._]*.parquet")):
+            return files, {}, []
         inner = next((found.parent for found in sorted(folder.glob("*/manifest.json"))), None)
         fix = f"Did you mean {inner}?" if inner else "Name a trial folder, or a CSV, TSV, JSONL or Parquet file."
         raise LogError(f"{folder}: has no manifest.json, so it is not a trial folder. {fix}")
@@ -125,9 +134,8 @@ def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[str]]:
         intact = False
     if not intact:
         raise LogError(f"{path}: is damaged, edited, or not the manifest of a stepin trial. {restore}")
-    frames = [read_parquet(folder / name) for name in parts]
-    for frame, (name, count) in zip(frames, parts.items(), strict=True):
-        if len(frame) != count:
-            raise LogError(f"{folder / name}: has {len(frame):,} rows, but the manifest lists {count:,}. {restore}")
+    for name, count in parts.items():
+        if (found := sum(row_group_sizes(folder / name))) != count:
+            raise LogError(f"{folder / name}: has {found:,} rows, but the manifest lists {count:,}. {restore}")
     concerns = [] if state == "complete" else [f"{folder}: the trial is {shown(state)}, so this is only part of it."]
-    return from_frame(str(folder), pd.concat(frames)), config, concerns
+    return [folder / name for name in parts], config, concerns

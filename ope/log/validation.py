@@ -20,16 +20,14 @@ def validate(table: Table) -> Log:
     parser = Parser(table)
     columns: dict[str, Any] = {}
     episode, columns["episode"] = _read_episodes(parser)
-    columns["step"] = _read_steps(parser, episode)
+    columns["step"], order = _read_steps(parser, episode)
     assignment, propensity = read_assignment(parser)
     columns |= assignment
     for name in table.cells.columns:
-        unused_label = name in ("task", "phase") and parser.labels(name).isna().all()
-        if name not in columns and not unused_label:
-            columns[name] = _read_column(parser, name, episode)
+        if name not in columns and (column := _read_column(parser, name, episode)) is not None:
+            columns[name] = column
 
-    order = np.lexsort((columns["step"], episode))
-    rows = pd.DataFrame(columns, index=table.cells.index).iloc[order].reset_index(drop=True)
+    rows = pd.DataFrame(columns, index=table.cells.index, copy=False).iloc[order].reset_index(drop=True)
     return Log(
         source=table.source,
         rows=rows,
@@ -42,7 +40,9 @@ def validate(table: Table) -> Log:
 
 def _read_column(parser: Parser, name: str, episode: Ints) -> Any:
     if name in ("task", "phase"):
-        labels = _once_per_episode(parser, name, parser.labels(name), episode, f"An episode has one {name}.")
+        if (labels := parser.labels(name)).isna().all():
+            return None
+        labels = _once_per_episode(parser, name, labels, episode, f"An episode has one {name}.")
         parser.table.refuse(
             labels.isna().to_numpy(),
             f"{name} is empty on every row of this episode. Give each episode a {name}, or remove the column.",
@@ -73,13 +73,15 @@ def _read_episodes(parser: Parser) -> tuple[Ints, pd.Series]:
     parser.require("episode", "says which run each row belongs to")
     ids = parser.labels("episode")
     parser.table.refuse(ids.isna().to_numpy(), "episode is empty. Give every row the id of its episode.")
-    ids = ids.cat.reorder_categories(sorted(ids.cat.categories.tolist(), key=lambda text: (len(text), text)))
-    return ids.cat.codes.to_numpy(dtype=np.int64), ids
+    shortest_first = np.argsort(ids.cat.categories.str.len(), kind="stable")
+    episode = np.argsort(shortest_first).take(ids.cat.codes.to_numpy())
+    return episode, pd.Series(pd.Categorical.from_codes(episode, ids.cat.categories[shortest_first]), ids.index)
 
 
-def _read_steps(parser: Parser, episode: Ints) -> Any:
+def _read_steps(parser: Parser, episode: Ints) -> tuple[np.ndarray, Ints | slice]:
+    """The steps, and the order that sorts the rows."""
     if "step" not in parser.cells and episode.max() + 1 == len(episode):
-        return np.zeros(len(episode), dtype=np.int64)
+        return np.zeros(len(episode), dtype=np.int64), np.argsort(episode)
     parser.require("step", "orders the rows of an episode")
     step = parser.numbers("step")
     parser.table.refuse(np.isnan(step), "step is empty. Number the rows of each episode in the order they happened.")
@@ -91,14 +93,20 @@ def _read_steps(parser: Parser, episode: Ints) -> Any:
             "or give each run and each attempt its own episode id."
         )
 
-    parser.table.refuse(pd.DataFrame({"episode": episode, "step": step}).duplicated().to_numpy(), explain)
+    order: Ints | slice = slice(None)
+    if not ((np.diff(episode) > 0) | ((np.diff(episode) == 0) & (np.diff(step) > 0))).all():
+        order, repeats = np.lexsort((step, episode)), np.zeros(len(step), dtype=bool)
+        repeats[order[1:]] = (np.diff(episode[order]) == 0) & (np.diff(step[order]) == 0)
+        parser.table.refuse(repeats, explain)
     whole = (step == np.round(step)).all() and np.abs(step).max() < 2**63
-    return step.astype(np.int64) if whole else step
+    return step.astype(np.int64) if whole else step, order
 
 
 def _once_per_episode(parser: Parser, name: str, values: pd.Series, episode: Ints, fix: str) -> pd.Series:
     """Spread an episode's value over all its rows, refusing an episode that has two."""
-    first = values.groupby(episode).transform("first")
+    known, source = np.flatnonzero(values.notna())[::-1], np.full(episode.max() + 1, -1)
+    source[episode[known]] = known
+    first = pd.Series(values.array.take(source[episode], allow_fill=True), values.index)
     parser.table.refuse(
         (values.notna() & (values != first)).to_numpy(),
         lambda row: (

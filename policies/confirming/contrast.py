@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ope.arrays import Floats, Ints
-from ope.inference.estimate import Estimate, allowing_for_unseen
+from ope.inference.estimate import Estimate
+from ope.inference.sparse import Lean, allowing_for_unseen
 
 
 @dataclass(frozen=True)
@@ -49,4 +50,4 @@ def mean_difference(scores: Floats, cluster: Ints, outcomes: Floats, early: bool
     """At an `early` look, a rare loss may not have come up yet, so the interval allows for one of full size."""
     estimate = Estimate.from_scores(scores, cluster)
     jump = (np.ptp(outcomes) or 1.0) / len(scores)
-    return allowing_for_unseen(estimate, np.array([jump, -jump]), np.arange(2)) if early else estimate
+    return allowing_for_unseen(estimate, Lean.of(np.array([1.0, -1.0]), None), 2 * jump) if early else estimate

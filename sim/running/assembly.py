@@ -9,7 +9,7 @@ import pyarrow as pa
 import ope
 from ope.arrays import offsets_of
 from ope.files.names import normalised
-from sim.running.chunks import in_order
+from ope.workers import in_threads
 from sim.running.columns import Chunk
 
 _TYPES = {"episode": np.int32, "task": np.int32, "step": np.int64, "assigned": np.int64, "eligible": np.bool_}
@@ -17,10 +17,10 @@ _TYPES = {"episode": np.int32, "task": np.int32, "step": np.int64, "assigned": n
 _distinct_categories = getattr(pd.CategoricalDtype, "_from_fastpath", pd.CategoricalDtype)
 
 
-def as_log(parts: list[Chunk], config: dict[str, Any], threads: int) -> ope.Log:
+def as_log(parts: list[Chunk], config: dict[str, Any], threads: int | None) -> ope.Log:
     """What `read_log` would make of the rows, without checking what is right by construction."""
     grounded, starts = parts[0].grounded, offsets_of(np.array([part.n_rows for part in parts]))
-    used = list(in_order(lambda part: part.labels_used, parts, threads))
+    used = list(in_threads(lambda part: part.labels_used, parts, threads))
     seen = {name: np.any([each[name] for each in used], axis=0) for name in used[0]}
     n_tasks = min(config["episodes"], len(grounded.tasks))
     labels = {name: parts[0].labels(name) for name in seen} | {"task": tuple(map(str, range(n_tasks)))}
@@ -37,7 +37,7 @@ def as_log(parts: list[Chunk], config: dict[str, Any], threads: int) -> ope.Log:
         for name, values in parts[k].columns(propensity[place]):
             columns[name][place] = recoded[name].take(values) if name in recoded else values
 
-    list(in_order(fill, range(len(parts)), threads))
+    list(in_threads(fill, range(len(parts)), threads))
     categories["episode"] = pa.array(np.arange(config["episodes"])).cast(pa.large_string())
     for name, texts in categories.items():
         dtype = _distinct_categories(pd.Index(pd.array(texts, dtype="str")), ordered=False)

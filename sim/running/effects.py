@@ -14,7 +14,7 @@ from sim.errors import WorldError
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
 from sim.running.batch import Batch, Routing, routing, stream_key
-from sim.running.chunks import chunks, in_order, thread_count
+from sim.running.chunks import chunks, workers_for
 from sim.running.exact import graph_of
 from sim.running.truth import SIMULATED, TIE, USUAL_EPISODES, error_of_mean, runs_per_task
 
@@ -44,6 +44,8 @@ def true_effects(
     episodes: int | None = None,
     seed: int = 0,
     propensity: float | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> TrueEffects:
     """What `ope.effects` estimates from a trial in this world, with the true rescue and harm of one review."""
     check_value("estimand", estimand, tuple(_QUESTIONS))
@@ -59,7 +61,7 @@ def true_effects(
     def run(numbers: Ints) -> tuple[Ints, Ints, Floats]:
         return _changes(Batch(grounded, grounded.start(stream, numbers)), numbers, coin, then, outcome, by)
 
-    parts = in_order(run, chunks(grounded, count, 2 * MAX_EPISODES), thread_count(None, coin))
+    parts = workers_for(coin, jobs, scheduler).map(run, chunks(grounded, count, 2 * MAX_EPISODES))
     episode, codes, changes = map(np.concatenate, zip(*parts, strict=True))
     if not len(episode):
         raise WorldError(

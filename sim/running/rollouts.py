@@ -8,7 +8,7 @@ from ope.policy import Policy
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
 from sim.running.batch import Batch, Routing, routing, stream_key
-from sim.running.chunks import chunks, in_order, thread_count
+from sim.running.chunks import chunks, workers_for
 
 MAX_EPISODES = 20_000_000
 
@@ -21,7 +21,8 @@ def rollout(
     seed: int = 0,
     stream: str = "rollout",
     propensity: float | None = None,
-    threads: int | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> pd.DataFrame:
     """One row per episode: its task, outcomes, `reviews`, their price in `cost_review`, and `turns`.
 
@@ -31,7 +32,9 @@ def rollout(
     grounded = ground(load_world(world))
     router, key = routing(grounded, policy, propensity), stream_key(seed, f"rollout/{stream}")
     work = chunks(grounded, episodes, MAX_EPISODES)
-    parts = list(in_order(lambda numbers: _played(grounded, key, numbers, router), work, thread_count(threads, router)))
+    parts = list(
+        workers_for(router, jobs, scheduler).map(lambda numbers: _played(grounded, key, numbers, router), work)
+    )
     return pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, copy=False)
 
 

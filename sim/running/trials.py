@@ -22,7 +22,7 @@ from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
 from sim.running.assembly import as_log
 from sim.running.batch import DEFAULT_PROPENSITY, routing, stream_key
-from sim.running.chunks import chunks, in_order, thread_count
+from sim.running.chunks import chunks, workers_for
 from sim.running.columns import Chunk
 
 MAX_IN_MEMORY, MAX_WRITTEN = 1_000_000, 100_000_000
@@ -38,7 +38,7 @@ def simulate(
     policy: Policy | None = None,
     propensity: float | None = None,
     plan: Plan | None = None,
-    threads: int | None = None,
+    jobs: int | None = None,
 ) -> ope.Log:
     """Log a trial that treats each eligible point with chance `propensity`, or as `policy` says.
 
@@ -48,13 +48,12 @@ def simulate(
     """
     grounded, policy = ground(load_world(world)), _planned(policy, propensity, plan)
     router, stream = routing(grounded, policy or Logged(), propensity), stream_key(seed, "trial")
-    threads = thread_count(threads, router)
-
+    workers = workers_for(router, jobs)
     work = chunks(grounded, episodes, MAX_WRITTEN)
     if episodes > (limit := min(MAX_IN_MEMORY, _MOST_TURNS_IN_MEMORY // grounded.world.max_turns)):
         raise WorldError(f"{episodes:,} episodes are over the {limit:,} that fit in memory. Use sim.write_trial.")
-    parts = list(in_order(lambda numbers: Chunk.played(grounded, stream, numbers, router), work, threads))
-    return as_log(parts, _config(grounded, world, episodes, seed, policy, propensity, plan), threads)
+    parts = list(workers.map(lambda numbers: Chunk.played(grounded, stream, numbers, router), work))
+    return as_log(parts, _config(grounded, world, episodes, seed, policy, propensity, plan), jobs)
 
 
 def write_trial(
@@ -66,16 +65,17 @@ def write_trial(
     policy: Policy | None = None,
     propensity: float | None = None,
     plan: Plan | None = None,
-    threads: int | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """Stream the trial that `simulate` would give to a file or a trial folder, in constant memory.
 
-    Returns one row that sums it up.
+    `jobs` threads play the episodes, or the Dask cluster at `scheduler`. Returns one row that sums the trial up.
     """
     grounded, policy = ground(load_world(world)), _planned(policy, propensity, plan)
     router, stream = routing(grounded, policy or Logged(), propensity), stream_key(seed, "trial")
-    work, threads = chunks(grounded, episodes, MAX_WRITTEN), thread_count(threads, router)
+    work, workers = chunks(grounded, episodes, MAX_WRITTEN), workers_for(router, jobs, scheduler)
     totals: Counter[str] = Counter()
     sums: list[float] = []
 
@@ -84,7 +84,7 @@ def write_trial(
         return chunk.outcomes["outcome"], chunk.frame()
 
     def frames() -> Iterator[pd.DataFrame]:
-        for outcomes, frame in in_order(play, work, threads):
+        for outcomes, frame in workers.map(play, work):
             totals.update(rows=len(frame), reviews=int(np.count_nonzero(frame["assigned"])))
             totals.update(known=int(np.isfinite(outcomes).sum()))
             sums.append(float(np.nansum(outcomes)))

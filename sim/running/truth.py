@@ -43,6 +43,8 @@ def truth(
     seed: int = 0,
     propensity: float | None = None,
     outcomes: str | Iterable[str] | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> Truth:
     """Each policy's value on the world's tasks, from many runs of each; `propensity` is the coin of `logged`.
 
@@ -58,7 +60,16 @@ def truth(
     exact = [_exact(grounded, each, propensity, names) for each in everyone if solvable]
 
     def run(policy: Policy) -> pd.DataFrame:
-        return rollout(world, policy, runs * world.n_tasks, seed=seed, stream="truth", propensity=propensity)
+        return rollout(
+            world,
+            policy,
+            runs * world.n_tasks,
+            seed=seed,
+            stream="truth",
+            propensity=propensity,
+            jobs=jobs,
+            scheduler=scheduler,
+        )
 
     base, rows = run(baseline), []
     for k, (policy_name, policy) in enumerate(policies.items(), start=1):

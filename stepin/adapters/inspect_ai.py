@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ope.errors import InputError, listed, shown, warn
+from ope.errors import InputError, listed, needing, shown, warn
 from ope.files.cells import parse_number
-from stepin.adapters.shared import call_key, needing, recent
+from stepin.adapters.shared import call_key, recent
 from stepin.live.calls import Call
 from stepin.live.decision import Decision
 from stepin.live.episode import Episode

@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+from ope.errors import needing
 from stepin.adapters.shared import (
     adecide,
     call_key,
     decide,
     errors_recorded,
     name_unseen,
-    needing,
     recent,
     refuse_replace,
 )

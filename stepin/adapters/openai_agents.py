@@ -5,7 +5,8 @@ import json
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from stepin.adapters.shared import adecide, call_key, may_replace, name_unseen, needing, recent, refuse_replace
+from ope.errors import needing
+from stepin.adapters.shared import adecide, call_key, may_replace, name_unseen, recent, refuse_replace
 from stepin.live.calls import Call
 from stepin.live.decision import Decision
 from stepin.live.trial import Trial

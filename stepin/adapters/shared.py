@@ -14,16 +14,6 @@ MOST_MESSAGES = 60  # of a conversation, as a reviewer's context
 _OPEN_AN_EPISODE = "Run the agent inside `with trial.episode():`, and give threads a copy of that context."
 
 
-@contextmanager
-def needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as cause:
-        raise ModuleNotFoundError(
-            f"This needs {cause.name}. Run: pip install 'stepin[{extra}]'", name=cause.name
-        ) from None
-
-
 def call_key(call_id: object, call: Call, turn: int = 0) -> str:
     """Some model servers give every call the same id."""
     return json.dumps([call_id, turn, call.tool, call.arguments], default=str)

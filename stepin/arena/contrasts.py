@@ -8,7 +8,8 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats
 from ope.fitting.outcome_model import FOLDS, assign_folds
-from ope.inference.estimate import UNKNOWN, Estimate, carried_by, effective_count, from_influence, large_surprise
+from ope.inference.estimate import UNKNOWN, Estimate, effective_count, from_influence
+from ope.inference.sparse import Lean, carried_by, large_surprise
 from stepin.arena.units import LEAST_DRAWS, Units
 
 _PERIODS, _PRIOR_UNITS, _SWEEPS = 12, 5.0, 3
@@ -125,7 +126,7 @@ class Contrasts:
             1 - shares + np.bincount(cluster, (size / size.sum()) ** 2)
         )
         estimate = from_influence(term.value, influence, max(round(effective_count(spread)) - 1, 1))
-        return carried_by(estimate, term.lean * len(size), cluster, self._surprise)
+        return carried_by(estimate, Lean.of(term.lean * len(size), cluster), self._surprise)
 
     @cached_property
     def _surprise(self) -> float:

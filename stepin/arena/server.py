@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ope.errors import InputError, gathered_warnings
-from stepin.adapters.shared import needing
+from ope.errors import InputError, gathered_warnings, needing
 from stepin.arena.dimensions import DIMENSIONS, read_weights
 from stepin.arena.page import render
 from stepin.arena.ranking import Arena, rank

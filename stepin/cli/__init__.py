@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 
 import typer
@@ -46,6 +47,7 @@ for function in (
 def main() -> None:
     # Importing the scientific stack makes a million lasting objects; by default they are rescanned many times.
     gc.set_threshold(100_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # folds run side by side, and more threads only contend
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not fit the terminal's encoding
     try:

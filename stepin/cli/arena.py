@@ -170,8 +170,7 @@ def serve(
     token_file: Annotated[Path | None, Option(metavar="PATH", help="A secret that every request must carry.")] = None,
 ) -> None:
     """Take sessions, hand out models, and serve the leaderboard."""
-    from ope.errors import InputError
-    from stepin.adapters.shared import needing
+    from ope.errors import InputError, needing
     from stepin.arena.server import is_loopback, make_app
     from stepin.specs import limits_from
 

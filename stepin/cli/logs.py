@@ -1,7 +1,7 @@
 """Commands that take a LOG."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -25,12 +25,15 @@ Names = list[str] | None
 
 def read(path: Path, pairs: Names, features: Names, phase: Names, changed: Names = None) -> "ope.Log":
     import ope
+
+    return ope.read_log(path, **_reading(pairs, features, phase, changed))
+
+
+def _reading(pairs: Names, features: Names, phase: Names, changed: Names) -> dict[str, Any]:
     from stepin.specs import column_map
 
-    mapping = column_map(pairs or [])
-    return ope.read_log(
-        path, map=mapping, features=o.names(features), phase=phase, changed_by_approval=o.names(changed) or ()
-    )
+    declared = {"features": o.names(features), "changed_by_approval": o.names(changed) or ()}
+    return {"map": column_map(pairs or []), "phase": phase, **declared}
 
 
 def check(
@@ -161,15 +164,25 @@ def evaluate(
     features: o.Features = None,
     phase: o.Phase = None,
     changed_by_approval: o.Changed = None,
+    jobs: o.Jobs = None,
+    scheduler: o.Scheduler = None,
+    partition_rows: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Score a longer Parquet log in parts this long. Default: past 3 million rows."),
+    ] = None,
     as_json: o.Json = False,
 ) -> None:
     """Estimate what each policy would gain over a baseline."""
     import ope
+    from ope.log.partitions import MOST_ROWS_IN_MEMORY, PARTITION_ROWS, is_scannable
     from stepin.specs import named_policies, named_policy
 
     candidates, (_, base) = named_policies(policy, more), named_policy(baseline)
+    how, scan = _reading(map, features, phase, changed_by_approval), None
+    if partition_rows or is_scannable(log):
+        scan = ope.scan_log(log, **how, partition_rows=partition_rows or PARTITION_ROWS)
     result = ope.evaluate(
-        read(log, map, features, phase, changed_by_approval),
+        scan if scan and scan.n_rows > (partition_rows or MOST_ROWS_IN_MEMORY) else ope.read_log(log, **how),
         candidates,
         baseline=base,
         estimator=estimator,
@@ -180,6 +193,8 @@ def evaluate(
         bounds=bounds,
         outcome_range=outcome_range,
         lower_is_better=o.names(lower_is_better) or (),
+        jobs=jobs,
+        scheduler=scheduler,
     )
     print_result(result, as_json)
 

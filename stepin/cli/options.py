@@ -69,6 +69,8 @@ Seed = Annotated[int, Option(metavar="S", min=0, help="Seed of the random number
 Propensity = Annotated[
     float | None, Option(metavar="P", help="The coin's chance of a review. Default: the world's own, usually 0.5.")
 ]
+Jobs = Annotated[int | None, Option(metavar="N", help="Cores to use. Default: all. No result depends on it.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Or use this Dask cluster; see docs/scale.md.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON list of rows.")]
 

@@ -53,7 +53,8 @@ def simulate(
     ] = "logged",
     propensity: o.Propensity = None,
     plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Use its coin, and record its hash.")] = None,
-    threads: Annotated[int | None, Option(metavar="N", help="Default: one per core. No result depends on it.")] = None,
+    jobs: o.Jobs = None,
+    scheduler: o.Scheduler = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
@@ -74,7 +75,8 @@ def simulate(
         policy=decides,
         propensity=propensity,
         plan=policies.read_plan(plan) if plan else None,
-        threads=threads,
+        jobs=jobs,
+        scheduler=scheduler,
         overwrite=overwrite,
     )
     if as_json:
@@ -104,6 +106,8 @@ def truth(
     episodes: Annotated[int | None, Option(metavar="N", help="Episodes per policy. Default: 228,000.")] = None,
     seed: o.Seed = 0,
     propensity: o.Propensity = None,
+    jobs: o.Jobs = None,
+    scheduler: o.Scheduler = None,
     as_json: o.Json = False,
 ) -> None:
     """Measure true values, rescue, harm and effects, by running each episode's twins."""
@@ -125,6 +129,8 @@ def truth(
             episodes=episodes,
             seed=seed,
             propensity=propensity,
+            jobs=jobs,
+            scheduler=scheduler,
         )
         return print_result(effects, as_json)
 
@@ -135,7 +141,15 @@ def truth(
         candidates["best"] = sim.best_router(found, best)
     _, base = named_policy(baseline)
     result = sim.truth(
-        found, candidates, baseline=base, episodes=episodes, seed=seed, propensity=propensity, outcomes=outcome
+        found,
+        candidates,
+        baseline=base,
+        episodes=episodes,
+        seed=seed,
+        propensity=propensity,
+        outcomes=outcome,
+        jobs=jobs,
+        scheduler=scheduler,
     )
     print_result(result, as_json)
     if best is not None:

@@ -7,8 +7,7 @@ from dataclasses import KW_ONLY, asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ope.errors import InputError, shown
-from stepin.adapters.shared import needing
+from ope.errors import InputError, needing, shown
 from stepin.live.calls import Request
 
 if TYPE_CHECKING:

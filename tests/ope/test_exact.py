@@ -10,7 +10,15 @@ from ope.analysis.excursions.distal import row_scores
 from ope.arrays import backward_recursion, episode_sums, offsets_of, product_before, sum_after, sum_before
 from ope.estimators.direct import corrected_scores, weights_after
 from ope.estimators.snmm import BlipModel
-from ope.estimators.weighting import accrued_scores, dr_scores, pdis_scores, sndr_scores, sntis_scores, tis_scores
+from ope.estimators.weighting import (
+    dr_scores,
+    normalised_scores,
+    pdis_scores,
+    sndr_scores,
+    sntis_scores,
+    tis_scores,
+    weights,
+)
 from ope.fitting.blip_design import BlipDesign
 from ope.fitting.blips import Basis
 from ope.fitting.fit import fit
@@ -149,7 +157,7 @@ def test_carrying_the_weights_removes_the_bias_of_a_wrong_blip(exact_log):
         # Thinning one arm moves the mean weight off 1, so that normalising matters.
         (lambda data, target, rows: sntis_scores(data, target), 0.5),
         (lambda data, target, rows: sndr_scores(data, target), 0.5),
-        (lambda data, target, rows: accrued_scores(data, target, target[:, 1]), 0.5),
+        (lambda data, target, rows: normalised_scores(data.offsets, *weights(data, target), target[:, 1]), 0.5),
         # Fitting its baseline is free only while the draws follow the propensities.
         (saturated_snmm, 1.0),
         (lambda data, target, rows: one_blip(data, target).scores(0.4), 1.0),

@@ -8,8 +8,9 @@ from scipy import stats
 
 from ope import Estimate
 from ope.inference.bounds import LIMITS
-from ope.inference.estimate import allowing_for_unseen, carried_by, ratio
+from ope.inference.estimate import ratio
 from ope.inference.families import benjamini_hochberg, family_columns, holm, simultaneous_level
+from ope.inference.sparse import Lean, allowing_for_unseen, carried_by
 
 
 def covers(estimate, truth):
@@ -42,7 +43,7 @@ def test_a_contrast_that_few_units_carry_keeps_its_coverage():
         lean = 2.0 * (rng.random(400) < 0.03)
         estimate = Estimate.from_scores(lean * ((rng.random(400) < 0.15) - 0.05), units)
         plain.append(covers(estimate, 0.006))
-        ours.append(covers(carried_by(estimate, lean, units, 0.8), 0.006))
+        ours.append(covers(carried_by(estimate, Lean.of(lean, units), 0.8), 0.006))
     assert np.mean(plain) < 0.87 < 0.93 < np.mean(ours)
 
 
@@ -50,7 +51,7 @@ def test_a_contrast_that_few_units_carry_keeps_its_coverage():
 def test_the_allowance_for_rare_events_gives_the_poisson_limit(events):
     units = np.arange(5000)
     estimate = Estimate.from_scores(1.0 * (units < events), units)
-    widened = allowing_for_unseen(estimate, np.full(5000, 1 / 5000), units)
+    widened = allowing_for_unseen(estimate, Lean.of(np.ones(5000), units), 1.0)
     assert 5000 * widened.interval()[1] == pytest.approx(stats.gamma.ppf(0.975, events + 1), rel=0.02)
 
 

@@ -28,9 +28,9 @@ def test_dr_gains_on_30000_episodes_match_the_truth(world, quiet):
 
 @pytest.mark.parametrize("world", ["retail", "phone:missing=0.1,drift=1,drift_episodes=200"])
 def test_an_episode_depends_on_neither_its_chunk_nor_its_thread(world, monkeypatch):
-    whole = sim.simulate(world, 300, seed=4, threads=1).to_frame()
+    whole = sim.simulate(world, 300, seed=4, jobs=1).to_frame()
     monkeypatch.setattr(chunks, "_MOST_TURNS", 37 * 40)
-    pd.testing.assert_frame_equal(sim.simulate(world, 300, seed=4, threads=3).to_frame(), whole)
+    pd.testing.assert_frame_equal(sim.simulate(world, 300, seed=4, jobs=3).to_frame(), whole)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_stream_that_fails_part_way_leaves_nothing(tmp_path, monkeypatch):
 
 def test_the_stream_keeps_only_a_few_chunks_ahead_of_its_reader():
     begun = []
-    for read in chunks.in_order(lambda item: begun.append(item) or item, range(100), threads=2):
+    for read in chunks.in_order(lambda item: begun.append(item) or item, range(100), jobs=2):
         assert len(begun) <= read + 5
     assert sorted(begun) == list(range(100))
 
@@ -126,7 +126,7 @@ def test_a_trial_run_under_a_rule_follows_it():
         ({"episodes": 0}, "from 1 to"),
         ({"episodes": 10**12}, "from 1 to"),
         ({"world": "tabular:horizon=200", "episodes": 10**6}, "write_trial"),
-        ({"threads": 0}, "from 1 to"),
+        ({"jobs": 0}, "from 1 to"),
         ({"policy": rule("2 if write else 0")}, "arms are 0 to 1"),
         ({"policy": rule("point == 'batch'")}, "does not log"),
         ({"policy": "always"}, "policies.rule"),

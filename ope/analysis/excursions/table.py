@@ -12,9 +12,9 @@ from ope.analysis.fidelity import carried_out, compliance
 from ope.arrays import Floats
 from ope.estimators.excursions import arm_mean_scores
 from ope.inference.clusters import Clusters
-from ope.inference.estimate import UNKNOWN, Estimate, carried_by, large_surprise
+from ope.inference.estimate import UNKNOWN, Estimate
 from ope.inference.limits import FEW_CLUSTERS, LEAST_ROWS_PER_ARM
-from ope.inference.rare import Event, guarded
+from ope.inference.sparse import Event, Lean, carried_by, guarded, large_surprise
 from ope.log.model import Log
 
 
@@ -34,10 +34,11 @@ def describe(
         fewest = min(int((members & matters & (drawn == side)).sum()) for side in (0, arm))
         count = int(np.count_nonzero(np.bincount(cluster[members])))
         if fewest and terms.group is not None:
+            leaning = Lean.of(lean[members], cluster[members])
             if len(terms.names) > 1 or found.shadow.used:  # otherwise every cluster carries it
-                estimate = carried_by(estimate, lean[members], cluster[members], surprise)
+                estimate = carried_by(estimate, leaning, surprise)
             if found.additive:
-                estimate = guarded(estimate, event, [results[members].mean()], lean[members], cluster[members])
+                estimate = guarded(estimate, event, [results[members].mean()], leaning)
         low, high = estimate.interval()
         if fewest == 0 or count < 2 or not low < high:
             estimate = replace(UNKNOWN, value=estimate.value if fewest else np.nan)

@@ -21,7 +21,7 @@ _MARKOV = "a row's features are taken to hold all of the past that matters, and 
 
 
 def _weighted(scores: Callable[[Trajectories, Floats], Floats], method: str) -> Estimator:
-    return lambda scorer: Scored(scores(scorer.data, scorer.pooled[scorer.rows]), method)
+    return lambda scorer: Scored(scores(scorer.data, scorer.acts), method)
 
 
 _dr = _weighted(weighting.dr_scores, "doubly robust")
@@ -70,7 +70,7 @@ def _q(scorer: Scorer) -> Floats:
 def _state_weights(scorer: Scorer) -> Floats:
     """Per row, the ratio for its state times that for its draw."""
     arriving = scorer.fit.nuisances.state_ratios(scorer.pooled)[scorer.rows]
-    return arriving * weighting.ratios(scorer.data, scorer.pooled[scorer.rows])
+    return arriving * weighting.ratios(scorer.data, scorer.acts)
 
 
 def _dm(scorer: Scorer) -> Scored:

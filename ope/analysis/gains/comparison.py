@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ope.analysis.gains import doubts
 from ope.analysis.gains.scoring import Scorer
 from ope.arrays import Floats
 from ope.inference.clusters import Clusters
-from ope.inference.estimate import UNKNOWN, Estimate, carried_by, effective_count, large_surprise
-from ope.inference.limits import LEAST_ESS, LEAST_GAIN_ESS, MISFIT_DOUBT, MISFIT_LEVEL, SAFE_CARRY
-from ope.inference.rare import guarded
+from ope.inference.estimate import UNKNOWN, Estimate
+from ope.inference.limits import LEAST_ESS, MISFIT_DOUBT, MISFIT_LEVEL, SAFE_CARRY
+from ope.inference.sparse import Lean, carried_by, guarded
 
 _NO_RANGE = (np.nan, np.nan)
 
@@ -26,8 +27,8 @@ class Comparison:
     @cached_property
     def value(self) -> Estimate:
         estimate = self.mean_of(self.policy.scores)
-        lean = self.policy.lean[self.policy.fit.observed]
-        return guarded(estimate, self.policy.fit.event, [estimate.value], lean, self.clusters.of_episode)
+        lean = Lean.of(self.policy.lean[self.policy.fit.observed], self.clusters.numbers)
+        return guarded(estimate, self.policy.fit.event, [estimate.value], lean)
 
     @cached_property
     def gain(self) -> Estimate:
@@ -40,7 +41,7 @@ class Comparison:
         ours, theirs = self.policy, self.base
         estimate = self.difference_of(ours.scores - theirs.scores - (ours.spent(cost) - theirs.spent(cost)))
         means = [float(side.scores.mean()) for side in (ours, theirs)]
-        return guarded(estimate, ours.fit.event, means, self._lean[ours.fit.observed], self.clusters.of_episode)
+        return guarded(estimate, ours.fit.event, means, self._lean)
 
     def mean_of(self, scores: Floats) -> Estimate:
         """Of any scores under the policy. If they need episodes that follow it and none does, there is no interval."""
@@ -49,32 +50,31 @@ class Comparison:
 
     def difference_of(self, scores: Floats) -> Estimate:
         """Of the policy's scores less the baseline's. With no episode to tell the two apart, there is no interval."""
-        fit, estimate = self.policy.fit, self.clusters.estimate(scores)
-        surprise = large_surprise(fit.totals[fit.observed])
-        estimate = carried_by(estimate, self._lean[fit.observed], self.clusters.of_episode, surprise)
+        estimate = carried_by(self.clusters.estimate(scores), self._lean, self.policy.fit.surprise)
         unseen = self._differs and (self.gain_ess == 0 or self._least_ess == 0)
         return replace(estimate, se=np.nan) if unseen else estimate
 
     @cached_property
     def gain_ess(self) -> float:
         """The effective number of episodes that tell the policy from the baseline."""
-        return np.nan if self.base is None else effective_count(np.abs(self._lean[self.policy.fit.observed]))
+        return np.nan if self.base is None else self._lean.effective_units
 
     @cached_property
-    def _lean(self) -> Floats:
-        """Per episode, how much more it counts for the policy than for the baseline."""
+    def _lean(self) -> Lean:
+        """How much more each episode counts for the policy than for the baseline."""
         assert self.base is not None
         ours, theirs = self.policy, self.base
-        if ours.fit is not theirs.fit:
-            return ours.lean - theirs.lean
-        # Two blip models lean a little differently everywhere, but only a decision where they part is evidence.
-        data = ours.fit.trajectories
-        parts = data.decisions.by_episode(1.0 * (data.drawn(ours.pooled - theirs.pooled) != 0)[data.randomized]) > 0
-        return np.where(parts, ours.lean - theirs.lean, 0.0)
+        lean = ours.lean - theirs.lean
+        if ours.fit is theirs.fit and not (ours.needs_followers and theirs.needs_followers):
+            # Two blip models lean a little differently everywhere, but only a decision where they part is evidence.
+            data = ours.fit.trajectories
+            parted = (data.drawn(ours.pooled) != data.drawn(theirs.pooled))[data.randomized]
+            lean = np.where(data.decisions.by_episode(1.0 * parted) > 0, lean, 0.0)
+        return Lean.of(lean[ours.fit.observed], self.clusters.numbers)
 
     @cached_property
     def _differs(self) -> bool:
-        return self.base is not None and not np.array_equal(self.policy.target, self.base.target, equal_nan=True)
+        return self.base is not None and not np.array_equal(self.policy.choice, self.base.choice, equal_nan=True)
 
     @property
     def sides(self) -> list[Scorer]:
@@ -104,15 +104,10 @@ class Comparison:
         return min(1.0, len(p_values) * min(p_values)) if p_values else np.nan
 
     def _shadow_range(self) -> tuple[float, float]:
-        """The gain's interval, widened by what approvals might do without failing their test."""
-        if self.base is None:
+        effect = next(filter(None, (side.fit.shadow.approval_effect for side in self.sides)), None)
+        if self.base is None or effect is None:
             return _NO_RANGE
-        effect = self.policy.fit.shadow.approval_effect or self.base.fit.shadow.approval_effect
-        if effect is None:
-            return _NO_RANGE
-        shifts = np.multiply(effect.interval(), self.policy.approved_reviews - self.base.approved_reviews)
-        low, high = self.gain.interval()
-        return low + float(np.minimum(shifts.min(), 0)), high + float(np.maximum(shifts.max(), 0))
+        return widened_by_approvals(self.gain, effect, self.policy.approved_reviews - self.base.approved_reviews)
 
     @cached_property
     def _missing_range(self) -> tuple[float, float]:
@@ -145,38 +140,24 @@ class Comparison:
         }
 
     def doubts_about_support(self) -> list[str]:
-        doubts = []
-        if self._differs and np.isnan(self.gain.se):
-            doubts.append("too few episodes tell the policy from the baseline to give an interval")
-        elif self._least_ess < LEAST_ESS:
-            doubts.append(
-                f"fewer than {LEAST_ESS} effective episodes follow the policy or the baseline, "
-                "so the interval may be too narrow (auto and snmm need no such episodes)"
-            )
-        elif self._differs and self.gain_ess < LEAST_GAIN_ESS:
-            doubts.append(
-                f"fewer than {LEAST_GAIN_ESS} effective episodes tell the policy from the baseline, "
-                "so the interval may be too narrow"
-            )
-        if self.policy.log.defies_its_odds:
-            doubts.append("the draws do not follow the logged propensities, so the estimate may be biased")
-        return doubts + self.policy.fit.shadow.doubts()
+        wrong_odds = self.policy.log.defies_its_odds
+        found = doubts.about_support(self._differs, self.gain, self._least_ess, self.gain_ess, wrong_odds)
+        return found + self.policy.fit.shadow.doubts()
 
     def doubts(self, estimator: str) -> list[str]:
-        fit, value = self.policy.fit, self.value.value
-        (worst, best), (low, high) = fit.outcome_range, self._missing_range
-        slack = 1e-9 * max(abs(worst), abs(best))
-        doubts = self.doubts_about_support() + list(dict.fromkeys(d for s in self.sides for d in s.scored.doubts))
+        fit = self.policy.fit
+        found = self.doubts_about_support() + list(dict.fromkeys(d for s in self.sides for d in s.scored.doubts))
         if self.fit_p < MISFIT_LEVEL and any((side.scored.carry or 0) < SAFE_CARRY for side in self.sides):
-            doubts.append(MISFIT_DOUBT)
-        if value < worst - slack or value > best + slack:
-            doubts.append(
-                f"the {estimator} value lies outside the range of the outcome ({worst:g} to {best:g}) "
-                "and is not clipped"
-            )
-        if np.ptp(fit.totals[fit.observed]) == 0:
-            meaning = "only bounds a rare event" if fit.event else "says nothing"
-            doubts.append(f"the data show no variation in {fit.outcome}, so the interval {meaning}")
-        if low <= slack and high >= -slack and high > low:
-            doubts.append("the missing outcomes could change the sign of the gain")
-        return doubts
+            found.append(MISFIT_DOUBT)
+        varies = bool(np.ptp(fit.totals[fit.observed]) > 0)
+        return found + doubts.about_outcome(
+            fit.outcome, estimator, self.value.value, fit.outcome_range, self._missing_range, varies, fit.event
+        )
+
+
+def widened_by_approvals(gain: Estimate, effect: Estimate | None, extra_approvals: float) -> tuple[float, float]:
+    """The gain's interval, widened by what approvals might do without failing their test."""
+    if effect is None:
+        return _NO_RANGE
+    shifts, (low, high) = np.multiply(effect.interval(), extra_approvals), gain.interval()
+    return low + float(np.minimum(shifts.min(), 0)), high + float(np.maximum(shifts.max(), 0))

@@ -12,11 +12,13 @@ from ope.analysis.gains.catalogue import ESTIMATORS, resolve_estimator
 from ope.analysis.gains.comparison import Comparison
 from ope.analysis.gains.costs import read_costs, totals
 from ope.analysis.gains.guarantees import check_bounds, guarantees
+from ope.analysis.gains.question import Question
 from ope.analysis.gains.rescue import RESCUE_COLUMNS
-from ope.analysis.gains.scoring import Scorer
+from ope.analysis.gains.scoring import Scorer, compact
 from ope.analysis.gains.support import baseline_target, supported_target
-from ope.analysis.gains.table import UNSUPPORTED, cost_rows, labelled, notes_on, outcome_rows
+from ope.analysis.gains.table import UNSUPPORTED, Row, cost_rows, labelled, notes_on, outcome_rows
 from ope.analysis.outcomes import lower_outcomes, results_asked, with_range
+from ope.analysis.partitioned.evaluation import evaluate_partitions
 from ope.analysis.results import Result, with_notes
 from ope.arrays import Floats
 from ope.errors import LogError, listed, shown, warn
@@ -26,7 +28,9 @@ from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import Estimate
 from ope.log.model import Log
+from ope.log.partitions import Scan
 from ope.policy import Never, Policy, check_named, columns_read
+from ope.workers import Workers, limited_to
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,26 +57,33 @@ class Evaluation(Result):
 
     def _figure(self, policy: str, result: str | None) -> tuple[Estimate, Estimate]:
         if result == "reviews":
-            return totals(self._comparisons[policy], lambda scorer: scorer.reviews)
+            return totals(self._comparison(policy), lambda scorer: scorer.reviews)
         return self._figures[policy, result or self.table["outcome"].iloc[0]]
+
+    def _comparison(self, policy: str) -> Comparison:
+        if not self._comparisons:
+            raise LogError(
+                "That needs each episode's scores, which scoring by partition does not keep. Use to_frame()."
+            )
+        return self._comparisons[policy]
 
     def net_gain(self, policy: str, cost: float | Sequence[float], over: str | None = None) -> Estimate:
         """The gain in the first outcome less `cost` per extra review, over the baseline or another policy.
 
         `cost` is one number, or one for each treatment arm.
         """
-        comparison = self._comparisons[policy]
+        comparison = self._comparison(policy)
         if over is not None:
-            comparison = replace(comparison, base=self._comparisons[over].policy)
+            comparison = replace(comparison, base=self._comparison(over).policy)
         return comparison.net_gain(cost)
 
     def spent(self, policy: str, cost: float | Sequence[float]) -> float:
         """What the policy's reviews cost per episode."""
-        return float(self._comparisons[policy].policy.spent(cost).mean())
+        return float(self._comparison(policy).policy.spent(cost).mean())
 
 
 def evaluate(
-    log: Log,
+    log: Log | Scan,
     policies: Mapping[str, Policy],
     *,
     baseline: Policy | None = None,
@@ -86,6 +97,8 @@ def evaluate(
     bounds: str | None = None,
     outcome_range: tuple[float, float] | None = None,
     lower_is_better: Iterable[str] = (),
+    jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> Evaluation:
     """Estimate each policy's value, and its gain over the baseline (never reviewing, unless given).
 
@@ -93,17 +106,62 @@ def evaluate(
     model. `basis` is a formula for the blips of snmm. `bounds`, "betting" or "bernstein", adds limits that need no
     normal approximation; unless the outcome is 0 or 1 they need its `outcome_range`. docs/methods.md lists the
     estimators and columns. A policy that needs an arm of probability 0 raises `PolicyError`.
+
+    A log from `scan_log` is scored by partition, in `jobs` processes or on the Dask cluster at `scheduler`. One in
+    memory is scored here, on `jobs` threads.
     """
     check_named(policies)
-    log = log.settled()
-    names, lower = results_asked(log, outcomes), lower_outcomes(log, lower_is_better)
-    estimator, chosen = resolve_estimator(estimator), log.chosen_features(features)
+    check_bounds(bounds)
+    workers, estimator, baseline = (
+        Workers(jobs, scheduler),
+        resolve_estimator(estimator),
+        Never() if baseline is None else baseline,
+    )
     if basis is not None and estimator != "snmm":
         raise LogError("--basis belongs to the snmm estimator. Add --estimator snmm, or leave it out.")
-    check_bounds(bounds)
-    clusters, use_shadow = Clusters.of(log, cluster), wants_shadow(shadow)
-    baseline = Never() if baseline is None else baseline
-    targets = {name: supported_target(name, policy, log) for name, policy in policies.items()}
+    asked = Question(
+        policies,
+        baseline,
+        estimator,
+        cluster,
+        wants_shadow(shadow),
+        features,
+        outcomes,
+        model,
+        basis,
+        bounds,
+        outcome_range,
+        lower_is_better,
+    )
+    comparisons: Mapping[str, Comparison] = {}
+    if isinstance(log, Scan):
+        rows, notes, episodes = evaluate_partitions(log, asked, workers)
+    else:
+        if scheduler is not None:
+            warn(
+                f"{log.source} fits in memory, so it is scored here and not on the cluster. --partition-rows splits it."
+            )
+        with limited_to(jobs):
+            rows, notes, comparisons = _evaluate_in_memory(log := log.settled(), asked)
+        episodes = log.n_episodes
+    figures = {(row["policy"], row["outcome"]): row.pop("figures") for row in rows}
+    table = with_notes(pd.DataFrame(rows), "policy", unspoken=[UNSUPPORTED])  # that has had a fuller warning
+    gained = rows[0]["outcome"] if len(rows) == len(policies) else "each result"
+    opening = f"Gains in {gained} are over {shown(baseline, 200)}, by {estimator}, from {episodes:,} episodes."
+    return Evaluation(table, tuple(dict.fromkeys([opening, *notes])), comparisons, figures)
+
+
+def _evaluate_in_memory(log: Log, asked: Question) -> tuple[list[Row], list[str], dict[str, Comparison]]:
+    policies, baseline, estimator, basis, use_shadow = (
+        asked.policies,
+        asked.baseline,
+        asked.estimator,
+        asked.basis,
+        asked.shadow,
+    )
+    names, lower = results_asked(log, asked.outcomes), lower_outcomes(log, asked.lower_is_better)
+    chosen, clusters = log.chosen_features(asked.features), Clusters.of(log, asked.cluster)
+    targets = {name: compact(supported_target(name, policy, log)) for name, policy in policies.items()}
     base_target = baseline_target(baseline, log)
     # Costs borrow the weights, and the test of the shadow assumption, of the first outcome.
     analysed = [name for name in names if name in log.outcome_names] or [log.outcome_name()]
@@ -111,7 +169,7 @@ def evaluate(
     def compare(outcome: str) -> dict[str, Comparison]:
         @functools.cache
         def prepared(with_shadow: bool) -> tuple[Fit, Basis | None]:
-            fitted = with_range(log, fit(log, outcome, chosen, with_shadow, model), outcome_range)
+            fitted = with_range(log, fit(log, outcome, chosen, with_shadow, asked.model), asked.outcome_range)
             rows = fitted.trajectories.randomized
             given = basis is not None and rows.any()
             return fitted, Basis(design_matrix(basis, log, rows).to_numpy()) if given else None
@@ -125,7 +183,7 @@ def evaluate(
             fitted, terms = prepared(use_shadow and not changed)
             return Scorer(log, fitted, target, ESTIMATORS[estimator], terms)
 
-        base = None if base_target is None else scorer(str(baseline), baseline, base_target)
+        base = None if base_target is None else scorer(str(baseline), baseline, compact(base_target))
         used = clusters.select(prepared(use_shadow)[0].observed)
         return {name: Comparison(scorer(name, policies[name], target), base, used) for name, target in targets.items()}
 
@@ -134,15 +192,11 @@ def evaluate(
         if name in compared:
             part = outcome_rows(compared[name], estimator, name in lower)
             for row, comparison in zip(part, compared[name].values(), strict=True):
-                row |= {} if bounds is None else guarantees(comparison, bounds, clusters.of_episode)
+                row |= {} if asked.bounds is None else guarantees(comparison, asked.bounds, clusters.of_episode)
         else:
             part = cost_rows(compared[analysed[0]], read_costs(log, name))
         about = {"outcome": name, "baseline": str(baseline), "estimator": estimator}
         rows += [labelled(row | about, compared.get(name, compared[analysed[0]]), policies) for row in part]
     for outcome, comparisons in compared.items():
         notes += notes_on(log, list(comparisons.values()), f" for {outcome}" * (len(names) > 1))
-    figures = {(row["policy"], row["outcome"]): row.pop("figures") for row in rows}
-    table = with_notes(pd.DataFrame(rows), "policy", unspoken=[UNSUPPORTED])  # that has had a fuller warning
-    gained = names[0] if len(names) == 1 else "each result"
-    opening = f"Gains in {gained} are over {shown(baseline, 200)}, by {estimator}, from {log.n_episodes:,} episodes."
-    return Evaluation(table, tuple(dict.fromkeys([opening, *notes])), compared[analysed[0]], figures)
+    return rows, notes, compared[analysed[0]]

@@ -8,9 +8,8 @@ only makes them tighter (Kallus, 2022).
 import numpy as np
 
 from ope.analysis.gains.comparison import Comparison
-from ope.arrays import Floats, sum_before
-from ope.estimators.weighting import dr_from_each_row, weights_before
-from ope.inference.estimate import allowing_for_unseen
+from ope.arrays import Floats, Ints, compiled
+from ope.inference.sparse import Lean, allowing_for_unseen
 
 RESCUE_COLUMNS = ("rescue_low", "rescue_high", "harm_low", "harm_high")
 _LEVEL = 1 - 0.05 / 3  # each end is the best of up to three
@@ -38,19 +37,17 @@ def _from_where_they_part(comparison: Comparison) -> list[tuple[float, float]] |
     assert base is not None
     if policy.fit is not base.fit or not comparison.has_followers:
         return None
-    data, cluster = policy.data, comparison.clusters.of_episode
-    targets = [side.pooled[policy.rows] for side in (policy, base)]
-    differ = (np.abs(targets[0] - targets[1]) > 1e-12).any(axis=1)
-    parting = differ & (sum_before(np.where(differ, 1.0, 0.0), data.offsets) == 0)
-    reach = weights_before(data, targets[0])[parting]
-    fates = [dr_from_each_row(data, target)[parting] for target in targets]
-    guesses = [np.nansum(target * data.q, axis=1)[parting] for target in targets]
-    episode, count = data.episode_of_row[parting], len(cluster)
-    shift = np.bincount(episode, reach, count) / count
+    data = policy.data
+    parting = _first_parting(policy.acts, base.acts, data.offsets)
+    reach, q = policy.arriving[parting], data.q.take(parting, axis=0)
+    fates = [side.dr_from_each_row[parting] for side in (policy, base)]
+    guesses = [np.einsum("ij,ij->i", np.nan_to_num(side.acts.take(parting, axis=0)), q) for side in (policy, base)]
+    episode, count = data.episode_of_row[parting], len(data.offsets) - 1
+    lean = Lean.of(np.bincount(episode, reach, count).astype(float), comparison.clusters.numbers)
 
     def limit(scores: Floats, end: int) -> float:
         estimate = comparison.clusters.estimate(np.bincount(episode, reach * scores, count).astype(float))
-        return (allowing_for_unseen(estimate, shift, cluster) if end else estimate).interval(_LEVEL)[end]
+        return (allowing_for_unseen(estimate, lean, 1.0) if end else estimate).interval(_LEVEL)[end]
 
     def bounds(one: int, zero: int) -> tuple[float, float]:
         least = (guesses[one] > guesses[zero]) * (fates[one] - fates[zero])
@@ -58,3 +55,18 @@ def _from_where_they_part(comparison: Comparison) -> list[tuple[float, float]] |
         return limit(least, 0), limit(most, 1)
 
     return [bounds(0, 1), bounds(1, 0)]
+
+
+@compiled
+def _first_parting(ours: Floats, theirs: Floats, offsets: Ints) -> Ints:
+    """The first row where the two differ, of each episode that has one."""
+    found, count = np.empty(len(offsets), dtype=np.int64), 0
+    for episode in range(len(offsets) - 1):
+        for row in range(offsets[episode], offsets[episode + 1]):
+            differ = False
+            for arm in range(ours.shape[1]):
+                differ |= abs(ours[row, arm] - theirs[row, arm]) > 1e-12
+            if differ:
+                found[count], count = row, count + 1
+                break
+    return found[:count]

@@ -10,7 +10,7 @@ from ope.analysis.gains.prices import cost_by_treatment
 from ope.arrays import Bools, Floats, episode_sums, sum_after
 from ope.estimators.blend import why_no_blips
 from ope.estimators.snmm import BlipModel, corrections
-from ope.estimators.weighting import accrued_scores, final_weights
+from ope.estimators.weighting import dr_from_each_row, means_by_position, normalised_scores, sums_by_position, weights
 from ope.fitting.blips import Basis
 from ope.fitting.fit import Fit
 from ope.fitting.trajectories import Trajectories, pool
@@ -29,35 +29,61 @@ class Scored:
     doubts: tuple[str, ...] = ()
 
 
+def compact(target: Floats) -> np.ndarray:
+    """The arm of each row, if the policy is always sure of it."""
+    if np.count_nonzero(target) != len(target):
+        return target
+    return np.rint(target @ np.arange(float(target.shape[1]))).astype(np.int8)
+
+
+def chance_of_review(log: Log, target: Floats) -> Floats:
+    chance = 1 - target[:, 0]
+    unknown = np.isnan(chance)  # 'logged', knowing only pscore
+    return np.where(unknown, log.arm > 0, chance) if unknown.any() else chance
+
+
 @dataclass(frozen=True)
 class Scorer:
     log: Log
     fit: Fit
-    target: Floats  # [row, arm], not pooled
+    choice: np.ndarray  # the [row, arm] chances, not pooled; or, from `compact`, the arm of each row
     estimator: Callable[["Scorer"], Scored]
     basis: Basis | None = None  # on every decision; learned if not given
+
+    @cached_property
+    def target(self) -> Floats:
+        return self.choice if self.choice.ndim == 2 else np.eye(self.log.n_arms).take(self.choice, axis=0)
 
     @cached_property
     def pooled(self) -> Floats:
         return pool(self.target, self.fit.shadow.like_control)
 
-    @cached_property
-    def rows(self) -> Bools:
-        """Those of episodes that have an outcome."""
-        return self.fit.observed[self.log.episode_of_row]
+    @property
+    def rows(self) -> Bools | slice:
+        return self.fit.observed_rows
 
     @property
     def data(self) -> Trajectories:
         return self.fit.with_outcomes
 
+    @cached_property
+    def acts(self) -> Floats:
+        """The pooled policy on the rows of `data`."""
+        return self.pooled[self.rows]
+
     @property
     def choices(self) -> Floats:
-        """The pooled policy on the decisions of `data`."""
-        return self.pooled[self.rows & self.fit.trajectories.randomized]
+        """The same on its decisions."""
+        return self.acts.compress(self.data.randomized, axis=0)
 
     def on_decisions(self, values: Floats) -> Floats:
         """From every decision to those of `data`."""
-        return values[self.rows[self.fit.trajectories.randomized]]
+        return values[self.fit.observed[self.fit.trajectories.decisions.episode]]
+
+    def shed(self) -> None:
+        """Forget what is large and quick to make again, so that a thousand policies fit in memory."""
+        for name in ("target", "pooled", "acts", "_weights", "lean", "dr_from_each_row"):
+            vars(self).pop(name, None)
 
     def blip_model(self) -> BlipModel:
         """Not kept, as it holds a matrix the size of the log."""
@@ -72,8 +98,21 @@ class Scorer:
         return self.scored.scores
 
     @cached_property
+    def dr_from_each_row(self) -> Floats:
+        return dr_from_each_row(self.data, self.acts)
+
+    @cached_property
+    def _weights(self) -> tuple[Floats, Floats]:
+        return weights(self.fit.trajectories, self.pooled)
+
+    @property
+    def arriving(self) -> Floats:
+        """The weight on reaching each row of `data`."""
+        return self._weights[0][self.rows]
+
+    @property
     def all_weights(self) -> Floats:
-        return final_weights(self.fit.trajectories, self.pooled)
+        return self._weights[1]
 
     @property
     def weights(self) -> Floats:
@@ -99,8 +138,7 @@ class Scorer:
 
     @cached_property
     def reviews(self) -> Floats:
-        unknown = np.isnan(self.target[:, 0])  # 'logged', knowing only pscore
-        return self.total(np.where(unknown, self.log.arm > 0, 1 - self.target[:, 0]))
+        return self.total(chance_of_review(self.log, self.target))
 
     def spent(self, cost: float | Sequence[float]) -> Floats:
         """Per episode, what its reviews cost."""
@@ -112,9 +150,9 @@ class Scorer:
 
     @cached_property
     def approved_reviews(self) -> float:
-        approving = self.fit.shadow.like_control[:, 1:]
-        amount = np.where(approving, self.target[:, 1:], 0.0).sum(axis=1)
-        return float(accrued_scores(self.data, self.pooled[self.rows], amount[self.rows]).mean())
+        amount = (self.pooled[:, 0] - self.target[:, 0])[self.rows]
+        sums = sums_by_position(self.data.offsets, self.arriving, self.weights, amount)
+        return float(means_by_position(sums, len(self.weights))[0].sum())
 
     @property
     def totals_by_blips(self) -> bool:
@@ -124,7 +162,7 @@ class Scorer:
         """Scores for the sum per episode of an amount whose mean on a row is the policy's, given the row's past."""
         data, amount = self.data, amount[self.rows]
         if not (self.totals_by_blips and amount.any()):
-            return accrued_scores(data, self.pooled[self.rows], amount)
+            return normalised_scores(data.offsets, self.arriving, self.weights, amount)
         assert self.scored.carry is not None
         to_go = sum_after(amount, data.offsets)[data.randomized]
         return self.blip_model().scores_of_another(episode_sums(amount, data.offsets), to_go, self.scored.carry)

@@ -17,6 +17,10 @@ def unsupported_rows(log: Log, target: Floats) -> Bools:
     return ((target > 0) & (log.propensity == 0)).any(axis=1)
 
 
+def is_supported(log: Log, target: Floats) -> bool:
+    return not (target.ravel().take(log.impossible_draws) > 0).any()
+
+
 def describe_rows(log: Log, rows: Bools) -> tuple[str | None, bool]:
     """The one-feature rule that singles these rows out best, and whether it matches no other eligible row."""
     options = []
@@ -55,7 +59,7 @@ def suggest_baseline(log: Log) -> str:
 
 def supported_target(name: str, policy: Policy, log: Log) -> Floats:
     target = target_probabilities(name, policy, log)
-    if unsupported_rows(log, target).any():
+    if not is_supported(log, target):
         raise PolicyError(
             f"Policy {shown(name)} is unsupported: {explain_unsupported(log, target)} "
             "Make the policy agree with the forced arm on those rows."
@@ -66,10 +70,14 @@ def supported_target(name: str, policy: Policy, log: Log) -> Floats:
 
 def baseline_target(baseline: Policy, log: Log) -> Floats | None:
     target = target_probabilities(str(baseline), baseline, log)
-    if not unsupported_rows(log, target).any():
+    if is_supported(log, target):
         return target
+    warn_of_unsupported_baseline(explain_unsupported(log, target), log)
+    return None
+
+
+def warn_of_unsupported_baseline(reason: str, log: Log) -> None:
     warn(
-        f"Gains are empty, because the baseline is unsupported: {explain_unsupported(log, target)} "
+        f"Gains are empty, because the baseline is unsupported: {reason} "
         f"Use a baseline that keeps the forced reviews, such as {suggest_baseline(log)}."
     )
-    return None

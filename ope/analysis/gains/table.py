@@ -1,6 +1,6 @@
 """The rows of an evaluation, and the sentences under them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ope.analysis.gains.comparison import Comparison
@@ -19,29 +19,42 @@ UNSUPPORTED = "the baseline is unsupported"
 
 
 def outcome_rows(comparisons: Mapping[str, Comparison], estimator: str, lower_is_better: bool) -> list[Row]:
-    rows = _rows(comparisons, [(each.value, each.gain) for each in comparisons.values()])
-    for row, each in zip(rows, comparisons.values(), strict=True):
-        row |= each.caveats() | rescue_and_harm(each, lower_is_better)
-        row |= {"better": "lower" if lower_is_better else "higher", "doubts": each.doubts(estimator)}
-    return rows
+    def more(each: Comparison) -> Row:
+        about = {"better": "lower" if lower_is_better else "higher", "doubts": each.doubts(estimator)}
+        return each.caveats() | rescue_and_harm(each, lower_is_better) | about
+
+    return _rows(comparisons, lambda each: (each.value, each.gain), more)
 
 
 def cost_rows(comparisons: Mapping[str, Comparison], costs: Floats) -> list[Row]:
-    rows = _rows(comparisons, [spending(each, costs) for each in comparisons.values()])
-    for row, each in zip(rows, comparisons.values(), strict=True):
+    def more(each: Comparison) -> Row:
         by_blips = any(side.totals_by_blips for side in each.sides)
         method = "model-based: blip model" if by_blips else "weights normalised at each position"
-        row |= {"model_based": by_blips, "method": method, "better": "lower", "doubts": each.doubts_about_support()}
-    return rows
+        return {"model_based": by_blips, "method": method, "better": "lower", "doubts": each.doubts_about_support()}
+
+    return _rows(comparisons, lambda each: spending(each, costs), more)
 
 
-def _rows(comparisons: Mapping[str, Comparison], figures: list[tuple[Estimate, Estimate]]) -> list[Row]:
-    family = family_columns([gain for _, gain in figures])
+def _rows(
+    comparisons: Mapping[str, Comparison],
+    figures: Callable[[Comparison], tuple[Estimate, Estimate]],
+    more: Callable[[Comparison], Row],
+) -> list[Row]:
+    found = {}
+    for name, each in comparisons.items():
+        found[name] = (*figures(each), each.support(), more(each))
+        each.policy.shed()
+    return joint_rows(found)
+
+
+def joint_rows(found: Mapping[str, tuple[Estimate, Estimate, Row, Row]]) -> list[Row]:
+    """From each policy's value, gain, support and other columns."""
+    family = family_columns([gain for _, gain, _, _ in found.values()])
     return [
-        {"policy": name, **value.columns("value", "value_"), **gain.columns("gain"), **each.support(), "df": gain.df}
+        {"policy": name, **value.columns("value", "value_"), **gain.columns("gain"), **support, "df": gain.df}
         | jointly
-        | {"figures": (value, gain)}
-        for (name, each), (value, gain), jointly in zip(comparisons.items(), figures, family, strict=True)
+        | {"figures": (value, gain), **more}
+        for (name, (value, gain, support, more)), jointly in zip(found.items(), family, strict=True)
     ]
 
 
@@ -71,11 +84,17 @@ def notes_on(log: Log, comparisons: list[Comparison], scope: str) -> list[str]:
             "It can be biased if reviews interact strongly, so confirm the winner on fresh episodes."
         )
     notes += [comparisons[0].clusters.announce(), *fitted.shadow.notes(scope), fitted.inputs_note()]
-    if missing := int((~fitted.observed).sum()):
-        notes.append(
-            f"{missing:,} of {log.n_episodes:,} episodes have a missing {fitted.outcome} and are left out "
-            f"({missing_by_arm(log, ~fitted.observed)}). missing_low and missing_high give the gain had they ended "
-            "as badly or as well for the policy as the outcome's range allows."
-        )
-        warn(notes[-1])
-    return notes
+    missing = ~fitted.observed
+    return notes + missing_note(fitted.outcome, int(missing.sum()), log.n_episodes, missing_by_arm(log, missing))
+
+
+def missing_note(outcome: str, missing: int, episodes: int, by_arm: list[int]) -> list[str]:
+    if not missing:
+        return []
+    note = (
+        f"{missing:,} of {episodes:,} episodes have a missing {outcome} and are left out "
+        f"({', '.join(f'{count:,} drew arm {arm}' for arm, count in enumerate(by_arm))}). missing_low and "
+        "missing_high give the gain had they ended as badly or as well for the policy as the outcome's range allows."
+    )
+    warn(note)
+    return [note]

@@ -1,1 +1,1 @@
-"""Long measurements. Each module prints the table that docs/ quotes: python -m benchmarks.NAME"""
+"""Long measurements. `python -m benchmarks` writes each into the docs that quote it."""

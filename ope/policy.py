@@ -1,6 +1,7 @@
 """What `ope` needs of a policy, and how one is put to a log."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -45,6 +46,17 @@ class Logged:
 
     def __str__(self) -> str:
         return "logged"
+
+
+@dataclass(frozen=True)
+class Tabulated:
+    """Chances that were worked out beforehand, for the eligible rows of one log."""
+
+    chances: Floats
+    features: tuple[str, ...] = ()
+
+    def probabilities(self, features: pd.DataFrame, /) -> Floats:
+        return self.chances
 
 
 def check_named(policies: Mapping[str, Policy]) -> None:

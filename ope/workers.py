@@ -98,7 +98,7 @@ def _in_processes(work: Callable[[T], R], items: Iterator[T], jobs: int) -> Iter
     from joblib.externals.loky import get_reusable_executor
 
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-    pool, packed = get_reusable_executor(jobs, timeout=20, env=one_thread, initializer=_follow_parent), _packed(work)
+    pool, packed = get_reusable_executor(jobs, timeout=20, env=one_thread, initializer=follow_parent), _packed(work)
     try:
         yield from _in_order(lambda item: pool.submit(_run, packed, item), items, 2 * jobs)
     except BrokenExecutor:
@@ -108,7 +108,7 @@ def _in_processes(work: Callable[[T], R], items: Iterator[T], jobs: int) -> Iter
         raise
 
 
-def _follow_parent() -> None:
+def follow_parent() -> None:
     """A worker leaves Ctrl-C to its parent, and ends when that is killed."""
     import signal
     import threading

@@ -45,12 +45,12 @@ def styled() -> Iterator[None]:
 
 
 @contextmanager
-def drawing(height: float, **axes: Any) -> Iterator[tuple["Figure", "Axes"]]:
+def drawing(height: float, *place: int, **axes: Any) -> Iterator[tuple["Figure", "Axes"]]:
     from matplotlib.figure import Figure
 
     with styled():
         figure = Figure(figsize=(_WIDTH, height), layout="constrained")
-        yield figure, figure.add_subplot(**axes)
+        yield figure, figure.add_subplot(*place, **axes)
 
 
 def as_svg(figure: "Figure") -> str:
@@ -67,13 +67,14 @@ def label(name: object) -> str:
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "\u2026"
 
 
-def interval_rows(axes: "Axes", names: Collection[object], xlabel: str) -> None:
+def interval_rows(axes: "Axes", names: Collection[object], xlabel: str, reference: float | None = 0) -> None:
     axes.set_yticks(range(len(names)), [label(name) for name in names])
     axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=xlabel)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
-    axes.axvline(0, color=INK, linewidth=0.8)
+    if reference is not None:
+        axes.axvline(reference, color=INK, linewidth=0.8)
 
 
 def check_picture(path: Path, overwrite: bool) -> None:

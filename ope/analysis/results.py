@@ -25,7 +25,7 @@ class Result:
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
 
-    def summaries(self) -> list[pd.DataFrame]:
+    def _summaries(self) -> list[pd.DataFrame]:
         """The columns worth printing, as one table or two; `to_frame` has them all."""
         label = [self.split_by] if self.split_by and self.table[self.split_by].nunique() > 1 else []
         main, more = ([name for name in names if self._says_something(name)] for names in (self.headline, self.details))
@@ -40,7 +40,7 @@ class Result:
 
     def __repr__(self) -> str:
         number = f"{{:.{self.decimals}f}}".format
-        tables = [table.to_string(index=False, float_format=number) for table in self.summaries()]
+        tables = [table.to_string(index=False, float_format=number) for table in self._summaries()]
         return "\n\n".join([*tables, "\n".join(self.notes)])
 
 

@@ -142,8 +142,8 @@ def _backwards(
     q: Floats,
     from_row: Floats,
 ) -> None:
-    """Unsigned indexes spare numba its test for negative ones."""
-    for episode in range(len(scores)):
+    """Unsigned indexes spare numba its test for negative ones. Episodes run backwards too, for the cache."""
+    for episode in range(len(scores) - 1, -1, -1):
         later = 0.0
         for signed in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
             row = np.uint64(signed)

@@ -53,12 +53,18 @@ def distinct_texts(column: pd.Series) -> tuple[Ints, pd.Index]:
     codes, distinct = pd.factorize(as_text(column) if column.dtype == object else column)
     if isinstance(distinct.dtype, pd.CategoricalDtype):
         distinct = distinct.astype(distinct.dtype.categories.dtype)
-    if distinct.dtype.kind in "iu" or distinct.dtype == "str":
-        texts = pd.Index(pd.array(pa.array(distinct).cast(pa.large_string()), dtype="str")).str.strip()
+    if distinct.dtype == "str":
+        texts = distinct.str.strip()
+    elif distinct.dtype.kind in "iu":
+        texts = whole_numbers_as_text(distinct)
     else:
         texts = pd.Index(list(map(_cell_text, distinct)), dtype="str")
     merged, texts = pd.factorize(texts.append(pd.Index([""])) if (codes < 0).any() else texts)
     return merged.take(codes), texts
+
+
+def whole_numbers_as_text(numbers: pd.Index | Ints) -> pd.Index:
+    return pd.Index(pd.array(pa.array(numbers).cast(pa.large_string()), dtype="str"))
 
 
 def _cell_text(value: Any) -> str:

@@ -32,17 +32,22 @@ def staged(target: Path, overwrite: bool, folder: bool = False) -> Iterator[Path
     check_free(target, overwrite, folder)
     target = target.resolve()
     parent = next(path for path in (target, *target.parents) if path.is_dir())
+    # On the target's own file system, where a rename is atomic.
+    with writing_to(target), tempfile.TemporaryDirectory(dir=parent, prefix=".stepin-") as scratch:
+        draft = Path(scratch, "new", target.name)
+        (draft if folder else draft.parent).mkdir(parents=True)
+        yield draft
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir():
+            _move_entries(draft, target, Path(scratch, "old"))
+        else:
+            draft.replace(target)
+
+
+@contextmanager
+def writing_to(target: Path) -> Iterator[None]:
     try:
-        # On the target's own file system, where a rename is atomic.
-        with tempfile.TemporaryDirectory(dir=parent, prefix=".stepin-") as scratch:
-            draft = Path(scratch, "new", target.name)
-            (draft if folder else draft.parent).mkdir(parents=True)
-            yield draft
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if target.is_dir():
-                _move_entries(draft, target, Path(scratch, "old"))
-            else:
-                draft.replace(target)
+        yield
     except OSError as cause:
         raise InputError(
             f"{target}: cannot be written ({cause.strerror or cause}). Check its permissions and free space."

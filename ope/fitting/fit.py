@@ -130,7 +130,7 @@ def _fit_and_test(log: Log, outcome: str, features: tuple[str, ...], shadow: Sha
 
 def unfitted_trajectories(log: Log, outcome: str, like_control: Bools) -> Trajectories:
     """Q is still 0."""
-    arm = np.where(like_control[np.arange(len(log.arm)), log.arm], 0, log.arm)
+    arm = np.where(like_control[np.arange(len(log.arm)), log.arm], 0, log.arm).astype(np.int8)  # less to read
     logged = pool(log.propensity, like_control)
     reward = np.where(np.isfinite(log.outcomes(outcome))[log.episode_of_row], log.rewards(outcome), np.nan)
     return Trajectories(log.offsets, arm, logged, reward, np.zeros(logged.shape))

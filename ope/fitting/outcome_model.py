@@ -9,7 +9,7 @@ import numpy as np
 
 from ope.arrays import Bools, Floats, Ints
 from ope.fitting.learners import unfitted
-from ope.workers import in_threads
+from ope.workers import cores, in_threads
 
 FOLDS = 5
 _MAX_TRAINING_ROWS, _BLOCK = 200_000, 20_000
@@ -29,7 +29,7 @@ def assign_folds(task: Ints, count: int, seed: int = 0) -> Ints:
 def nested_task_means(outcome: Floats, task: Ints, fold: Ints, held_out: int) -> Floats:
     """How each episode's task fares against the average, from neither the held-out fold nor its own."""
     means = np.zeros(len(outcome))
-    for own in range(FOLDS):
+    for own in range(FOLDS if task.any() else 0):
         source = np.isfinite(outcome) & (fold != held_out) & (fold != own)
         if source.any():
             sums = np.bincount(task[source], outcome[source] - outcome[source].mean(), task.max() + 1)
@@ -39,7 +39,8 @@ def nested_task_means(outcome: Floats, task: Ints, fold: Ints, held_out: int) ->
 
 
 def for_each_fold(work: Callable[[int], T]) -> list[T]:
-    return list(in_threads(work, range(FOLDS)))
+    """All at once, since two cores that took five folds in turn would leave one idle at the end."""
+    return list(in_threads(work, range(FOLDS), FOLDS if cores() > 1 else 1))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ope.arrays import Ints, offsets_of
 from ope.errors import shown
+from ope.files.cells import whole_numbers_as_text
 from ope.files.names import normalised
 from ope.files.table import Table
 from ope.log.assignment import read_assignment
@@ -71,6 +72,9 @@ def _read_column(parser: Parser, name: str, episode: Ints) -> Any:
 def _read_episodes(parser: Parser) -> tuple[Ints, pd.Series]:
     """Episodes are numbered in an order that depends on their ids alone, so row order never matters."""
     parser.require("episode", "says which run each row belongs to")
+    if (given := parser.cells["episode"]).dtype in (np.int32, np.int64) and given.min() >= 0:  # the same order, sooner
+        episode, numbers = pd.factorize(given, sort=True)
+        return episode, pd.Series(pd.Categorical.from_codes(episode, whole_numbers_as_text(numbers)), given.index)
     ids = parser.labels("episode")
     parser.table.refuse(ids.isna().to_numpy(), "episode is empty. Give every row the id of its episode.")
     shortest_first = np.argsort(ids.cat.categories.str.len(), kind="stable")

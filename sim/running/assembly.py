@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 import ope
 from ope.arrays import offsets_of
+from ope.files.cells import whole_numbers_as_text
 from ope.files.names import normalised
 from ope.workers import in_threads
 from sim.running.columns import Chunk
@@ -38,7 +38,7 @@ def as_log(parts: list[Chunk], config: dict[str, Any], threads: int | None) -> o
             columns[name][place] = recoded[name].take(values) if name in recoded else values
 
     list(in_threads(fill, range(len(parts)), threads))
-    categories["episode"] = pa.array(np.arange(config["episodes"])).cast(pa.large_string())
+    categories["episode"] = whole_numbers_as_text(np.arange(config["episodes"]))
     for name, texts in categories.items():
         dtype = _distinct_categories(pd.Index(pd.array(texts, dtype="str")), ordered=False)
         columns[name] = pd.Categorical.from_codes(columns[name], dtype=dtype, validate=False)

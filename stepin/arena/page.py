@@ -4,9 +4,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from markupsafe import Markup
-
-from ope.analysis.plotting import as_svg
 from stepin.arena import plots
 from stepin.arena.ranking import Arena
 from stepin.records import records
@@ -31,8 +28,7 @@ def render(arena: Arena | None, warnings: Iterable[str], filters: Mapping[str, A
     return template("arena.html").render(
         source=Path(arena._sessions.source).name,
         board=records(table),
-        # matplotlib escapes the text in its SVG; everything else is escaped by the template.
-        figures={name: Markup(as_svg(figure)) for name, figure in figures.items()},
+        figures=figures,
         most_series=plots.MOST_SERIES,
         pairs=records(arena.pairs),
         breakdowns={

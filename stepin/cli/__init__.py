@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from stepin.cli import arena, decisions, live, logs, routers, worlds
+from stepin.cli import arena, bench, decisions, live, logs, routers, worlds
 from stepin.cli.output import command
 
 app = typer.Typer(
@@ -31,6 +31,7 @@ for function in (
     decisions.plan,
     decisions.select,
     decisions.confirm,
+    bench.bench,
     live.finish,
     live.replay,
     live.proxy,

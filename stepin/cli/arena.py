@@ -6,14 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from stepin.cli import options as o
-from stepin.cli.logs import Names
 from stepin.cli.output import print_json, print_result, print_sentences, print_table, tell
 
 Traces = Annotated[list[Path], Argument(metavar="FILE...", help="Traces, folders of them, or an imported table.")]
 Rules = Annotated[Path | None, Option(metavar="RULES.toml", help="More phrases and examples, in any language.")]
 Weights = Annotated[Path | None, Option(metavar="WEIGHTS.toml", help="Of the dimensions. Default: equal.")]
 Labels = Annotated[Path | None, Option(metavar="FILE", help="A sample from stepin signals, with its labels filled in.")]
-Reference = Annotated[Names, Option(metavar="MODEL", help="One to measure against. Repeatable. Default: all.")]
+Reference = Annotated[o.Names, Option(metavar="MODEL", help="One to measure against. Repeatable. Default: all.")]
 _LEAST_SECRET = 16
 
 
@@ -161,7 +160,7 @@ def arena(
 
 def serve(
     database: Annotated[Path, Argument(metavar="ARENA.db", help="Made if it does not exist.")] = Path("arena.db"),
-    model: Annotated[Names, Option(metavar="NAME[=SHARE]", help="One to assign to new users. Repeatable.")] = None,
+    model: Annotated[o.Names, Option(metavar="NAME[=SHARE]", help="One to assign to new users. Repeatable.")] = None,
     reference: Reference = None,
     weights: Weights = None,
     rules: Rules = None,

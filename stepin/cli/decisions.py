@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from stepin.cli import options as o
-from stepin.cli.logs import Names, read
+from stepin.cli.logs import read
 from stepin.cli.output import print_json, print_result, tell
 from stepin.escaping import printable
 
@@ -101,7 +101,7 @@ def confirm(
         int, Option(metavar="N", min=2, help="The planned size; keep it the same at every look. A world stops there.")
     ] = 2280,
     least_gain: Annotated[float, Option(metavar="D", help="Stop once the net gain is surely below this.")] = 0.0,
-    guard: Annotated[Names, Option(metavar="NAME", help="Stop if this outcome surely falls. Repeatable.")] = None,
+    guard: Annotated[o.Names, Option(metavar="NAME", help="Stop if this outcome surely falls. Repeatable.")] = None,
     explored: Annotated[Path | None, Option(metavar="LOG", help="The log on which the policy was chosen.")] = None,
     order: o.Order = None,
     outcome: o.Outcome = None,

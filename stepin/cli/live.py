@@ -8,7 +8,6 @@ import typer
 from typer import Argument, Option
 
 from stepin.cli import options as o
-from stepin.cli.logs import Names
 from stepin.cli.output import print_json, tell
 
 if TYPE_CHECKING:
@@ -16,14 +15,15 @@ if TYPE_CHECKING:
 
 Database = Annotated[Path, Argument(metavar="LOG", help="A live trial's database.")]
 Reviewers = Annotated[
-    Names, Option("--reviewer", metavar="MODULE:NAME", help="A function, in a module or a .py file. One for each arm.")
+    o.Names,
+    Option("--reviewer", metavar="MODULE:NAME", help="A function, in a module or a .py file. One for each arm."),
 ]
 Endpoint = Annotated[str | None, Option(metavar="URL", help="Or a model at this OpenAI-compatible endpoint.")]
 Model = Annotated[str | None, Option(metavar="NAME", help="Its name there.")]
 KeyFile = Annotated[Path | None, Option(metavar="PATH", help="A file that holds its API key.")]
 
 
-def _reviewers(specs: Names, endpoint: str | None, model: str | None, key_file: Path | None) -> list["Reviewer"]:
+def _reviewers(specs: o.Names, endpoint: str | None, model: str | None, key_file: Path | None) -> list["Reviewer"]:
     from ope.errors import InputError
     from ope.files.text import read_text
     from stepin.specs import function_from

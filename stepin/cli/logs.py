@@ -20,16 +20,14 @@ from stepin.cli.output import (
 if TYPE_CHECKING:
     import ope
 
-Names = list[str] | None
 
-
-def read(path: Path, pairs: Names, features: Names, phase: Names, changed: Names = None) -> "ope.Log":
+def read(path: Path, pairs: o.Names, features: o.Names, phase: o.Names, changed: o.Names = None) -> "ope.Log":
     import ope
 
     return ope.read_log(path, **_reading(pairs, features, phase, changed))
 
 
-def _reading(pairs: Names, features: Names, phase: Names, changed: Names) -> dict[str, Any]:
+def _reading(pairs: o.Names, features: o.Names, phase: o.Names, changed: o.Names) -> dict[str, Any]:
     from stepin.specs import column_map
 
     declared = {"features": o.names(features), "changed_by_approval": o.names(changed) or ()}
@@ -146,7 +144,7 @@ def evaluate(
     policy: o.Policies = None,
     baseline: o.Baseline = "never",
     estimator: o.Estimator = "auto",
-    outcome: Annotated[Names, Option(metavar="NAME", help="outcome_NAME, cost_NAME, or all. Repeatable.")] = None,
+    outcome: Annotated[o.Names, Option(metavar="NAME", help="outcome_NAME, cost_NAME, or all. Repeatable.")] = None,
     basis: Annotated[
         str | None, Option(metavar="FORMULA", help="For snmm: what blips are linear in. Default: learned.")
     ] = None,

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+Names = list[str] | None
 LogPath = Annotated[
     Path,
     Argument(
@@ -76,7 +77,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON list of rows.")]
 
 
 def names(values: list[str] | None) -> list[str] | None:
-    """Names given one per flag, or with commas between."""
+    """o.Names given one per flag, or with commas between."""
     return None if values is None else [name.strip() for value in values for name in value.split(",") if name.strip()]
 
 

@@ -7,7 +7,8 @@ import shutil
 import sys
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -59,6 +60,27 @@ def tell(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+@contextmanager
+def progress_shown() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and a line for each tenth elsewhere."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    told: set[int] = set()
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("Running", total=None)
+
+        def show(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if done and not told:
+                tell(f"Resuming, with {done:,} of {total:,} pieces done.")
+            elif bar.disable and 10 * done // total not in told:
+                tell(f"{done:,} of {total:,} pieces are done.")
+            told.add(10 * done // total)
+
+        yield show
+
+
 def print_json(table: "pd.DataFrame") -> None:
     from stepin.records import records
 
@@ -69,7 +91,7 @@ def print_result(result: "Result", as_json: bool) -> None:
     if as_json:
         print_json(result.to_frame())
     else:
-        for k, table in enumerate(result.summaries()):
+        for k, table in enumerate(result._summaries()):
             print(end="\n" * k)
             print_table(table, result.decimals)
         print_sentences(result.notes)

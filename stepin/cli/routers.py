@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from stepin.cli import options as o
-from stepin.cli.logs import Names, read
+from stepin.cli.logs import read
 from stepin.cli.output import print_json, print_result, print_sentences, print_table, tell
 from stepin.escaping import printable
 
@@ -23,8 +23,8 @@ def train(
     learner: Learner = "tree",
     cost: Costs = "0",
     budget: Annotated[float | None, Option(metavar="B", help="The most reviews per episode, on average.")] = None,
-    at_least: Annotated[Names, Option(metavar="NAME=X", help="A floor on an outcome's mean. Repeatable.")] = None,
-    at_most: Annotated[Names, Option(metavar="NAME=X", help="A cap on one, such as a minefield rate.")] = None,
+    at_least: Annotated[o.Names, Option(metavar="NAME=X", help="A floor on an outcome's mean. Repeatable.")] = None,
+    at_most: Annotated[o.Names, Option(metavar="NAME=X", help="A cap on one, such as a minefield rate.")] = None,
     most_harm: Annotated[float | None, Option(metavar="SHARE", help="A cap on the bound of harm.")] = None,
     depth: Depth = 2,
     holdout: Annotated[

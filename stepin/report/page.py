@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from markupsafe import Markup
-
 from policies import Confirmation, Selection
 from stepin.answer import Answer, Units
 from stepin.findings import ROUTER, Findings
@@ -30,12 +28,11 @@ def render(
     effects = effects.sort_values("effect", ascending=False, kind="stable")
     plotted = effects[effects.index.isin(effects.nlargest(_MOST_GROUPS_PLOTTED, "n").index)]
 
-    # matplotlib escapes the text in its SVG; everything else is escaped by the template.
-    figures = {"forest": Markup(plots.forest(plotted, units))}
+    figures = {"forest": plots.forest(plotted, units)}
     if table["gain"].notna().any():
-        figures["frontier"] = Markup(plots.frontier(table, units, findings.cost))
+        figures["frontier"] = plots.frontier(table, units, findings.cost)
         if len(table) > 1:
-            figures["gains"] = Markup(plots.gains(table.iloc[1:], units, findings.baseline))
+            figures["gains"] = plots.gains(table.iloc[1:], units, findings.baseline)
 
     others = findings.by_estimator[findings.by_estimator["policy"] != findings.baseline]
     return template("report.html").render(

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.patches import ConnectionPatch
 
-from ope.analysis.plotting import BLUE, GREY, INK, ORANGE, RED, as_svg, drawing, interval_rows, label
+from ope.analysis.plotting import BLUE, GREY, INK, ORANGE, RED, drawing, interval_rows, label
 from stepin.answer import Units
 
 
@@ -21,7 +22,7 @@ def _unit(units: Units) -> str:
     return ", percentage points" if units.is_rate else ""
 
 
-def forest(effects: pd.DataFrame, units: Units) -> str:
+def forest(effects: pd.DataFrame, units: Units) -> Figure:
     with drawing(1.2 + 0.3 * len(effects)) as (figure, axes):
         interval_rows(axes, effects["group"], f"Effect of one review{_unit(units)}")
         helps, hurts = (effects["low"] > 0).to_numpy(), (effects["high"] < 0).to_numpy()
@@ -34,10 +35,10 @@ def forest(effects: pd.DataFrame, units: Units) -> str:
                 figures = effects.loc[rows, ["effect", "low", "high"]] * units.scale
                 _intervals(axes, np.flatnonzero(rows), figures, colour, marker, meaning)
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
-    return as_svg(figure)
+    return figure
 
 
-def gains(table: pd.DataFrame, units: Units, baseline: str) -> str:
+def gains(table: pd.DataFrame, units: Units, baseline: str) -> Figure:
     y = np.arange(len(table))
     checked = "true_gain" in table
     with drawing(1.3 + (0.42 if checked else 0.3) * len(table)) as (figure, axes):
@@ -55,10 +56,10 @@ def gains(table: pd.DataFrame, units: Units, baseline: str) -> str:
             _intervals(axes, y + 0.16, direct, ORANGE, "s", "direct rollouts")
             axes.scatter(table["true_gain"] * units.scale, y, color=INK, marker="|", s=380, zorder=4, label="truth")
             axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, markerscale=0.8)
-    return as_svg(figure)
+    return figure
 
 
-def frontier(table: pd.DataFrame, units: Units, cost: float) -> str:
+def frontier(table: pd.DataFrame, units: Units, cost: float) -> Figure:
     """The first row is the baseline. Names stand in a column at the side, where they cannot collide."""
     start = float(table["priced_reviews"].iloc[0])
     table = table.dropna(subset="gain").sort_values("gain")
@@ -87,4 +88,4 @@ def frontier(table: pd.DataFrame, units: Units, cost: float) -> str:
         axes.set(xlabel=f"Reviews per episode{weighted}", ylabel=f"Gain{_unit(units)}", xlim=(-0.03 * span[1], span[1]))
         axes.axhline(0, color=INK, linewidth=0.8)
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
-    return as_svg(figure)
+    return figure

@@ -3,6 +3,9 @@
 from importlib import metadata
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup
+
+from ope.analysis.plotting import as_svg
 
 
 def template(name: str) -> Template:
@@ -14,4 +17,6 @@ def template(name: str) -> Template:
         lstrip_blocks=True,
     )
     environment.filters["number"] = lambda value, spec: "n/a" if value is None else format(value, spec)
+    # matplotlib escapes the text in its SVG; everything else is escaped by the template.
+    environment.filters["svg"] = lambda figure: Markup(as_svg(figure))
     return environment.get_template(name, globals={"version": metadata.version("stepin")})

@@ -1,0 +1,149 @@
+import json
+import runpy
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ope
+from stepin import bench
+from stepin.bench.metrics import metrics
+from stepin.bench.scenarios import SCENARIOS, Setting
+from stepin.bench.trials import problem, true_gains
+
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples/my_estimator.py"
+SMALL = {"scenarios": ["sample size"], "repeats": 2, "jobs": 1}
+OWN = """
+import os, time
+import numpy as np
+
+def raises(rows, target):
+    print("noise")
+    return 1 / 0
+
+def dies(rows, target):
+    os._exit(7) if "shadow_verdict" in rows else time.sleep(60)
+
+def by_row(rows, target):
+    return np.zeros(len(rows))
+
+def point(rows, target):
+    return target[:, 1].mean()
+
+def own_interval(rows, target, baseline):
+    return 0.0, -1.0, 1.0
+"""
+
+
+def weighted_gains(given):
+    """Plain importance sampling, written apart from ope's."""
+    rows = given.rows
+    outcome = rows.groupby("episode")["outcome"].first()
+
+    def scores(target):
+        ratio = target[np.arange(len(rows)), rows["assigned"]] / rows["pscore"]
+        return ratio.groupby(rows["episode"]).prod() * (outcome - outcome.mean())
+
+    return pd.DataFrame({name: scores(target) - scores(given.baseline) for name, target in given.targets.items()})
+
+
+@pytest.mark.parametrize(
+    "dials",
+    [{}, {"failures_kept": 0.5}, {"fatigue": 0.8}, {"approval_harm": 0.2}, {"tasks": 40_000}, {"scrambled": 1.0}],
+)
+def test_a_settings_truth_is_that_of_its_logs(dials):
+    setting = Setting("tabular:horizon=3", 80_000, **dials)
+    gains, truth = weighted_gains(problem(setting, False, 0, 0)), pd.DataFrame(true_gains(setting, 30_000))
+    assert truth.loc[0].abs().max() > 6 * gains.sem().max()
+    assert ((gains.mean() - truth.loc[0]).abs() <= 3.5 * np.hypot(gains.sem(), truth.loc[1]) + 1e-12).all()
+
+
+def test_each_scenario_changes_its_log(quiet):
+    plain = problem(Setting(), True, 0, 0).rows
+    for scenario in SCENARIOS[1:-1]:
+        for setting in scenario.levels.values():
+            assert not problem(setting, True, 0, 0).rows.equals(plain), scenario.name
+    assert ope.read_log(problem(replace(Setting(), true_coin=0.6), True, 0, 0).rows).defies_its_odds
+    assert "shadow_verdict" not in problem(Setting(), False, 0, 0).rows
+
+
+def test_metrics_match_a_case_worked_by_hand():
+    rows = pd.DataFrame({"repeat": [0, 0, 0, 1, 1, 1, 2, 2, 2], "truth": [0.0, 0.1, 0.3] * 3, "truth_se": 0.0})
+    rows["gain"] = [0.0, 0.1, 0.3, 0.4, 0.1, 0.1, *[np.nan] * 3]
+    rows = rows.assign(low=rows["gain"] - 0.1, high=rows["gain"] + 0.1, flagged=False, seconds=1.0)
+    found = metrics(rows.assign(error=[None] * 6 + ["it fell"] * 3))
+    expected = {"bias": 0.2 / 6, "bias_se": 0.2 / 6, "largest_bias": 0.2, "rmse": np.sqrt(0.2 / 6), "coverage": 4 / 6}
+    expected |= {"width": 0.2, "regret_at_1": 0.15, "regret_at_3": 0, "false_improvement": 0.5, "crashed": 1 / 3}
+    expected |= {"rank_correlation": (1 - np.sqrt(0.75)) / 2, "no_interval": 1 / 3}
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+def test_the_example_is_short_and_runs_beside_ours(stepin):
+    assert len(EXAMPLE.read_text().splitlines()) < 20
+    flags = ["--scenario", "sample-size", "--repeats", 2, "--jobs", 1]
+    rows = stepin("bench", "--estimator", f"{EXAMPLE}:clipped", *flags, "--json").rows
+    assert [row["estimator"] for row in rows[:5]] == ["clipped", "auto", "dr", "snmm", "sntis"]
+    assert [row["crashed"] for row in rows] == [0] * 10
+    assert sorted(path.name for path in Path("bench").iterdir()) == [
+        "bench.json",
+        "estimates.parquet",
+        "report.html",
+        "results.parquet",
+    ]
+    first = pd.read_parquet("bench/estimates.parquet").iloc[0]
+    given, clipped = problem(Setting(episodes=228), True, 0, 0), runpy.run_path(str(EXAMPLE))["clipped"]
+    scores = clipped(given.rows, given.targets["always"]) - clipped(given.rows, given.baseline)
+    assert [first["gain"], first["high"] - first["gain"]] == pytest.approx(
+        [scores.mean(), 1.9705 * scores.sem()], rel=1e-4
+    )
+    assert "already exists" in stepin("bench", *flags, status=2).stderr
+
+
+def test_crashes_of_every_kind_are_results(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    names = ("raises", "by_row", "point", "own_interval", "dies")
+    with pytest.warns(ope.LogWarning, match="crashed"):
+        found = bench.run(["tis", *(f"{tmp_path}/own.py:{name}" for name in names)], timeout=0.5, **SMALL)
+    errors = found.estimates.groupby("estimator")["error"].unique().map(list)
+    assert errors["raises"] == ["ZeroDivisionError: division by zero (in raises, line 7)"]
+    assert errors["dies"] == ["its process ended with status 7", "it took more than 0.5 s"]
+    assert "a score for each of the 228 episodes" in errors["by_row"][0]
+    table = found.to_frame().groupby("estimator").mean(numeric_only=True)
+    assert table["crashed"].to_dict() == {"by_row": 1, "dies": 1, "own_interval": 0, "point": 0, "raises": 1, "tis": 0}
+    assert (table.loc["point", "no_interval"], table.loc["own_interval", "width"]) == (1, 2)
+    assert set(found.standings()["estimator"][3:6]) == {"raises", "by_row", "dies"}
+
+
+def test_an_entry_point_is_found_by_its_name(tmp_path, monkeypatch):
+    (tmp_path / "theirs.py").write_text(OWN)
+    (info := tmp_path / "theirs-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: theirs\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[stepin.estimators]\nmean = theirs:point\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert bench.run(["mean", "tis"], **SMALL).to_frame().eval("estimator == 'mean' and rmse > 0").sum() == 2
+    with pytest.raises(ope.InputError, match="Did you mean 'mean'"):
+        bench.run("meen")
+    with pytest.raises(ope.InputError, match=r"function of \(rows, target\)"):
+        bench.run(lambda log: 0)
+
+
+def test_a_killed_run_resumes_to_the_same_result(stepin):
+    flags = ["bench", "--estimator", "tis", "--scenario", "sample size", "--repeats", "8"]
+    journal = Path("bench/journal.jsonl")
+    with subprocess.Popen(
+        [sys.executable, "-m", "stepin", *flags, "--jobs", "1"], stderr=subprocess.DEVNULL
+    ) as process:
+        while process.poll() is None and not (journal.exists() and journal.read_text().count("\n") > 3):
+            time.sleep(0.005)
+        process.kill()
+    journal.write_text(journal.read_text() + '["cut sho')
+    assert "unfinished run with other settings" in stepin(*flags, "--seed", 1, status=2).stderr
+    assert "Resuming, with" in stepin(*flags, "--jobs", 1).stderr
+    whole = bench.run("tis", **SMALL | {"repeats": 8}).estimates.drop(columns="seconds")
+    pd.testing.assert_frame_equal(pd.read_parquet("bench/estimates.parquet").drop(columns="seconds"), whole)
+    assert json.loads(Path("bench/bench.json").read_text())["format_version"] == 1

@@ -1,13 +1,14 @@
-"""dr on one log of 30,000 retail episodes, beside the truth: python -m benchmarks.accuracy"""
+"""dr on one log of 30,000 retail episodes, beside the truth."""
 
 import numpy as np
+import pandas as pd
 
 import ope
 import policies
 import sim
-from benchmarks.tables import markdown
 
-if __name__ == "__main__":
+
+def large_log() -> pd.DataFrame:
     rules = {name: policies.rule(text) for name, text in sim.load_world("retail").candidates.items()}
     log, truth = sim.simulate("retail", 30_000), sim.truth("retail", rules).to_frame()
     table = truth[["policy"]].assign(**{"true gain": truth["gain"]})
@@ -16,4 +17,4 @@ if __name__ == "__main__":
         errors = (result["gain"] - truth["gain"]) / np.hypot(result["se"], truth["gain_se"])
         table[f"dr {label}"] = [f"{gain:.3f} ({se:.3f})" for gain, se in zip(result["gain"], result["se"], strict=True)]
         table[f"errors off, {label}"] = errors.map("{:+.1f}".format)
-    print(markdown(table))
+    return table

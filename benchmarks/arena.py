@@ -1,21 +1,13 @@
-"""The arena against known skills, its signals against people's labels, and its speed.
-
-python -m benchmarks.arena [PART...]
-"""
+"""The arena against known skills, its signals against people's labels, and its speed."""
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pandas as pd
 
 import sim
-from benchmarks.decisions import repeated
-from benchmarks.tables import markdown
+from benchmarks.measuring import command, repeated
 from stepin.arena import rank
 from stepin.signals.feedback import Feedback
 from stepin.signals.turns import signals_of
@@ -63,9 +55,9 @@ def equal_models(count: int = 400) -> pd.DataFrame:
 
 
 def star() -> pd.DataFrame:
-    """Labels are the crowd workers' own, and cover whole dialogues. The phrases were written with file a in view."""
+    """Labels are the crowd workers' own, and cover whole dialogues. The phrases were written from file a, not b."""
     rows = []
-    for name in ("a", "b"):
+    for name in ("b",):
         path = STAR / f"star_dialogues_{name}.jsonl"
         (sessions,), dialogues = batches_of(path), list(map(json.loads, path.read_text().splitlines()))
         found = [
@@ -89,18 +81,5 @@ def star() -> pd.DataFrame:
 def speed(sessions: int = 100_000) -> pd.DataFrame:
     with tempfile.TemporaryDirectory() as folder:
         sim.Traffic().write(path := Path(folder, "sessions.jsonl"), sessions)
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "stepin", "arena", path, "--out", folder], stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        figures = {"seconds": time.perf_counter() - start, "peak MiB": usage.ru_maxrss / 1024}
-        return pd.DataFrame([{"sessions": sessions, "file MiB": path.stat().st_size / 2**20, **figures}]).round()
-
-
-PARTS = {part.__name__: part for part in (speed, star, coverage, equal_models)}
-
-if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        print(markdown(PARTS[part]()), end="\n\n", flush=True)
+        figures = command("arena", path, "--out", folder)
+        return pd.DataFrame([{"sessions": sessions, "file MiB": path.stat().st_size / 2**20, **figures}])

@@ -1,7 +1,6 @@
-"""The unreviewed retail agent beside real runs: python -m benchmarks.calibration RETAIL_CALIBRATION.json"""
+"""The unreviewed retail agent beside real runs."""
 
 import json
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +8,8 @@ from scipy.special import comb
 
 import policies
 import sim
-from benchmarks.tables import markdown
+
+REAL_RUNS = Path(__file__).resolve().parents[2] / "shared/reference/retail_calibration.json"
 
 
 def simulated(world: str | sim.World = "retail", runs: int = 200) -> dict[str, float]:
@@ -58,7 +58,6 @@ def real(calibration: dict) -> dict[str, dict[str, float]]:
     return columns
 
 
-if __name__ == "__main__":
-    ours = simulated()
-    theirs = real(json.loads(Path(sys.argv[1]).read_text())) if len(sys.argv) > 1 else {}
-    print(markdown(pd.DataFrame({"simulated": ours, **theirs}).loc[list(ours)].reset_index(names="")))
+def retail() -> pd.DataFrame:
+    ours, theirs = simulated(), real(json.loads(REAL_RUNS.read_text()))
+    return pd.DataFrame({"simulated": ours, **theirs}).loc[list(ours)].reset_index(names="")

@@ -1,12 +1,8 @@
-"""Error and coverage over repeated trials: python -m benchmarks.coverage FOLDER [REPEATS]
+"""Error and coverage over repeated trials."""
 
-Each finished world and setting is kept in FOLDER, so a stopped run resumes.
-"""
-
-import sys
+import functools
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,11 +10,9 @@ from joblib import Parallel, delayed
 
 import ope
 import policies
-from benchmarks.tables import markdown
 from benchmarks.trials import DIRECT_ROLLOUTS, TESTBEDS
 from ope.analysis.excursions.distal import row_scores
 from ope.analysis.gains.catalogue import ESTIMATORS
-from ope.files.writing import staged
 from ope.fitting.fit import fit
 
 ESTIMANDS = ("local", "once", "proximal")
@@ -106,50 +100,40 @@ def summary(rows: pd.DataFrame) -> pd.Series:
             "bands": 100 * banded.groupby(given["trial"]).all().mean(),
             "flagged": 100 * (rows["note"] != "").mean(),
             "coverage if not flagged": 100 * covered[given["note"] == ""].mean(),
-            "no interval": 100 * (1 - len(given) / len(rows)),
         }
     )
 
 
-def tables(results: pd.DataFrame) -> dict[str, str]:
+@functools.cache
+def _figures(repeats: int) -> pd.DataFrame:
+    testbeds: dict = {}
+    results = pd.concat(
+        run(world, setting, repeats, testbeds).assign(world=world, setting=name)
+        for name, setting in SETTINGS.items()
+        for world in TESTBEDS
+    ).reset_index(drop=True)
     figures = results.groupby(["setting", "method", "verdicts", "world"], sort=False).apply(summary).reset_index()
-    figures["verdicts"] = figures["verdicts"].map({True: "yes", False: "no"})
-
-    def by_world(rows: pd.DataFrame, index: list[str], cell: str) -> str:
-        cells = rows.assign(cell=[cell.format_map(row).replace("nan", "-") for row in rows.to_dict("records")])
-        return markdown(cells.pivot_table("cell", index, "world", "first", sort=False).reset_index())
-
-    main, others = (figures[figures["setting"] == name] for name in ("2,280 episodes", "others"))
-    weak = (figures["method"] == "dr") & (figures["verdicts"] == "no")
-    intervals = figures[(figures["setting"] != "others") & ~weak]
-    return {
-        "RMSE ratio": by_world(main.dropna(subset="ratio"), ["method", "verdicts"], "{ratio:.2f}"),
-        "Coverage / worst / bands (flagged)": by_world(
-            intervals, ["setting", "method", "verdicts"], "{coverage:.1f} / {worst:.1f} / {bands:.1f} ({flagged:.0f})"
-        ),
-        "Other estimators: ratio / coverage / if not flagged (flagged)": by_world(
-            pd.concat([others, figures[weak]]),
-            ["method", "verdicts"],
-            "{ratio:.2f} / {coverage:.0f} / {coverage if not flagged:.0f} ({flagged:.0f})",
-        ),
-        "Most rows with no interval, %": f"{intervals['no interval'].max():.1f}",
-        "Least coverage among unflagged rows, %": f"{intervals['coverage if not flagged'].min():.1f}",
-    }
+    weak = (figures["method"] == "dr") & ~figures["verdicts"]
+    return figures.assign(
+        verdicts=figures["verdicts"].map({True: "yes", False: "no"}), other=weak | (figures["setting"] == "others")
+    )
 
 
-def gathered(folder: Path, repeats: int) -> pd.DataFrame:
-    parts, testbeds = [], {}
-    for name, setting in SETTINGS.items():
-        for world in TESTBEDS:
-            path = folder / f"{world}, {name}, {repeats} repeats.parquet"
-            if not path.exists():
-                results = run(world, setting, repeats, testbeds).assign(world=world, setting=name)
-                with staged(path, overwrite=False) as draft:
-                    results.to_parquet(draft)
-            parts.append(pd.read_parquet(path))
-    return pd.concat(parts, ignore_index=True)
+def _by_world(rows: pd.DataFrame, index: list[str], cell: str) -> pd.DataFrame:
+    cells = rows.assign(cell=[cell.format_map(row).replace("nan", "-") for row in rows.to_dict("records")])
+    return cells.pivot_table("cell", index, "world", "first", sort=False).reset_index()
 
 
-if __name__ == "__main__":
-    for title, table in tables(gathered(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 500)).items():
-        print(f"{title}\n\n{table}\n")
+def error(repeats: int = 500) -> pd.DataFrame:
+    rows = _figures(repeats).query("setting == '2,280 episodes'").dropna(subset="ratio")
+    return _by_world(rows, ["method", "verdicts"], "{ratio:.2f}")
+
+
+def intervals(repeats: int = 500) -> pd.DataFrame:
+    cell = "{coverage:.1f} / {worst:.1f} / {bands:.1f} ({flagged:.0f})"
+    return _by_world(_figures(repeats).query("not other"), ["setting", "method", "verdicts"], cell)
+
+
+def others(repeats: int = 500) -> pd.DataFrame:
+    cell = "{ratio:.2f} / {coverage:.0f} / {coverage if not flagged:.0f} ({flagged:.0f})"
+    return _by_world(_figures(repeats).query("other"), ["method", "verdicts"], cell)

@@ -1,32 +1,21 @@
-"""Planning, selection and confirmation against known truth: python -m benchmarks.decisions [PART...]"""
+"""Planning, selection and confirmation against known truth."""
 
 import itertools
-import sys
 import warnings
-from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
 
 import ope
 import policies
 import sim
-from benchmarks.tables import markdown
+from benchmarks.measuring import repeated
 from policies.planning.plan import plan_from
 from stepin.planning import fresh_batches, source_of
 
 # Review does nothing here.
 NULL = "tabular:effect=0,noise=0.3"
 WRITES = {name: sim.load_world("retail").candidates[name] for name in ("writes", "item changes", "risky writes")}
-
-
-def repeated(trial: Callable, count: int, *arguments: object) -> pd.DataFrame:
-    def quietly(seed: int) -> object:
-        with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
-            return trial(seed, *arguments)
-
-    return pd.DataFrame(Parallel(n_jobs=-1)(delayed(quietly)(seed) for seed in range(1000, 1000 + count)))
 
 
 def split_log(world: str, policy: ope.Policy, episodes: int, seed: int) -> ope.Log:
@@ -147,10 +136,3 @@ def designs(count: int = 100) -> pd.DataFrame:
             {"candidates": name, "estimator": estimator, "verdicts": "no" if shadow == "off" else "yes", **ratios}
         )
     return pd.DataFrame(rows)
-
-
-PARTS = {part.__name__: part for part in (false_confirmations, winners_curse, power, designs)}
-
-if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        print(markdown(PARTS[part]()), end="\n\n", flush=True)

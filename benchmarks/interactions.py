@@ -1,9 +1,8 @@
-"""Where model-based rows go wrong: python -m benchmarks.interactions [REPEATS]
+"""Where model-based rows go wrong.
 
 2,280 episodes with no shadow verdicts, in worlds whose reviews interact far more than in benchmarks.coverage.
 """
 
-import sys
 import warnings
 
 import numpy as np
@@ -12,7 +11,6 @@ from joblib import Parallel, delayed
 
 import ope
 import policies
-from benchmarks.tables import markdown
 
 EPISODES = 2280
 RULES = {"always": "always", "writes": "write == 1", "large": "size > 0.8"}
@@ -50,6 +48,5 @@ def line(world: str, length: int, repeats: int) -> dict[str, object]:
     return {"world": world, "decisions": length, **covered, "labelled model-based": rows["model_based"].mean()}
 
 
-if __name__ == "__main__":
-    repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 100
-    print(markdown(pd.DataFrame(line(world, length, repeats) for world in SUCCESS for length in (6, 16)), digits=2))
+def coverage(repeats: int = 100) -> pd.DataFrame:
+    return pd.DataFrame(line(world, length, repeats) for world in SUCCESS for length in (6, 16))

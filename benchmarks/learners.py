@@ -1,17 +1,8 @@
-"""Routers against the best of their class, and against simpler choices: python -m benchmarks.learners [PART...]
+"""Routers against the best of their class, and against simpler choices."""
 
-The part `peers` needs ECONML_PYTHON, the Python of an environment with econml.
-"""
-
-import json
-import os
-import subprocess
-import sys
-import tempfile
 import time
 import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,9 +10,10 @@ import pandas as pd
 import ope
 import policies
 import sim
-from benchmarks.decisions import NULL, looks, repeated, split_log
+from benchmarks.decisions import NULL, looks, split_log
 from benchmarks.deployment import COSTS, costs_of, deployed, log_of, net_gain, unaided
-from benchmarks.tables import markdown
+from benchmarks.measuring import repeated
+from benchmarks.peers.environments import run
 from policies.learning.course import Course
 from policies.learning.learners import learner_named
 from policies.learning.training import ITERATIONS
@@ -65,10 +57,6 @@ def references(world: str) -> dict[str, float]:
     return {name: net_gain(world, learn(lesson).model(costs, costs, 0.0)) for name, learn in learners.items()}
 
 
-def best_of_class() -> pd.DataFrame:
-    return pd.DataFrame([{"world": world, **references(world)} for world in COSTS])
-
-
 def risk_threshold(world: str, log: ope.Log) -> ope.Policy:
     """The cut on the risk score that does best on the log, by the default estimator."""
     name = RISK.get(world, "risk")
@@ -85,10 +73,7 @@ def econml_tree(world: str, log: ope.Log) -> ope.Policy:
     rows = log.randomized
     inputs = pd.get_dummies(log.covariates[rows], prefix_sep="=", dtype=float)
     net = log.outcomes("outcome")[log.episode_of_row[rows]] - np.append(0, costs_of(world))[log.arm[rows]]
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(path := Path(folder, "rows.npz"), x=inputs, arm=log.arm[rows], y=net, group=log.episode_of_row[rows])
-        command = [os.environ["ECONML_PYTHON"], Path(__file__).with_name("econml_tree.py"), path]
-        tree = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    tree = run("econml", "policy_tree", x=inputs.to_numpy(), arm=log.arm[rows], y=net, group=log.episode_of_row[rows])
 
     def where(arm: int, node: int = 0) -> object:
         if tree["left"][node] < 0:
@@ -100,7 +85,7 @@ def econml_tree(world: str, log: ope.Log) -> ope.Policy:
     return Rule.of((where(arm), arm) for arm in range(1, log.n_arms))
 
 
-def _means(trial: object, count: int, worlds: object = COSTS) -> pd.DataFrame:
+def _means(trial: object, count: int, worlds: object) -> pd.DataFrame:
     rows = []
     for world in worlds:
         found = repeated(trial, count, world).astype(float)
@@ -108,7 +93,7 @@ def _means(trial: object, count: int, worlds: object = COSTS) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def defaults(count: int = 20) -> pd.DataFrame:
+def against_the_best(count: int = 20, worlds: object = COSTS) -> pd.DataFrame:
     def trial(seed: int, world: str) -> dict:
         log, row = log_of(world, EPISODES, seed), {}
         for learner in ("tree", "lightgbm"):
@@ -116,13 +101,23 @@ def defaults(count: int = 20) -> pd.DataFrame:
             value, _, spent = deployed(world, router)
             gain, held = value - unaided(world), router.held_out
             row |= {learner: gain - COSTS[world] * spent, f"{learner} covers": held.low <= gain <= held.high}
-            row[f"{learner} bias"] = held.gain - gain
         return row
 
-    return _means(trial, count)
+    rows = []
+    for world in worlds:
+        found, row = repeated(trial, count, world).mean(), {"world": world}
+        for name, best in references(world).items():
+            row |= {name: found[name], f"best {name}": best, f"{name}'s share": f"{found[name] / best:.0%}"}
+        rows.append(row)
+        print(f"{world}: the reported gain's interval covers {found.filter(like='covers').mean():.0%} of the time")
+    return pd.DataFrame(rows)
 
 
-def others(count: int = 8) -> pd.DataFrame:
+def beside_others(count: int = 8, worlds: object = COSTS) -> pd.DataFrame:
+    return _ours(count, worlds).merge(_simpler(count * 3 // 4, worlds))
+
+
+def _ours(count: int, worlds: object) -> pd.DataFrame:
     def trial(seed: int, world: str) -> dict:
         log, costs = log_of(world, EPISODES, seed), costs_of(world)
         found = {name: policies.train(log, name, cost=costs, holdout=0) for name in ("torch", "recurrent")}
@@ -130,19 +125,19 @@ def others(count: int = 8) -> pd.DataFrame:
         found["lightgbm, no verdicts"] = policies.train(log, "lightgbm", cost=costs, holdout=0, shadow="off")
         return {name: net_gain(world, policy) for name, policy in found.items()}
 
-    return _means(trial, count)
+    return _means(trial, count, worlds)
 
 
-def peers(count: int = 6) -> pd.DataFrame:
+def _simpler(count: int, worlds: object) -> pd.DataFrame:
     def trial(seed: int, world: str) -> dict:
         log = log_of(world, EPISODES, seed)
         found = {"risk threshold": risk_threshold(world, log), "DRPolicyTree": econml_tree(world, log)}
         return {name: net_gain(world, policy) for name, policy in found.items()}
 
     fixed = {"always": dict.fromkeys(COSTS, "always"), "writes": WRITES}
-    return _means(trial, count).assign(
+    return _means(trial, count, worlds).assign(
         **{
-            name: [net_gain(w, policies.rule(texts[w])) if w in texts else np.nan for w in COSTS]
+            name: [net_gain(w, policies.rule(texts[w])) if w in texts else np.nan for w in worlds]
             for name, texts in fixed.items()
         }
     )
@@ -219,11 +214,3 @@ def speed() -> pd.DataFrame:
         name = f"tree, depth {depth}" if learner == "tree" else learner
         rows.append({"learner": name, "training, s": seconds, "one decision, ms": 1000 * np.median(times)})
     return pd.DataFrame(rows)
-
-
-PARTS = {part.__name__: part for part in (speed, iteration, defaults, budgets, peers, others, no_effect, best_of_class)}
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", ope.LogWarning)
-    for part in sys.argv[1:] or PARTS:
-        print(markdown(PARTS[part]()), end="\n\n", flush=True)

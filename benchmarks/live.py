@@ -1,4 +1,4 @@
-"""What a live decision costs, beside a bare SQLite commit at the same durability: python -m benchmarks.live"""
+"""What a live decision costs, beside a bare SQLite commit at the same durability."""
 
 import sqlite3
 import tempfile
@@ -11,12 +11,11 @@ import pandas as pd
 import policies
 import sim
 import stepin
-from benchmarks.tables import markdown
 
 EPISODES, STEPS = 200, 10
 
 
-def main(folder: Path) -> pd.DataFrame:
+def _timed(folder: Path) -> pd.DataFrame:
     """The kinds take turns, so that all meet the disk in the same mood."""
     log = sim.simulate("retail", 2280)
     features = log.eligible_covariates.iloc[0].drop("step").to_dict()
@@ -46,10 +45,10 @@ def main(folder: Path) -> pd.DataFrame:
                     times[-1][name] = time.perf_counter() - start
     for trial in trials.values():
         trial.close()
-    table = (1000 * pd.DataFrame(times)).agg(["mean", "median"]).T.add_suffix(", ms").reset_index(names="")
+    table = (1000 * pd.DataFrame(times)).agg(["mean"]).T.add_suffix(", ms").reset_index(names="")
     return table.assign(**{"times bare": table["mean, ms"] / table["mean, ms"].iloc[0]})
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print(markdown(main(Path(scratch)), 2))
+def decide() -> pd.DataFrame:
+    with tempfile.TemporaryDirectory() as folder:
+        return _timed(Path(folder))

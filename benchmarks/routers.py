@@ -1,13 +1,11 @@
-"""The default study over many seeds: python -m benchmarks.routers [SEEDS]"""
+"""The default study over many seeds."""
 
-import sys
 import warnings
 
 import pandas as pd
 from joblib import Parallel, delayed
 
 import ope
-from benchmarks.tables import markdown
 from stepin.config import StudyConfig
 from stepin.findings import ROUTER
 from stepin.study import run_study
@@ -31,7 +29,6 @@ def one_study(seed: int) -> dict[str, float]:
     }
 
 
-if __name__ == "__main__":
-    seeds = range(int(sys.argv[1]) if len(sys.argv) > 1 else 100)
-    results = pd.DataFrame(Parallel(n_jobs=-1)(delayed(one_study)(seed) for seed in seeds)).astype(float)
-    print(markdown(results.agg(["mean", "sem"]).T.reset_index(names="")))
+def choice(seeds: int = 100) -> pd.DataFrame:
+    results = pd.DataFrame(Parallel(n_jobs=-1)(delayed(one_study)(seed) for seed in range(seeds))).astype(float)
+    return results.agg(["mean", "sem"]).T.reset_index(names="")

@@ -1,6 +1,5 @@
-"""The power of the shadow test, where approvals do change the outcome: python -m benchmarks.shadow [REPEATS]"""
+"""The power of the shadow test, where approvals do change the outcome."""
 
-import sys
 import warnings
 
 import pandas as pd
@@ -8,7 +7,6 @@ from joblib import Parallel, delayed
 
 import ope
 import policies
-from benchmarks.tables import markdown
 from tests.trial_worlds import ledger, ledger_gain_of_always
 
 EFFECTS = (-0.01, -0.02, -0.03, -0.04, -0.05)
@@ -31,7 +29,6 @@ def one_trial(effect: float, seed: int) -> dict[str, float]:
     }
 
 
-if __name__ == "__main__":
-    seeds = range(int(sys.argv[1]) if len(sys.argv) > 1 else 100)
-    results = pd.DataFrame(Parallel(n_jobs=-1)(delayed(one_trial)(e, seed) for e in EFFECTS for seed in seeds))
-    print(markdown(results.groupby("effect of one approval", sort=False).mean().reset_index(), digits=2))
+def power(repeats: int = 100) -> pd.DataFrame:
+    results = pd.DataFrame(Parallel(n_jobs=-1)(delayed(one_trial)(e, seed) for e in EFFECTS for seed in range(repeats)))
+    return results.groupby("effect of one approval", sort=False).mean().reset_index()

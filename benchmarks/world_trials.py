@@ -1,6 +1,5 @@
-"""The estimators in each built-in world: python -m benchmarks.world_trials [TRIALS]"""
+"""The estimators in each built-in world."""
 
-import sys
 import warnings
 
 import numpy as np
@@ -10,7 +9,6 @@ from joblib import Parallel, delayed
 import ope
 import policies
 import sim
-from benchmarks.tables import markdown
 
 WORLDS = ("retail", "phone", "coding", "tabular")
 TRUTH_EPISODES = 2_280_000
@@ -44,6 +42,5 @@ def summary(world: str, trials: int) -> dict:
     }
 
 
-if __name__ == "__main__":
-    count = int(sys.argv[1]) if len(sys.argv) > 1 else 200
-    print(markdown(pd.DataFrame([summary(world, count) for world in WORLDS])))
+def table(trials: int = 200) -> pd.DataFrame:
+    return pd.DataFrame([summary(world, trials) for world in WORLDS])

@@ -1,4 +1,4 @@
-"""How fast the worlds run, beside Gymnasium's Taxi, and their memory: python -m benchmarks.worlds"""
+"""How fast the worlds run, beside Gymnasium's Taxi, and their memory."""
 
 import subprocess
 import sys
@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 import sim
-from benchmarks.tables import markdown
 
 ENVS, EPISODES, ROUNDS = 4096, 400_000, 7
 WORLDS = ("retail", "phone", "coding")
@@ -65,13 +64,11 @@ def speed() -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def repeated_trials(count: int = 1000) -> float:
-    times = []
+def repeated_trials(count: int = 1000) -> pd.DataFrame:
+    start = time.perf_counter()
     for seed in range(count):
-        start = time.perf_counter()
         sim.simulate("retail", 2280, seed=seed)
-        times.append(time.perf_counter() - start)
-    return sum(times)
+    return pd.DataFrame([{"retail trials of 2,280 episodes": count, "seconds": time.perf_counter() - start}])
 
 
 def memory() -> pd.DataFrame:
@@ -82,9 +79,3 @@ def memory() -> pd.DataFrame:
             peak = int(subprocess.run(command, check=True, capture_output=True).stdout) / 1024
             rows.append({"episodes": f"{episodes:,}", "peak MiB": peak, "seconds": time.perf_counter() - start})
     return pd.DataFrame(rows)
-
-
-if __name__ == "__main__":
-    print(markdown(speed(), digits=2), end="\n\n")
-    print(f"1,000 retail trials of 2,280 episodes: {repeated_trials():.1f} s", end="\n\n")
-    print(markdown(memory(), digits=0))

@@ -40,7 +40,7 @@ def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGES):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, LogWarning, stacklevel=level)
+    warnings.warn(printable(message), LogWarning, stacklevel=level)
 
 
 @contextmanager
@@ -63,6 +63,11 @@ def needing(extra: str) -> Iterator[None]:
         raise ModuleNotFoundError(
             f"This needs {cause.name}. Run: pip install 'stepin[{extra}]'", name=cause.name
         ) from None
+
+
+def printable(text: object) -> str:
+    """Users' text cannot send control codes to the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
 def shown(value: object, limit: int = 60) -> str:

@@ -3,11 +3,12 @@
 import functools
 import itertools
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, TypeVar
@@ -51,7 +52,9 @@ def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int | None =
         yield from map(work, itertools.chain(first, items))
         return
     with ThreadPoolExecutor(threads) as pool:
-        yield from _in_order(lambda item: pool.submit(work, item), itertools.chain(first, items), 2 * threads)
+        yield from _in_order(
+            lambda item: pool.submit(copy_context().run, work, item), itertools.chain(first, items), 2 * threads
+        )
 
 
 def _in_order(submit: Callable[[T], Any], items: Iterator[T], ahead: int) -> Iterator[Any]:
@@ -97,6 +100,8 @@ def _alone(work: Callable[[T], R], item: T) -> R:
 def _in_processes(work: Callable[[T], R], items: Iterator[T], jobs: int) -> Iterator[R]:
     from joblib.externals.loky import get_reusable_executor
 
+    # loky replaces a worker whose memory has grown, and loses nothing by it.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     pool, packed = get_reusable_executor(jobs, timeout=20, env=one_thread, initializer=follow_parent), _packed(work)
     try:

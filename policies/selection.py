@@ -1,6 +1,5 @@
 """Choosing among a plan's candidates, by the rules that it declared."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 import ope
+from ope.analysis.gains.doubts import leaves_the_interval_sound
 from ope.analysis.gains.support import explain_unsupported, unsupported_rows
 from ope.analysis.outcomes import results_asked
 from ope.analysis.results import Result
-from ope.errors import InputError, shown, warn
+from ope.errors import InputError, gathered_warnings, shown, warn
 from ope.fitting.fit import fit
 from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
@@ -34,7 +34,8 @@ class Selection(Result):
     choice: str | None = None  # None keeps the baseline
     policy: Policy = field(default_factory=Never)
 
-    headline = ("policy", "utility", "band_low", "band_high", "chosen", "gain", "low", "high")
+    _plotted = ("policy", "utility", "Gain in utility")
+    _headline = ("policy", "utility", "band_low", "band_high", "chosen", "gain", "low", "high")
 
 
 class _Test(NamedTuple):
@@ -81,7 +82,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
 
     unsupported = {name: why for name, policy in plan.candidates.items() if (why := _unsupported(log, name, policy))}
     supported = {name: policy for name, policy in plan.candidates.items() if name not in unsupported}
-    with warnings.catch_warnings(action="ignore", category=ope.LogWarning):  # each doubt becomes a row's reason
+    with gathered_warnings(pass_on=False):  # each doubt becomes a row's reason
         found = evaluate(searched, supported or dict(plan.candidates))
     utilities = {name: utility(found, name) for name in supported}
     tests = {name: list(_tests(found, name, plan, names)) for name in supported}
@@ -166,10 +167,7 @@ def _objections(
             objections.append(
                 f"its {what} ({low:.4g} to {high:.4g}) {how} {'below' if side > 0 else 'above'} {limit:g}"
             )
-    if isinstance(policy, Router) and policy.seen.reused_in(log):
+    if isinstance(policy, Router) and policy._seen.reused_in(log):
         objections.append("it was trained on these episodes")
     doubts = [d for note in found.table.loc[found.table["policy"] == name, "note"] for d in note.split("; ")]
-    # An outcome that never varied has an interval for a rare event, and a value past its range is only noise.
-    return objections + [
-        d for d in dict.fromkeys(doubts) if d and "only bounds a rare" not in d and "not clipped" not in d
-    ]
+    return objections + [doubt for doubt in dict.fromkeys(doubts) if doubt and not leaves_the_interval_sound(doubt)]

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ope.errors import InputError, choices, shown
-from ope.files.settings import read_toml
+from ope.errors import InputError, shown
+from ope.files.settings import explained, read_toml
 
 
 class StudyConfig(BaseModel):
@@ -37,7 +37,5 @@ def read_config(path: Path | None, **overrides: Any) -> StudyConfig:
     except ValidationError as invalid:
         fault = invalid.errors()[0]
         key = ".".join(map(str, fault["loc"]))
-        where = f"--{key}" if key in given else f"{path}: {shown(key)}"
-        if fault["type"] == "extra_forbidden":
-            raise InputError(f"{where} is not a setting. {choices(key, StudyConfig.model_fields)}") from None
-        raise InputError(f"{where} is {shown(fault['input'])}. {fault['msg']}.") from None
+        message = explained(fault, key, StudyConfig.model_fields)
+        raise InputError(message.replace(shown(key), f"--{key}", 1) if key in given else f"{path}: {message}") from None

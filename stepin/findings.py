@@ -1,6 +1,5 @@
 """Everything that one log can say: effects, policy gains, a learned router, and the best of them."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +8,7 @@ import pandas as pd
 import ope
 import policies
 from ope.analysis.gains.prices import check_cost
-from ope.errors import warn
+from ope.errors import gathered_warnings, warn
 from ope.policy import Never, Policy
 from policies.learning.course import Course
 from policies.learning.training import router_from
@@ -110,7 +109,7 @@ def analyse(
     router = challenge = None
     try:
         # Warnings about half the log would repeat the whole log's; the router's own doubts are in its note.
-        with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
+        with gathered_warnings(pass_on=False):
             course = Course.of(log, outcome, None, cluster, shadow)
             router, held_out = router_from(course, learner, costs, _HOLDOUT, seed)
             assert held_out is not None
@@ -167,7 +166,7 @@ def _by_estimator(evaluate: Callable[[str], ope.Evaluation]) -> pd.DataFrame:
     tables = []
     for name in _CROSS_CHECKS:
         try:
-            with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
+            with gathered_warnings(pass_on=False):
                 tables.append(evaluate(name).to_frame()[["policy", "estimator", "gain", "se", "low", "high", "note"]])
         except ope.LogError:
             continue  # this log does not suit that estimator
@@ -175,7 +174,10 @@ def _by_estimator(evaluate: Callable[[str], ope.Evaluation]) -> pd.DataFrame:
 
 
 def _default_grouping(log: ope.Log) -> str | None:
-    """The text feature with the most values that still makes a readable plot."""
-    counts = log.rows.loc[log.randomized, list(log.features)].select_dtypes("category").nunique()
+    """The tool; or else a risk score; or else the text feature with the most values that makes a readable plot."""
+    rows = log.rows.loc[log.randomized, list(log.features)]
+    counts = rows.select_dtypes("category").nunique()
     counts = counts[counts.between(2, _MOST_GROUPS)]
-    return str(counts.idxmax()) if len(counts) else None
+    if "tool" not in counts and "risk" in rows and rows["risk"].dtype == float and rows["risk"].nunique() > 1:
+        return "risk"
+    return "tool" if "tool" in counts else str(counts.idxmax()) if len(counts) else None

@@ -62,7 +62,7 @@ def run_study(
             log,
             written,
             cost=config.cost,
-            by=config.by or _usual_grouping(log),
+            by=config.by,
             prices=[treatment.cost for treatment in world.treatments],
             estimator=config.estimator,
             cluster=config.cluster,
@@ -118,11 +118,6 @@ def _selected(world: sim.World, plan: policies.Plan, findings: Findings, config:
     propensity = None if plan.coin else config.propensity
     log = sim.simulate(world, episodes, seed=config.seed + _SECOND_TRIAL, propensity=propensity, plan=plan)
     return policies.select(log, plan)
-
-
-def _usual_grouping(log: ope.Log) -> str | None:
-    randomized = log.rows[log.randomized]
-    return next((name for name in ("tool", "risk") if name in log.features and randomized[name].nunique() > 1), None)
 
 
 def _clustered(episodes: pd.DataFrame, config: StudyConfig) -> pd.DataFrame:

@@ -1,4 +1,7 @@
 import json
+import os
+import shutil
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -51,3 +54,20 @@ def stepin(tmp_path, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture
+def browser(tmp_path):
+    """Gives a page as chromium has it once it has loaded. No name but loopback resolves."""
+    if not (program := shutil.which("chromium")):
+        assert not os.environ.get("CI"), ".ci/run installs chromium"
+        pytest.skip("chromium is not installed")
+    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --allow-file-access-from-files"
+    command = [
+        program,
+        *flags.split(),
+        *["--no-sandbox"] * (os.geteuid() == 0),
+        f"--user-data-dir={tmp_path / 'profile'}",
+    ]
+    command += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--dump-dom"]
+    return lambda url: subprocess.run([*command, url], capture_output=True, text=True, check=True, timeout=120).stdout

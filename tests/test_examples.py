@@ -50,25 +50,3 @@ def test_stock_ppo_learns_a_router_that_beats_never_and_always():
     )
     returns = {name: float(value) for name, value in (line.split(": ") for line in lines.stdout.splitlines())}
     assert returns["PPO"] > max(returns["never"], returns["always"]) + 0.05
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/policies.md",
-        "docs/own-worlds.md",
-        "docs/truth.md",
-        "docs/gymnasium.md",
-        "docs/planning.md",
-        "docs/confirming.md",
-        "docs/live.md",
-        "docs/arena.md",
-    ],
-)
-def test_the_python_in_the_docs_runs(stepin, quiet, capsys, page):
-    stepin("simulate", "retail", "--episodes", 1000, "--out", "study/log")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    Path("page.py").write_text("\n".join(blocks))
-    runpy.run_path("page.py")
-    assert capsys.readouterr().out

@@ -1,17 +1,22 @@
 """Whether a trial ran as designed: `check`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from ope.analysis.fidelity import carried_out
+from ope.analysis.plotting import estimates
+from ope.analysis.printing import cell
 from ope.analysis.results import Result
 from ope.arrays import Floats
 from ope.fitting.shadow import read_shadow
 from ope.log.coins import Coin, signals
 from ope.log.model import Log
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,13 +26,17 @@ class Health(Result):
     arms: pd.DataFrame = field(default_factory=pd.DataFrame)
     balance: pd.DataFrame = field(default_factory=pd.DataFrame)
 
-    def __repr__(self) -> str:
-        parts = [
-            self.table.iloc[0].to_string(),
-            self.arms.to_string(index=False),
-            self.balance.to_string(index=False),
-        ]
-        return "\n\n".join([*parts, "\n".join(self.notes)])
+    def _summaries(self) -> list[pd.DataFrame]:
+        (row,) = self.table.to_dict("records")
+        figures = {
+            k.replace("_", " "): cell(v) or "-" for k, v in row.items() if not k.startswith("missing_outcomes_arm")
+        }
+        tables = [pd.DataFrame({"log": figures.keys(), "": figures.values()}), self.arms, self.balance]
+        return [table for table in tables if len(table)]
+
+    def plot(self) -> "Figure":
+        """How far each feature is from even between the arms."""
+        return estimates(self.balance["feature"], self.balance["z"], "Imbalance, in standard errors")
 
 
 def check(log: Log) -> Health:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BLUE, ORANGE, RED, GREY, INK = "#0072B2", "#E69F00", "#D55E00", "#7a7f87", "#1c2330"
-_WIDTH = 7.6
+_WIDTH, _MOST_ROWS = 6.6, 60
 _LONGEST_LABEL = 28
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -46,10 +46,10 @@ def styled() -> Iterator[None]:
 
 @contextmanager
 def drawing(height: float, *place: int, **axes: Any) -> Iterator[tuple["Figure", "Axes"]]:
-    from matplotlib.figure import Figure
+    from ope.analysis.figure import ShownFigure
 
     with styled():
-        figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+        figure = ShownFigure(figsize=(_WIDTH, height), layout="constrained")
         yield figure, figure.add_subplot(*place, **axes)
 
 
@@ -75,6 +75,18 @@ def interval_rows(axes: "Axes", names: Collection[object], xlabel: str, referenc
     axes.grid(axis="x")
     if reference is not None:
         axes.axvline(reference, color=INK, linewidth=0.8)
+
+
+def estimates(names: Collection[object], values: Any, title: str, low: Any = None, high: Any = None) -> "Figure":
+    """A row for each of the first few, with its interval if it has one."""
+    count = min(len(names), _MOST_ROWS)
+    title += ", with 95% intervals" * (low is not None) + f" (the first {count} rows)" * (count < len(names))
+    with drawing(1.1 + 0.3 * count) as (figure, axes):
+        interval_rows(axes, list(names)[:count], title)
+        if low is not None:
+            axes.hlines(range(count), low[:count], high[:count], color=BLUE, linewidth=1.8)
+        axes.plot(values[:count], range(count), "o", color=BLUE)
+    return figure
 
 
 def check_picture(path: Path, overwrite: bool) -> None:

@@ -1,13 +1,20 @@
 """What every analysis returns."""
 
+import html
+import textwrap
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
 
-from ope.errors import listed, warn
+from ope.analysis.plotting import estimates
+from ope.analysis.printing import as_html, as_plain
+from ope.errors import listed, printable, warn
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,18 +24,22 @@ class Result:
     table: pd.DataFrame
     notes: tuple[str, ...]
 
-    headline: ClassVar[tuple[str, ...]] = ()
-    details: ClassVar[tuple[str, ...]] = ()
-    decimals: ClassVar[int] = 4
-    split_by: ClassVar[str | None] = None  # a column that is printed only if it varies
+    _headline: ClassVar[tuple[str, ...]] = ()
+    _details: ClassVar[tuple[str, ...]] = ()
+    _decimals: ClassVar[int] = 4
+    _split_by: ClassVar[str | None] = None  # a column that is printed only if it varies
+    _plotted: ClassVar[tuple[str, str, str]]  # the column that names a row, the one that is drawn, and its title
 
     def to_frame(self) -> pd.DataFrame:
+        """Every row and column, as `--json` gives them."""
         return self.table.copy()
 
     def _summaries(self) -> list[pd.DataFrame]:
         """The columns worth printing, as one table or two; `to_frame` has them all."""
-        label = [self.split_by] if self.split_by and self.table[self.split_by].nunique() > 1 else []
-        main, more = ([name for name in names if self._says_something(name)] for names in (self.headline, self.details))
+        label = [self._split_by] if self._split_by and self.table[self._split_by].nunique() > 1 else []
+        main, more = (
+            [name for name in names if self._says_something(name)] for names in (self._headline, self._details)
+        )
         tables = [self.table[label + main] if main else self.table]
         return [*tables, self.table[label + main[:1] + more]] if more else tables
 
@@ -38,10 +49,33 @@ class Result:
         values = self.table[column]
         return bool(values.any() if values.dtype == bool else values.notna().any())
 
+    def _tables_as_text(self) -> str:
+        return "\n\n".join(as_plain(table, self._decimals) for table in self._summaries())
+
     def __repr__(self) -> str:
-        number = f"{{:.{self.decimals}f}}".format
-        tables = [table.to_string(index=False, float_format=number) for table in self._summaries()]
-        return "\n\n".join([*tables, "\n".join(self.notes)])
+        return "\n".join([self._tables_as_text(), "", *(textwrap.fill(printable(note), 110) for note in self.notes)])
+
+    def _repr_html_(self) -> str:
+        tables = "".join(as_html(table, self._decimals) for table in self._summaries())
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{tables}{notes}</div>'  # a user's $ is no formula
+
+    def plot(self) -> "Figure":
+        """The main figure of each row, with any 95% interval, as a matplotlib figure."""
+        label, figure, title = self._plotted
+        table, names = self.table, self.table[label].astype("str")
+        if self._split_by and table[self._split_by].nunique() > 1:
+            names = (
+                table[self._split_by].map(lambda part: f"arm {part}" if isinstance(part, int) else part) + ": " + names
+            )
+        return estimates(names, table[figure], title, *self._interval(figure))
+
+    def _interval(self, figure: str) -> tuple[pd.Series, ...]:
+        table, own = self.table, {"net_gain": "net_", "utility": "band_"}.get(figure, "")
+        if f"{own}low" in table:
+            return table[f"{own}low"], table[f"{own}high"]
+        error = table.get(f"{figure}_se", table.get("se"))
+        return () if error is None else (table[figure] - 1.96 * error, table[figure] + 1.96 * error)
 
 
 def with_notes(table: pd.DataFrame, label: str, unspoken: Collection[str] = ()) -> pd.DataFrame:

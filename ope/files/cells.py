@@ -43,7 +43,7 @@ def as_text(column: pd.Series) -> pd.Series:
     if column.dtype == "str":
         return column.fillna("").str.strip()
     if column.dtype == object:
-        return pd.Series([_cell_text(value) for value in column], index=column.index, dtype="str")
+        return pd.Series([cell_text(value) for value in column], index=column.index, dtype="str")
     codes, texts = distinct_texts(column)
     return pd.Series(texts.array.take(codes), index=column.index)
 
@@ -58,7 +58,7 @@ def distinct_texts(column: pd.Series) -> tuple[Ints, pd.Index]:
     elif distinct.dtype.kind in "iu":
         texts = whole_numbers_as_text(distinct)
     else:
-        texts = pd.Index(list(map(_cell_text, distinct)), dtype="str")
+        texts = pd.Index(list(map(cell_text, distinct)), dtype="str")
     merged, texts = pd.factorize(texts.append(pd.Index([""])) if (codes < 0).any() else texts)
     return merged.take(codes), texts
 
@@ -67,7 +67,7 @@ def whole_numbers_as_text(numbers: pd.Index | Ints) -> pd.Index:
     return pd.Index(pd.array(pa.array(numbers).cast(pa.large_string()), dtype="str"))
 
 
-def _cell_text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     if isinstance(value, str):
         return value.strip().encode(errors="replace").decode()  # JSON allows lone surrogates; Arrow does not
     if isinstance(value, (dict, list, tuple, np.ndarray)):

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,18 +11,20 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from ope.errors import LogError
-from ope.files.table import Table
+from ope.files.limits import MAX_COLUMNS, MAX_LINE
+from ope.files.table import MAX_TITLE_LINES, Table, check_width, header_score
 
 _DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES = 50
-MAX_CELL_CHARACTERS = 2**24
 
 
 def read_delimited(source: str, text: str, is_expected: Callable[[str], bool]) -> Table:
     """Every cell comes back as text, so that ids such as 007 or NA survive."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    *top, _ = lines = (text + "\n").split("\n", _MAX_TITLE_LINES)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    _check_lines(source, text)
+    *top, _ = lines = (text + "\n").split("\n", MAX_TITLE_LINES)
     header_line, delimiter, header = _find_header(top, is_expected)
+    check_width(source, len(header))
+    header = [""] * _has_row_names(top[header_line + 1 :], delimiter, len(header)) + header
     body = "\n".join(lines[header_line + 1 :])
 
     def records() -> Iterator[tuple[int, list[str]]]:
@@ -66,15 +69,36 @@ def read_delimited(source: str, text: str, is_expected: Callable[[str], bool]) -
     return Table(source, cells, locate)
 
 
+def _check_lines(source: str, text: str) -> None:
+    start = 0
+    while len(text) - start > MAX_LINE:
+        if (end := text.rfind("\n", start, start + MAX_LINE + 1)) < 0:
+            line = text.count("\n", 0, start) + 1
+            raise LogError(
+                f"{source}, line {line}: is over the limit of {MAX_LINE:,} characters. Check it is the right file."
+            )
+        start = end + 1
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) or [""]
+
+
 def _find_header(lines: list[str], is_expected: Callable[[str], bool]) -> tuple[int, str, list[str]]:
-    """The earliest line, and the delimiter, that give the most expected names, or else the most cells."""
-    options = []
-    for (number, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS):
-        cells = next(csv.reader([line[:MAX_CELL_CHARACTERS]], delimiter=delimiter, skipinitialspace=True), [])
-        filled = [cell for cell in cells if cell.strip()]
-        expected = sum(map(is_expected, filled)) if len(filled) > 1 else 0
-        options.append(((expected if expected > 1 else 0, len(filled)), number, delimiter, cells or [""]))
-    return max(options, key=lambda option: option[0])[1:]
+    options = (
+        (number, delimiter, _split(line[: 200 * MAX_COLUMNS], delimiter))
+        for (number, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS)
+    )
+    return max(options, key=lambda option: header_score(option[2], is_expected))
+
+
+def _has_row_names(lines: list[str], delimiter: str, width: int) -> bool:
+    """R's write.table starts each row with its quoted number, and gives that column no header."""
+    numbered = re.compile(rf'"\d+"{re.escape(delimiter)}')
+    rows = [line for line in lines if line.strip()]
+    return bool(rows) and all(
+        numbered.match(line) and (cells := _split(line, delimiter))[-1] and len(cells) == width + 1 for line in rows
+    )
 
 
 def _is_filler(line: str, delimiter: str) -> bool:
@@ -85,7 +109,7 @@ def _parse(body: str, delimiter: str, width: int) -> Any:
     names = [str(k) for k in range(width)]
     table = arrow_csv.read_csv(
         pa.BufferReader(body.encode() + b"\n"),
-        arrow_csv.ReadOptions(column_names=names, block_size=4 * MAX_CELL_CHARACTERS, use_threads=False),
+        arrow_csv.ReadOptions(column_names=names, block_size=4 * MAX_LINE, use_threads=False),
         arrow_csv.ParseOptions(
             delimiter=delimiter,
             newlines_in_values=True,

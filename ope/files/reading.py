@@ -11,9 +11,12 @@ import numpy as np
 import pandas as pd
 
 from ope.errors import LogError, shown
+from ope.files.json_text import parse_json
+from ope.files.limits import MAX_CELLS
 from ope.files.parquet import is_parquet, read_parquet
-from ope.files.table import Table
+from ope.files.table import Table, check_width
 from ope.files.text import read_text
+from ope.files.workbook import read_workbook
 
 _INDEX_HEADER = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|\.\.\.\d+")
 
@@ -29,8 +32,10 @@ def read_table(path: Path, is_expected: Callable[[str], bool]) -> Table:
         raise LogError(f"{path}: cannot be read ({cause.strerror}). Check the path.") from None
     if is_parquet(path):
         return from_frame(str(path), read_parquet(path))
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise LogError(f"{path}: is a workbook or an archive. Save the sheet as CSV, or unpack the archive.")
+    if start.startswith(b"PK\x03\x04"):
+        return _tidied(read_workbook(path, is_expected))
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise LogError(f"{path}: is an old or a locked workbook. Save the sheet as .xlsx with no password, or as CSV.")
     text = read_text(path, LogError)
     if not text.strip():
         raise LogError(f"{path}: is empty. A log needs a header and one row per decision point.")
@@ -49,20 +54,23 @@ def _read_json(source: str, text: str) -> Table:
     """One object per line, or one array of objects."""
     is_array = text.lstrip().startswith("[")
     pieces = [(1, text)] if is_array else [(n, s) for n, s in enumerate(text.split("\n"), 1) if s.strip()]
-    records: list[object] = []
+    records, names = list[object](), set[str]()
     for line, piece in pieces:
         try:
-            value = json.loads(piece.lstrip("\ufeff"))
-        except (ValueError, RecursionError) as cause:
-            reason = getattr(cause, "msg", "it is nested too deeply, or a number is too long")
+            value = parse_json(piece.lstrip("\ufeff"))
+        except json.JSONDecodeError as cause:
             raise LogError(
-                f"{source}, line {line + getattr(cause, 'lineno', 1) - 1}: is not valid JSON ({reason}). "
+                f"{source}, line {line + cause.lineno - 1}: is not valid JSON ({cause.msg}). "
                 "Write one whole JSON object on each line."
             ) from None
         batch = value if is_array else [value]
         if not all(isinstance(record, dict) for record in batch):
             raise LogError(f"{source}, line {line}: is not a JSON object. Write one object per decision point.")
         records += batch
+        names.update(*batch)
+        check_width(source, len(names))
+    if len(names) * len(records) > MAX_CELLS:
+        raise LogError(f"{source}: has more than the limit of {MAX_CELLS:,} cells. Save it as Parquet.")
     table = Table(source, pd.DataFrame(records, dtype=object))
     return table if is_array else replace(table, locate=lambda row: f"data row {row + 1} (line {pieces[row][0]})")
 
@@ -70,6 +78,7 @@ def _read_json(source: str, text: str) -> Table:
 def _tidied(table: Table) -> Table:
     """Drop blank rows and the unnamed columns that spreadsheets, pandas and R add."""
     names = [str(name).strip() for name in table.cells.columns]
+    check_width(table.source, len(names))
     blank = np.zeros((len(names), len(table.cells)), dtype=bool)
     for k in range(len(names)):
         column = table.cells.iloc[:, k]

@@ -8,6 +8,21 @@ import pandas as pd
 
 from ope.arrays import Bools
 from ope.errors import LogError, shown
+from ope.files.limits import MAX_COLUMNS
+
+MAX_TITLE_LINES = 50
+
+
+def header_score(cells: list[str], is_expected: Callable[[str], bool]) -> tuple[int, int]:
+    """The header is the earliest row with the most expected names, or else with the most cells."""
+    filled = [cell for cell in cells[: MAX_COLUMNS + 1] if cell.strip()]
+    expected = sum(is_expected(cell) for cell in filled if len(cell) < 200)
+    return expected if expected > 1 else 0, len(filled)
+
+
+def check_width(source: str, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise LogError(f"{source}: has more than the limit of {MAX_COLUMNS:,} columns. Keep those that are needed.")
 
 
 @dataclass(frozen=True)

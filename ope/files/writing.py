@@ -38,6 +38,8 @@ def staged(target: Path, overwrite: bool, folder: bool = False) -> Iterator[Path
         (draft if folder else draft.parent).mkdir(parents=True)
         yield draft
         target.parent.mkdir(parents=True, exist_ok=True)
+        for taken in [target / entry.name for entry in draft.iterdir()] if folder else [target]:
+            check_free(taken, overwrite, taken.is_dir())  # another program may have made it meanwhile
         if target.is_dir():
             _move_entries(draft, target, Path(scratch, "old"))
         else:

@@ -39,8 +39,8 @@ def nested_task_means(outcome: Floats, task: Ints, fold: Ints, held_out: int) ->
 
 
 def for_each_fold(work: Callable[[int], T]) -> list[T]:
-    """All at once, since two cores that took five folds in turn would leave one idle at the end."""
-    return list(in_threads(work, range(FOLDS), FOLDS if cores() > 1 else 1))
+    """Two cores get three threads, since with two, one would be idle for the fifth fold."""
+    return list(in_threads(work, range(FOLDS), cores() + (cores() > 1)))
 
 
 @dataclass(frozen=True)

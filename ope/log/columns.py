@@ -5,7 +5,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+import pandas as pd
+
 from ope.errors import LogError, choices, shown
+from ope.files.cells import as_numbers
 from ope.files.names import find_name, normalised
 from ope.files.table import Table
 
@@ -42,4 +46,13 @@ def with_our_names(table: Table, mapping: Mapping[str, str]) -> Table:
                 "Give one of them another name with --map THEIRS=OURS."
             )
         origins[ours] = theirs
-    return replace(table, cells=table.cells.set_axis(list(origins), axis=1))
+    cells = table.cells.set_axis(list(origins), axis=1)
+    return replace(table, cells=cells.iloc[:, 1:] if _numbers_its_rows(cells) else cells)
+
+
+def _numbers_its_rows(cells: pd.DataFrame) -> bool:
+    """Whether the first column is an index that pandas or R has given a name."""
+    if cells.empty or cells.columns[0] not in ("index", "level_0", "X", "rowid"):
+        return False
+    numbers = np.sort(as_numbers(cells.iloc[:, 0]).values)
+    return bool(numbers[0] in (0, 1) and (np.diff(numbers) == 1).all())

@@ -17,7 +17,10 @@ from ope.log.columns import has_role, in_family
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Log:
-    """One row per decision point, sorted by episode and step. Make one with `read_log`."""
+    """One row per decision point, sorted by episode and step. Make one with `read_log`.
+
+    Its public parts are `source`, `features`, `n_episodes`, `n_arms`, `to_frame` and `select`.
+    """
 
     source: str
     rows: pd.DataFrame
@@ -160,6 +163,7 @@ class Log:
         return not has_role(name) and name not in self.left_out
 
     def select(self, episodes: Bools) -> "Log":
+        """The episodes that are marked true, in the order in which `to_frame` has them."""
         keep = episodes[self.episode_of_row]
         return replace(
             self,

@@ -1,11 +1,13 @@
-"""The episodes of a running trial that can be analysed so far."""
+"""The order in which episodes started, and those of a running trial that can be analysed so far."""
+
+import re
 
 import numpy as np
-import pandas as pd
 
 from ope.arrays import Bools
 from ope.errors import LogError, choices, shown
 from ope.files.names import find_name
+from ope.files.times import as_times
 from ope.log.live.rows import STARTED
 from ope.log.model import Log
 
@@ -19,28 +21,35 @@ def finished_in_order(log: Log, outcome: str, order: str | None = None) -> Bools
     finished = np.isfinite(log.outcomes(outcome))
     if order is None and (finished.all() or not finished.any()):
         return finished
-    start = _start_times(log, order or (STARTED if STARTED in log.rows else None))
+    if (start := known_order(log) if order is None else _start_times(log, order)) is None:
+        raise LogError(
+            f"{log.source}: some episodes have no outcome yet, and the ids do not say which started first. "
+            "Name a column of start times with --order."
+        )
     return start < start[~finished].min(initial=np.inf)
 
 
-def _start_times(log: Log, order: str | None) -> np.ndarray:
-    if order is None:
-        parts = log.by_episode("episode").astype("str").str.extract(r"^(\D*)(\d+)$")
-        if parts.isna().any(axis=None) or parts[0].nunique() > 1:
-            raise LogError(
-                f"{log.source}: some episodes have no outcome yet, and the ids do not say which started first. "
-                "Name a column of start times with --order."
-            )
-        return parts[1].astype(float).to_numpy()
+def known_order(log: Log) -> np.ndarray | None:
+    """When each episode started, by a live trial's clock, or by ids that count up."""
+    if STARTED in log.rows:
+        return _start_times(log, STARTED)
+    ids = log.by_episode("episode").astype("str")
+    numbers = ids.str.removeprefix(re.split(r"\d", ids.iloc[0])[0])
+    same_prefix = (ids.str.len() - numbers.str.len()).nunique() == 1
+    return (
+        numbers.astype("float64[pyarrow]").to_numpy(float)
+        if same_prefix and numbers.str.fullmatch("[0-9]+").all()
+        else None
+    )
+
+
+def _start_times(log: Log, order: str) -> np.ndarray:
     if (name := find_name(order, log.rows.columns)) is None:
         raise LogError(f"{log.source}: has no column {shown(order)} to order by. {choices(order, log.rows.columns)}")
-    values = log.by_episode(name)
-    if values.dtype == "category":
-        values = pd.to_datetime(values.astype("str"), format="ISO8601", utc=True, errors="coerce")
-    if values.isna().any():
-        episode = log.by_episode("episode")[values.isna()].iloc[0]
+    times = as_times(log.by_episode(name))
+    if np.isnan(times.values).any():
+        episode = log.by_episode("episode")[np.isnan(times.values)].iloc[0]
         raise LogError(
-            f"{log.source}: the first row of episode {shown(episode)} has no readable {shown(name)}. "
-            "Write a number, or a time such as 2026-01-31T09:30:00Z."
+            f"{log.source}: the first row of episode {shown(episode)} has no readable {shown(name)}. {times.fix}"
         )
-    return values.rank(method="min").to_numpy()
+    return times.values

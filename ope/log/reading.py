@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from ope.errors import LogError, choices, shown, warn
 from ope.files.names import as_names, find_name, normalised
@@ -28,7 +29,7 @@ def read_log(
     phase: str | Iterable[str] | None = None,
     changed_by_approval: Iterable[str] = (),
 ) -> Log:
-    """Read and validate a DataFrame, a trial folder, a live trial's database, or a CSV, TSV, JSONL or Parquet file.
+    """Read and validate a DataFrame, a trial folder, a live database, or a CSV, TSV, JSONL, Parquet or .xlsx file.
 
     Several databases are read as one log, from a list, a folder or a pattern such as "trials/*.db".
 
@@ -55,7 +56,10 @@ def read_log(
     if live is not None:
         table, config, concerns = from_frame(live.source, live.rows), live.config, live.concerns
 
-    log = screened(with_one_coin_if_so(_in_phases(validate(with_our_names(table, mapping)), phase)))
+    log = validate(with_our_names(table, mapping))
+    del table
+    pa.default_memory_pool().release_unused()  # Arrow would keep the file's cells, which are as large as the log
+    log = screened(with_one_coin_if_so(_in_phases(log, phase)))
     if live is not None:
         log = replace(log, unsettled=live.unsettled, status=live.status)
         declared += sorted(live.changed_by_approval & {*log.features, *log.outcome_names})

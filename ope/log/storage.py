@@ -12,8 +12,9 @@ from typing import Any
 import pandas as pd
 
 from ope.errors import LogError, shown, too_new
-from ope.files.parquet import read_parquet, row_group_sizes
+from ope.files.parquet import check_cells, read_parquet, row_group_sizes
 from ope.files.reading import from_frame
+from ope.files.spreadsheets import refuse_formulas
 from ope.files.table import Table
 from ope.files.text import read_text
 from ope.files.writing import staged
@@ -21,7 +22,6 @@ from ope.log.model import Log
 
 FORMAT, FORMAT_VERSION = "stepin-trial", 1
 _FILE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-_FORMULA_START = r"[=+\-@\t\r]"
 
 
 def is_trial_folder_path(path: Path) -> bool:
@@ -37,7 +37,8 @@ def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
 
 def write_parts(parts: Iterable[pd.DataFrame], path: Path, config: Mapping[str, Any], overwrite: bool) -> None:
     """Write each as it comes, so that only one need be in memory. All must have the same columns and types."""
-    suffix = path.suffix.lower()
+    if (suffix := path.suffix.lower()) in (".xlsx", ".xls", ".gz", ".json", ".db", ".zip"):
+        raise LogError(f"{path}: a log is not written as {suffix}. Use {', '.join(_FILE_SUFFIXES)}, or a folder.")
     with staged(path, overwrite, folder=is_trial_folder_path(path)) as draft:
         if is_trial_folder_path(path):
             _write_folder(parts, config, draft)
@@ -50,7 +51,7 @@ def write_parts(parts: Iterable[pd.DataFrame], path: Path, config: Mapping[str, 
                         records = rows.astype(object).where(rows.notna(), None).to_dict("records")
                         file.writelines(json.dumps(record) + "\n" for record in records)
                     else:
-                        _refuse_formulas(rows, path)
+                        refuse_formulas(rows, path)
                         rows.to_csv(file, index=False, header=k == 0, sep="\t" if suffix == ".tsv" else ",")
 
 
@@ -67,19 +68,6 @@ def _write_parquet(parts: Iterable[pd.DataFrame], path: Path) -> int:
             writer.write_table(table)
             count += len(rows)
     return count
-
-
-def _refuse_formulas(rows: pd.DataFrame, path: Path) -> None:
-    """A spreadsheet would run such a cell, and escaping it would change the data."""
-    texts = [rows.columns, *(rows[name].cat.categories for name in rows.select_dtypes("category"))]
-    for text in texts:
-        text = text.astype("str")
-        risky = text[text.str.match(_FORMULA_START) & ~text.str.fullmatch(r"[+-]?[\d.]*")]
-        if len(risky):
-            raise LogError(
-                f"{path}: a spreadsheet would run the text {shown(risky[0])} as a formula. "
-                "Write .parquet, .jsonl or a trial folder instead."
-            )
 
 
 def _config_hash(config: Mapping[str, Any]) -> str:
@@ -106,6 +94,7 @@ def _write_folder(parts: Iterable[pd.DataFrame], config: Mapping[str, Any], fold
 def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[str]]:
     """The rows, the frozen configuration, and any concerns."""
     files, config, concerns = folder_contents(folder)
+    check_cells(folder, sum(sum(row_group_sizes(file)) for file in files), read_parquet(files[0], range(0)).shape[1])
     return from_frame(str(folder), pd.concat(map(read_parquet, files))), config, concerns
 
 

@@ -35,8 +35,20 @@ _ANYTIME = (
 class Confirmation(Result):
     """One row per rival. `net_gain` is the gain less the cost of the extra reviews; `predicted` is off-policy."""
 
-    headline = ("against", "gain", "low", "high", "extra_reviews", "net_gain", "net_low", "net_high", "verdict", "stop")
-    details = ("predicted", "predicted_low", "predicted_high")
+    _plotted = ("against", "net_gain", "Net gain over each rival")
+    _headline = (
+        "against",
+        "gain",
+        "low",
+        "high",
+        "extra_reviews",
+        "net_gain",
+        "net_low",
+        "net_high",
+        "verdict",
+        "stop",
+    )
+    _details = ("predicted", "predicted_low", "predicted_high")
 
     @property
     def verdict(self) -> str:
@@ -162,7 +174,7 @@ def _from_rollouts(
 
 
 def _refuse_reuse(log: ope.Log, policy: Policy, outcome: str, explored: ope.Log | None) -> None:
-    seen = [policy.seen] if isinstance(policy, Router) else []
+    seen = [policy._seen] if isinstance(policy, Router) else []
     if explored is not None:
         seen.append(Marks.of(explored, outcome, getattr(policy, "features", ())))
     for marks in seen:
@@ -183,4 +195,4 @@ def _prediction(policy: Policy, rival: Policy, outcome: str, explored: ope.Log |
         asked = None if outcome == "outcome" else outcome
         row = ope.evaluate(explored, {"the prediction": policy}, baseline=rival, outcomes=asked).to_frame().iloc[0]
         figures = row["gain"], row["low"], row["high"]
-    return {name: math.nan if each is None else each for name, each in zip(Confirmation.details, figures, strict=True)}
+    return {name: math.nan if each is None else each for name, each in zip(Confirmation._details, figures, strict=True)}

@@ -1,7 +1,6 @@
 """One log, set up for learning: on all of it, and without each fold, so that the result can be judged fairly."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,11 +12,12 @@ import pandas as pd
 import ope
 from ope.analysis.gains.support import describe_rows
 from ope.arrays import Bools, Floats, Ints
-from ope.errors import LogError
+from ope.errors import LogError, gathered_warnings
 from ope.fitting.fit import Fit, fit
 from ope.fitting.outcome_model import assign_folds
 from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
+from ope.workers import in_threads
 from policies.learning.lesson import Lesson
 from policies.learning.teacher import Charge, Teacher
 from policies.routers.models import Support
@@ -92,7 +92,7 @@ class Course:
             name: _Decided(np.array(each)[fold, np.arange(len(fold))], self.schema.names)
             for name, each in chances.items()
         }
-        with warnings.catch_warnings(action="ignore", category=ope.LogWarning):  # each doubt is in its row's note
+        with gathered_warnings(pass_on=False):  # each doubt is in its row's note
             return self.evaluate(self.log, decided, outcomes)
 
     def evaluate(self, log: ope.Log, routers: Mapping[str, ope.Policy], outcomes: Sequence[str] = ()) -> ope.Evaluation:
@@ -113,11 +113,10 @@ def widened(cross_fitted: ope.Estimate) -> ope.Estimate:
 
 
 def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    from joblib import Parallel, delayed
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1):  # so the number of cores cannot change a sum
-        return Parallel(n_jobs=-1, require="sharedmem")(map(delayed(work), items))
+        return list(in_threads(work, items))
 
 
 @dataclass(frozen=True)

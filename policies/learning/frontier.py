@@ -27,7 +27,7 @@ _SHARES = (0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0)  # of what the router would
 class Frontier(Result):
     """One row per amount of reviewing, from least to most. `train(budget=reviews)` gives such a router."""
 
-    headline = ("reviews", "spent", "gain", "low", "high", "net_gain", "net_low", "net_high", "price")
+    _headline = ("reviews", "spent", "gain", "low", "high", "net_gain", "net_low", "net_high", "price")
 
     def plot(self) -> "Figure":
         table = self.table

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from importlib.util import find_spec
+from importlib import import_module
 
 import numpy as np
 
 from ope.arrays import Floats, Ints
-from ope.errors import InputError, choices, shown
+from ope.errors import InputError, choices, needing, shown
 from policies.learning.boosting import boosted
 from policies.learning.lesson import Learned, Learner, Lesson
 from policies.learning.tree import MOST_SPLITS, TreeSearch
@@ -24,8 +24,8 @@ def learner_named(name: str, depth: int, seed: int) -> Learner:
         raise InputError(f"depth is {depth}, but must be 1, 2 or 3.")
     if name in ("tree", "lightgbm"):
         return partial(TreeSearch, depth=int(depth)) if name == "tree" else _lightgbm
-    if find_spec("torch") is None:
-        raise InputError(f"The {name} learner needs torch. Run: pip install 'stepin[torch]'")
+    with needing("torch"):
+        import_module("torch")
     from policies.learning.networks import trained
 
     return lambda lesson: _Regressed(trained(lesson, name == "recurrent", seed), lesson)

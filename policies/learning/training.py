@@ -106,7 +106,7 @@ def router_from(
         training_episodes=course.log.n_episodes,
         importance=shares,
         held_out=held_out,
-        seen=Marks.of(log, course.outcome, model.features),
+        _seen=Marks.of(log, course.outcome, model.features),
     )
     return router, unseen
 

@@ -17,8 +17,8 @@ from ope.analysis.gains.catalogue import resolve_estimator
 from ope.analysis.gains.costs import read_costs
 from ope.analysis.outcomes import results_asked
 from ope.arrays import episode_sums
-from ope.errors import InputError, choices, shown, too_new
-from ope.files.settings import read_toml
+from ope.errors import InputError, shown, too_new
+from ope.files.settings import explained, read_toml
 from ope.inference.clusters import Clusters
 from ope.inference.sequential import anytime_level
 from ope.log.order import finished_in_order
@@ -80,7 +80,7 @@ class Terms(_Strict):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Make one with `read_plan`."""
+    """Make one with `read_plan`. Its public parts are `digest`, `baseline`, `candidates`, `coin` and `stop_reason`."""
 
     terms: Terms
     baseline: Policy
@@ -158,12 +158,10 @@ def _explained(fault: Any) -> str:
     place = ".".join(map(str, fault["loc"]))
     if fault["type"] == "missing":
         return f'has no {place}. Add a [{place}] table, with lines such as writes = "write == 1".'
-    if fault["type"] == "extra_forbidden":
-        tables: dict[str, type[BaseModel]] = {"vetoes": Veto, "stop": Stop, "limits": Limits}
-        owner = tables[fault["loc"][0]] if len(fault["loc"]) > 1 else Terms
-        return f"{shown(place)} is not a setting. {choices(fault['loc'][-1], owner.model_fields)}"
-    moved = " Put it above the first [table]." * (len(fault["loc"]) > 1 and fault["loc"][-1] in Terms.model_fields)
-    return f"{shown(place)} is {shown(fault['input'])}. {fault['msg']}.{moved}"
+    tables: dict[str, type[BaseModel]] = {"vetoes": Veto, "stop": Stop, "limits": Limits}
+    *table, key = fault["loc"]
+    known = (tables.get(table[0], Terms) if table else Terms).model_fields
+    return explained(fault, place, known, bool(table) and key in Terms.model_fields)
 
 
 def _coin(table: Mapping[str, list[float]]) -> Coin:

@@ -1,7 +1,6 @@
 """How many episodes, reviews and how much money a trial needs."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +11,7 @@ import pandas as pd
 import ope
 from ope.analysis.results import Result
 from ope.arrays import Floats
-from ope.errors import InputError, listed, warn
+from ope.errors import InputError, gathered_warnings, listed, warn
 from ope.fitting.shadow import wants_shadow
 from ope.policy import Policy, checked_probabilities
 from policies.planning.coin import Coin
@@ -42,7 +41,8 @@ class Sizing(Result):
     coin: Coin | None = None  # the best one, if it was asked for
     baseline_value: float = math.nan
 
-    headline = (
+    _plotted = ("policy", "episodes", "Episodes needed")
+    _headline = (
         "policy",
         "episodes",
         "reviews",
@@ -52,7 +52,7 @@ class Sizing(Result):
         "rare_power",
         "rare_episodes",
     )
-    decimals = 2
+    _decimals = 2
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ def _from_log(log: ope.Log, plan: Plan, cluster: str | None) -> _Measured:
 
 def _simulated(simulate: Simulator, plan: Plan, needed: Callable[[Floats], Floats], coin: Coin | None) -> _Measured:
     """Variance does not fall quite in step with the episodes, so it is measured again near the size needed."""
-    with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
+    with gathered_warnings(pass_on=False):
         first = _from_log(simulate(_PILOT, 0, coin), plan, "episode")
         size = int(np.clip(np.nan_to_num(pd.Series(needed(first.variances)).median(), nan=_PILOT), *_SIZES))
         seeds = range(1, 1 + min(math.ceil(_EPISODES_SIMULATED / size), 12))

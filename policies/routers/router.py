@@ -1,6 +1,6 @@
 """A learned router, with what is known of it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -34,12 +34,12 @@ class HeldOut:
     net_high: float | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Router:
     """A policy learned by `train`. Unless a budget mixes two, a tree is exactly the rule that it prints as."""
 
-    _model: Model = field(repr=False)
-    _schema: Schema = field(repr=False)
+    _model: Model
+    _schema: Schema
     learner: str
     cost: float | tuple[float, ...]  # of any review, or of each treatment arm
     budget: float | None  # reviews per episode
@@ -48,7 +48,7 @@ class Router:
     training_episodes: int
     importance: dict[str, float]  # the share of decisions that change when a feature is shuffled, greatest first
     held_out: HeldOut | None
-    seen: Marks = field(repr=False)  # the log's episodes, which cannot confirm it
+    _seen: Marks  # the log's episodes, which cannot confirm it
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -68,6 +68,9 @@ class Router:
     def _text(self) -> str:
         """Routers that may act differently never print alike."""
         return described(self._model, self.learner)
+
+    def __repr__(self) -> str:
+        return f"<Router {self}>"
 
     def to_frame(self) -> pd.DataFrame:
         """One row: the rule, and its gain."""

@@ -52,7 +52,7 @@ def write(router: "Router", path: Path, overwrite: bool) -> None:
     stored = {"format": FORMAT, "format_version": FORMAT_VERSION, **{name: getattr(router, name) for name in about}}
     stored |= {"held_out": router.held_out and asdict(router.held_out)}
     stored |= {"schema": [asdict(field) for field in router._schema.fields], "model": _stored(router._model)}
-    stored |= {"checksum": _digest(stored["model"], stored["schema"]), "seen": asdict(router.seen)}
+    stored |= {"checksum": _digest(stored["model"], stored["schema"]), "seen": asdict(router._seen)}
     with staged(path, overwrite) as draft:
         draft.write_text(json.dumps(stored, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
@@ -81,7 +81,7 @@ def read(path: Path, build: Callable[..., "Router"]) -> "Router":
             training_episodes=int(stored["training_episodes"]),
             importance={name: float(share) for name, share in dict(stored["importance"]).items()},
             held_out=stored["held_out"],
-            seen=Marks.restored(**stored["seen"]),
+            _seen=Marks.restored(**stored["seen"]),
         )
     except PolicyError as cause:
         raise PolicyError(f"{path}: {cause}") from None

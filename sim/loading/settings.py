@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, asdict, fields, replace
+from dataclasses import MISSING, asdict, fields, is_dataclass, replace
 from typing import Any, TypeVar, get_type_hints
 
 from ope.errors import choices, listed, shown
+from ope.files.settings import explained
 from sim.definition.actors import Agent, Feedback, Reviewer
 from sim.definition.world import Effect, Goal, Guard, Milestone, Task, Thing, Tool, World
 from sim.errors import WorldError
@@ -106,14 +107,9 @@ def _typed(hint: Any, value: object, key: str) -> Any:
         # Each member of a union has its complaint, and the one that got furthest is the one that was meant.
         fault, path = max(((fault, _path(value, fault)) for fault in invalid.errors()), key=lambda pair: len(pair[1]))
     place = key + "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in path)
-    if fault["type"] == "missing":
-        raise WorldError(f"{shown(place, 200)} is missing. Add it.")
-    if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        owner = next((_PARTS[part] for part in reversed([key, *path[:-1]]) if part in _PARTS), hint)
-        moved = " Put it above the first [table]." if path[-1] in _HINTS else ""
-        hint = moved.strip() or choices(str(path[-1]), [field.name for field in fields(owner)])
-        raise WorldError(f"{shown(place, 200)} is not a setting. {hint}")
-    raise WorldError(f"{shown(place, 200)} is {shown(fault['input'])}. {fault['msg']}.")
+    owner = next((_PARTS[part] for part in reversed([key, *path[:-1]]) if part in _PARTS), hint)
+    known = [field.name for field in fields(owner)] if is_dataclass(owner) else []
+    raise WorldError(explained(fault, place, known, bool(path) and path[-1] in _HINTS and path[-1] not in known))
 
 
 def _path(value: Any, fault: Any) -> list[str | int]:

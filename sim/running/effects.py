@@ -31,8 +31,9 @@ _QUESTIONS = {
 class TrueEffects(Result):
     """One row per group and arm, as `ope.effects` gives. `se` is the Monte Carlo error, and `n` the points met."""
 
-    headline = ("group", "effect", "se", "rescue", "harm", "n")
-    split_by = "arm"
+    _plotted = ("group", "effect", "True effect of one review")
+    _headline = ("group", "effect", "se", "rescue", "harm", "n")
+    _split_by = "arm"
 
 
 def true_effects(

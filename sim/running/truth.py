@@ -30,8 +30,9 @@ class Truth(Result):
     `rescue` and `harm` are the shares of episodes that end better, and worse, than their twins under the baseline.
     """
 
-    headline = ("policy", "value", "se", "gain", "gain_se", "rescue", "harm", "reviews", "cost_review")
-    split_by = "outcome"
+    _plotted = ("policy", "gain", "True gain over the baseline")
+    _headline = ("policy", "value", "se", "gain", "gain_se", "rescue", "harm", "reviews", "cost_review")
+    _split_by = "outcome"
 
 
 def truth(

@@ -56,7 +56,7 @@ class Arena(Result):
     _reference: list[int] = field(kw_only=True)
     _window: float | None = field(kw_only=True)
 
-    headline = ("model", "net", "low", "high", "rank_best", "rank_worst", "shrunk", "average", "n")
+    _headline = ("model", "net", "low", "high", "rank_best", "rank_worst", "shrunk", "average", "n")
 
     @cached_property
     def pairs(self) -> pd.DataFrame:
@@ -124,6 +124,28 @@ def rank(
     found = read_sessions(
         sessions, score, map or {}, shares, Path(rules) if rules else None, Path(labels) if labels else None
     )
+    units, sticky = _units(found, sticky, since, until, task_type)
+    contrasts, against = Contrasts(units, units.rows["score"].to_numpy()), _reference(units, reference, found.source)
+    table = standings.leaderboard(contrasts, against)
+    totals = units.rows.groupby("model")[["n", "missing", "average"]].sum().loc[units.models].reset_index(drop=True)
+    table = table.assign(**totals[["n", "missing"]].astype(int), average=totals["average"] / totals["n"])
+    table = table.assign(method="randomized" if units.randomized else "observational", doubts=_doubts(units, table))
+    table = with_notes(table, "model").sort_values("net", ascending=False, kind="stable", ignore_index=True)
+    notes = (*_notes(found, units, against, sticky), *found.notes)
+    return Arena(
+        table[list(_COLUMNS)],
+        notes,
+        _sessions=found,
+        _contrasts=contrasts,
+        _reference=against,
+        _window=_seconds(window),
+    )
+
+
+def _units(
+    found: Sessions, sticky: bool | None, since: str | float | None, until: str | float | None, task_type: str | None
+) -> tuple[Units, bool]:
+    """The sessions that pass the filters, merged by user if users keep their model; and whether they do."""
     rows = found.rows.sort_values(["time", "session"], kind="stable", ignore_index=True)
     if (since is not None or until is not None) and rows["time"].isna().any():
         raise InputError(f"{found.source}: has no time for every session, so it cannot be filtered by time.")
@@ -149,21 +171,7 @@ def rank(
     if not units.randomized and not units.common() and (timeless := Units.of(units.rows, by_time=False)).common():
         units = timeless  # such as runs of a benchmark, one model after another
         warn(f"{found.source}: the models ran at different times, so whatever else changed then counts as theirs.")
-    contrasts, against = Contrasts(units, units.rows["score"].to_numpy()), _reference(units, reference, found.source)
-    table = standings.leaderboard(contrasts, against)
-    totals = units.rows.groupby("model")[["n", "missing", "average"]].sum().loc[units.models].reset_index(drop=True)
-    table = table.assign(**totals[["n", "missing"]].astype(int), average=totals["average"] / totals["n"])
-    table = table.assign(method="randomized" if units.randomized else "observational", doubts=_doubts(units, table))
-    table = with_notes(table, "model").sort_values("net", ascending=False, kind="stable", ignore_index=True)
-    notes = (*_notes(found, units, against, sticky), *found.notes)
-    return Arena(
-        table[list(_COLUMNS)],
-        notes,
-        _sessions=found,
-        _contrasts=contrasts,
-        _reference=against,
-        _window=_seconds(window),
-    )
+    return units, sticky
 
 
 def _warn_of_spellings(rows: pd.DataFrame, source: str) -> None:

@@ -8,10 +8,12 @@ import numpy as np
 import pandas as pd
 
 from ope.errors import InputError, choices, shown, warn
-from ope.files.cells import as_numbers, as_text
+from ope.files.cells import as_text
 from ope.files.names import find_name, normalised
+from ope.files.parquet import is_parquet
 from ope.files.reading import from_frame, read_table
 from ope.files.table import Table
+from ope.files.times import as_times
 from ope.log.columns import with_our_names
 from ope.log.live.schema import is_database
 from ope.log.parsing import Parser
@@ -73,6 +75,8 @@ def read_sessions(
 def _holds_transcripts(path: Path) -> bool:
     if is_transcripts(path):
         return True
+    if is_parquet(path):
+        return False
     first = [record.value for record, _ in zip(records(path, lambda *_: None), range(5), strict=False)]
     return any(map(is_trace, first)) and not any(
         isinstance(each, dict) and {"score", "session"} <= each.keys() and "messages" not in each for each in first
@@ -137,21 +141,8 @@ def _from_table(table: Table, score: str | None, weights: dict[str, float]) -> S
 
 
 def _times(parser: Parser) -> np.ndarray:
-    column = parser.cells["time"]
-    if column.dtype.kind != "M" and not as_numbers(column).unreadable.any():
-        seconds = parser.numbers("time")
-        while np.nanmax(seconds, initial=0) > 1e11:  # milliseconds, or finer
-            seconds = seconds / 1000
-    else:
-        text = as_text(column).str.replace("/", "-")
-        names_months = text.str.contains(r"[A-Za-z]{3}.*\d{4}").all()
-        moments = pd.to_datetime(text, format="mixed" if names_months else "ISO8601", utc=True, errors="coerce")
-        seconds = (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
+    times, given = as_times(parser.cells["time"]), bool((as_text(parser.cells["time"]) != "").any())
     parser.table.refuse(
-        np.isnan(seconds) & bool((as_text(column) != "").any()),
-        lambda row: (
-            f"time is {parser.cell('time', row)}. Write a number, or the year first, as in 2026-01-31 09:30; "
-            "any other order of day and month is ambiguous."
-        ),
+        ~np.isfinite(times.values) & given, lambda row: f"time is {parser.cell('time', row)}. {times.fix}"
     )
-    return seconds
+    return times.values

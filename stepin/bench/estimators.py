@@ -109,8 +109,10 @@ _WARM: set[str] = set()  # a first call also imports and compiles
 
 def _ours(name: str, log: ope.Log, problem: Problem) -> Answer:
     start, named = time.perf_counter(), {k: Tabulated(target[log.eligible]) for k, target in problem.targets.items()}
-    table = ope.evaluate(log, named, estimator=name).table
-    gains = {row.policy: [row.gain, row.low, row.high, row.note != ""] for row in table.itertuples()}
+    with gathered_warnings() as warned:
+        table = ope.evaluate(log, named, estimator=name).table
+    of_the_log = any(not message.startswith("For ") for message in warned)  # the others repeat rows' notes
+    gains = {row.policy: [row.gain, row.low, row.high, row.note != "" or of_the_log] for row in table.itertuples()}
     return {"gains": gains, "seconds": time.perf_counter() - start}
 
 

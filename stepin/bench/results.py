@@ -22,7 +22,7 @@ class Benchmark(Result):
 
     estimates: pd.DataFrame = field(default_factory=pd.DataFrame)
 
-    decimals = 3
+    _decimals = 3
 
     def standings(self) -> pd.DataFrame:
         """Each estimator over all the settings, with verdicts and without, the most accurate first."""

@@ -60,7 +60,7 @@ class _Work:
     def __call__(self, piece: _Piece) -> dict[str, Any]:
         if piece.repeat is None:
             return true_gains(piece.setting, self.truth_episodes)
-        given = problem(piece.setting, piece.verdicts, self.seed, piece.repeat)
+        given = problem(piece.setting, piece.verdicts, self.seed, f"{piece.setting}/{piece.repeat}")
         return answers(self.estimators, given, piece.repeat < _TIMED_REPEATS, self.timeout)
 
 

@@ -34,8 +34,8 @@ def candidates(world: str) -> dict[str, ope.Policy]:
     return {name: policies.rule(text) for name, text in texts.items()}
 
 
-def problem(setting: Setting, verdicts: bool, seed: int, repeat: int) -> Problem:
-    key = stream_key(seed, f"bench/{repeat}")
+def problem(setting: Setting, verdicts: bool, seed: int, stream: str) -> Problem:
+    key = stream_key(seed, f"bench/{stream}")
     log, rng = (
         sim.simulate(setting.world, setting.episodes, seed=key, propensity=setting.true_coin),
         np.random.default_rng(key),

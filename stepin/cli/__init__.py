@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 
 import typer
@@ -51,6 +52,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # folds run side by side, and more threads only contend
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not fit the terminal's encoding
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed
     try:
         app(prog_name="stepin")
     finally:

@@ -71,13 +71,13 @@ def signals(
     from itertools import chain
 
     from ope.errors import InputError
+    from ope.files.spreadsheets import escaped
     from ope.files.writing import check_free, staged
     from stepin.arena.scoring import score_sessions
     from stepin.signals import labels as checks
     from stepin.signals.feedback import Feedback
     from stepin.signals.turns import signal_rows
     from stepin.traces.importing import batches_of
-    from stepin.traces.table import as_text_cells
 
     if (sample and not out) or (labels and (sample or out)):
         raise InputError("Give --sample N with --out FILE.csv, or --labels FILE alone.")
@@ -93,7 +93,7 @@ def signals(
         summary = rows.groupby(["signal", "by"]).size().reset_index(name="turns")
     if out:
         with staged(out, overwrite) as draft:
-            as_text_cells(rows).to_csv(draft, index=False, encoding="utf-8-sig")
+            escaped(rows).to_csv(draft, index=False, encoding="utf-8-sig")
         tell(f"Wrote {out}." + f" Label every row with any of: {', '.join(checks.LABELS)}." * bool(sample))
     (print_json if as_json else print_table)(summary)
 

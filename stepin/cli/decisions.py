@@ -7,8 +7,7 @@ from typer import Argument, Option
 
 from stepin.cli import options as o
 from stepin.cli.logs import read
-from stepin.cli.output import print_json, print_result, tell
-from stepin.escaping import printable
+from stepin.cli.output import print_json, print_result, printable, tell
 
 PlanPath = Annotated[Path, Argument(metavar="PLAN.toml", help="A plan; see docs/planning.md.")]
 

@@ -1,5 +1,6 @@
 """Commands that take a LOG."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,7 +8,6 @@ from typer import Option
 
 from stepin.cli import options as o
 from stepin.cli.output import (
-    cell,
     print_findings,
     print_json,
     print_ranking,
@@ -48,19 +48,9 @@ def check(
     import policies
 
     health = ope.check(rows := read(log, map, features, phase))
-    summary = health.to_frame()
     if plan:
-        summary["stop"] = policies.read_plan(plan).stop_reason(rows, order)
-    if as_json:
-        return print_json(summary)
-    for name, value in summary.to_dict("records")[0].items():
-        if not str(name).startswith("missing_outcomes_arm"):
-            print(f"{str(name).replace('_', ' '):<22}{cell(value) or '-'}")
-    for table in (health.arms, health.balance):
-        if len(table):
-            print()
-            print_table(table)
-    return print_sentences(health.notes)
+        health = replace(health, table=health.table.assign(stop=policies.read_plan(plan).stop_reason(rows, order)))
+    print_result(health, as_json)
 
 
 def effects(
@@ -111,7 +101,7 @@ def effects(
         return print_result(result, as_json)
     if as_json:
         return print_json(result.ranking())
-    print_ranking(result.ranking(), result.decimals)
+    print_ranking(result.ranking(), result._decimals)
     return print_sentences(result.notes)
 
 

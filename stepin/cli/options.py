@@ -10,7 +10,7 @@ LogPath = Annotated[
     Path,
     Argument(
         metavar="LOG",
-        help="A trial folder, a live trial's database (or a folder of them), or a CSV, TSV, JSONL or Parquet file.",
+        help="A trial folder, a live database (or a folder of them), or a CSV, TSV, JSONL, Parquet or .xlsx file.",
     ),
 ]
 WORLD_HELP = (

@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from stepin.escaping import printable
-
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -22,18 +20,6 @@ if TYPE_CHECKING:
     from stepin.answer import Answer
 
 BAD_INPUT = 2
-_SIZES = {
-    "reviews": 2,
-    "cost_review": 2,
-    "support": 2,
-    "fidelity": 3,
-    "rate": 2,
-    "ess": 0,
-    "rank_best": 0,
-    "rank_worst": 0,
-    "max_weight": 1,
-}  # decimals at a glance
-_COUNTS = ("episodes", "episodes_to_select", "episodes_before", "rare_episodes")
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -53,6 +39,12 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             tell(f"warning: {message}")
 
     return run
+
+
+def printable(text: object) -> str:
+    from ope import errors
+
+    return errors.printable(text)
 
 
 def tell(message: str) -> None:
@@ -91,9 +83,7 @@ def print_result(result: "Result", as_json: bool) -> None:
     if as_json:
         print_json(result.to_frame())
     else:
-        for k, table in enumerate(result._summaries()):
-            print(end="\n" * k)
-            print_table(table, result.decimals)
+        print(result._tables_as_text())
         print_sentences(result.notes)
 
 
@@ -124,33 +114,6 @@ def print_sentences(sentences: Iterable[str]) -> None:
 
 
 def print_table(table: "pd.DataFrame", decimals: int = 4) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from ope.analysis.printing import as_plain
 
-    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for k, name in enumerate(table.columns):
-        shown.add_column(Text(printable(name)), justify="right" if k else "left", max_width=60, overflow="fold")
-    for row in zip(*(_cells(column, decimals) for _, column in table.items()), strict=True):
-        shown.add_row(*map(Text, row))
-    Console(width=1000).print(shown)  # wider than the terminal rather than cut a number short
-
-
-def _cells(column: "pd.Series", decimals: int) -> list[str]:
-    largest = column.abs().max() if column.dtype == float else 1.0
-    if column.name in _SIZES or column.name in _COUNTS:
-        digits = _SIZES.get(column.name, 0) * (largest < 100)
-        return ["-" if math.isnan(value) else f"{value:z,.{digits}f}" for value in column]
-    return [cell(value, largest, decimals) for value in column.tolist()]
-
-
-def cell(value: object, largest: float = 1.0, decimals: int = 4) -> str:
-    """A column's numbers share their decimals, set by its largest."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return "-"
-    if isinstance(value, float):
-        return format(value, ",.1f" if largest >= 1000 else "z.4g" if 0 < largest < 0.001 else f"z.{decimals}f")
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:,}" if type(value) is int else printable(value)
+    print(as_plain(table, decimals))

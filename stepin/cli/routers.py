@@ -7,8 +7,7 @@ from typer import Option
 
 from stepin.cli import options as o
 from stepin.cli.logs import read
-from stepin.cli.output import print_json, print_result, print_sentences, print_table, tell
-from stepin.escaping import printable
+from stepin.cli.output import print_json, print_result, print_sentences, print_table, printable, tell
 
 Learner = Annotated[str, Option(metavar="NAME", help="tree, lightgbm, torch (an MLP) or recurrent.")]
 Depth = Annotated[int, Option(metavar="D", help="The tree's greatest depth: 1, 2 or 3.")]

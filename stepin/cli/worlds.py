@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from stepin.cli import options as o
-from stepin.cli.output import print_findings, print_json, print_result, tell
-from stepin.escaping import printable
+from stepin.cli.output import print_findings, print_json, print_result, printable, tell
 
 
 def study(

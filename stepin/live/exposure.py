@@ -1,17 +1,14 @@
 """The limits and stop conditions of a trial, shared by every process that writes its file."""
 
 import sqlite3
-import threading
-import warnings
 from dataclasses import replace
 
 import ope
-from ope.errors import warn
+from ope.errors import gathered_warnings, warn
 from stepin.live.design import Design
 from stepin.live.store import Store
 
 _LEAST_GAP, _GAP_SHARE = 10, 0.05  # episodes between looks at the stop conditions
-_QUIETING = threading.Lock()  # two threads at once would leave the warning filters changed
 
 
 def _limits(design: Design) -> tuple[int | None, int | None]:
@@ -67,7 +64,7 @@ def look(store: Store, design: Design) -> None:
             "WHERE enrolled AND json_extract(config, '$.plan') = ?"
         )
         phases = [name for (name,) in connection.execute(query, (design.plan_key,))]
-    with _QUIETING, warnings.catch_warnings(action="ignore", category=ope.LogWarning):
+    with gathered_warnings(pass_on=False):
         log = ope.read_log(store.path, phase=phases)
     # An episode that will never have an outcome must not hold up the test, as one that is running does.
     waiting = log.by_episode("episode").isin(log.unsettled).to_numpy()

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from stepin.escaping import printable
+from ope.errors import printable
 from stepin.live.calls import Request, Verdict
 
 _TURNS_SHOWN = 3

@@ -13,12 +13,12 @@ from ope.errors import choices, shown
 from ope.files.cells import as_text
 from ope.files.names import normalised
 from ope.files.reading import read_table
+from ope.files.spreadsheets import unescaped
 from ope.inference.estimate import Estimate
 from ope.log.parsing import Parser
 from stepin.signals.feedback import BAD, GOOD
 from stepin.signals.turns import feedback_turns
 from stepin.traces.session import Session
-from stepin.traces.table import from_text_cells
 
 LABELS = (*GOOD, *BAD, "reminder", "polite", "none")
 Labels = dict[str, dict[int, list[str]]]  # by session and turn
@@ -51,7 +51,7 @@ def read_labels(path: Path) -> Labels:
     turns = parser.numbers("turn")
     table.refuse(np.isnan(turns), "turn is empty. Keep the sample's session and turn as they were.")
     labels: Labels = {}
-    for session, turn, given in zip(from_text_cells(parser.labels("session").astype("str")), turns, words, strict=True):
+    for session, turn, given in zip(unescaped(parser.labels("session").astype("str")), turns, words, strict=True):
         if given:
             labels.setdefault(session, {})[int(turn)] = given
     return labels

@@ -19,7 +19,9 @@ _PASS = 1 - 1e-6
 class Description(Result):
     """One row per model and task type."""
 
-    decimals = 3
+    _decimals = 3
+    _plotted = ("model", "mean_outcome", "Mean outcome")
+    _split_by = "task_type"
 
 
 def describe(files: Files, eligible: str = "always") -> Description:

@@ -1,7 +1,5 @@
 """The JSON records of a file of any size, one at a time."""
 
-import codecs
-import gzip
 import io
 import json
 import re
@@ -14,8 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from ope.errors import InputError
+from ope.files.json_text import parse_json, parse_json_at
+from ope.files.limits import EXPANDS_TOO_FAR, MAX_RECORD, most_unpacked
+from ope.files.text import opened_text
 
-MAX_RECORD = 2**28  # characters, or bytes in an archive
 _LISTS = ("simulations", "samples")  # a file's long part, after its header
 _CHUNK, _LONGEST_FIRST_LINE = 2**20, 2**23
 _ZSTANDARD = 93
@@ -31,23 +31,16 @@ class Record(NamedTuple):
 
 
 def records(path: Path, report: Report) -> Iterator[Record]:
-    try:
-        with path.open("rb") as file:
-            start = file.read(4)
-        if start.startswith(b"PK"):
+    with opened_text(path, InputError) as text:
+        if text.read(4) == "PK\x03\x04":
             yield from _archived(path, report)
             return
-        with gzip.open(path) if start.startswith(b"\x1f\x8b") else path.open("rb") as raw:
-            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="replace")
-            while (first := text.readline(_LONGEST_FIRST_LINE)) and not first.strip():
-                pass
-            by_line = _is_one_of_many(first, text, {".jsonl", ".ndjson"}.intersection(path.suffixes))
-            text.seek(0)
-            yield from _lines(text, report) if by_line else _Document(text, report).records()
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, UnicodeError) as cause:
-        reason = getattr(cause, "strerror", None) or cause
-        raise InputError(f"{path}: cannot be read ({reason}). Check the path, and that the file is whole.") from None
+        text.seek(0)
+        while (first := text.readline(_LONGEST_FIRST_LINE)) and not first.strip():
+            pass
+        by_line = _is_one_of_many(first, text, {".jsonl", ".ndjson"}.intersection(path.suffixes))
+        text.seek(0)
+        yield from _lines(text, report) if by_line else _Document(text, report).records()
 
 
 def _is_one_of_many(first: str, text: TextIO, named_so: object) -> bool:
@@ -63,9 +56,9 @@ def _lines(text: TextIO, report: Report) -> Iterator[Record]:
             return
         if line.strip():
             try:
-                value = json.loads(line.lstrip("\ufeff").rstrip(", \n"))
-            except (ValueError, RecursionError) as cause:
-                report(f"line {number}", f"is not valid JSON ({getattr(cause, 'msg', 'too deep or too long')})")
+                value = parse_json(line.lstrip("\ufeff").rstrip(", \n"))
+            except json.JSONDecodeError as cause:
+                report(f"line {number}", f"is not valid JSON ({cause.msg})")
                 continue
             listed = isinstance(value, dict) and next(
                 (value[key] for key in _LISTS if isinstance(value.get(key), list)), None
@@ -83,9 +76,8 @@ class _Document:
         try:
             while opening := self._peek():
                 yield from self._items({}) if opening == "[" else self._object()
-        except (ValueError, RecursionError) as cause:
-            problem = getattr(cause, "msg", "it is nested too deeply, or too long")
-            self._report(f"record {self._count + 1}", f"is not valid JSON ({problem}), so the rest was not read")
+        except json.JSONDecodeError as cause:
+            self._report(f"record {self._count + 1}", f"is not valid JSON ({cause.msg}), so the rest was not read")
 
     def _object(self) -> Iterator[Record]:
         self._expect("{")
@@ -128,7 +120,7 @@ class _Document:
         self._peek()
         while True:
             try:
-                value, end = json.JSONDecoder().raw_decode(self._buffer, self._at)
+                value, end = parse_json_at(self._buffer, self._at)
             except json.JSONDecodeError as cause:
                 cut_short = cause.pos > len(self._buffer) - 16 or cause.msg.startswith("Unterminated")
                 if not (cut_short and self._more()):
@@ -140,7 +132,7 @@ class _Document:
 
     def _more(self) -> bool:
         if len(self._buffer) - self._at > MAX_RECORD:
-            raise ValueError("too long")
+            raise json.JSONDecodeError(f"it is over the limit of {MAX_RECORD:,} characters", "", 0)
         if more := self._text.read(max(_CHUNK, len(self._buffer) - self._at)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
@@ -148,14 +140,20 @@ class _Document:
 
 def _archived(path: Path, report: Report) -> Iterator[Record]:
     """An Inspect .eval file. A sample that was written twice counts once, as its last version."""
-    with zipfile.ZipFile(path) as archive:
+    try:
+        archive = zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as cause:
+        raise OSError(cause) from None
+    with archive:
         members = {each.filename: each for each in archive.infolist()}
+        if sum(each.file_size for each in members.values()) > most_unpacked(path.stat().st_size):
+            raise OSError(EXPANDS_TOO_FAR)
         heads = [name for name in ("header.json", "_journal/start.json") if name in members][:1]
         header: dict[str, Any] = {}
         for name in chain(heads, (name for name in members if name.startswith("samples/") and name.endswith(".json"))):
             try:
-                value = json.loads(_member(archive, members[name], path))
-            except (ValueError, RecursionError, RuntimeError, OSError, zipfile.BadZipFile, zlib.error) as cause:
+                value = parse_json(_member(archive, members[name], path))
+            except (ValueError, RuntimeError, OSError, EOFError, struct.error, zipfile.BadZipFile, zlib.error) as cause:
                 report(name, f"cannot be read ({str(cause)[:100]})")
                 continue
             if name in heads:

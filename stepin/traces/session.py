@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ope.files.cells import parse_number
+from ope.files.times import in_seconds
 
 MOST_TEXT = 20_000
 
@@ -71,9 +74,7 @@ def number_of(value: Any) -> float | None:
 def time_of(value: Any) -> float | None:
     """From ISO 8601, which is UTC unless it says otherwise, or from seconds, milliseconds or nanoseconds since 1970."""
     if (number := number_of(value)) is not None:
-        while abs(number) > 1e11:
-            number /= 1000
-        return number
+        return float(in_seconds(np.array([number]))[0])
     try:
         moment = datetime.fromisoformat(value)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

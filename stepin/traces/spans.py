@@ -69,6 +69,8 @@ class Traces:
 
     def sessions(self) -> Iterator[Session]:
         for trace, found in self._spans.items():
+            if not found:  # each of its spans was malformed
+                continue
             spans = sorted(found.values(), key=lambda span: span.start)
             is_openinference = any(span.is_openinference for span in spans)
             session = Session(trace, "openinference" if is_openinference else "otel-genai", time=spans[0].start or None)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from ope.errors import InputError, too_new
+from ope.files.spreadsheets import escaped, unescaped
 from ope.files.writing import staged
 from stepin.traces.session import LABELS, NUMBERS, Event, Session
 
@@ -23,16 +24,6 @@ _SCHEMA = pa.schema(
     + [(VERSION_COLUMN, pa.int64())]
 )
 _NOTHING = Event("system", "message", "")  # the one row of a session with no events
-
-
-def as_text_cells(frame: pd.DataFrame) -> pd.DataFrame:
-    """For CSV. A leading apostrophe keeps a spreadsheet from running a text; `from_text_cells` takes it off."""
-    texts = frame.select_dtypes(["str", "object"])
-    return frame.assign(**{name: texts[name].str.replace(r"^([=+\-@\t\r'])", r"'\1", regex=True) for name in texts})
-
-
-def from_text_cells(column: pd.Series) -> pd.Series:
-    return column.str.replace(r"^'([=+\-@\t\r'])", r"\1", regex=True)
 
 
 def write_transcripts(batches: Iterable[list[Session]], path: Path, overwrite: bool) -> None:
@@ -47,7 +38,7 @@ def write_transcripts(batches: Iterable[list[Session]], path: Path, overwrite: b
         file = stack.enter_context(draft.open("w", encoding="utf-8", newline=""))
         for k, rows in enumerate(map(_rows, batches)):
             if suffix == ".csv":
-                as_text_cells(rows.to_pandas()).to_csv(file, index=False, header=k == 0, lineterminator="\r\n")
+                escaped(rows.to_pandas()).to_csv(file, index=False, header=k == 0, lineterminator="\r\n")
             else:
                 file.writelines(json.dumps(row) + "\n" for row in rows.to_pylist())
 
@@ -108,7 +99,5 @@ def _stored_rows(path: Path) -> Iterator[tuple[Any, ...]]:
             exact = {"keep_default_na": False, "na_values": [""]}
             with pd.read_csv(file, dtype=dict.fromkeys(texts, "str"), chunksize=20_000, **exact) as parts:
                 for part in parts:
-                    cells = part.assign(**{name: from_text_cells(part[name]) for name in texts})[_SCHEMA.names].astype(
-                        object
-                    )
+                    cells = part.assign(**{name: unescaped(part[name]) for name in texts})[_SCHEMA.names].astype(object)
                     yield from cells.where(cells.notna(), None).itertuples(index=False, name=None)

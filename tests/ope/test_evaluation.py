@@ -9,6 +9,7 @@ from sklearn.dummy import DummyRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 import ope
+import sim
 from ope.fitting.outcome_model import FOLDS, Regression, assign_folds, nested_task_means
 from policies import rule
 from tests.generators import HELPDESK_RULES, helpdesk, helpdesk_truth, never
@@ -210,3 +211,12 @@ def test_a_training_rows_task_mean_leaves_out_its_own_fold_and_the_held_out_one(
     assert (nested_task_means(outcome + 9 * (fold == 0), task, fold, 0) == before).all()
     after = nested_task_means(outcome + 9 * (fold == 1) * task, task, fold, 0)
     assert ((after == before) == (fold == 1)).all()
+
+
+def test_a_trend_over_the_trial_is_announced_and_a_steady_one_is_not():
+    rules = {"always": rule("always")}
+    with pytest.warns(ope.LogWarning, match=r"outcome moves by -0\.[23]"):
+        ope.evaluate(sim.simulate("tabular:drift=1", 2280), rules, estimator="tis")
+    assert not any(
+        "moves by" in note for note in ope.evaluate(sim.simulate("tabular", 2280), rules, estimator="tis").notes
+    )

@@ -109,6 +109,7 @@ class WrongModel:
 
 @pytest.mark.parametrize("shadow", ["auto", "off"])
 @pytest.mark.parametrize("estimator", ["dr", "tis", "sntis", "pdis", "snpdis", "sndr"])
+@pytest.mark.filterwarnings("ignore:.*from its first episodes to its last")  # they are listed, not run
 def test_evaluate_is_exact_end_to_end(exact_log, estimator, shadow):
     class ByState:
         def probabilities(self, features):

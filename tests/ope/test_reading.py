@@ -1,9 +1,11 @@
 """One log, saved in many ways, must read as one log."""
 
 import gzip
+import io
 import json
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 
 import ope
 from ope.files.cells import parse_number
+from ope.files.times import as_times
 
 CLEAN = """episode,step,task,eligible,propensity,assigned,region,size,outcome
 007,1,NA,1,0.5,1,NA,1250.5,1
@@ -55,6 +58,9 @@ SAVED_FORMS = {
     "thousands": CLEAN.replace("1250.5", '"1,250.5"'),
     "missing spelled out": CLEAN.replace("Zürich,,", "Zürich,#N/A,"),
     "index column": "\n".join([f",{HEADER}", *(f"{k},{row}" for k, row in enumerate(ROWS))]),
+    "reset index": "\n".join([f"index,{HEADER}", *(f"{k},{row}" for k, row in enumerate(ROWS))]),
+    "R's row names": "\n".join([HEADER, *(f'"{k + 1}",{row}' for k, row in enumerate(ROWS))]),
+    "two encodings joined": CLEAN.encode()[: CLEAN.index("007,2")] + CLEAN.encode("cp1252")[CLEAN.index("007,2") :],
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "files joined": "\n".join([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
     "outcome on the last row": CLEAN.replace("1250.5,1", "1250.5,").replace("-3,0", "-3,"),
@@ -118,7 +124,7 @@ def test_a_bad_map_is_explained(tmp_path, mapping, message):
         (CLEAN.replace("region", "size"), "log.csv", "2 columns are named 'size'"),
         ('episode,assigned,pscore,size\n1,0,1,"1,250"\n', "log.csv", "'1,250', which is ambiguous"),
         ('{"episode": 1}\n{"episode": ', "log.jsonl", "line 2: is not valid JSON"),
-        ("[" * 100_000, "log.jsonl", "nested too deeply"),
+        ("[" * 100_000, "log.jsonl", "nested more than 100 deep"),
         (b"PAR1 cut short", "log.parquet", "not a whole Parquet file"),
         (b"PK\x03\x04", "log.xlsx", "Save the sheet as CSV"),
         (b"\x89PNG\r\n\x1a\n\0\0\0", "log.csv", "is not text"),
@@ -160,3 +166,72 @@ def test_ids_saved_as_floats_and_verdicts_typed_loosely_mean_the_same(tmp_path):
     assert log.n_episodes == 1
     assert log.to_frame()["verdict"].cat.codes.tolist() == [0, 0, -1]
     assert read(tmp_path, "episode,assigned,pscore\n1.1,0,0.5\n1.10,1,0.5\n").n_episodes == 2
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+SHEET = [
+    ["Trial export"],
+    [],
+    HEADER.title().split(","),
+    ["007", 1, "NA", True, 0.5, 1, "NA", 1250.5, 1],
+    ["007", 2, "NA", False, None, 0, "Zürich", "#N/A", 1],
+    [],
+    [7, 1, "t2", 1, "25%", 0, "a, b", -3, 0],
+    [7.0, 5, "t2", 1, 0.125, "yes", "NA", 0.75, 0],
+]
+
+
+def test_a_workbook_reads_as_its_csv_would(tmp_path):
+    found = read(tmp_path, workbook(notes=[["Ask the team", "first"]], log=SHEET), "log.xlsx").to_frame()
+    pd.testing.assert_frame_equal(found.rename(columns=str.lower), read(tmp_path, CLEAN).to_frame())
+
+
+@pytest.mark.parametrize(
+    ("sheets", "message"),
+    [
+        ({"May": SHEET, "June": SHEET}, "the sheets 'May', 'June' could each be the table"),
+        ({"log": [*SHEET, [8, 1, "t", 1, 0.5, 1, "x", 1, "=A1"]]}, "cell I9: is a formula that was never calculated"),
+        ({"log": [*SHEET, [8, 1, "t", 1, 5, 1, "x", 1, 1]]}, "sheet 'log', row 9, episode '8': propensity is '5'"),
+        ({"log": []}, "is empty"),
+        ({"log": SHEET[:3]}, "has no data rows"),
+    ],
+    ids=["two tables", "formula", "bad cell", "empty", "header only"],
+)
+def test_a_workbook_that_is_unclear_says_why(tmp_path, sheets, message):
+    with pytest.raises(ope.LogError, match=message):
+        read(tmp_path, workbook(**sheets), "log.xlsx")
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%Y/%m/%d %H:%M",
+        "%d.%m.%Y %H:%M",
+        "%m/%d/%Y %I:%M %p",
+        "%d %b %Y %H:%M",
+        "%B %d, %Y %H:%M",
+    ],
+)
+def test_dates_are_read_in_any_spelling_that_shows_its_order(spelling):
+    moments = pd.Series(pd.to_datetime(["2026-01-02 09:30", "2026-03-14 17:05"]))
+    expected = [1767346200, 1773507900]
+    assert as_times(moments.dt.strftime(spelling)).values.tolist() == expected
+    assert as_times(moments).values.tolist() == as_times(pd.Series(expected) * 1000).values.tolist() == expected
+
+
+@pytest.mark.parametrize("dates", [["01/02/2026", "03/04/2026"], ["13/01/2026", "01/13/2026"]])
+def test_dates_that_could_be_either_way_round_are_not_guessed(dates):
+    times = as_times(pd.Series(dates))
+    assert np.isnan(times.values).all()
+    assert "whether days or months come first" in times.fix

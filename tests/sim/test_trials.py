@@ -4,6 +4,7 @@ import pytest
 
 import ope
 import sim
+from ope.workers import Workers
 from policies import rule
 from sim.running import chunks
 
@@ -71,7 +72,7 @@ def test_a_stream_that_fails_part_way_leaves_nothing(tmp_path, monkeypatch):
 
 def test_the_stream_keeps_only_a_few_chunks_ahead_of_its_reader():
     begun = []
-    for read in chunks.in_order(lambda item: begun.append(item) or item, range(100), jobs=2):
+    for read in Workers(2).map(lambda item: begun.append(item) or item, range(100)):
         assert len(begun) <= read + 5
     assert sorted(begun) == list(range(100))
 

@@ -58,18 +58,18 @@ def weighted_gains(given):
 )
 def test_a_settings_truth_is_that_of_its_logs(dials):
     setting = Setting("tabular:horizon=3", 80_000, **dials)
-    gains, truth = weighted_gains(problem(setting, False, 0, 0)), pd.DataFrame(true_gains(setting, 30_000))
+    gains, truth = weighted_gains(problem(setting, False, 0, "")), pd.DataFrame(true_gains(setting, 30_000))
     assert truth.loc[0].abs().max() > 6 * gains.sem().max()
     assert ((gains.mean() - truth.loc[0]).abs() <= 3.5 * np.hypot(gains.sem(), truth.loc[1]) + 1e-12).all()
 
 
 def test_each_scenario_changes_its_log(quiet):
-    plain = problem(Setting(), True, 0, 0).rows
+    plain = problem(Setting(), True, 0, "").rows
     for scenario in SCENARIOS[1:-1]:
         for setting in scenario.levels.values():
-            assert not problem(setting, True, 0, 0).rows.equals(plain), scenario.name
-    assert ope.read_log(problem(replace(Setting(), true_coin=0.6), True, 0, 0).rows).defies_its_odds
-    assert "shadow_verdict" not in problem(Setting(), False, 0, 0).rows
+            assert not problem(setting, True, 0, "").rows.equals(plain), scenario.name
+    assert ope.read_log(problem(replace(Setting(), true_coin=0.6), True, 0, "").rows).defies_its_odds
+    assert "shadow_verdict" not in problem(Setting(), False, 0, "").rows
 
 
 def test_metrics_match_a_case_worked_by_hand():
@@ -96,7 +96,10 @@ def test_the_example_is_short_and_runs_beside_ours(stepin):
         "results.parquet",
     ]
     first = pd.read_parquet("bench/estimates.parquet").iloc[0]
-    given, clipped = problem(Setting(episodes=228), True, 0, 0), runpy.run_path(str(EXAMPLE))["clipped"]
+    given, clipped = (
+        problem(small := Setting(episodes=228), True, 0, f"{small}/0"),
+        runpy.run_path(str(EXAMPLE))["clipped"],
+    )
     scores = clipped(given.rows, given.targets["always"]) - clipped(given.rows, given.baseline)
     assert [first["gain"], first["high"] - first["gain"]] == pytest.approx(
         [scores.mean(), 1.9705 * scores.sem()], rel=1e-4

@@ -34,12 +34,13 @@ _RANKING = [f"{kind}_rank{end}" for kind in ("risk", "effect") for end in ("", "
 class Effects(Result):
     """One row per group or moderator term, and per treatment. `n` counts randomized rows."""
 
-    headline = (
+    _plotted = ("group", "effect", "Effect of one review")
+    _headline = (
         *("group", "effect", "se", "low", "high", "ratio", "ratio_low", "ratio_high"),
         *("missing_low", "missing_high", "n", "fidelity", "complier_effect"),
     )
-    decimals = 5  # one review's effect is often small
-    split_by = "arm"
+    _decimals = 5  # one review's effect is often small
+    _split_by = "arm"
 
     def _says_something(self, column: str) -> bool:
         all_carried_out = "fidelity" not in self.table or not (self.table["fidelity"] < 1 - 1e-9).any()

@@ -29,9 +29,10 @@ class DoseResponse(Result):
 
     curve: pd.DataFrame = field(default_factory=pd.DataFrame)
 
-    headline = ("model", "per_review", "se", "low", "high")
-    decimals = 5
-    split_by = "arm"
+    _plotted = ("model", "per_review", "Change for each extra review")
+    _headline = ("model", "per_review", "se", "low", "high")
+    _decimals = 5
+    _split_by = "arm"
 
 
 def dose_response(

@@ -6,6 +6,13 @@ from ope.inference.estimate import Estimate
 from ope.inference.limits import LEAST_ESS, LEAST_GAIN_ESS
 from ope.inference.sparse import Event
 
+_BOUNDS_RARE, _NOT_CLIPPED = "only bounds a rare event", "and is not clipped"
+
+
+def leaves_the_interval_sound(doubt: str) -> bool:
+    """An outcome that never varied has an interval for a rare event, and a value past its range is only noise."""
+    return doubt.endswith((_BOUNDS_RARE, _NOT_CLIPPED))
+
 
 def about_support(differs: bool, gain: Estimate, least_ess: float, gain_ess: float, wrong_odds: bool) -> list[str]:
     doubts = []
@@ -37,10 +44,10 @@ def about_outcome(
     slack = 1e-9 * max(abs(worst), abs(best))
     if value < worst - slack or value > best + slack:
         doubts.append(
-            f"the {estimator} value lies outside the range of the outcome ({worst:g} to {best:g}) and is not clipped"
+            f"the {estimator} value lies outside the range of the outcome ({worst:g} to {best:g}) {_NOT_CLIPPED}"
         )
     if not varies:
-        meaning = "only bounds a rare event" if event else "says nothing"
+        meaning = _BOUNDS_RARE if event else "says nothing"
         doubts.append(f"the data show no variation in {outcome}, so the interval {meaning}")
     if low <= slack and high >= -slack and high > low:
         doubts.append("the missing outcomes could change the sign of the gain")

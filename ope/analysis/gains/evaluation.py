@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from ope.analysis.drift import drift_note
 from ope.analysis.formulas import design_matrix
 from ope.analysis.gains.catalogue import ESTIMATORS, resolve_estimator
 from ope.analysis.gains.comparison import Comparison
@@ -40,12 +41,13 @@ class Evaluation(Result):
     _comparisons: Mapping[str, Comparison] = field(default_factory=dict)
     _figures: Mapping[tuple[str, str], tuple[Estimate, Estimate]] = field(default_factory=dict)
 
-    headline = (
+    _plotted = ("policy", "gain", "Gain over the baseline")
+    _headline = (
         *("policy", "value", "gain", "se", "low", "high", "bound_low", "bound_high", "missing_low", "missing_high"),
         *("reviews", "support", "ess", "max_weight"),
     )
-    details = ("band_low", "band_high", "shadow_low", "shadow_high", *RESCUE_COLUMNS, "model_based")
-    split_by = "outcome"
+    _details = ("band_low", "band_high", "shadow_low", "shadow_high", *RESCUE_COLUMNS, "model_based")
+    _split_by = "outcome"
 
     def value(self, policy: str, result: str | None = None) -> Estimate:
         """Of the first outcome, of another that was asked for, or of "reviews"."""
@@ -199,4 +201,5 @@ def _evaluate_in_memory(log: Log, asked: Question) -> tuple[list[Row], list[str]
         rows += [labelled(row | about, compared.get(name, compared[analysed[0]]), policies) for row in part]
     for outcome, comparisons in compared.items():
         notes += notes_on(log, list(comparisons.values()), f" for {outcome}" * (len(names) > 1))
+        notes += drift_note(log, outcome, clusters)
     return rows, notes, compared[analysed[0]]

@@ -1,9 +1,6 @@
 import json
-import os
 import re
-import shutil
 import socket
-import subprocess
 import threading
 import time
 from contextlib import contextmanager
@@ -81,7 +78,7 @@ def test_the_token_the_host_and_the_size_are_checked(tmp_path, stepin):
     assert "needs a token" in stepin("serve", "--host", "0.0.0.0", status=2).stderr
 
 
-def test_the_leaderboard_is_the_commands_and_a_browser_shows_markup_as_text(tmp_path, stepin):
+def test_the_leaderboard_is_the_commands_and_a_browser_shows_markup_as_text(browser, tmp_path, stepin):
     sim.Traffic({MARKUP: 0.1, "_b": -0.1}).write("t.jsonl", 900)
     sessions = [json.loads(line) for line in (tmp_path / "t.jsonl").read_text().splitlines()]
     with served(tmp_path / "arena.db") as client:
@@ -96,20 +93,7 @@ def test_the_leaderboard_is_the_commands_and_a_browser_shows_markup_as_text(tmp_
             (row["model"], row["n"], pytest.approx(row["net"])) for row in expected
         ]
         assert client.get("/leaderboard", params={"dimension": "x"}).status_code == 422
-        if not (browser := shutil.which("chromium")):
-            assert not os.environ.get("CI"), ".ci/run installs chromium"
-            pytest.skip("chromium is not installed")
-        flags = "--headless --no-sandbox --disable-gpu --no-first-run --disable-background-networking"
-        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        command = [
-            browser,
-            *flags.split(),
-            offline,
-            f"--user-data-dir={tmp_path / 'profile'}",
-            "--dump-dom",
-            f"{client.base_url}/?dimension=reliability",
-        ]
-        page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+        page = browser(f"{client.base_url}/?dimension=reliability")
     assert not re.search("<img|<script", page)
     assert "<h1>" + MARKUP.replace("<", "&lt;").replace(">", "&gt;") + " does best.</h1>" in page
     assert re.search(r'<option value="reliability" selected', page)

@@ -1,0 +1,32 @@
+site_name: stepin
+theme:
+  name: readthedocs
+  highlightjs: false  # it would come from the network
+validation:
+  anchors: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            heading_level: 3
+            show_source: false
+            show_bases: false
+            filters: ["!^_"]
+nav:
+  - index.md
+  - Tutorials:
+      - tutorials/your-agent.md
+      - tutorials/your-log.md
+      - tutorials/your-estimator.md
+      - tutorials/your-models.md
+  - Trials: [checklist.md, planning.md, live.md, adapters.md, log.md, shadow.md]
+  - Analysis: [methods.md, results.md, policies.md, confirming.md, scale.md]
+  - Simulation: [study.md, worlds.md, truth.md, own-worlds.md, gymnasium.md, bench.md]
+  - Real traffic: [traces.md, arena.md]
+  - Reference: [limits.md, benchmarks.md, api.md, architecture.md]

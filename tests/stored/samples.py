@@ -1,0 +1,88 @@
+"""Writes one small sample of every stored format, and what stepin reads from them."""
+
+import hashlib
+import json
+import sqlite3
+import sys
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+import ope
+import policies
+import sim
+import stepin
+from stepin import arena, traces
+from stepin.arena.store import ARENA, add_sessions
+from stepin.live.store import Store
+from stepin.planning import write_plan
+from stepin.signals.feedback import Feedback
+from stepin.traces.importing import batches_of
+
+LEARNERS = ("tree", "lightgbm", "torch", "recurrent")
+
+
+def write(folder):
+    sim.write_trial("tabular", 60, folder / "trial")
+    log = ope.read_log(sim.simulate("tabular", 800).to_frame().drop(columns="task"), features=["tool", "risk"])
+    for learner in LEARNERS:
+        policies.train(log, learner, cost=0.03, budget=2.5).save(folder / f"{learner}.json")
+    (folder / "plan.toml").write_text('candidates = { risky = "risk > 0.5" }\nvetoes.reviews.most_value = 4')
+    plan = policies.read_plan(folder / "plan.toml")
+    write_plan(plan, policies.size_trial(log, plan, 0.1, floor=0.05), 0.1, folder / "plan.toml", overwrite=True)
+
+    def reviewer(request):
+        return stepin.Verdict("block", "Too much.") if request.call.arguments["amount"] > 2 else "approve"
+
+    with stepin.Trial(folder / "live.db", reviewer, shadow=True) as trial:
+        for number in range(12):
+            with trial.episode(id=f"e{number}", task=f"t{number % 3}") as episode:
+                for amount in range(number % 5):
+                    episode.decide(stepin.Call("refund", {"amount": amount}), features={"amount": amount}).record("ok")
+                if number:
+                    episode.finish(outcome=number % 2)
+
+    sim.Traffic().write(raw := folder / "raw.jsonl", 40)
+    traces.import_traces(raw, folder / "transcripts.parquet")
+    with closing(arena.Assigner(folder / "arena.db", ["old", "new"])) as assigner:
+        assigner.assign("someone")
+    with closing(Store(folder / "arena.db", ARENA)) as store:
+        (sessions,) = batches_of(raw)
+        add_sessions(store, sessions, [None] * len(sessions), Feedback())
+    raw.unlink()
+
+
+def contents(folder):
+    """Only what was stored, and nothing that a later estimator might rightly change."""
+
+    def rows(frame):
+        return json.loads(frame.to_json(orient="columns"))
+
+    def digests(log):
+        frame = log.to_frame().astype("str").fillna("")
+        return {name: hashlib.sha256("|".join(frame[name]).encode()).hexdigest()[:12] for name in frame}
+
+    log, plan = ope.read_log(folder / "trial"), policies.read_plan(folder / "plan.toml")
+    found = {"trial": digests(log), "live": digests(ope.read_log(folder / "live.db")), "plan": {"hash": plan.digest}}
+    features = log.to_frame()[["episode", "step", "tool", "risk"]][:60]
+    for learner in LEARNERS:
+        router = policies.load(folder / f"{learner}.json")
+        chances = " ".join(f"{chance:.3g}" for chance in router.probabilities(features)[:, 1])
+        found[learner] = rows(router.to_frame()) | {"chances": chances}
+    found["transcripts"] = rows(
+        traces.describe(folder / "transcripts.parquet").to_frame()[["model", "sessions", "calls"]]
+    )
+    found["arena"] = rows(arena.rank(folder / "arena.db").to_frame().set_index("model")[["n", "average"]])
+    with closing(arena.Assigner(folder / "arena.db", {"old": 1, "new": 3})) as assigner:
+        found["assignment"] = vars(assigner.assign("someone"))
+    return found
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", ope.LogWarning)
+    (home := Path(sys.argv[1])).mkdir()
+    write(home)
+    (home / "contents.json").write_text(json.dumps(contents(home), indent=1) + "\n")
+    for database in home.glob("*.db"):
+        with closing(sqlite3.connect(database)) as connection:
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -150,7 +150,7 @@ def test_policy_iteration_wins_where_reviews_pay_only_together(quiet):
         rows = chain(20_000, 9, decide=deployed(router))
         return rows.groupby("episode")["outcome"].first().mean() - 0.13 * rows["assigned"].sum() / 20_000
 
-    assert np.mean([net(seed, 8) - net(seed, 0) for seed in range(3)]) > 0.07
+    assert np.mean([net(seed, 8) - net(seed, 0) for seed in range(8)]) > 0.07
 
 
 @pytest.mark.parametrize("learner", ["tree", "lightgbm"])

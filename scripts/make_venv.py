@@ -42,7 +42,9 @@ def install(extras: set[str], from_scratch: bool) -> None:
         run(sys.executable, "-m", "venv", "--clear", VENV)
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-c", "constraints.txt"]
     run(*pip, "hatchling", "editables")
-    run(*pip, "--no-build-isolation", "-e", f".[{','.join(sorted(extras))}]" if extras else ".")
+    # Most modules of the extras are never imported, and compiling them all takes longer than the install.
+    what = ["--no-compile", "-e", f".[{','.join(sorted(extras))}]"] if extras else ["-e", "."]
+    run(*pip, "--no-build-isolation", *what)
     STAMP.write_text(json.dumps({"fingerprint": fingerprint(), "extras": sorted(extras)}))
 
 

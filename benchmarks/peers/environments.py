@@ -1,7 +1,6 @@
 """Each peer's environment, made from PyPI under .peers at first use, and a way to run its script there."""
 
 import json
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,13 +26,14 @@ def python_of(tool: str) -> Path:
     if tool not in PEERS:
         return Path(sys.executable)
     (python, packages), folder = PEERS[tool], HOME / tool
-    if not folder.exists():
+    stamp = folder / "installed.json"  # written last, so an interrupted install starts over
+    if not stamp.exists() or json.loads(stamp.read_text()) != packages:
         try:
-            subprocess.run([python, "-m", "venv", folder], check=True)
+            subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
             subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *packages], check=True)
-        except BaseException as cause:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise SystemExit(f"{tool} could not be installed with {python}: {cause!r}") from None
+        except (OSError, subprocess.CalledProcessError) as cause:
+            raise SystemExit(f"{tool} could not be installed with {python}: {cause}") from None
+        stamp.write_text(json.dumps(packages))
     return folder / "bin/python"
 
 

@@ -1,6 +1,7 @@
 """Policy gains against the known truth of an outside simulator."""
 
 import functools
+import re
 
 import numpy as np
 import pandas as pd
@@ -215,8 +216,11 @@ def test_a_training_rows_task_mean_leaves_out_its_own_fold_and_the_held_out_one(
 
 def test_a_trend_over_the_trial_is_announced_and_a_steady_one_is_not():
     rules = {"always": rule("always")}
-    with pytest.warns(ope.LogWarning, match=r"outcome moves by -0\.[23]"):
+    with pytest.warns(ope.LogWarning, match="outcome moves by") as caught:
         ope.evaluate(sim.simulate("tabular:drift=1", 2280), rules, estimator="tis")
+    change, se = map(float, re.search(r"by (\S+) \(se (\S+)\)", str(caught[0].message)).groups())
+    large = sim.simulate("tabular:drift=1,drift_episodes=40000", 40_000).outcomes("outcome")
+    assert change == pytest.approx(np.polyfit(np.linspace(0, 1, len(large)), large, 1)[0], abs=3 * se)
     assert not any(
         "moves by" in note for note in ope.evaluate(sim.simulate("tabular", 2280), rules, estimator="tis").notes
     )

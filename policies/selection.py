@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import ope
-from ope.analysis.gains.doubts import leaves_the_interval_sound
+from ope.analysis.gains.doubts import against_the_interval
 from ope.analysis.gains.support import explain_unsupported, unsupported_rows
 from ope.analysis.outcomes import results_asked
 from ope.analysis.results import Result
@@ -169,5 +169,4 @@ def _objections(
             )
     if isinstance(policy, Router) and policy._seen.reused_in(log):
         objections.append("it was trained on these episodes")
-    doubts = [d for note in found.table.loc[found.table["policy"] == name, "note"] for d in note.split("; ")]
-    return objections + [doubt for doubt in dict.fromkeys(doubts) if doubt and not leaves_the_interval_sound(doubt)]
+    return objections + against_the_interval(*found.table.loc[found.table["policy"] == name, "note"])

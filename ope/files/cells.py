@@ -4,6 +4,7 @@ import json
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ope.arrays import Bools, Floats, Ints
+from ope.errors import listed
 
 MISSING = frozenset(["", "na", "n/a", "#n/a", "n.a.", "nan", "null", "none", "nil", "<na>", "\\n", "-", "--", ".", "?"])
 MISSING |= {"\u2013", "\u2014"}
@@ -131,6 +133,14 @@ def as_numbers(column: pd.Series, table_marks: Iterable[str] = ".", letters: boo
     either_way = np.asarray(distinct.str.contains(r"\d[.,]\d" if marks else r"\d,\d"), dtype=bool)
     ambiguous = either_way & ~unreadable & (len(marks) != 1 and not own_marks)
     return Numbers(np.array(parsed, dtype=float)[codes], unreadable[codes], ambiguous[codes])
+
+
+def spelling_concern(texts: Iterable[str], name: str) -> str | None:
+    """Of distinct values that differ only in case, accents' encoding, odd spaces or a final stop."""
+    plain = {text: unicodedata.normalize("NFKC", text).casefold().strip(" .") for text in texts}
+    counts = Counter(plain.values())
+    alike = [text for text, form in plain.items() if counts[form] > 1]
+    return f"{listed(alike)} are taken for different values of {name}. If not, spell them alike." if alike else None
 
 
 def as_categories(column: pd.Series) -> pd.Series:

@@ -51,8 +51,8 @@ def read_delimited(source: str, text: str, is_expected: Callable[[str], bool]) -
         for row, (line, cells) in enumerate(records()):
             if len(cells) != len(header):
                 raise LogError(
-                    f"{source}, data row {row + 1} (line {line}): has {len(cells)} cells, but the header has "
-                    f"{len(header)}. Complete or remove the row, and quote any cell that holds {delimiter!r}."
+                    f"{source}, data row {row + 1} (line {line}): the header has {len(header)} cells, but this row "
+                    f"has {len(cells)}. Complete or remove the row, and quote any cell that holds {delimiter!r}."
                 )
 
     try:

@@ -38,7 +38,7 @@ def read_table(path: Path, is_expected: Callable[[str], bool]) -> Table:
         raise LogError(f"{path}: is an old or a locked workbook. Save the sheet as .xlsx with no password, or as CSV.")
     text = read_text(path, LogError)
     if not text.strip():
-        raise LogError(f"{path}: is empty. A log needs a header and one row per decision point.")
+        raise LogError(f"{path}: is empty. A table needs a header, and rows below it.")
     if re.match(r"\s*(\[\s*)?\{", text) or {".jsonl", ".ndjson"} & set(path.suffixes):
         return _tidied(_read_json(str(path), text))
     return _tidied(read_delimited(str(path), text, is_expected))
@@ -92,5 +92,5 @@ def _tidied(table: Table) -> Table:
             raise LogError(f"{table.source}: {count} columns are named {shown(name)}. Rename or remove all but one.")
     cells = table.cells.iloc[~blank[keep].all(axis=0), keep].set_axis([names[k] for k in keep], axis=1)
     if cells.empty:
-        raise LogError(f"{table.source}: has no data rows. A log needs a header and one row per decision point.")
+        raise LogError(f"{table.source}: has no data rows. A table needs a header, and rows below it.")
     return replace(table, cells=cells)

@@ -24,7 +24,10 @@ def read_toml(path: Path, error: type[InputError]) -> dict[str, Any]:
     except RecursionError:
         raise error(f"{path}: is nested more than {MAX_NESTING} deep. Check it is the right file.") from None
     except ValueError as cause:
-        raise error(f"{path}: is not valid TOML: {cause}. Write key = value, with text in straight quotes.") from None
+        fix = "Write key = value, with text in straight quotes."
+        if "\N{NO-BREAK SPACE}" in text:
+            fix += " It has no-break spaces, as pasted text may: type them again."
+        raise error(f"{path}: is not valid TOML: {cause}. {fix}") from None
 
 
 def explained(fault: Any, place: str, known: Iterable[str], misplaced: bool = False) -> str:
@@ -34,4 +37,6 @@ def explained(fault: Any, place: str, known: Iterable[str], misplaced: bool = Fa
         return f"{shown(place, 200)} is missing. Add it."
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return f"{shown(place, 200)} is not a setting. {moved or choices(str(fault['loc'][-1]), known)}"
-    return f"{shown(place, 200)} is {shown(fault['input'])}. {fault['msg']}. {moved}".strip()
+    quoted = isinstance(fault["input"], str) and fault["type"] in ("int_type", "float_type", "bool_type")
+    fix = moved or "Write it without quotes." * quoted
+    return f"{shown(place, 200)} is {shown(fault['input'])}. {fault['msg']}. {fix}".strip()

@@ -17,12 +17,14 @@ from ope.files.cells import (
     categories_from,
     distinct_texts,
     parse_number,
+    spelling_concern,
     table_decimal_marks,
 )
 from ope.files.table import Table
 
 _MOSTLY = 0.9
 _TEXT_SAMPLE = 1000
+_FEW_VALUES = 100  # a column with more holds ids or prose, where look-alikes mean nothing
 
 
 class Parser:
@@ -73,6 +75,8 @@ class Parser:
         if not pd.api.types.is_numeric_dtype(column):
             codes, texts = distinct_texts(column)
             if _is_text(codes, texts):
+                if len(texts) <= _FEW_VALUES and (concern := spelling_concern(texts, name)):
+                    self.concerns.append(f"{self.table.source}: {concern}")
                 return categories_from(codes, texts, column.index)
         numbers = as_numbers(column, self._marks)
         if not numbers.unreadable.any():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import ope
+from ope.analysis.gains.doubts import against_the_interval
 from ope.analysis.gains.prices import cost_by_treatment
 from ope.arrays import Bools, Floats, episode_sums
 from ope.errors import LogError, listed, shown
@@ -52,7 +53,7 @@ def randomized_contrast(
         gain=result.gain(name),
         net_gain=result.net_gain(name, cost),
         guards={outcome: result.gain(name, outcome) for outcome in outcomes[1:]},
-        doubt=row["note"],
+        doubt="; ".join(against_the_interval(row["note"])),
     )
 
 

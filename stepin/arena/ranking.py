@@ -13,6 +13,7 @@ import pandas as pd
 
 from ope.analysis.results import Result, with_notes
 from ope.errors import InputError, choices, listed, shown, warn
+from ope.files.cells import spelling_concern
 from ope.inference.limits import FEW_CLUSTERS
 from stepin.arena import standings
 from stepin.arena.contrasts import Contrasts
@@ -176,10 +177,8 @@ def _units(
 
 def _warn_of_spellings(rows: pd.DataFrame, source: str) -> None:
     for column in ("model", "task_type", "segment"):
-        names = pd.Series(rows[column].dropna().unique(), dtype="str")
-        alike = names[names.str.normalize("NFKC").str.casefold().str.strip(" .").duplicated(keep=False)]
-        if len(alike):
-            warn(f"{source}: {listed(alike)} are taken for different values of {column}. If not, spell them alike.")
+        if concern := spelling_concern(rows[column].dropna().unique(), column):
+            warn(f"{source}: {concern}")
 
 
 def _moment(given: str | float) -> float:

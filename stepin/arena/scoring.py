@@ -53,7 +53,8 @@ def score_sessions(batches: Iterable[list[Session]], feedback: Feedback, labels:
         return Scored(table, None, (*notes, "Signals are not corrected for their own errors; see --labels."))
     if not errors:
         raise InputError(
-            "No session has a label on every one of its turns. Label them all, with none where nothing applies."
+            "No session has a label on every one of its turns. Label them all, with none where nothing applies, and "
+            "keep the ids as the sample had them: a spreadsheet may round long ones."
         )
     table.loc[list(errors), list(DIMENSIONS)] += np.array(list(errors.values())) * checkable / len(errors)
     if partly := len(labels) - len(errors):

@@ -53,7 +53,7 @@ def benchmark_of(estimates: pd.DataFrame) -> Benchmark:
     best = rmse.where(table["no_estimate"] <= 0.5).groupby([table[key] for key in _SETTING]).transform("min")
     table.insert(table.columns.get_loc("rmse_se") + 1, "relative_rmse", rmse / best)
     notes = (
-        f"Over {len(table.drop_duplicates(_SETTING[:2]))} settings, with {table['repeats'].iloc[0]:,} logs of each. "
+        f"Settings: {len(table.drop_duplicates(_SETTING[:2]))}, with {table['repeats'].iloc[0]:,} logs of each. "
         "relative_rmse is the error of a gain over the best estimator's in the same setting, as a geometric mean. "
         "Coverage should be 0.95, but some scenarios break what every estimator assumes.",
         f"The truth's own error is at most {table['truth_se'].max():.4f}. These figures describe the simulator.",

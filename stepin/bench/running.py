@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ope.analysis.gains.catalogue import ESTIMATORS
-from ope.errors import InputError, choices, shown, warn
+from ope.errors import InputError, choices, gathered_warnings, shown, warn
 from ope.files.names import as_names
 from ope.files.writing import staged
 from ope.workers import Workers
@@ -58,9 +58,10 @@ class _Work:
     timeout: float
 
     def __call__(self, piece: _Piece) -> dict[str, Any]:
-        if piece.repeat is None:
-            return true_gains(piece.setting, self.truth_episodes)
-        given = problem(piece.setting, piece.verdicts, self.seed, f"{piece.setting}/{piece.repeat}")
+        with gathered_warnings(pass_on=False):  # the user did not write these logs and rules, and cannot mend them
+            if piece.repeat is None:
+                return true_gains(piece.setting, self.truth_episodes)
+            given = problem(piece.setting, piece.verdicts, self.seed, f"{piece.setting}/{piece.repeat}")
         return answers(self.estimators, given, piece.repeat < _TIMED_REPEATS, self.timeout)
 
 

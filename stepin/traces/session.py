@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ope.files.cells import parse_number
+from ope.files.cells import cell_text, parse_number
 from ope.files.times import in_seconds
 
 MOST_TEXT = 20_000
@@ -63,7 +63,7 @@ def text_of(value: Any) -> str:
 
 
 def label_of(value: Any) -> str | None:
-    return None if value is None or isinstance(value, (dict, list)) else str(value).strip() or None
+    return None if value is None or isinstance(value, (dict, list)) else cell_text(value) or None
 
 
 def number_of(value: Any) -> float | None:

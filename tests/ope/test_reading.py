@@ -119,7 +119,7 @@ def test_a_bad_map_is_explained(tmp_path, mapping, message):
     [
         ("", "log.csv", "is empty"),
         (HEADER, "log.csv", "no data rows"),
-        (CLEAN + "8,1,t3,1\n", "log.csv", r"data row 5 \(line 6\): has 4 cells"),
+        (CLEAN + "8,1,t3,1\n", "log.csv", r"data row 5 \(line 6\): the header has .* this row has 4"),
         (CLEAN.replace("1250.5,1", '1250.5,"1'), "log.csv", "line 2: a quoted cell"),
         (CLEAN.replace("region", "size"), "log.csv", "2 columns are named 'size'"),
         ('episode,assigned,pscore,size\n1,0,1,"1,250"\n', "log.csv", "'1,250', which is ambiguous"),

@@ -115,3 +115,11 @@ def test_a_stray_word_among_numbers_is_pointed_out():
     rows.loc[3, "size"] = "#DIV/0!"
     with pytest.warns(ope.LogWarning, match="data row 4.*mostly numbers"):
         ope.read_log(rows)
+
+
+@pytest.mark.parametrize("other", ["Look up", "look\xa0up"])
+def test_two_spellings_of_one_value_are_pointed_out(other):
+    rows = helpdesk(50, 0).assign(action="look up")
+    rows.loc[3, "action"] = other
+    with pytest.warns(ope.LogWarning, match="'look up', .* are taken for different values of action"):
+        assert ope.read_log(rows).rows["action"].nunique() == 2

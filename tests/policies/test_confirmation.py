@@ -137,6 +137,17 @@ def test_a_log_of_either_design_confirms_near_the_truth(true_gain):
         assert row["high"] - row["gain"] > 3 * row["se"]
 
 
+def test_a_policy_that_always_succeeds_is_confirmed_though_its_value_passes_one(quiet):
+    rows = []
+    for seed in range(6):
+        assigned, lucky = np.random.default_rng(seed).random((2, 1200)) < 0.5
+        cells = pd.DataFrame(np.ndindex(600, 2), columns=["episode", "step"])
+        cells = cells.assign(assigned=assigned, propensity=0.5, outcome=np.repeat((assigned | lucky)[1::2], 2))
+        rows.append(policies.confirm(policies.rule("step == 1"), ope.read_log(cells), planned=600).to_frame().iloc[0])
+    assert max(row["value"] for row in rows) > 1
+    assert {row["verdict"] for row in rows} == {"confirmed"}
+
+
 def test_an_ab_log_has_welchs_error_and_pairs_by_task():
     rows = split_rows()
     outcomes = [part.groupby("episode")["outcome"].first().dropna() for _, part in rows.groupby("policy")]

@@ -9,9 +9,10 @@ from ope.inference.sparse import Event
 _BOUNDS_RARE, _NOT_CLIPPED = "only bounds a rare event", "and is not clipped"
 
 
-def leaves_the_interval_sound(doubt: str) -> bool:
+def against_the_interval(*notes: str) -> list[str]:
     """An outcome that never varied has an interval for a rare event, and a value past its range is only noise."""
-    return doubt.endswith((_BOUNDS_RARE, _NOT_CLIPPED))
+    doubts = dict.fromkeys(doubt for note in notes for doubt in note.split("; "))
+    return [doubt for doubt in doubts if doubt and not doubt.endswith((_BOUNDS_RARE, _NOT_CLIPPED))]
 
 
 def about_support(differs: bool, gain: Estimate, least_ess: float, gain_ess: float, wrong_odds: bool) -> list[str]:

@@ -74,7 +74,7 @@ def test_a_transcript_table_gives_back_its_sessions_and_is_safe_in_a_spreadsheet
 
 def test_a_trace_is_the_same_however_it_was_saved(monkeypatch):
     monkeypatch.setattr(records, "_CHUNK", 7)
-    two = [CHAT, CHAT | {"session": "b", "cost": 123.456}]
+    two = [CHAT, CHAT | {"session": 8, "cost": 123.456}]
     lines = "\n".join(map(json.dumps, two))
     forms = {
         "a.jsonl": lines.encode(),
@@ -82,10 +82,11 @@ def test_a_trace_is_the_same_however_it_was_saved(monkeypatch):
         "c.txt": ("\n" + lines).replace("\n", "\r\n").encode("utf-8-sig"),
         "d.jsonl.gz": gzip.compress(lines.encode()),
         "e.jsonl": "\n".join(json.dumps(each, indent=2) for each in two).encode(),
+        "f.jsonl": lines.replace(": 8,", ": 8.0,").encode(),
     }
     for name, data in forms.items():
         Path(name).write_bytes(data)
-    assert [len(read("a.jsonl")), *(read(name) == read("a.jsonl") for name in forms)] == [2, *[True] * 5]
+    assert [len(read("a.jsonl")), *(read(name) == read("a.jsonl") for name in forms)] == [2, *[True] * 6]
 
 
 def test_malformed_records_are_reported_and_the_rest_are_read(stepin):

@@ -7,6 +7,7 @@ import pandas as pd
 
 import ope
 import policies
+from ope.analysis.gains.doubts import against_the_interval
 from ope.analysis.gains.prices import check_cost
 from ope.errors import gathered_warnings, warn
 from ope.policy import Never, Policy
@@ -157,7 +158,8 @@ def _best(evaluation: ope.Evaluation, names: Iterable[str], costs: Sequence[floa
     """The greatest positive net gain, or else the baseline. A doubted figure yields to any undoubted one."""
     (baseline, *others), notes = names, _notes(evaluation)
     nets = {name: evaluation.net_gain(name, costs) for name in others}
-    ranks = {name: (not notes[name], net.value) for name, net in nets.items() if net.value > 0 and net.se > 0}
+    sound = {name: not against_the_interval(notes[name]) for name in others}
+    ranks = {name: (sound[name], net.value) for name, net in nets.items() if net.value > 0 and net.se > 0}
     return max(ranks, key=ranks.__getitem__, default=baseline)
 
 

@@ -110,3 +110,10 @@ def small_world():
         return drawn.groupby(frame["episode"]).prod().to_numpy() * [chance for _, chance, _ in paths]
 
     return frame, chances
+
+
+def sure_fix(seed):
+    """Half the episodes fail at the second of two steps, unless it is reviewed."""
+    assigned, lucky = np.random.default_rng(seed).random((2, 1200)) < 0.5
+    rows = pd.DataFrame(np.ndindex(600, 2), columns=["episode", "step"])
+    return rows.assign(assigned=assigned, propensity=0.5, outcome=np.repeat((assigned | lucky)[1::2], 2))

@@ -26,15 +26,19 @@ def forest(effects: pd.DataFrame, units: Units) -> Figure:
     with drawing(1.2 + 0.3 * len(effects)) as (figure, axes):
         interval_rows(axes, effects["group"], f"Effect of one review{_unit(units)}")
         helps, hurts = (effects["low"] > 0).to_numpy(), (effects["high"] < 0).to_numpy()
+        known = effects["effect"].notna().to_numpy()
+        for row in np.flatnonzero(~known):
+            axes.annotate("no estimate", (0, row), (6, 0), textcoords="offset points", va="center", color=GREY)
         for rows, colour, marker, meaning in (
             (helps, BLUE, "o", "helps"),
-            (~helps & ~hurts, GREY, "s", "unclear"),
+            (~helps & ~hurts & known, GREY, "s", "unclear"),
             (hurts, RED, "v", "hurts"),
         ):
             if rows.any():
                 figures = effects.loc[rows, ["effect", "low", "high"]] * units.scale
                 _intervals(axes, np.flatnonzero(rows), figures, colour, marker, meaning)
-        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
+        if known.any():
+            axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
     return figure
 
 

@@ -8,6 +8,7 @@ import policies
 import sim
 from benchmarks.decisions import split_log
 from ope.inference.sequential import anytime_level
+from tests.generators import sure_fix
 
 MINE = policies.rule("step > 1")
 
@@ -138,12 +139,8 @@ def test_a_log_of_either_design_confirms_near_the_truth(true_gain):
 
 
 def test_a_policy_that_always_succeeds_is_confirmed_though_its_value_passes_one(quiet):
-    rows = []
-    for seed in range(6):
-        assigned, lucky = np.random.default_rng(seed).random((2, 1200)) < 0.5
-        cells = pd.DataFrame(np.ndindex(600, 2), columns=["episode", "step"])
-        cells = cells.assign(assigned=assigned, propensity=0.5, outcome=np.repeat((assigned | lucky)[1::2], 2))
-        rows.append(policies.confirm(policies.rule("step == 1"), ope.read_log(cells), planned=600).to_frame().iloc[0])
+    logs = (ope.read_log(sure_fix(seed)) for seed in range(6))
+    rows = [policies.confirm(policies.rule("step == 1"), log, planned=600).to_frame().iloc[0] for log in logs]
     assert max(row["value"] for row in rows) > 1
     assert {row["verdict"] for row in rows} == {"confirmed"}
 

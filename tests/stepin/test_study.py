@@ -11,7 +11,7 @@ import pytest
 
 import ope
 import policies
-from tests.generators import helpdesk
+from tests.generators import helpdesk, sure_fix
 
 SMALL = "runs_per_task = 3\ntruth_runs_per_task = 4\nconfirm_runs_per_task = 4\n"
 
@@ -98,6 +98,14 @@ def test_a_report_on_a_users_log_allows_for_picking_the_best_and_claims_no_confi
     assert not re.search("truth|Direct|Confirmation", text)
     low, high = map(float, re.search(r"interval (\S+) to (\S+)\)", text).groups())
     assert low < 100 * chosen["low"] - 0.1 < 100 * chosen["high"] + 0.1 < high
+
+
+def test_a_rule_whose_value_passes_one_by_noise_is_still_recommended(stepin):
+    table, page = report(stepin, sure_fix(0), "--policy", "always", "second=step == 1", "--cost", 0.1)
+    assert table.loc["second", "value"] > 1
+    assert table.index[table["chosen"]].tolist() == ["second"]
+    assert "Deploy this rule" in page
+    assert "interval n/a" not in text_of(page)
 
 
 def test_a_report_recommends_nothing_when_review_does_nothing(stepin):

@@ -25,6 +25,7 @@ def standings(table: pd.DataFrame) -> "Figure":
                 meaning = ("without", "with shadow verdicts")[verdicts] if axes is errors else None
                 axes.scatter(rows[column], np.arange(len(names)) + shift, color=colour, marker=marker, label=meaning)
         errors.set_xscale("log", base=2)
+        errors.set_xlim(0.93, max(2.1, errors.get_xlim()[1]))  # so that a small difference looks small
         errors.xaxis.set_major_formatter("{x:g}")
         coverage.tick_params(labelleft=False)
         figure.legend(loc="outside upper center", ncols=2)

@@ -34,6 +34,12 @@ def _with_q(log: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return log | {"q": np.random.default_rng(1).random(log["target"].shape)}
 
 
+def _in_turns(log: dict[str, np.ndarray], *jobs: tuple[str, str]) -> list[dict[str, float]]:
+    """Medians of three rounds, so that a slow spell of the machine does not fall on one tool."""
+    rounds = [[run(*job, **log) for job in jobs] for _ in range(3)]
+    return [pd.DataFrame(figures).median().to_dict() for figures in zip(*rounds, strict=True)]
+
+
 def agreement() -> pd.DataFrame:
     """A stochastic policy, and a reward on every step, so that no two estimators coincide."""
     steps, single = _with_q(sequential(5000)), _with_q(one_step(5000))
@@ -56,7 +62,7 @@ def core() -> pd.DataFrame:
     rows = []
     for steps in (6, 20):
         log = _with_q(sequential(MANY, steps=steps))
-        ours, theirs = run("stepin", "core", **log), run("scope-rl", "core", **log)
+        ours, theirs = _in_turns(log, ("stepin", "core"), ("scope-rl", "core"))
         rows += [
             {"steps": steps, "estimator": name, "scope-rl, ms": 1000 * time, "stepin, ms": 1000 * ours[name]}
             | {"times faster": time / ours[name], "on one thread": time / ours[f"{name}, one thread"]}
@@ -72,7 +78,7 @@ def end_to_end() -> pd.DataFrame:
         ("dr, one step", "obp", "end_to_end", one_step(MANY)),
         ("an effect, one step", "doubleml", "effect_end_to_end", one_step(MANY)),
     ):
-        theirs, ours = run(tool, "end_to_end", **log), run("stepin", task, **log)
+        theirs, ours = _in_turns(log, (tool, "end_to_end"), ("stepin", task))
         figures = {f"{whose} {name}": cost[name] for name in ours for whose, cost in (("its", theirs), ("our", ours))}
         rows.append({"job": job, "peer": label(tool), **figures})
     return pd.DataFrame(rows)

@@ -69,7 +69,7 @@ def dr_from_each_row(data: Trajectories, target: Floats) -> Floats:
 
 def _doubly_robust(data: Trajectories, target: Floats, from_row: Floats) -> Floats:
     return per_episode(
-        _backwards, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), _rows(data.q), from_row
+        _corrected, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), _rows(data.q), from_row
     )
 
 
@@ -132,7 +132,7 @@ def _weighted_rewards(
 
 
 @compiled
-def _backwards(
+def _corrected(
     scores: Floats,
     offsets: Ints,
     arm: Ints,
@@ -142,11 +142,14 @@ def _backwards(
     q: Floats,
     from_row: Floats,
 ) -> None:
-    """Unsigned indexes spare numba its test for negative ones. Episodes run backwards too, for the cache."""
-    for episode in range(len(scores) - 1, -1, -1):
-        later = 0.0
-        for signed in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
-            row = np.uint64(signed)
+    """S[0] is summed forwards, so the rows after an episode leaves the policy are read only to fill `from_row`.
+
+    Unsigned indexes spare numba its test for negative ones.
+    """
+    every_row = len(from_row) > 0
+    for episode in range(len(scores)):
+        weight, total = 1.0, 0.0
+        for row in range(np.uint64(offsets[episode]), np.uint64(offsets[episode + 1])):
             drawn = np.uint64(arm[row])
             ratio = target[row, drawn] / chance[row]
             value = target[row, 0] * q[row, 0] + target[row, 1] * q[row, 1]
@@ -154,11 +157,19 @@ def _backwards(
                 value += target[row, other] * q[row, other]
             if value != value:  # 'logged', knowing only pscore: the drawn arm stands for the others
                 value = q[row, drawn]
-            correction = value - ratio * q[row, drawn] if chance[row] < 1 else 0.0
-            later = correction + ratio * reward[row] + (ratio * later if ratio != 0 else 0.0)
-            if len(from_row):
-                from_row[row] = later
-        scores[episode] = later
+            term = ratio * reward[row] + (value - ratio * q[row, drawn] if chance[row] < 1 else 0.0)
+            total += weight * term
+            if every_row:
+                from_row[row] = term
+            elif ratio == 0:
+                break
+            weight *= ratio
+        scores[episode] = total
+        if every_row:
+            for signed in range(offsets[episode + 1] - 2, offsets[episode] - 1, -1):
+                row = np.uint64(signed)
+                ratio = target[row, np.uint64(arm[row])] / chance[row]
+                from_row[row] += ratio * from_row[row + np.uint64(1)] if ratio != 0 else 0.0
 
 
 @compiled

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
 from ope.fitting.learners import unfitted
@@ -103,11 +104,22 @@ def under_each_arm(fitted: Any, design: Callable[[Ints, Ints], Floats], rows: In
     q = np.zeros((len(rows), can_draw.shape[1]))
     for start in range(0, len(rows), _BLOCK):
         block, part = rows[start : start + _BLOCK], q[start : start + _BLOCK]
-        part[:] = fitted.predict(design(block, np.zeros_like(block)))[:, None]
+        part[:] = _predicted(fitted, design(block, np.zeros_like(block)))[:, None]
         for k in range(1, q.shape[1]):
             if (open_to := can_draw[block, k]).any():
-                part[open_to, k] = fitted.predict(design(block[open_to], np.full_like(block[open_to], k)))
+                part[open_to, k] = _predicted(fitted, design(block[open_to], np.full_like(block[open_to], k)))
     return q
+
+
+def _predicted(fitted: Any, inputs: Floats) -> Floats:
+    """Once for each distinct row, since features such as tools and counts take few values."""
+    codes, distinct = pd.factorize(np.einsum("ij,j", inputs, np.random.default_rng(0).random(inputs.shape[1])))
+    if 2 * len(distinct) < len(inputs):
+        examples = np.empty((len(distinct), inputs.shape[1]))
+        examples[codes] = inputs
+        if np.array_equal(examples[codes], inputs):
+            return np.asarray(fitted.predict(examples))[codes]
+    return fitted.predict(inputs)
 
 
 @dataclass(frozen=True)

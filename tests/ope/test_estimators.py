@@ -1,5 +1,7 @@
 """The estimators beyond plain weighting: against the truth, and against one another where they must agree."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ import ope
 from ope.analysis.gains.catalogue import ESTIMATORS
 from ope.arrays import offsets_of
 from ope.fitting.blips import learn_basis
+from ope.fitting.outcome_model import under_each_arm
 from ope.fitting.trajectories import Decisions
 from policies import rule
 from tests.trial_worlds import ledger, relay
@@ -219,3 +222,12 @@ def test_tiny_and_degenerate_logs_do_not_crash(estimator):
         assert np.isfinite(row["value"]) or row["note"]
     lost = first_row(rows.assign(outcome=rows["outcome"].mask(rows["episode"] < 5)), estimator=estimator)
     assert lost["missing_low"] < lost["missing_high"]
+
+
+@pytest.mark.parametrize("values", [3, 1000])
+def test_rows_that_repeat_get_the_predictions_that_they_would_singly(values):
+    rng = np.random.default_rng(0)
+    inputs, slopes = rng.integers(values, size=(500, 2)), np.array([1.0, 10.0, 0.5])
+    model = SimpleNamespace(predict=lambda design: design @ slopes)
+    q = under_each_arm(model, lambda rows, arm: np.c_[inputs[rows], arm], np.arange(500), np.ones((500, 2), bool))
+    assert q.tolist() == ((inputs @ slopes[:2])[:, None] + [0, 0.5]).tolist()

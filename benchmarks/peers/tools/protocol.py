@@ -34,7 +34,7 @@ def learner(threads):
 
 def cost(run):
     """The better of giving the learner one thread and giving it all."""
-    best = min(seconds(lambda threads=threads: run(learner(threads)), 3) for threads in (1, -1))
+    best = min(seconds(lambda threads=threads: run(learner(threads)), 2) for threads in (1, -1))
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return {"seconds": best, "peak MiB": int(peak.split()[1]) / 1024}
 

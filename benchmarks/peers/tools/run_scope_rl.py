@@ -50,7 +50,7 @@ def given(log):
 
 def core(log):
     return {
-        name: seconds(lambda name=name: interval(name, log, log["q"], ci="ttest"), 9) for name in ("dr", "pdis", "tis")
+        name: seconds(lambda name=name: interval(name, log, log["q"], ci="ttest"), 5) for name in ("dr", "pdis", "tis")
     }
 
 

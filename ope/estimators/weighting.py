@@ -166,10 +166,9 @@ def _corrected(
             weight *= ratio
         scores[episode] = total
         if every_row:
-            for signed in range(offsets[episode + 1] - 2, offsets[episode] - 1, -1):
-                row = np.uint64(signed)
-                ratio = target[row, np.uint64(arm[row])] / chance[row]
-                from_row[row] += ratio * from_row[row + np.uint64(1)] if ratio != 0 else 0.0
+            for back in range(offsets[episode + 1] - 2, offsets[episode] - 1, -1):
+                ratio = target[back, arm[back]] / chance[back]
+                from_row[back] += ratio * from_row[back + 1] if ratio != 0 else 0.0
 
 
 @compiled

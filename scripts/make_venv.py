@@ -35,6 +35,18 @@ def run(*command: object) -> None:
     subprocess.run([str(part) for part in command], check=True, cwd=ROOT, stdout=sys.stderr)
 
 
+def installed_by_uv(pip: list[object], project: list[str]) -> bool:
+    """uv installs the extras several times as fast. It reads none of pip's settings, so pip picks torch's build."""
+    run(*pip, "--no-compile", "--no-deps", "torch", "uv")
+    uv = [VENV / "bin" / "uv", "pip", "install", "--quiet", "--python", PYTHON, "-c", "constraints.txt"]
+    try:
+        run(*uv, "--no-build-isolation", *project)
+    except subprocess.CalledProcessError:
+        print("uv failed, so pip takes over.", file=sys.stderr)
+        return False
+    return True
+
+
 def install(extras: set[str], from_scratch: bool) -> None:
     print("Installing stepin into .venv; this takes a minute or two.", file=sys.stderr)
     STAMP.unlink(missing_ok=True)  # an interrupted install leaves no stamp, so the next one starts over
@@ -42,9 +54,9 @@ def install(extras: set[str], from_scratch: bool) -> None:
         run(sys.executable, "-m", "venv", "--clear", VENV)
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-c", "constraints.txt"]
     run(*pip, "hatchling", "editables")
-    # Most modules of the extras are never imported, and compiling them all takes longer than the install.
-    what = ["--no-compile", "-e", f".[{','.join(sorted(extras))}]"] if extras else ["-e", "."]
-    run(*pip, "--no-build-isolation", *what)
+    project = ["-e", f".[{','.join(sorted(extras))}]" if extras else "."]
+    if not (extras and installed_by_uv(pip, project)):
+        run(*pip, "--no-build-isolation", *project)
     STAMP.write_text(json.dumps({"fingerprint": fingerprint(), "extras": sorted(extras)}))
 
 

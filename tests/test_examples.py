@@ -24,6 +24,7 @@ def test_the_example_study_finds_that_dear_reviews_call_for_a_selective_rule(ste
     assert 0 < chosen["true_reviews"] < 2
 
 
+@pytest.mark.long
 def test_of_two_equally_able_agents_one_gains_from_review_and_the_other_loses(capsys):
     runpy.run_path(str(ROOT / "examples/two_agents.py"))
     careless, brittle = [part.splitlines() for part in capsys.readouterr().out.split("The ")[1:]]
@@ -42,6 +43,7 @@ def test_the_plan_in_the_docs_chooses_a_rule(stepin):
     assert [row["policy"] for row in stepin("select", "log", "plan.toml", "--json").rows if row["chosen"]] == ["writes"]
 
 
+@pytest.mark.long
 def test_stock_ppo_learns_a_router_that_beats_never_and_always():
     pytest.importorskip("stable_baselines3", reason="the rl extra is not installed")
     command = [sys.executable, ROOT / "examples/ppo_router.py"]

@@ -2,6 +2,7 @@
 
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def prepare(tmp_path, monkeypatch):
     for name in ("pyproject.toml", "constraints.txt"):
         shutil.copy(ROOT / name, tmp_path)
 
-    def run(*arguments, interrupt=False):
+    def run(*arguments, interrupt=False, broken=None):
         steps = []
 
         def pretend(command, **_):
@@ -26,11 +27,13 @@ def prepare(tmp_path, monkeypatch):
                 (tmp_path / ".venv/bin" / program).touch()
             if interrupt and "-e" in command:
                 raise KeyboardInterrupt
+            if Path(command[0]).name == broken:
+                raise subprocess.CalledProcessError(1, command)
 
         monkeypatch.setattr("subprocess.run", pretend)
         monkeypatch.setattr(sys, "argv", ["make_venv.py", *arguments])
         runpy.run_path(str(tmp_path / "scripts/make_venv.py"), run_name="__main__")
-        return [step for step in steps if step != "editables"]
+        return [step for step in steps if step not in ("editables", "uv")]
 
     return run
 
@@ -44,6 +47,11 @@ def test_it_installs_once_adds_extras_and_starts_over_when_the_pins_change(prepa
     ]
     (tmp_path / "constraints.txt").write_text("numpy==2.0.0\n")
     assert prepare() == ["venv", "."]
+
+
+def test_pip_installs_the_extras_if_uv_cannot(prepare):
+    _, by_uv, by_pip = prepare("--all-extras", broken="uv")
+    assert (by_uv == by_pip, prepare("--all-extras")) == (True, [])
 
 
 def test_an_interrupted_install_is_started_over(prepare):

@@ -33,6 +33,7 @@ def test_the_structural_model_corrects_the_sign_of_the_naive_regression(quiet):
     assert result.curve["reviews"].tolist() == pytest.approx([0, 1, 2, 3, 4], abs=0.15)
 
 
+@pytest.mark.long
 def test_the_structural_slopes_error_matches_its_spread(quiet):
     slopes = pd.concat(ope.dose_response(ope.read_log(hard_tasks_run_long(300, s))).table[:1] for s in range(50))
     assert np.sqrt((slopes["se"] ** 2).mean() / ((slopes["per_review"] - 0.1) ** 2).mean()) == pytest.approx(
@@ -90,6 +91,7 @@ def test_effects_are_by_assignment_with_the_complier_effect_beside_them(estimand
     assert row["fidelity"] == pytest.approx(0.6, abs=0.03)
 
 
+@pytest.mark.long
 def test_the_complier_effects_error_matches_its_spread():
     rows = pd.concat(ope.effects(ope.read_log(patchy(seed, 150)), estimand="proximal").table for seed in range(150))
     assert np.sqrt((rows["complier_se"] ** 2).mean()) == pytest.approx(rows["complier_effect"].std(), rel=0.15)

@@ -7,6 +7,7 @@ from sklearn.dummy import DummyRegressor
 
 import ope
 from tests.generators import helpdesk
+from tests.marks import long
 from tests.trial_worlds import ledger
 
 HEARTSTEPS = {
@@ -92,7 +93,7 @@ def test_shadow_verdicts_and_controls_each_narrow_the_interval(log, estimand):
     assert se(controls="size") < 0.9 * se(controls="size", shadow="off") < 0.85 * se(controls="1", shadow="off")
 
 
-@pytest.mark.parametrize("estimand", ["local", "once", "proximal"])
+@pytest.mark.parametrize("estimand", ["local", *long("once", "proximal")])
 def test_standard_errors_match_the_spread_over_repeated_trials(quiet, estimand):
     rows = pd.concat(ope.effects(ope.read_log(planted(seed, 60)), estimand=estimand).to_frame() for seed in range(100))
     assert np.sqrt((rows["se"] ** 2).mean()) / rows["effect"].std() == pytest.approx(1, abs=0.2)

@@ -14,6 +14,7 @@ import sim
 from ope.fitting.outcome_model import FOLDS, Regression, assign_folds, nested_task_means
 from policies import rule
 from tests.generators import HELPDESK_RULES, helpdesk, helpdesk_truth, never
+from tests.marks import long
 
 RULES = {name: rule(text) for name, (text, _) in HELPDESK_RULES.items()}
 
@@ -48,7 +49,7 @@ def test_models_and_shadow_verdicts_each_cut_the_error(helpdesk_log):
     assert se("dr", "auto") < 0.5 * se("dr", "off")
 
 
-@pytest.mark.parametrize("estimator", ["dr", "snmm", "sntis", "tis"])
+@pytest.mark.parametrize("estimator", ["dr", "snmm", *long("sntis", "tis")])
 def test_standard_errors_match_the_spread_over_repeated_trials(quiet, estimator):
     policy, options = {"always": RULES["always"]}, {"estimator": estimator, "model": DummyRegressor()}
     rows = pd.concat(ope.evaluate(trial(seed), policy, **options).to_frame() for seed in range(80))

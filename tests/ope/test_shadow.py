@@ -10,6 +10,7 @@ import ope
 from ope.analysis.gains.catalogue import ESTIMATORS
 from policies import rule
 from tests.generators import helpdesk, helpdesk_truth, never
+from tests.marks import long
 from tests.trial_worlds import ledger, ledger_gain_of_always
 
 ALWAYS = {"always": rule("always")}
@@ -128,7 +129,7 @@ def partly(rows, picked):
     )
 
 
-@pytest.mark.parametrize("unit", ["episode", "row"])
+@pytest.mark.parametrize("unit", ["row", *long("episode")])
 def test_a_blind_pick_of_rows_or_episodes_gets_shadow_weights(quiet, unit):
     rows = helpdesk(12_000, 5)
     picked = (rows["episode"] if unit == "episode" else pd.Series(rows.index)) % 3 > 0
@@ -171,6 +172,7 @@ def test_an_outcome_that_includes_the_cost_of_reviews_needs_full_weights(rows):
             assert ope.evaluate(log, ALWAYS, outcomes="all").table["shadow"].tolist() == [True, False]
 
 
+@pytest.mark.long
 def test_the_test_has_power_and_what_it_misses_lies_in_the_sensitivity_range(quiet):
     def trials(effect):
         logs = (ope.read_log(ledger(1000, seed, approval_effect=effect)) for seed in range(12))

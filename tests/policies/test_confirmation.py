@@ -106,6 +106,7 @@ def test_the_boundary_holds_at_every_look_where_a_fixed_interval_does_not():
     assert abs(np.argmin(limits) - 300) < 10
 
 
+@pytest.mark.long
 def test_small_sure_savings_do_not_confirm_a_policy_whose_rare_losses_cancel_them():
     def verdict(seed):
         rng = np.random.default_rng(seed)

@@ -137,6 +137,7 @@ def test_numpy_runs_the_network_as_torch_does(recurrent):
     assert ours.gains(inputs, np.array([0, 1, 2, 0, 1, 0])) == pytest.approx(theirs, abs=1e-12)
 
 
+@pytest.mark.long
 def test_only_the_recurrent_net_learns_from_what_came_before():
     frame = features(9120)[["x"]]
     wanted = (frame["x"].shift() > 0.5) & (np.arange(9120) % 4 > 0)

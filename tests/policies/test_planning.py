@@ -34,6 +34,7 @@ def test_with_one_decision_the_size_is_that_of_an_ab_test():
     assert row["cost"] == pytest.approx(2.5 * row["episodes"], abs=1)
 
 
+@pytest.mark.long
 def test_planned_power_matches_the_spread_of_simulated_trials(quiet):
     plan = plan_from({"candidates": {"risky": "risk > 0.5"}, "cluster": "episode"})
     sources = (sim.simulate("tabular", 2280), lambda episodes, seed, coin: sim.simulate("tabular", episodes, seed=seed))

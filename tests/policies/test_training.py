@@ -64,6 +64,7 @@ def test_held_out_tasks_have_no_say_in_the_rule(quiet):
     assert second.held_out.gain == pytest.approx(-first.held_out.gain, abs=0.01)
 
 
+@pytest.mark.long
 def test_when_review_does_nothing_the_reported_gain_averages_zero(quiet):
     logs = (ope.read_log(helpdesk(300, seed, power=0).drop(columns=["reviews", "stops"])) for seed in range(25))
     gains = pd.Series([policies.train(log).held_out.gain for log in logs])
@@ -144,6 +145,7 @@ def test_the_router_never_takes_an_arm_where_the_log_could_not(quiet):
         assert reviews[barred(rows)].max() == 0 < reviews[(rows["kind"] == "refund") & ~barred(rows)].mean()
 
 
+@pytest.mark.long
 def test_policy_iteration_wins_where_reviews_pay_only_together(quiet):
     def net(seed, iterations):
         router = policies.train(ope.read_log(chain(2280, seed)), cost=0.13, holdout=0, iterations=iterations)
@@ -153,6 +155,7 @@ def test_policy_iteration_wins_where_reviews_pay_only_together(quiet):
     assert np.mean([net(seed, 8) - net(seed, 0) for seed in range(8)]) > 0.07
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("learner", ["tree", "lightgbm"])
 def test_a_budget_holds_though_reviews_lengthen_episodes(helpdesk_log, learner):
     router = policies.train(helpdesk_log, learner, budget=0.7, holdout=0)
@@ -169,6 +172,7 @@ def test_a_budget_below_the_mandatory_reviews_is_refused():
         policies.train(log, budget=0.1)
 
 
+@pytest.mark.long
 def test_a_floor_on_minefields_buys_the_reviews_that_keep_it(quiet):
     log = sim.simulate("retail", 4560, seed=3)
     free, floored = (policies.train(log, cost=0.3, at_least=floor) for floor in (None, {"no_minefield": 0.91}))
@@ -179,6 +183,7 @@ def test_a_floor_on_minefields_buys_the_reviews_that_keep_it(quiet):
         policies.train(sim.simulate("retail", 456), at_least={"no_minefield": 1.0})
 
 
+@pytest.mark.long
 def test_a_cap_on_harm_cuts_reviews_until_the_bound_is_met(router, helpdesk_log):
     fresh = ope.read_log(helpdesk(12_000, 5))
     capped = policies.train(helpdesk_log, cost=0.02, most_harm=0.07)
@@ -188,6 +193,7 @@ def test_a_cap_on_harm_cuts_reviews_until_the_bound_is_met(router, helpdesk_log)
         policies.train(ope.read_log(ledger(500, 0)), most_harm=0.1)
 
 
+@pytest.mark.long
 def test_the_frontier_rises_with_the_budget_and_its_rules_gain_what_it_says(helpdesk_log):
     found = policies.frontier(helpdesk_log, cost=0.02)
     table, base = found.to_frame(), helpdesk_truth(never)[0]

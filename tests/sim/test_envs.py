@@ -82,6 +82,7 @@ def test_neighbouring_seeds_and_later_episodes_draw_tasks_evenly_and_apart():
     assert max((first[1:] == other).mean() for other in (first[:-1], second[1:], second[:-1])) < 0.012
 
 
+@pytest.mark.long
 def test_a_rule_earns_the_same_in_the_router_view_as_in_rollouts():
     env, policy, returns = gym.make("stepin/Retail-v0", review_cost=0.1), rule("write == 1"), []
     for seed in range(456):

@@ -86,6 +86,7 @@ def play(env, episodes, choose):
     return returns
 
 
+@pytest.mark.long
 def test_a_trial_on_blackjack_finds_what_its_reviewer_is_worth():
     def timid(hand, action=None):
         return int(hand[0] < 12)

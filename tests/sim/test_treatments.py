@@ -40,6 +40,7 @@ def test_complacency_makes_approvals_matter_and_the_shadow_test_notices():
     assert row["gain"] == pytest.approx(truth, abs=3.5 * row["se"])
 
 
+@pytest.mark.long
 def test_outcomes_go_missing_at_random_on_failure_and_with_reviews():
     whole = sim.simulate("tabular", 20_000)
     success, reviews = whole.outcomes("outcome"), np.add.reduceat(whole.arm, whole.offsets[:-1])

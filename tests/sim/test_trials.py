@@ -7,15 +7,14 @@ import sim
 from ope.workers import Workers
 from policies import rule
 from sim.running import chunks
-
-WORLDS = ["retail", "phone", "coding", "tabular"]
+from tests.marks import long
 
 
 def candidates(world):
     return {name: rule(text) for name, text in sim.load_world(world).candidates.items()}
 
 
-@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("world", ["tabular", *long("retail", "phone", "coding")])
 def test_dr_gains_on_30000_episodes_match_the_truth(world, quiet):
     log, rules = sim.simulate(world, 30_000), candidates(world)
     truth = sim.truth(world, rules).to_frame()

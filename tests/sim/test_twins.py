@@ -22,6 +22,7 @@ def test_rescue_and_harm_split_the_gain_and_come_from_twins():
     assert (flawless["rescue"] > 0.2, flawless["harm"]) == (True, 0)
 
 
+@pytest.mark.long
 def test_the_truths_standard_errors_match_their_spread():
     runs = pd.concat(sim.truth("retail", {"p": rule("write")}, episodes=912, seed=s).to_frame() for s in range(100))
     for figure, error in (("value", "se"), ("gain", "gain_se"), ("rescue", "rescue_se"), ("harm", "harm_se")):
@@ -30,6 +31,7 @@ def test_the_truths_standard_errors_match_their_spread():
     assert effects["se"].mean() / effects["effect"].std() == pytest.approx(1, abs=0.25)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("world", "by", "estimand"),
     [

@@ -27,11 +27,14 @@ def text_of(page):
     return " ".join(re.sub(r"<style.*?</style>|<[^>]+>", " ", page, flags=re.DOTALL).split())
 
 
-def test_the_default_study_is_whole_true_and_the_same_at_any_thread_count(tmp_path):
-    folder = tmp_path / "one"
-    stored = study(folder, threads=1)
-    assert study(tmp_path / "four", threads=4) == stored
-    results, page = json.loads(stored), (folder / "report.html").read_text()
+@pytest.mark.long
+def test_the_default_study_is_the_same_at_any_thread_count(tmp_path):
+    assert study(tmp_path / "one", threads=1) == study(tmp_path / "four", threads=4)
+
+
+def test_the_default_study_is_whole_and_true(stepin):
+    stepin("study", "--out", folder := Path("study"))
+    results, page = json.loads((folder / "results.json").read_text()), (folder / "report.html").read_text()
 
     table = pd.DataFrame(results["policies"]).set_index("policy")
     assert (len(table), table.index[0], table.index[-1]) == (10, "never", "learned router")

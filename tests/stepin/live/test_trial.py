@@ -306,6 +306,7 @@ def test_bad_settings_are_refused_before_a_file_is_made(db, settings, message):
     assert not db.exists()
 
 
+@pytest.mark.long
 def test_an_agent_in_a_world_gets_the_effect_that_the_world_has(db, quiet):
     env, rng = sim.ToolsEnv("tabular:horizon=3,effect=0.9"), np.random.default_rng(0)
 

@@ -13,6 +13,7 @@ from policies import rule
 from sim.grounding.grounded import ground
 from sim.kernel.layout import POINTS, VERDICTS
 from sim.running.batch import Batch
+from tests.marks import long
 from tests.sim.plain_rules import Referee, hold
 from tests.sim.random_worlds import ELIGIBLE, random_world
 
@@ -105,9 +106,10 @@ def wanted_records(world):
     return referee.records
 
 
-def test_the_simulated_agent_and_every_treatment_keep_to_the_rules():
+@pytest.mark.parametrize("worlds", [30, *long(100)])
+def test_the_simulated_agent_and_every_treatment_keep_to_the_rules(worlds):
     rng, seen, scores = np.random.default_rng(0), set(), set()
-    for seed in range(100):
+    for seed in range(worlds):
         world = random_world(seed)
         wanted = wanted_records(world)
         for number in range(8):

@@ -167,6 +167,7 @@ def test_missing_numbers_are_null_in_json():
     assert records(pd.DataFrame({"a": [float("nan"), float("inf"), 1.5]})) == [{"a": None}, {"a": None}, {"a": 1.5}]
 
 
+@pytest.mark.long
 def test_a_boosted_router_goes_from_training_through_a_plan_to_its_truth(stepin, tmp_path):
     stepin("simulate", "phone", "--episodes", 1000, "--out", "log")
     arguments = ("train", "log", "--learner", "lightgbm", "--cost", "0.005/0.03", "--budget", 1, "--out", "r.json")

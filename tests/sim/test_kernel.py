@@ -13,7 +13,6 @@ from policies import rule
 from sim.grounding.grounded import ground
 from sim.kernel.layout import POINTS, VERDICTS
 from sim.running.batch import Batch
-from tests.marks import long
 from tests.sim.plain_rules import Referee, hold
 from tests.sim.random_worlds import ELIGIBLE, random_world
 
@@ -106,10 +105,9 @@ def wanted_records(world):
     return referee.records
 
 
-@pytest.mark.parametrize("worlds", [30, *long(100)])
-def test_the_simulated_agent_and_every_treatment_keep_to_the_rules(worlds):
+def test_the_simulated_agent_and_every_treatment_keep_to_the_rules():
     rng, seen, scores = np.random.default_rng(0), set(), set()
-    for seed in range(worlds):
+    for seed in range(100):
         world = random_world(seed)
         wanted = wanted_records(world)
         for number in range(8):

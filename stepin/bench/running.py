@@ -35,7 +35,7 @@ class _Preset:
 
 
 PRESETS = {
-    "quick": _Preset(("auto", "dr", "snmm", "sntis"), 10, slice(-1, None), 91_200),
+    "quick": _Preset(("auto", "dr", "sntis"), 5, slice(-1, None), 91_200),
     # pdis and snpdis equal tis and sntis when the outcome comes at the end.
     "full": _Preset(tuple(name for name in ESTIMATORS if "pdis" not in name), 100, slice(None), 456_000),
 }

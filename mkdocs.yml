@@ -2,6 +2,7 @@ site_name: stepin
 theme:
   name: readthedocs
   highlightjs: false  # it would come from the network
+extra_css: [wide.css]
 validation:
   anchors: warn
 markdown_extensions:

@@ -36,7 +36,9 @@ class Health(Result):
 
     def plot(self) -> "Figure":
         """How far each feature is from even between the arms."""
-        return estimates(self.balance["feature"], self.balance["z"], "Imbalance, in standard errors")
+        return estimates(
+            self.balance.rename(columns={"feature": "name", "z": "value"}), "Imbalance, in standard errors"
+        )
 
 
 def check(log: Log) -> Health:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from ope.errors import InputError
 from ope.files.writing import check_free, staged
 
@@ -77,15 +79,20 @@ def interval_rows(axes: "Axes", names: Collection[object], xlabel: str, referenc
         axes.axvline(reference, color=INK, linewidth=0.8)
 
 
-def estimates(names: Collection[object], values: Any, title: str, low: Any = None, high: Any = None) -> "Figure":
-    """A row for each of the first few, with its interval if it has one."""
-    count = min(len(names), _MOST_ROWS)
-    title += ", with 95% intervals" * (low is not None) + f" (the first {count} rows)" * (count < len(names))
-    with drawing(1.1 + 0.3 * count) as (figure, axes):
-        interval_rows(axes, list(names)[:count], title)
-        if low is not None:
-            axes.hlines(range(count), low[:count], high[:count], color=BLUE, linewidth=1.8)
-        axes.plot(values[:count], range(count), "o", color=BLUE)
+def estimates(rows: pd.DataFrame, title: str, same_units: bool = True) -> "Figure":
+    """The first few rows' `name` and `value`, with any `low` and `high`, and apart by any `panel`."""
+    title += ", with 95% intervals" * ("low" in rows) + f" (the first {_MOST_ROWS} rows)" * (len(rows) > _MOST_ROWS)
+    rows = rows.head(_MOST_ROWS)
+    panels = list(rows.groupby("panel", sort=False)) if "panel" in rows else [("", rows)]
+    with drawing(0.45 + 0.65 * len(panels) + 0.3 * len(rows), len(panels), 1, 1) as (figure, first):
+        scale = first if same_units else None
+        every = [first, *(figure.add_subplot(len(panels), 1, k + 1, sharex=scale) for k in range(1, len(panels)))]
+        for axes, (heading, part) in zip(every, panels, strict=True):
+            interval_rows(axes, part["name"], title if axes is every[-1] else "")
+            axes.set_title(label(heading), loc="left", size="medium", weight="bold")
+            if "low" in part:
+                axes.hlines(range(len(part)), part["low"], part["high"], color=BLUE, linewidth=1.8)
+            axes.plot(part["value"].to_numpy(), range(len(part)), "o", color=BLUE)
     return figure
 
 

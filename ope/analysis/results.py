@@ -63,19 +63,17 @@ class Result:
     def plot(self) -> "Figure":
         """The main figure of each row, with any 95% interval, as a matplotlib figure."""
         label, figure, title = self._plotted
-        table, names = self.table, self.table[label].astype("str")
-        if self._split_by and table[self._split_by].nunique() > 1:
-            names = (
-                table[self._split_by].map(lambda part: f"arm {part}" if isinstance(part, int) else part) + ": " + names
-            )
-        return estimates(names, table[figure], title, *self._interval(figure))
+        rows = pd.DataFrame({"name": self.table[label], "value": self.table[figure], **self._interval(figure)})
+        if self._split_by and (parts := self.table[self._split_by]).nunique() > 1:
+            rows["panel"] = [f"arm {part}" if isinstance(part, int) else part for part in parts]
+        return estimates(rows, title, same_units=self._split_by != "outcome")
 
-    def _interval(self, figure: str) -> tuple[pd.Series, ...]:
+    def _interval(self, figure: str) -> dict[str, pd.Series]:
         table, own = self.table, {"net_gain": "net_", "utility": "band_"}.get(figure, "")
         if f"{own}low" in table:
-            return table[f"{own}low"], table[f"{own}high"]
+            return {"low": table[f"{own}low"], "high": table[f"{own}high"]}
         error = table.get(f"{figure}_se", table.get("se"))
-        return () if error is None else (table[figure] - 1.96 * error, table[figure] + 1.96 * error)
+        return {} if error is None else {"low": table[figure] - 1.96 * error, "high": table[figure] + 1.96 * error}
 
 
 def with_notes(table: pd.DataFrame, label: str, unspoken: Collection[str] = ()) -> pd.DataFrame:

@@ -37,7 +37,7 @@ class Frontier(Result):
             if table["spent"].any():
                 axes.plot(table["reviews"], table["net_gain"], "s--", color=ORANGE, label="gain less cost")
             axes.axhline(0, color=GREY, linewidth=0.8)
-            axes.set(xlabel="reviews per episode", ylabel="gain over the baseline", xlim=(0, None))
+            axes.set(xlabel="Reviews per episode", ylabel="Gain over the baseline", xlim=(0, None))
             axes.grid()
             figure.legend(loc="outside upper center", ncols=2)
         return figure

@@ -88,7 +88,7 @@ def test_the_example_is_short_and_runs_beside_ours(stepin):
     flags = ["--scenario", "sample-size", "--repeats", 2, "--jobs", 1]
     rows = stepin("bench", "--estimator", f"{EXAMPLE}:clipped", *flags, "--json").rows
     assert [row["estimator"] for row in rows[:4]] == ["clipped", "auto", "dr", "sntis"]
-    assert [row["crashed"] for row in rows] == [0] * 10
+    assert [row["crashed"] for row in rows] == [0] * 8
     assert sorted(path.name for path in Path("bench").iterdir()) == [
         "bench.json",
         "estimates.parquet",

@@ -103,3 +103,10 @@ def test_a_result_prints_shows_in_a_notebook_and_plots(make, quiet, stepin):
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert any(len(line.get_xdata()) and line.get_marker() == "o" for line in figure.axes[0].lines)
     assert "<img" not in as_svg(figure)
+
+
+def test_each_outcome_is_plotted_on_a_scale_of_its_own(quiet):
+    result = ope.evaluate(sim.simulate("retail", 456), {"always": policies.rule("always")}, outcomes="all")
+    drawn = {axes.get_title("left"): axes.lines[-1].get_xdata().item() for axes in result.plot().axes}
+    assert len(drawn) > 1
+    assert drawn == result.to_frame().set_index("outcome")["gain"].to_dict()

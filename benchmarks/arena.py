@@ -32,7 +32,7 @@ def coverage(count: int = 400) -> pd.DataFrame:
         }
 
     cases = {
-        "3,000 sessions": (sim.Traffic(), 3000, []),
+        "by session": (sim.Traffic(), 3000, []),
         "400 sessions": (sim.Traffic(), 400, []),
         "no propensities": (sim.Traffic(), 3000, ["propensity"]),
         "task type hidden": (sim.Traffic(), 3000, ["task_type"]),
@@ -40,7 +40,7 @@ def coverage(count: int = 400) -> pd.DataFrame:
         "one joins, one leaves": (sim.Traffic(periods=JOINING), 3000, []),
     }
     return pd.DataFrame(
-        [{"": name, **repeated(trial, count, *case).astype(float).mean()} for name, case in cases.items()]
+        [{"case": name, **repeated(trial, count, *case).astype(float).mean()} for name, case in cases.items()]
     )
 
 
@@ -56,25 +56,21 @@ def equal_models(count: int = 400) -> pd.DataFrame:
 
 def star() -> pd.DataFrame:
     """Labels are the crowd workers' own, and cover whole dialogues. The phrases were written from file a, not b."""
-    rows = []
-    for name in ("b",):
-        path = STAR / f"star_dialogues_{name}.jsonl"
-        (sessions,), dialogues = batches_of(path), list(map(json.loads, path.read_text().splitlines()))
-        found = [
-            {signal.signal for turn in each.values() for signal in turn} for each in signals_of(sessions, Feedback())
-        ]
-        annoyed = [
-            any(q["Answer"] for q in each["WizardQuestionnaire"] if "annoyed" in q["Question"]) for each in dialogues
-        ]
-        helpful = [session.outcome == 1 for session in sessions]
-        for signal, label, truth in (
-            ({"complaint"}, "user annoyed", annoyed),
-            ({"confirmation", "praise"}, "assistant helpful", helpful),
-        ):
-            said = [bool(signal & each) for each in found]
-            both = sum(a and b for a, b in zip(said, truth, strict=True))
-            shares = {"precision": f"{both} of {sum(said)}", "recall": f"{both} of {sum(truth)}"}
-            rows.append({"file": name, "signal": " or ".join(sorted(signal)), "label": label, **shares})
+    path, rows = STAR / "star_dialogues_b.jsonl", []
+    (sessions,), dialogues = batches_of(path), list(map(json.loads, path.read_text().splitlines()))
+    found = [{signal.signal for turn in each.values() for signal in turn} for each in signals_of(sessions, Feedback())]
+    annoyed = [
+        any(q["Answer"] for q in each["WizardQuestionnaire"] if "annoyed" in q["Question"]) for each in dialogues
+    ]
+    helpful = [session.outcome == 1 for session in sessions]
+    for signal, label, truth in (
+        ({"complaint"}, "The user became annoyed", annoyed),
+        ({"confirmation", "praise"}, "The assistant was calm and helpful", helpful),
+    ):
+        said = [bool(signal & each) for each in found]
+        both = sum(a and b for a, b in zip(said, truth, strict=True))
+        shares = {"precision": f"{both} of {sum(said)}", "recall": f"{both} of {sum(truth)}"}
+        rows.append({"signal": " or ".join(sorted(signal)), "label": label, **shares})
     return pd.DataFrame(rows)
 
 

@@ -152,20 +152,20 @@ def budgets(count: int = 20) -> pd.DataFrame:
         return {name: deployed(world, router)[1] / budget for name, router in routers.items()}
 
     rows = []
-    for case in (
-        ("tabular", 2, "auto"),
-        ("retail", 1, "auto"),
-        ("retail", 1, "off"),
-        ("phone", 1, "auto"),
-        ("coding", 0.5, "auto"),
+    for world, budget, verdicts in (
+        ("tabular", 2, "yes"),
+        ("retail", 1, "yes"),
+        ("retail", 1, "no"),
+        ("phone", 1, "yes"),
+        ("coding", 0.5, "none"),
     ):
-        used = repeated(trial, count, *case).to_numpy()
-        shares = {
-            "mean use": used.mean(),
-            "within 5%": (abs(used - 1) <= 0.05).mean(),
-            "over by 5%": (used > 1.05).mean(),
-        }
-        rows.append(dict(zip(("world", "budget", "shadow"), case, strict=True)) | shares | {"most": used.max()})
+        used = repeated(trial, count, world, budget, "off" if verdicts == "no" else "auto").to_numpy()
+        shares = {"within 5%": (abs(used - 1) <= 0.05).mean(), "over by more than 5%": (used > 1.05).mean()}
+        rows.append(
+            {"world": world, "budget": f"{budget:g}", "verdicts": verdicts, "mean": used.mean()}
+            | {name: f"{share:.0%}" for name, share in shares.items()}
+            | {"most": used.max()}
+        )
     return pd.DataFrame(rows)
 
 
@@ -196,7 +196,7 @@ def no_effect(count: int = 150) -> pd.DataFrame:
             "confirmed": verdict == "confirmed",
         }
 
-    return _means(trial, count, [NULL])
+    return _means(trial, count, [NULL]).drop(columns="world")
 
 
 def speed() -> pd.DataFrame:

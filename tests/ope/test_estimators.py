@@ -11,6 +11,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 import ope
 from ope.analysis.gains.catalogue import ESTIMATORS
 from ope.arrays import offsets_of
+from ope.estimators.blend import blend
 from ope.fitting.blips import learn_basis
 from ope.fitting.outcome_model import under_each_arm
 from ope.fitting.trajectories import Decisions
@@ -132,6 +133,16 @@ def test_auto_moves_to_full_weights_as_the_log_grows_and_says_so():
         return int(first_row(relay(episodes, 0), model=LinearRegression())["method"].split(", ")[1].split("%")[0])
 
     assert carried(500) < 40 < 75 < carried(40_000)
+
+
+def test_autos_interval_is_wider_than_its_noise_by_the_bias_that_it_may_leave(monkeypatch):
+    log, models = ope.read_log(ledger(2280, 0)), []
+    monkeypatch.setattr("ope.analysis.gains.catalogue.blend", lambda model: models.append(model) or blend(model))
+    found = ope.evaluate(log, ALWAYS, shadow="off", cluster="episode").value("always")
+    (model,) = [model for model in models if model.target[:, 1].all()]
+    noise = ope.Estimate.from_scores(model.scores(blend(model).carry))
+    assert found.value == pytest.approx(noise.value)
+    assert 1.02 < found.se / noise.se < 1.5
 
 
 def test_auto_is_dr_when_there_is_one_coin_per_episode():

@@ -190,7 +190,6 @@ def no_effect(count: int = 150) -> pd.DataFrame:
         verdict = acts and looks(split_log(world, router, EPISODES, seed + count), router, range(228, 2281, 228))
         missed = held.low is not None and not held.low <= 0 <= held.high
         return {
-            "reviews at all": acts,
             "reported gain": held.gain,
             "misses 0": missed,
             "confirmed": verdict == "confirmed",

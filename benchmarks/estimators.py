@@ -7,7 +7,7 @@ from stepin.bench.running import PRESETS
 
 
 def standings() -> pd.DataFrame:
-    table = bench.run(PRESETS["full"].estimators, repeats=10).standings().drop(columns="crashed")
+    table = bench.run(PRESETS["full"].estimators, repeats=10).standings().drop(columns=["seconds", "crashed"])
     return table.assign(verdicts=table["verdicts"].map({True: "yes", False: "no"})).rename(
         columns=lambda c: c.replace("_", " ")
     )

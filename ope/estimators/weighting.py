@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ope.arrays import Floats, Ints, compiled, episode_sums, per_episode
+from ope.arrays import Floats, Ints, backward_recursion, compiled, episode_sums, per_episode
 from ope.estimators.direct import direct_terms, weights_after
 from ope.fitting.trajectories import Trajectories
 
@@ -63,13 +63,13 @@ def dr_scores(data: Trajectories, target: Floats) -> Floats:
 
 def dr_from_each_row(data: Trajectories, target: Floats) -> Floats:
     """S[t] of `dr_scores`, on every row."""
-    _doubly_robust(data, target, from_row := np.empty(len(data.arm)))
-    return from_row
+    _doubly_robust(data, target, terms := np.empty(len(data.arm)))
+    return backward_recursion(terms, ratios(data, target), data.offsets)
 
 
-def _doubly_robust(data: Trajectories, target: Floats, from_row: Floats) -> Floats:
+def _doubly_robust(data: Trajectories, target: Floats, terms: Floats) -> Floats:
     return per_episode(
-        _corrected, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), _rows(data.q), from_row
+        _corrected, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), _rows(data.q), terms
     )
 
 
@@ -140,13 +140,13 @@ def _corrected(
     reward: Floats,
     target: Floats,
     q: Floats,
-    from_row: Floats,
+    terms: Floats,
 ) -> None:
-    """S[0] is summed forwards, so the rows after an episode leaves the policy are read only to fill `from_row`.
+    """S[0] is summed forwards, so the rows after an episode leaves the policy are read only to fill any `terms`.
 
     Unsigned indexes spare numba its test for negative ones.
     """
-    every_row = len(from_row) > 0
+    every_row = len(terms) > 0
     for episode in range(len(scores)):
         weight, total = 1.0, 0.0
         for row in range(np.uint64(offsets[episode]), np.uint64(offsets[episode + 1])):
@@ -160,15 +160,11 @@ def _corrected(
             term = ratio * reward[row] + (value - ratio * q[row, drawn] if chance[row] < 1 else 0.0)
             total += weight * term
             if every_row:
-                from_row[row] = term
+                terms[row] = term
             elif ratio == 0:
                 break
             weight *= ratio
         scores[episode] = total
-        if every_row:
-            for back in range(offsets[episode + 1] - 2, offsets[episode] - 1, -1):
-                ratio = target[back, arm[back]] / chance[back]
-                from_row[back] += ratio * from_row[back + 1] if ratio != 0 else 0.0
 
 
 @compiled

@@ -28,7 +28,7 @@ def render(result: Benchmark, settings: dict[str, Any]) -> str:
         notes=result.notes,
         standings=records(standings),
         figures=figures,
-        crowded=len(names) > 5,  # then a phone scrolls the grids, which would be too small to read
+        crowded=plots.crowded(names),
         scenarios=[
             (each, records(table[table["scenario"] == each.name])) for each in scenarios_named(settings["scenarios"])
         ],

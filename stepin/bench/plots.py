@@ -32,6 +32,11 @@ def standings(table: pd.DataFrame) -> "Figure":
     return figure
 
 
+def crowded(names: list[str]) -> bool:
+    """Whether a grid's headings must slant, and a phone must scroll it."""
+    return len(names) > 5
+
+
 def grid(table: pd.DataFrame, names: list[str], column: str) -> "Figure":
     """A row per setting and a column per estimator. Darker is worse, and each cell has its number."""
     cells = table.pivot(index=["scenario", "level"], columns="estimator", values=column)
@@ -49,8 +54,8 @@ def grid(table: pd.DataFrame, names: list[str], column: str) -> "Figure":
         axes.set_xticks(
             np.arange(len(names)) + 0.5,
             map(label, names),
-            rotation=40 * (len(names) > 5),
-            ha="left" if len(names) > 5 else "center",
+            rotation=40 * crowded(names),
+            ha="left" if crowded(names) else "center",
         )
         axes.set_yticks(
             np.arange(len(cells)) + 0.5, [f"{scenario}: {level}" for scenario, level in cells.index], size=9

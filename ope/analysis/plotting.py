@@ -83,7 +83,7 @@ def estimates(rows: pd.DataFrame, title: str, same_units: bool = True) -> "Figur
     """The first few rows' `name` and `value`, with any `low` and `high`, and apart by any `panel`."""
     title += ", with 95% intervals" * ("low" in rows) + f" (the first {_MOST_ROWS} rows)" * (len(rows) > _MOST_ROWS)
     rows = rows.head(_MOST_ROWS)
-    panels = list(rows.groupby("panel", sort=False)) if "panel" in rows else [("", rows)]
+    panels = list(rows.groupby("panel", sort=False, dropna=False)) if "panel" in rows else [("", rows)]
     with drawing(0.45 + 0.65 * len(panels) + 0.3 * len(rows), len(panels), 1, 1) as (figure, first):
         scale = first if same_units else None
         every = [first, *(figure.add_subplot(len(panels), 1, k + 1, sharex=scale) for k in range(1, len(panels)))]

@@ -11,9 +11,9 @@ from joblib import Parallel, delayed
 import ope
 import policies
 from benchmarks.trials import DIRECT_ROLLOUTS, TESTBEDS
-from ope.analysis.excursions.distal import row_scores
-from ope.analysis.gains.catalogue import ESTIMATORS
-from ope.fitting.fit import fit
+from ope.analysis.effects.distal import row_scores
+from ope.estimators.registry import ESTIMATORS
+from ope.models.fit import fit
 
 ESTIMANDS = ("local", "once", "proximal")
 FIGURES = ["name", "estimate", "se", "low", "high", "band_low", "band_high", "note"]
@@ -56,7 +56,7 @@ def one_trial(rows: pd.DataFrame, rules: dict, group: str, setting: Setting) -> 
 def unbiased_effects(log: ope.Log, group: str) -> pd.DataFrame:
     """Sums of scores that are exactly unbiased. Pooled over all trials, they stand for the true effects."""
     data = fit(log, "outcome", log.features, True).trajectories
-    side = data.randomized * (2.0 * data.arm - 1) / data.chance_drawn
+    side = data.randomized * (2.0 * data.arm - 1) / data.drawn_propensity
     scores = {estimand: row_scores(data, estimand, 1) for estimand in ("local", "once")}
     scores["proximal"] = side * (log.rows["proximal"] - log.rows["proximal"][data.randomized].mean()).to_numpy()
     rows = pd.DataFrame(scores).assign(rows=1, name=log.rows[group].astype("str"))[log.randomized]

@@ -1,8 +1,8 @@
 """The log of a micro-randomized trial, and the statistics on it."""
 
-from ope.analysis.excursions.effects import Effects, effects
-from ope.analysis.gains.dose import DoseResponse, dose_response
-from ope.analysis.gains.evaluation import Evaluation, evaluate
+from ope.analysis.dose import DoseResponse, dose_response
+from ope.analysis.effects.effects import Effects, effects
+from ope.analysis.evaluation.pipeline import Evaluation, evaluate
 from ope.analysis.health import Health, check
 from ope.errors import InputError, LogError, LogWarning, PolicyError
 from ope.inference.estimate import Estimate

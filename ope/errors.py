@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+from ope.diagnostics import Code, Diagnostic
+
 _PACKAGES = tuple(str(Path(__file__).parents[1] / name) + "/" for name in ("ope", "policies", "sim", "stepin"))
 
 
@@ -24,32 +26,44 @@ class PolicyError(LogError):
 
 
 class LogWarning(UserWarning):
-    """A result was produced, but something about the log limits what it means."""
+    """A result was produced, but something about the log limits what it means.
+
+    Attributes:
+        code: A stable name for the cause, such as "low_ess". docs/diagnostics.md lists the codes.
+    """
+
+    code: str = ""
 
 
-_GATHERING: ContextVar[tuple[tuple[list[str], bool], ...]] = ContextVar("gathering", default=())
+_GATHERING: ContextVar[tuple[tuple[list[Diagnostic], bool], ...]] = ContextVar("gathering", default=())
 
 
-def warn(message: str) -> None:
-    for messages, pass_on in reversed(_GATHERING.get()):
-        if message not in messages:
-            messages.append(message)
+def warn(code: Code, message: str) -> None:
+    """Give a `LogWarning` at the user's own call, and tell any enclosing `gathered_warnings` of it."""
+    diagnostic = Diagnostic(code, message)
+    for gathered, pass_on in reversed(_GATHERING.get()):
+        if diagnostic not in gathered:
+            gathered.append(diagnostic)
         if not pass_on:
             return
-    # Point at the user's call, however deep in stepin the cause was found.
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGES):
         frame, level = frame.f_back, level + 1
-    warnings.warn(printable(message), LogWarning, stacklevel=level)
+    warning = LogWarning(printable(message))
+    warning.code = code.value
+    warnings.warn(warning, stacklevel=level)
 
 
 @contextmanager
-def gathered_warnings(pass_on: bool = True) -> Iterator[list[str]]:
-    """The distinct LogWarnings of the block. Unlike `catch_warnings`, it is safe beside other threads."""
-    messages: list[str] = []
-    token = _GATHERING.set((*_GATHERING.get(), (messages, pass_on)))
+def gathered_warnings(pass_on: bool = True) -> Iterator[list[Diagnostic]]:
+    """Collect the distinct warnings of the block, and silence them unless `pass_on` is set.
+
+    Unlike `warnings.catch_warnings`, this is safe to use beside other threads.
+    """
+    gathered: list[Diagnostic] = []
+    token = _GATHERING.set((*_GATHERING.get(), (gathered, pass_on)))
     try:
-        yield messages
+        yield gathered
     finally:
         _GATHERING.reset(token)
 

@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 
 import ope
-from ope.analysis.gains.doubts import against_the_interval
-from ope.analysis.gains.support import explain_unsupported, unsupported_rows
-from ope.analysis.outcomes import results_asked
 from ope.analysis.results import Result
+from ope.diagnostics import Code, unreliable
 from ope.errors import InputError, gathered_warnings, shown, warn
-from ope.fitting.fit import fit
-from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, weighted_sum
-from ope.inference.families import band, simultaneous_level
+from ope.inference.multiplicity import band, simultaneous_level
+from ope.log.outcomes import result_names
+from ope.models.fit import fit
+from ope.models.shadow import wants_shadow
 from ope.policy import Never, Policy, target_probabilities
+from ope.support import explain_unsupported, unsupported_rows
 from policies.learning.holdout import held_out_episodes, split
 from policies.planning.plan import REVIEWS, Plan
 from policies.routers.router import Router
@@ -52,7 +52,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     """
     log = log.settled()
     terms, opening = plan.terms, _check_registration(log, plan, registered)
-    names = {key: key if key == REVIEWS else results_asked(log, key)[0] for key in (*terms.utility, *terms.vetoes)}
+    names = {key: key if key == REVIEWS else result_names(log, key)[0] for key in (*terms.utility, *terms.vetoes)}
     if terms.least_completion is not None:
         names[terms.completion] = log.outcome_name(None if terms.completion == "outcome" else terms.completion)
     columns = [name for name in dict.fromkeys(names.values()) if name != REVIEWS] or [log.outcome_name()]
@@ -63,7 +63,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
 
     # Verdicts in doubt would put every candidate in doubt, so the choice is then made without them.
     shadow = wants_shadow(terms.shadow) and not any(
-        fit(searched, outcome, log.features, True).shadow.doubts() for outcome in outcomes
+        fit(searched, outcome, log.features, True).shadow.diagnostics() for outcome in outcomes
     )
 
     def evaluate(part: ope.Log, candidates: dict[str, Policy]) -> ope.Evaluation:
@@ -118,7 +118,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
             else "None was held out to measure it."
         )
     )
-    notes += [opening, *(note for note in found.notes if "clustered by" in note or "hadow verdicts" in note)]
+    notes += [opening, *found._assumptions]
     return Selection(
         pd.DataFrame(rows), tuple(dict.fromkeys(notes)), choice, plan.candidates[choice] if choice else plan.baseline
     )
@@ -138,7 +138,10 @@ def _check_registration(log: ope.Log, plan: Plan, registered: str | None) -> str
                 "since. Use the plan as it was, or run a new trial under this one."
             )
     if not hashes:
-        warn("Nothing shows that this plan was fixed before the outcomes were seen. Give its hash with --registered.")
+        warn(
+            Code.PLAN_NOT_REGISTERED,
+            "Nothing shows that this plan was fixed before the outcomes were seen. Give its hash with --registered.",
+        )
     return f"The plan's hash is {plan.digest[:16]}{', as registered' * bool(hashes)}."
 
 
@@ -169,4 +172,4 @@ def _objections(
             )
     if isinstance(policy, Router) and policy._seen.reused_in(log):
         objections.append("it was trained on these episodes")
-    return objections + against_the_interval(*found.table.loc[found.table["policy"] == name, "note"])
+    return objections + list(map(str, unreliable(found._diagnostics(name))))

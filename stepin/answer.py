@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ope.analysis.gains.doubts import against_the_interval
 from policies import Confirmation
 from policies.routers.router import as_rule
 from stepin.findings import ROUTER, Findings
@@ -146,7 +145,7 @@ def _from_log(findings: Findings) -> Answer:
     rivals = max(len(findings.table) - 1, 1)
     low, high = findings.gain.interval(1 - 0.05 / rivals)
     net_low, net_high = findings.net_gain.interval(1 - 0.05 / rivals)
-    deploy = bool(net_low > 0 and not against_the_interval(row["note"]))
+    deploy = bool(net_low > 0 and row["trusted"])
     if not (findings.table["se"] > 0).any():
         headline = "This log cannot compare these policies, so keep the baseline:"
         sentences = [

@@ -7,10 +7,10 @@ import pandas as pd
 
 import ope
 import policies
-from ope.analysis.gains.doubts import against_the_interval
-from ope.analysis.gains.prices import check_cost
+from ope.diagnostics import Code, unreliable
 from ope.errors import gathered_warnings, warn
 from ope.policy import Never, Policy
+from ope.prices import check_cost
 from policies.learning.course import Course
 from policies.learning.training import router_from
 
@@ -118,12 +118,13 @@ def analyse(
             sources[ROUTER] = evaluate(held_out, {ROUTER: router, choice: candidates[choice]})
     except ope.LogError as cause:
         router = None
-        warn(f"No router was trained. {cause}")
+        warn(Code.NO_ROUTER, f"No router was trained. {cause}")
     else:
         candidates[ROUTER] = router
         challenge = choice, sources[ROUTER].net_gain(ROUTER, costs, over=choice)
-        if note := _notes(sources[ROUTER])[ROUTER]:
-            warn(f"For the {ROUTER}: {note}.")
+        for each in sources[ROUTER]._diagnostics(ROUTER):
+            if each.code != Code.MODEL_BASED:
+                warn(each.code, f"For the {ROUTER}: {each}.")
         if challenge[1].value > 0 and challenge[1].se > 0:
             choice = ROUTER
 
@@ -150,15 +151,11 @@ def analyse(
     )
 
 
-def _notes(evaluation: ope.Evaluation) -> dict[str, str]:
-    return evaluation.to_frame().set_index("policy")["note"].to_dict()
-
-
 def _best(evaluation: ope.Evaluation, names: Iterable[str], costs: Sequence[float]) -> str:
     """The greatest positive net gain, or else the baseline. A doubted figure yields to any undoubted one."""
-    (baseline, *others), notes = names, _notes(evaluation)
+    baseline, *others = names
     nets = {name: evaluation.net_gain(name, costs) for name in others}
-    sound = {name: not against_the_interval(notes[name]) for name in others}
+    sound = {name: not unreliable(evaluation._diagnostics(name)) for name in others}
     ranks = {name: (sound[name], net.value) for name, net in nets.items() if net.value > 0 and net.se > 0}
     return max(ranks, key=ranks.__getitem__, default=baseline)
 

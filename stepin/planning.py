@@ -10,10 +10,10 @@ import pandas as pd
 
 import ope
 import policies
-from ope.analysis.gains.prices import cost_by_treatment
 from ope.errors import InputError
 from ope.files.writing import staged
 from ope.policy import Policy
+from ope.prices import cost_by_treatment
 from policies.confirming.confirmation import Rollout
 from policies.naming import policy_from
 from policies.planning.plan import as_toml, plan_from

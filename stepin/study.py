@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 import ope
 import policies
 import sim
-from ope.analysis.gains.catalogue import resolve_estimator
 from ope.errors import gathered_warnings
+from ope.estimators.registry import resolve_estimator
 from ope.files.writing import staged
 from ope.policy import Policy
 from policies.learning.learners import learner_named
@@ -96,7 +96,7 @@ def run_study(
         truth.to_frame().drop(columns=["policy", "outcome"]).add_prefix("true_"),
     ]
     findings = replace(findings, table=pd.concat([findings.table, *checks], axis=1))
-    return Study(config, findings, confirmation, answer(findings, confirmation), tuple(warnings), selection)
+    return Study(config, findings, confirmation, answer(findings, confirmation), tuple(map(str, warnings)), selection)
 
 
 def _plan_of(config: StudyConfig, folder: Path) -> policies.Plan | None:

@@ -15,7 +15,7 @@ def sequential(episodes: int, seed: int = 0, steps: int = 6) -> dict[str, np.nda
     """The tabular world, whose episodes are all as long, as scope-rl needs."""
     log = sim.simulate(f"tabular:horizon={steps}", episodes, seed=seed)
     x = pd.get_dummies(log.rows[["tool", "risk", "damage"]], dtype=float).to_numpy()
-    arrays = {"steps": steps, "x": x, "arm": log.arm, "pscore": log.chance_drawn, "reward": log.rewards("outcome")}
+    arrays = {"steps": steps, "x": x, "arm": log.arm, "pscore": log.drawn_propensity, "reward": log.rewards("outcome")}
     return arrays | {"target": RULE.probabilities(log.covariates), "approves": log.rows["shadow_verdict"] == "approve"}
 
 

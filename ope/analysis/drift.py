@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ope.diagnostics import Code
 from ope.errors import warn
 from ope.inference.clusters import Clusters
 from ope.log.model import Log
@@ -25,5 +26,5 @@ def drift_note(log: Log, outcome: str, clusters: Clusters) -> list[str]:
         f"(se {change.se:.2g}). If that is the order in which they ran, the gains are averages over a changing agent, "
         "and may not hold now. Score the latest episodes alone."
     )
-    warn(note)
+    warn(Code.DRIFT, note)
     return [note]

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from ope.analysis.fidelity import carried_out
-from ope.analysis.plotting import estimates
-from ope.analysis.printing import cell
 from ope.analysis.results import Result
 from ope.arrays import Floats
-from ope.fitting.shadow import read_shadow
-from ope.log.coins import Coin, signals
+from ope.display.plots import estimates
+from ope.display.tables import cell
 from ope.log.model import Log
+from ope.log.randomization import Draws, signals
+from ope.models.shadow import read_shadow
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,7 +43,7 @@ class Health(Result):
 
 def check(log: Log) -> Health:
     """Sizes, draws against propensities, covariate balance, fidelity, and missing outcomes by arm."""
-    coins = {arm: Coin.of(log, arm) for arm in range(1, log.n_arms)}
+    coins = {arm: Draws.of(log, arm) for arm in range(1, log.n_arms)}
     executed, fidelity_note = carried_out(log)
     delivered = np.where(np.isnan(executed), np.nan, executed == log.arm)
     missing, missing_note = _missing(log)
@@ -113,7 +113,7 @@ def _arm_row(log: Log, arm: int, delivered: Floats, missing: Floats) -> dict[str
     }
 
 
-def _balance(log: Log, coins: dict[int, Coin]) -> pd.DataFrame:
+def _balance(log: Log, coins: dict[int, Draws]) -> pd.DataFrame:
     """For each feature, the value and treatment that are least balanced."""
     rows = []
     for name in ("step", *log.features, *log.left_out):

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
 
-from ope.analysis.plotting import estimates
-from ope.analysis.printing import as_html, as_plain
+from ope.diagnostics import Code, Diagnostic, Severity, trust_columns
+from ope.display.plots import estimates
+from ope.display.tables import as_html, as_plain
 from ope.errors import listed, printable, warn
+from ope.tuning import TUNING
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -76,13 +78,20 @@ class Result:
         return {} if error is None else {"low": table[figure] - 1.96 * error, "high": table[figure] + 1.96 * error}
 
 
-def with_notes(table: pd.DataFrame, label: str, unspoken: Collection[str] = ()) -> pd.DataFrame:
-    """Join each row's list of `doubts` into its `note`, and warn once of each doubt, naming its rows."""
-    doubted: dict[str, dict[object, None]] = defaultdict(dict)
-    for name, doubts in zip(table[label], table["doubts"], strict=True):
-        for doubt in doubts:
-            doubted[doubt][name] = None
-    for doubt, names in doubted.items():
-        if doubt not in unspoken:
-            warn(f"For {listed(names)}: {doubt}.")
-    return table.drop(columns="doubts").assign(note=["; ".join(doubts) for doubts in table["doubts"]])
+def with_diagnostics(table: pd.DataFrame, label: str, silent: Collection[Code] = ()) -> pd.DataFrame:
+    """Add the `trusted`, `diagnostics`, `note` and `tuning` columns, and warn once of each diagnostic.
+
+    Args:
+        table: Its `diagnostics` column holds a list of `Diagnostic` for each row.
+        label: The column that names the rows in a warning.
+        silent: Codes to give no warning for. An unverified assumption never gives one, as it is no sign of a fault.
+    """
+    rows_with: dict[Diagnostic, dict[object, None]] = defaultdict(dict)
+    for name, diagnostics in zip(table[label], table["diagnostics"], strict=True):
+        for diagnostic in diagnostics:
+            rows_with[diagnostic][name] = None
+    for diagnostic, names in rows_with.items():
+        if diagnostic.code not in silent and diagnostic.severity is not Severity.UNVERIFIED:
+            warn(diagnostic.code, f"For {listed(names)}: {diagnostic.message}.")
+    trust = pd.DataFrame(map(trust_columns, table["diagnostics"]), table.index)
+    return table.drop(columns="diagnostics").join(trust).assign(tuning=TUNING.digest)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ope.arrays import Floats, Ints, compiled
 from ope.estimators.snmm import BlipModel
-from ope.fitting.trajectories import Decisions
+from ope.models.trajectories import Decisions
 
 _CARRIES = np.linspace(0, 1, 41)
 # The bias that the blip model is presumed to leave, as a share of all the effects that the policy moves. On the

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ope.arrays import Floats, product_before
-from ope.fitting.trajectories import Decisions
+from ope.models.trajectories import Decisions
 
 
 def direct_terms(data: Decisions, target: Floats, q: Floats) -> tuple[Floats, Floats]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ope.arrays import Bools, Floats
-from ope.fitting.trajectories import Trajectories
+from ope.models.trajectories import Trajectories
 
 
 def aipw_scores(data: Trajectories, result: Floats, arm: int) -> Floats:
@@ -12,7 +12,7 @@ def aipw_scores(data: Trajectories, result: Floats, arm: int) -> Floats:
     It is exactly 0 where the pooled coin leaves no choice between the two, as on approved rows.
     """
     side = (data.arm == arm).astype(float) - (data.arm == 0)
-    scores = data.q[:, arm] - data.q[:, 0] + side * (result - data.drawn(data.q)) / data.chance_drawn
+    scores = data.q[:, arm] - data.q[:, 0] + side * (result - data.drawn(data.q)) / data.drawn_propensity
     return np.where(data.logged[:, arm] != 0, scores, 0.0)
 
 

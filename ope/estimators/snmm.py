@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ope.arrays import Floats, Ints, backward_recursion, product_before, sum_after, sum_before
-from ope.fitting.blip_design import RANK_TOLERANCE, BlipDesign
+from ope.diagnostics import Code, Diagnostic
+from ope.models.blip_design import RANK_TOLERANCE, BlipDesign
 
 _EPISODES_PER_DECISION = 10
 
@@ -54,7 +55,12 @@ class BlipModel:
         data = self.data
         if len(data.totals) >= _EPISODES_PER_DECISION * len(data.arm) / data.first.sum():
             return ()
-        return ("the episodes are too few, for their length, to fit blips, so the interval may be wrong",)
+        return (
+            Diagnostic(
+                Code.FEW_EPISODES_FOR_MODEL,
+                "the episodes are too few, for their length, to fit blips, so the interval may be wrong",
+            ),
+        )
 
     def _solve(self, surprise: Floats) -> tuple[Floats, Floats]:
         """psi, and H - m on each decision."""

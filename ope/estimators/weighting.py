@@ -4,16 +4,16 @@ import numpy as np
 
 from ope.arrays import Floats, Ints, backward_recursion, compiled, episode_sums, per_episode
 from ope.estimators.direct import direct_terms, weights_after
-from ope.fitting.trajectories import Trajectories
+from ope.models.trajectories import Trajectories
 
 
 def ratios(data: Trajectories, target: Floats) -> Floats:
-    return data.drawn(target) / data.chance_drawn
+    return data.drawn(target) / data.drawn_propensity
 
 
 def weights(data: Trajectories, target: Floats) -> tuple[Floats, Floats]:
     """Per row, the weight that its episode carries on arriving there; and per episode, the one that it ends with."""
-    return _weights(data.offsets, data.arm, data.chance_drawn, _rows(target))
+    return _weights(data.offsets, data.arm, data.drawn_propensity, _rows(target))
 
 
 def final_weights(data: Trajectories, target: Floats) -> Floats:
@@ -22,12 +22,16 @@ def final_weights(data: Trajectories, target: Floats) -> Floats:
 
 def tis_scores(data: Trajectories, target: Floats) -> Floats:
     """Trajectory importance sampling: W Y."""
-    return per_episode(_weighted_rewards, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), False)
+    return per_episode(
+        _weighted_rewards, data.offsets, data.arm, data.drawn_propensity, data.reward, _rows(target), False
+    )
 
 
 def pdis_scores(data: Trajectories, target: Floats) -> Floats:
     """Per-decision importance sampling: the sum of W[t] r[t] (Precup, Sutton and Singh, 2000)."""
-    return per_episode(_weighted_rewards, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), True)
+    return per_episode(
+        _weighted_rewards, data.offsets, data.arm, data.drawn_propensity, data.reward, _rows(target), True
+    )
 
 
 def sntis_scores(data: Trajectories, target: Floats) -> Floats:
@@ -69,7 +73,7 @@ def dr_from_each_row(data: Trajectories, target: Floats) -> Floats:
 
 def _doubly_robust(data: Trajectories, target: Floats, terms: Floats) -> Floats:
     return per_episode(
-        _corrected, data.offsets, data.arm, data.chance_drawn, data.reward, _rows(target), _rows(data.q), terms
+        _corrected, data.offsets, data.arm, data.drawn_propensity, data.reward, _rows(target), _rows(data.q), terms
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
+from ope.diagnostics import Code
 from ope.errors import LogError, shown, warn
 from ope.inference.estimate import Estimate
 from ope.inference.limits import FEW_CLUSTERS
@@ -58,6 +59,9 @@ def announcement(by: str, count: int) -> str:
     """The sentence that says which question the intervals answer. Warns if the clusters are few."""
     if count < FEW_CLUSTERS:
         other = " For these same tasks, use --cluster episode." if by == "task" else ""
-        warn(f"Only {count} {by}s to cluster by; under {FEW_CLUSTERS}, intervals may be too narrow.{other}")
+        warn(
+            Code.FEW_CLUSTERS,
+            f"Only {count} {by}s to cluster by; under {FEW_CLUSTERS}, intervals may be too narrow.{other}",
+        )
     question = "new tasks like these" if by == "task" else "these same tasks, run again"
     return f"95% intervals are clustered by {by} ({count:,} clusters), so they speak of {question}."

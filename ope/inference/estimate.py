@@ -12,7 +12,7 @@ class Estimate:
     value: float
     se: float
     df: int
-    # How far down and up the value would move if one more cluster had a rare event; see `sparse.allowing_for_unseen`.
+    # How far down and up the value would move if one more cluster had a rare event; see `sparse.allow_for_unseen_event`.
     _unseen: tuple[float, float] = field(default=(0.0, 0.0), repr=False)
     # Each cluster's share of the error, by cluster number. It tells how estimates vary together.
     _influence: Floats | None = field(default=None, repr=False, compare=False)
@@ -85,7 +85,7 @@ def from_cluster_sums(value: float, deviations: np.ndarray, sizes: np.ndarray) -
     if np.count_nonzero(sizes) < 2:
         return Estimate(value, np.nan, 0)
     influence = deviations / sizes.sum() / np.sqrt(1 - sizes / sizes.sum())
-    return from_influence(value, influence, degrees(effective_count(sizes)))
+    return from_influence(value, influence, degrees(effective_sample_size(sizes)))
 
 
 def with_model_error(estimate: Estimate, value: float, influence: Floats) -> Estimate:
@@ -125,7 +125,7 @@ def influences(estimates: list[Estimate]) -> Floats:
     return rows
 
 
-def effective_count(weights: Floats | Ints) -> float:
+def effective_sample_size(weights: Floats | Ints) -> float:
     """(sum w)^2 / sum w^2: how many equal weights would be as informative."""
     return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0
 

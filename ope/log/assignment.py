@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from ope.arrays import Bools, Floats, Ints
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, listed
 from ope.log.parsing import Parser
 
@@ -65,9 +66,12 @@ def _read_assigned(parser: Parser, eligible: Bools) -> Ints:
     outside = ~eligible & (values > 0)
     if outside.any():
         parser.concerns.append(
-            f"{parser.table.place(int(np.argmax(outside)))}: assigned is not 0 on an ineligible row ({outside.sum():,} "
-            "such rows). They are taken as outside the trial, the same under every policy. To count them as "
-            "mandatory reviews, make them eligible with propensity 1."
+            Diagnostic(
+                Code.ASSIGNED_BUT_INELIGIBLE,
+                f"{parser.table.place(int(np.argmax(outside)))}: assigned is not 0 on an ineligible row ({outside.sum():,} "
+                "such rows). They are taken as outside the trial, the same under every policy. To count them as "
+                "mandatory reviews, make them eligible with propensity 1.",
+            )
         )
     return values.astype(np.int64)
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints, at_arm, episode_of_rows, episode_sums, offsets_of
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, choices, listed, shown, warn
 from ope.files.names import as_names, find_name, normalised
 from ope.log.columns import has_role, in_family
@@ -30,9 +31,10 @@ class Log:
     features: tuple[str, ...]
     left_out: Mapping[str, str] = field(default_factory=dict)  # would-be features, each with the reason
     changed_by_approval: tuple[str, ...] = ()
+    lower_is_better: tuple[str, ...] = ()  # the results that are declared so, by their column names
     pools_phases: bool = False
-    defies_its_odds: bool = False  # the draws do not follow the propensities
-    concerns: tuple[str, ...] = ()  # the warnings given on reading
+    propensity_mismatch: bool = False  # the draws do not follow the propensities
+    concerns: tuple[Diagnostic, ...] = ()  # the warnings given on reading
     config: Mapping[str, Any] = field(default_factory=dict)
     unsettled: frozenset[str] = frozenset()  # of a live trial: the first episode that is running, and all later ones
     status: Mapping[str, Any] = field(default_factory=dict)  # what `check` adds for a live trial
@@ -66,13 +68,13 @@ class Log:
         return np.where(self.eligible, self.rows["assigned"].to_numpy(), 0)
 
     @cached_property
-    def chance_drawn(self) -> Floats:
+    def drawn_propensity(self) -> Floats:
         return at_arm(self.propensity, self.arm)
 
     @cached_property
     def randomized(self) -> Bools:
         """Rows where the coin could have fallen otherwise: eligible, and not forced."""
-        return self.chance_drawn < 1
+        return self.drawn_propensity < 1
 
     @cached_property
     def impossible_draws(self) -> Ints:
@@ -179,7 +181,10 @@ class Log:
         if not self._settled.n_episodes:
             raise LogError(f"{self.source}: its first episode is still running. Wait for it, or for its deadline.")
         if waiting := self.n_episodes - self._settled.n_episodes:
-            warn(f"{self.source}: {waiting:,} episodes are left out: the first that is running, and those after it.")
+            warn(
+                Code.RUNNING_EPISODES,
+                f"{self.source}: {waiting:,} episodes are left out: the first that is running, and those after it.",
+            )
         return self._settled
 
     @cached_property

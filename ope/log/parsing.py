@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Floats, Ints
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, listed, shown
 from ope.files.cells import (
     MISSING,
@@ -31,7 +32,7 @@ class Parser:
     def __init__(self, table: Table) -> None:
         self.table = table
         self.cells = table.cells
-        self.concerns: list[str] = []
+        self.concerns: list[Diagnostic] = []
 
     @cached_property
     def _marks(self) -> set[str]:
@@ -76,7 +77,7 @@ class Parser:
             codes, texts = distinct_texts(column)
             if _is_text(codes, texts):
                 if len(texts) <= _FEW_VALUES and (concern := spelling_concern(texts, name)):
-                    self.concerns.append(f"{self.table.source}: {concern}")
+                    self.concerns.append(Diagnostic(Code.SIMILAR_SPELLINGS, f"{self.table.source}: {concern}"))
                 return categories_from(codes, texts, column.index)
         numbers = as_numbers(column, self._marks)
         if not numbers.unreadable.any():
@@ -84,8 +85,11 @@ class Parser:
         if np.isfinite(numbers.values).sum() >= _MOSTLY / (1 - _MOSTLY) * numbers.unreadable.sum():
             row = int(np.argmax(numbers.unreadable))
             self.concerns.append(
-                f"{self.table.place(row)}: {name} is {self.cell(name, row)} in a column that is mostly numbers, so "
-                "the whole column is read as text. Correct or empty such cells if it should be numeric."
+                Diagnostic(
+                    Code.MIXED_COLUMN,
+                    f"{self.table.place(row)}: {name} is {self.cell(name, row)} in a column that is mostly numbers, so "
+                    "the whole column is read as text. Correct or empty such cells if it should be numeric.",
+                )
             )
         return as_categories(column)
 

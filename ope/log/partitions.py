@@ -61,6 +61,7 @@ class Scan:
     _features: list[str] | None
     _phases: list[str]
     _changed_by_approval: list[str]
+    _lower_is_better: list[str]
 
     def __repr__(self) -> str:
         return f"<Scan {self.source}: {self.n_rows:,} rows in {len(self._partitions):,} partitions>"
@@ -74,6 +75,7 @@ def scan_log(
     phase: str | Iterable[str] | None = None,
     changed_by_approval: Iterable[str] = (),
     partition_rows: int = PARTITION_ROWS,
+    lower_is_better: Iterable[str] = (),
 ) -> Scan:
     """Open a Parquet file, a folder of them or a trial folder, without reading its rows.
 
@@ -90,10 +92,19 @@ def scan_log(
     if not partitions:
         raise LogError(f"{path}: has no data rows. A log needs one row per decision point.")
     for concern in concerns:
-        warn(concern)
+        warn(concern.code, concern.message)
     names = None if features is None else as_names(features)
     rows = sum(each.n_rows for each in partitions)
-    return Scan(str(path), rows, partitions, dict(map or {}), names, as_names(phase), as_names(changed_by_approval))
+    return Scan(
+        str(path),
+        rows,
+        partitions,
+        dict(map or {}),
+        names,
+        as_names(phase),
+        as_names(changed_by_approval),
+        as_names(lower_is_better),
+    )
 
 
 def is_scannable(path: Path) -> bool:

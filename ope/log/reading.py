@@ -9,12 +9,14 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from ope.diagnostics import Diagnostic
 from ope.errors import LogError, choices, shown, warn
 from ope.files.names import as_names, find_name, normalised
 from ope.files.reading import from_frame, read_table
 from ope.log.columns import has_role, with_our_names
 from ope.log.live.rows import databases_at, read_databases
 from ope.log.model import Log
+from ope.log.outcomes import directed
 from ope.log.screening import screened
 from ope.log.sessions import with_one_coin_if_so
 from ope.log.storage import read_folder
@@ -28,6 +30,7 @@ def read_log(
     features: Iterable[str] | None = None,
     phase: str | Iterable[str] | None = None,
     changed_by_approval: Iterable[str] = (),
+    lower_is_better: Iterable[str] = (),
 ) -> Log:
     """Read and validate a DataFrame, a trial folder, a live database, or a CSV, TSV, JSONL, Parquet or .xlsx file.
 
@@ -40,7 +43,7 @@ def read_log(
     """
     mapping = dict(map or {})
     config: dict[str, Any] = {}
-    concerns: list[str] = []
+    concerns: list[Diagnostic] = []
     live, declared = None, as_names(changed_by_approval)
     if isinstance(source, pd.DataFrame):
         table = from_frame("DataFrame", source)
@@ -63,15 +66,24 @@ def read_log(
     if live is not None:
         log = replace(log, unsettled=live.unsettled, status=live.status)
         declared += sorted(live.changed_by_approval & {*log.features, *log.outcome_names})
-    log = replace(with_declarations(log, features, declared), concerns=(*concerns, *log.concerns), config=config)
+    log = replace(
+        with_declarations(log, features, declared, lower_is_better), concerns=(*concerns, *log.concerns), config=config
+    )
     for concern in log.concerns:
-        warn(concern)
+        warn(concern.code, concern.message)
     return log
 
 
-def with_declarations(log: Log, features: Iterable[str] | None, changed_by_approval: Iterable[str]) -> Log:
+def with_declarations(
+    log: Log, features: Iterable[str] | None, changed_by_approval: Iterable[str], lower_is_better: Iterable[str]
+) -> Log:
     changed = {find_name(name, log.outcome_names) or log.readable(name) for name in changed_by_approval}
-    return replace(log, features=log.chosen_features(features), changed_by_approval=tuple(sorted(changed)))
+    return replace(
+        log,
+        features=log.chosen_features(features),
+        changed_by_approval=tuple(sorted(changed)),
+        lower_is_better=tuple(sorted(directed(log, lower_is_better))),
+    )
 
 
 def _in_phases(log: Log, phase: str | Iterable[str] | None) -> Log:

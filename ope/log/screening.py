@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import shown
-from ope.log.coins import CLEAR_EVIDENCE, Coin, signals, strongest_foresight
 from ope.log.model import Log
+from ope.log.randomization import CLEAR_EVIDENCE, Draws, leakage_evidence, signals
 
 EVIDENCE_OF_WRONG_ODDS = 4.0
 _COPY_CORRELATION = 0.99
@@ -14,42 +15,43 @@ _LEAST_EPISODES_FOR_COPY = 30
 
 
 def screened(log: Log) -> Log:
-    coins = {arm: Coin.of(log, arm) for arm in range(1, log.n_arms)}
+    coins = {arm: Draws.of(log, arm) for arm in range(1, log.n_arms)}
     concerns = [_wrong_odds(log, arm, coin) for arm, coin in coins.items()]
-    defies_its_odds = any(concerns)
+    propensity_mismatch = any(concerns)
     left_out = {name: reason for name in log.features if (reason := _leak(log, name, list(coins.values())))}
     concerns += [
-        f"{log.source}: column {shown(name)} is left out of the features, because {reason}"
+        Diagnostic(Code.LEAKAGE, f"{log.source}: column {shown(name)} is left out of the features, because {reason}")
         for name, reason in left_out.items()
     ]
     return replace(
         log,
         features=tuple(name for name in log.features if name not in left_out),
         left_out=left_out,
-        defies_its_odds=defies_its_odds,
+        propensity_mismatch=propensity_mismatch,
         concerns=(*log.concerns, *filter(None, concerns)),
     )
 
 
-def _wrong_odds(log: Log, arm: int, coin: Coin) -> str | None:
+def _wrong_odds(log: Log, arm: int, coin: Draws) -> Diagnostic | None:
     evidence = max(coin.evidence(np.ones(len(coin.rows)), centred=False), coin.evidence(coin.chance))
     if evidence < EVIDENCE_OF_WRONG_ODDS:
         return None
-    return (
+    return Diagnostic(
+        Code.PROPENSITY_MISMATCH,
         f"{log.source}: the draws do not follow the logged propensities (arm {arm} was drawn on "
         f"{(log.arm[coin.rows] == arm).mean():.1%} of rows, for a mean propensity of "
         f"{coin.chance[coin.rows].mean():.1%}; low and high propensities are also compared), so estimates may be "
         "biased. Check that no rows were dropped. If the column is the chance of the arm that was drawn, "
-        "use --map THEIRS=pscore."
+        "use --map THEIRS=pscore.",
     )
 
 
-def _leak(log: Log, name: str, coins: list[Coin]) -> str | None:
+def _leak(log: Log, name: str, coins: list[Draws]) -> str | None:
     fix = "If it is learned after assignment, name it post_NAME"
     if _copies_an_outcome(log, name):
         return f"it is a copy of an outcome. {fix}."
     for _, signal in signals(log.rows[name]):
-        if strongest_foresight(signal, coins, log.offsets) > CLEAR_EVIDENCE:
+        if leakage_evidence(signal, coins, log.offsets) > CLEAR_EVIDENCE:
             return (
                 "it predicts the coin on its own row or a later one, which nothing known beforehand can do. "
                 f"{fix}; if not, the logged propensities are wrong."

@@ -11,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, shown, too_new
 from ope.files.parquet import check_cells, read_parquet, row_group_sizes
 from ope.files.reading import from_frame
@@ -91,14 +92,14 @@ def _write_folder(parts: Iterable[pd.DataFrame], config: Mapping[str, Any], fold
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
-def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[str]]:
+def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[Diagnostic]]:
     """The rows, the frozen configuration, and any concerns."""
     files, config, concerns = folder_contents(folder)
     check_cells(folder, sum(sum(row_group_sizes(file)) for file in files), read_parquet(files[0], range(0)).shape[1])
     return from_frame(str(folder), pd.concat(map(read_parquet, files))), config, concerns
 
 
-def folder_contents(folder: Path) -> tuple[list[Path], dict[str, Any], list[str]]:
+def folder_contents(folder: Path) -> tuple[list[Path], dict[str, Any], list[Diagnostic]]:
     """The Parquet files of a trial folder, or of a plain one; the configuration; and any concerns."""
     path = folder / "manifest.json"
     if not path.is_file():
@@ -126,5 +127,9 @@ def folder_contents(folder: Path) -> tuple[list[Path], dict[str, Any], list[str]
     for name, count in parts.items():
         if (found := sum(row_group_sizes(folder / name))) != count:
             raise LogError(f"{folder / name}: has {found:,} rows, but the manifest lists {count:,}. {restore}")
-    concerns = [] if state == "complete" else [f"{folder}: the trial is {shown(state)}, so this is only part of it."]
+    concerns = (
+        []
+        if state == "complete"
+        else [Diagnostic(Code.INCOMPLETE_TRIAL, f"{folder}: the trial is {shown(state)}, so this is only part of it.")]
+    )
     return [folder / name for name in parts], config, concerns

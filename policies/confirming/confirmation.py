@@ -8,13 +8,13 @@ from typing import Any
 import pandas as pd
 
 import ope
-from ope.analysis.gains.prices import check_cost
 from ope.analysis.results import Result
 from ope.errors import InputError, LogError, listed
 from ope.inference.clusters import Clusters
 from ope.inference.sequential import anytime_level
 from ope.log.order import finished_in_order
 from ope.policy import Policy
+from ope.prices import check_cost
 from policies.confirming.contrast import Contrast
 from policies.confirming.logged import group_column, randomized_contrast, split_contrast
 from policies.confirming.paired import checked, clusters_of, paired_contrast

@@ -8,7 +8,7 @@ import numpy as np
 
 from ope.arrays import Floats, Ints
 from ope.inference.estimate import Estimate
-from ope.inference.sparse import Lean, allowing_for_unseen
+from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event
 
 
 @dataclass(frozen=True)
@@ -50,4 +50,8 @@ def mean_difference(scores: Floats, cluster: Ints, outcomes: Floats, early: bool
     """At an `early` look, a rare loss may not have come up yet, so the interval allows for one of full size."""
     estimate = Estimate.from_scores(scores, cluster)
     jump = (np.ptp(outcomes) or 1.0) / len(scores)
-    return allowing_for_unseen(estimate, Lean.of(np.array([1.0, -1.0]), None), 2 * jump) if early else estimate
+    return (
+        allow_for_unseen_event(estimate, OutcomeWeights.of(np.array([1.0, -1.0]), None), 2 * jump)
+        if early
+        else estimate
+    )

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 import ope
-from ope.analysis.gains.doubts import against_the_interval
-from ope.analysis.gains.prices import cost_by_treatment
 from ope.arrays import Bools, Floats, episode_sums
+from ope.diagnostics import unreliable
 from ope.errors import LogError, listed, shown
 from ope.files.names import find_name
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import Estimate
 from ope.policy import Policy, target_probabilities
+from ope.prices import cost_by_treatment
 from policies.confirming.contrast import Contrast, mean_difference
 
 GROUP = "policy"
@@ -53,7 +53,7 @@ def randomized_contrast(
         gain=result.gain(name),
         net_gain=result.net_gain(name, cost),
         guards={outcome: result.gain(name, outcome) for outcome in outcomes[1:]},
-        doubt="; ".join(against_the_interval(row["note"])),
+        doubt="; ".join(map(str, unreliable(result._diagnostics(name)))),
     )
 
 

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 import ope
-from ope.analysis.gains.support import describe_rows
 from ope.arrays import Bools, Floats, Ints
 from ope.errors import LogError, gathered_warnings
-from ope.fitting.fit import Fit, fit
-from ope.fitting.outcome_model import assign_folds
-from ope.fitting.shadow import wants_shadow
 from ope.inference.clusters import Clusters
+from ope.models.fit import Fit, fit
+from ope.models.outcome_model import assign_folds
+from ope.models.shadow import wants_shadow
+from ope.support import describe_rows
 from ope.workers import in_threads
 from policies.learning.lesson import Lesson
 from policies.learning.teacher import Charge, Teacher

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 import ope
-from ope.analysis.gains.prices import cost_by_treatment
-from ope.analysis.plotting import BLUE, GREY, ORANGE, drawing
-from ope.analysis.results import Result, with_notes
+from ope.analysis.results import Result, with_diagnostics
+from ope.display.plots import BLUE, GREY, ORANGE, drawing
+from ope.prices import cost_by_treatment
 from policies.learning.course import Course, side_by_side, widened
 from policies.learning.learners import learner_named
 from policies.learning.pricing import at_rate
@@ -74,9 +74,9 @@ def frontier(
             "net_gain", "net_"
         )
         about = {"price": float(point[0].charges.max()), "rule": described(point[0].model(), learner)}
-        rows.append(figures | about | {"doubts": row["note"].split("; ") if row["note"] else []})
+        rows.append(figures | about | {"diagnostics": result._diagnostics(name)})
     table = pd.DataFrame(rows)
-    table = with_notes(table.assign(point=[f"{reviews:.2f} reviews" for reviews in table["reviews"]]), "point")
+    table = with_diagnostics(table.assign(point=[f"{reviews:.2f} reviews" for reviews in table["reviews"]]), "point")
     notes = (
         f"Gains in {course.outcome} are over {str(course.support.baseline)!r}, by the {learner} learner, and "
         "cross-fitted. Each interval is for its own row: the best row looks better than it is, so confirm it.",

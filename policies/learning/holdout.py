@@ -7,9 +7,9 @@ import numpy as np
 
 from ope.arrays import Bools
 from ope.errors import InputError, LogError
-from ope.fitting.fit import fit
 from ope.inference.clusters import Clusters
 from ope.log.model import Log
+from ope.models.fit import fit
 
 
 def held_out_episodes(log: Log, clusters: Clusters, holdout: float, seed: int) -> Bools:

@@ -5,10 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ope.analysis.gains.catalogue import ESTIMATORS
-from ope.analysis.gains.scoring import Scorer
-from ope.arrays import Floats, episode_sums, sum_after
-from ope.estimators.blend import why_no_blips
+from ope.analysis.evaluation.reviews import review_scores
+from ope.arrays import Floats
 from ope.inference.estimate import Estimate
 from policies.learning.course import Course
 from policies.learning.lesson import Learned, Lesson
@@ -82,13 +80,7 @@ def deployed_reviews(course: Course, chances: Floats) -> Estimate:
     """By the blip model where there is one, since few episodes may follow the router."""
     log, target = course.log, course.log.propensity.copy()
     target[log.eligible] = chances
-    scorer = Scorer(log, course.fit(course.outcome), target, ESTIMATORS["auto"])
-    data, amount = scorer.data, 1 - target[scorer.rows, 0]
-    if why_no_blips(data.decisions) is None:
-        to_go = sum_after(amount, data.offsets)[data.randomized]
-        scores = scorer.blip_model().scores_of_another(episode_sums(amount, data.offsets), to_go, scorer.scored.carry)
-    else:
-        scores = scorer.reviews
+    scores = review_scores(log, course.fit(course.outcome), target)
     return Estimate.from_scores(scores, np.arange(len(scores)))
 
 

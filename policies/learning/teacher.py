@@ -9,11 +9,11 @@ import numpy as np
 
 from ope.arrays import Bools, Floats, Ints, product_before, sum_after
 from ope.estimators.excursions import aipw_scores
-from ope.fitting.fit import Fit
-from ope.fitting.learners import ridge
-from ope.fitting.outcome_model import assign_folds
-from ope.fitting.trajectories import pool
 from ope.log.model import Log
+from ope.models.fit import Fit
+from ope.models.outcome_model import assign_folds
+from ope.models.regressors import ridge
+from ope.models.trajectories import merge_equivalent_arms
 from policies.learning.boosting import quick_fit
 from policies.learning.lesson import Lesson
 from policies.learning.smoothing import FOLDS, Kind, smooth
@@ -75,7 +75,7 @@ class Teacher:
             target, charges = np.eye(log.n_arms)[choice[0]], choice[1]
             regret = ((np.eye(log.n_arms)[log.arm] - target)[:, 1:] * blips).sum(axis=1)
             proposed = scored(sum_after(regret + target[:, 1:] @ charges, log.offsets))
-            ratio = data.drawn(pool(target, self.fit.shadow.like_control)) / data.chance_drawn
+            ratio = data.drawn(merge_equivalent_arms(target, self.fit.shadow.like_control)) / data.drawn_propensity
             reach = taught * np.minimum(product_before(1 + _CARRY * (ratio - 1), log.offsets), _MOST_WEIGHT)
             choice = greedy(proposed[1], reach)
             change = reach * ((np.eye(log.n_arms)[choice[0]] - target)[:, 1:] * (proposed[0] - choice[1])).sum(axis=1)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import ope
-from ope.analysis.gains.prices import cost_by_treatment
 from ope.arrays import Floats
+from ope.diagnostics import Code
 from ope.errors import InputError, LogError, warn
 from ope.inference.clusters import Clusters
+from ope.prices import cost_by_treatment
 from policies.learning.caps import Cap, caps_from, harm_breach
 from policies.learning.course import FOLDS, Course, side_by_side, widened
 from policies.learning.holdout import held_out_episodes, split
@@ -92,8 +93,9 @@ def router_from(
         held_out = _reported(whole.evaluate(unseen, {_NAME: model}), cost, "held out")
     elif holdout is None and judged is not None:
         held_out = _reported(judged, cost, "cross-fitted")
-        if held_out.note:
-            warn(f"For {_NAME}: {held_out.note}.")
+        for each in judged._diagnostics(_NAME) if held_out.note else []:
+            if each.code != Code.MODEL_BASED:
+                warn(each.code, f"For {_NAME}: {each}.")
         course.clusters.announce()
     router = Router(
         model,

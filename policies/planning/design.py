@@ -8,8 +8,8 @@ import pandas as pd
 import ope
 from ope.arrays import Bools, Floats, Ints
 from ope.errors import InputError, PolicyError, shown
-from ope.fitting.shadow import Shadow, read_shadow
-from ope.fitting.trajectories import pool
+from ope.models.shadow import Shadow, read_shadow
+from ope.models.trajectories import merge_equivalent_arms
 from ope.policy import Policy
 from policies.planning.coin import Coin
 from policies.routers.router import as_rule
@@ -48,13 +48,16 @@ class VarianceModel:
         self._counts, repeats = np.unique(counts, axis=0, return_counts=True)
         self._shares, self.rows_per_episode = repeats / repeats.sum(), np.bincount(self.pattern_of_row) / len(counts)
         self._targets = np.stack(
-            [pool(np.eye(self.n_arms)[each[self._pattern]], self._approving) for each in self.patterns.T]
+            [
+                merge_equivalent_arms(np.eye(self.n_arms)[each[self._pattern]], self._approving)
+                for each in self.patterns.T
+            ]
         )
         self._carry = _CARRY_OF_AUTO if estimator in ("auto", "snmm") else 1.0
 
     def variances(self, chances: Floats) -> Floats:
         """By candidate, for chances by [pattern, arm]."""
-        pooled = pool(chances[self._pattern], self._approving)
+        pooled = merge_equivalent_arms(chances[self._pattern], self._approving)
         over = np.divide(self._targets, pooled, out=np.zeros_like(self._targets), where=pooled > 0)
 
         def moments(g: Floats) -> Floats:

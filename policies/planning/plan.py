@@ -13,15 +13,14 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 import ope
-from ope.analysis.gains.catalogue import resolve_estimator
-from ope.analysis.gains.costs import read_costs
-from ope.analysis.outcomes import results_asked
 from ope.arrays import episode_sums
 from ope.errors import InputError, shown, too_new
+from ope.estimators.registry import resolve_estimator
 from ope.files.settings import explained, read_toml
 from ope.inference.clusters import Clusters
 from ope.inference.sequential import anytime_level
 from ope.log.order import finished_in_order
+from ope.log.outcomes import read_costs, result_names
 from ope.policy import Policy
 from policies.confirming.confirmation import PLANNED
 from policies.confirming.contrast import mean_difference
@@ -107,7 +106,7 @@ class Plan:
         """The stop condition that is surely met, if any is."""
         limits = self.terms.limits
         for name, stop in self.terms.stop.items():
-            column = results_asked(log, name)[0]
+            column = result_names(log, name)[0]
             is_outcome = column in log.outcome_names
             done = log.select(finished_in_order(log, column if is_outcome else log.outcome_name(), order))
             if done.n_episodes < 2:

@@ -11,8 +11,9 @@ import pandas as pd
 import ope
 from ope.analysis.results import Result
 from ope.arrays import Floats
+from ope.diagnostics import Code
 from ope.errors import InputError, gathered_warnings, listed, warn
-from ope.fitting.shadow import wants_shadow
+from ope.models.shadow import wants_shadow
 from ope.policy import Policy, checked_probabilities
 from policies.planning.coin import Coin
 from policies.planning.design import VarianceModel
@@ -123,7 +124,10 @@ def size_trial(
         notes.append(f"episodes_before is for the old coin. The new one's chances, control first, are {coin}.")
     frame = pd.DataFrame(table)
     if len(unknown := frame.loc[~(frame["episodes"] > 0), "policy"]):
-        warn(f"Too little tells {listed(unknown)} from the baseline to size a trial. Use a larger pilot.")
+        warn(
+            Code.CANNOT_SIZE,
+            f"Too little tells {listed(unknown)} from the baseline to size a trial. Use a larger pilot.",
+        )
         frame.loc[unknown.index, frame.columns[1:]] = np.nan
     return Sizing(frame, tuple(notes), coin, found.baseline_value)
 

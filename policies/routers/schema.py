@@ -9,7 +9,7 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
 from ope.files.cells import as_text
-from ope.fitting.encoding import LEAST_ROWS_PER_LEVEL
+from ope.tuning import TUNING
 from policies.rules.conditions import Feature
 
 _MAX_LEVELS = 64
@@ -28,12 +28,12 @@ class Field:
     def of(cls, name: str, column: pd.Series) -> "Field":
         if isinstance(column.dtype, pd.CategoricalDtype):
             counts = column.value_counts(sort=False)
-            common = counts[counts >= LEAST_ROWS_PER_LEVEL].nlargest(_MAX_LEVELS)
+            common = counts[counts >= TUNING.min_rows_per_level].nlargest(_MAX_LEVELS)
             levels = tuple(sorted(map(str, common.index)))
-            return cls(name, levels, bool(len(column) - common.sum() >= LEAST_ROWS_PER_LEVEL))
+            return cls(name, levels, bool(len(column) - common.sum() >= TUNING.min_rows_per_level))
         known = column[np.isfinite(column)].to_numpy(dtype=float)
         centre, spread = (float(known.mean()), float(known.std())) if len(known) else (0.0, 0.0)
-        return cls(name, None, len(column) - len(known) >= LEAST_ROWS_PER_LEVEL, centre, spread or 1.0)
+        return cls(name, None, len(column) - len(known) >= TUNING.min_rows_per_level, centre, spread or 1.0)
 
     @cached_property
     def _codes(self) -> dict[str, float]:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats
+from ope.diagnostics import Code
 from ope.errors import PolicyError, choices, shown, warn
 from ope.files.cells import as_numbers, as_text, parse_number
 from ope.files.names import find_name
@@ -110,7 +111,8 @@ class OneOf:
         known = as_text(column.cat.categories.to_series()).tolist()
         for text in set(texts).difference(known):
             warn(
-                f"The rule looks for {shown(text)}, but {shown(self.feature.name)} never has it. {choices(text, known)}"
+                Code.UNSEEN_VALUE,
+                f"The rule looks for {shown(text)}, but {shown(self.feature.name)} never has it. {choices(text, known)}",
             )
         return np.append(np.isin(known, texts), False)[column.cat.codes.to_numpy()]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from ope.analysis.gains.prices import check_cost
 from ope.arrays import Bools, Floats, Ints
+from ope.prices import check_cost
 from sim.definition.ranges import check_value
 from sim.envs.transcript import Transcript, proposal_texts, result_text
 from sim.errors import WorldError

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ope.analysis.gains.prices import check_cost
 from ope.arrays import Floats, Ints
 from ope.policy import Policy
+from ope.prices import check_cost
 from policies.rules.branching import fitted_to
 from policies.rules.rule import Rule
 from sim.errors import WorldError

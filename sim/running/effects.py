@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ope.analysis.excursions.terms import groups_of
+from ope.analysis.effects.terms import groups_of
 from ope.analysis.results import Result
 from ope.arrays import Floats, Ints
 from ope.policy import Logged, Never

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ope.diagnostics import Code
 from ope.errors import InputError, listed, needing, shown, warn
 from ope.files.cells import parse_number
 from stepin.adapters.shared import call_key, recent
@@ -132,7 +133,10 @@ class _Outcomes(Hooks):
         sample, scores = data.sample, data.sample.scores or {}
         run.record(sample.messages)
         if not run.asked and any(isinstance(each, ChatMessageTool) and not each.error for each in sample.messages):
-            warn("Tools ran that the trial never saw. Give approval policies to the task, and not to eval().")
+            warn(
+                Code.UNSEEN_TOOLS,
+                "Tools ran that the trial never saw. Give approval policies to the task, and not to eval().",
+            )
         run.episode._end("crashed" if sample.error else "closed", {})
         if scores:
             name = run.scorer or next(iter(scores))

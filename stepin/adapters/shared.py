@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ope.diagnostics import Code
 from ope.errors import InputError, listed, warn
 from stepin.live.calls import Call
 from stepin.live.decision import Decision
@@ -62,7 +63,10 @@ def refuse_replace(trial: Trial, because: str) -> None:
 
 def name_unseen(names: Iterable[str]) -> None:
     if names := list(names):
-        warn(f"The trial cannot see these tools, so they meet neither its barrier nor its coin: {listed(names, 20)}.")
+        warn(
+            Code.UNSEEN_TOOLS,
+            f"The trial cannot see these tools, so they meet neither its barrier nor its coin: {listed(names, 20)}.",
+        )
 
 
 def recent(messages: list[Any]) -> list[Any]:

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats
-from ope.fitting.outcome_model import FOLDS, assign_folds
-from ope.inference.estimate import UNKNOWN, Estimate, effective_count, from_influence
-from ope.inference.sparse import Lean, carried_by, large_surprise
+from ope.inference.estimate import UNKNOWN, Estimate, effective_sample_size, from_influence
+from ope.inference.small_sample import OutcomeWeights, adjust_for_sparsity, residual_scale
+from ope.models.outcome_model import FOLDS, assign_folds
 from stepin.arena.units import LEAST_DRAWS, Units
 
 _PERIODS, _PRIOR_UNITS, _SWEEPS = 12, 5.0, 3
@@ -125,9 +125,9 @@ class Contrasts:
         influence = np.bincount(cluster, term.influence) / np.sqrt(
             1 - shares + np.bincount(cluster, (size / size.sum()) ** 2)
         )
-        estimate = from_influence(term.value, influence, max(round(effective_count(spread)) - 1, 1))
-        return carried_by(estimate, Lean.of(term.lean * len(size), cluster), self._surprise)
+        estimate = from_influence(term.value, influence, max(round(effective_sample_size(spread)) - 1, 1))
+        return adjust_for_sparsity(estimate, OutcomeWeights.of(term.lean * len(size), cluster), self._surprise)
 
     @cached_property
     def _surprise(self) -> float:
-        return large_surprise(self.scores[np.isfinite(self.scores)])
+        return residual_scale(self.scores[np.isfinite(self.scores)])

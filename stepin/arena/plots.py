@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ope.analysis.plotting import BLUE, GREY, INK, ORANGE, RED, drawing, interval_rows, label
+from ope.display.plots import BLUE, GREY, INK, ORANGE, RED, drawing, interval_rows, label
 
 MOST_SERIES = 7
 _COLOURS, _SHAPES = (BLUE, ORANGE, "#009E73", RED, "#CC79A7", "#56B4E9", INK), "osD^vPX"

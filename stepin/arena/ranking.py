@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ope.analysis.results import Result, with_notes
+from ope.analysis.results import Result, with_diagnostics
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import InputError, choices, listed, shown, warn
 from ope.files.cells import spelling_concern
 from ope.inference.limits import FEW_CLUSTERS
@@ -130,8 +131,10 @@ def rank(
     table = standings.leaderboard(contrasts, against)
     totals = units.rows.groupby("model")[["n", "missing", "average"]].sum().loc[units.models].reset_index(drop=True)
     table = table.assign(**totals[["n", "missing"]].astype(int), average=totals["average"] / totals["n"])
-    table = table.assign(method="randomized" if units.randomized else "observational", doubts=_doubts(units, table))
-    table = with_notes(table, "model").sort_values("net", ascending=False, kind="stable", ignore_index=True)
+    table = table.assign(
+        method="randomized" if units.randomized else "observational", diagnostics=_doubts(units, table)
+    )
+    table = with_diagnostics(table, "model").sort_values("net", ascending=False, kind="stable", ignore_index=True)
     notes = (*_notes(found, units, against, sticky), *found.notes)
     return Arena(
         table[list(_COLUMNS)],
@@ -171,14 +174,17 @@ def _units(
     units = Units.of(chosen.reset_index(drop=True))
     if not units.randomized and not units.common() and (timeless := Units.of(units.rows, by_time=False)).common():
         units = timeless  # such as runs of a benchmark, one model after another
-        warn(f"{found.source}: the models ran at different times, so whatever else changed then counts as theirs.")
+        warn(
+            Code.CONFOUNDED_BY_TIME,
+            f"{found.source}: the models ran at different times, so whatever else changed then counts as theirs.",
+        )
     return units, sticky
 
 
 def _warn_of_spellings(rows: pd.DataFrame, source: str) -> None:
     for column in ("model", "task_type", "segment"):
         if concern := spelling_concern(rows[column].dropna().unique(), column):
-            warn(f"{source}: {concern}")
+            warn(Code.SIMILAR_SPELLINGS, f"{source}: {concern}")
 
 
 def _moment(given: str | float) -> float:
@@ -214,8 +220,9 @@ def _reference(units: Units, declared: Iterable[str] | None, source: str) -> lis
     return common
 
 
-def _doubts(units: Units, table: pd.DataFrame) -> list[list[str]]:
+def _doubts(units: Units, table: pd.DataFrame) -> list[list[Diagnostic]]:
     doubts = []
+    codes = [Code.NO_INTERVAL, Code.LOW_ESS, Code.PROPENSITY_MISMATCH, Code.CONSTANT_OUTCOME, Code.MISSING_OUTCOME_BIAS]
     for k, row in enumerate(table.to_dict("records")):
         offered = units.available[:, k]
         own = np.bincount(units.cluster, offered * ((units.drawn == k) / units.rows["propensity"].to_numpy() - 1))
@@ -230,7 +237,9 @@ def _doubts(units: Units, table: pd.DataFrame) -> list[list[str]]:
             "the scores do not vary, so the interval says nothing": units.rows["score"].nunique() < 2,
             "sessions with no score are left out, which biases it if the model causes that": row["missing"] > 0,
         }
-        doubts.append([reason for reason, holds in reasons.items() if holds])
+        doubts.append(
+            [Diagnostic(code, reason) for code, (reason, holds) in zip(codes, reasons.items(), strict=True) if holds]
+        )
     return doubts
 
 
@@ -247,7 +256,7 @@ def _notes(found: Sessions, units: Units, reference: list[int], sticky: bool) ->
     by, count = cluster_column(units.rows), int(units.cluster.max()) + 1
     notes.append(f"95% intervals are clustered by {by} ({count:,} clusters). Rank ranges hold together.")
     if count < FEW_CLUSTERS:
-        warn(f"Only {count} {by}s to cluster by; under {FEW_CLUSTERS}, intervals may be too narrow.")
+        warn(Code.FEW_CLUSTERS, f"Only {count} {by}s to cluster by; under {FEW_CLUSTERS}, intervals may be too narrow.")
     if sticky:
         notes.append(
             "Users keep their model, so their sessions are averaged, under the first one's time and task type."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from ope.diagnostics import Code
 from ope.errors import InputError, shown, warn
 from stepin.arena.dimensions import DIMENSIONS, dimensions
 from stepin.signals.feedback import Feedback
@@ -58,11 +59,16 @@ def score_sessions(batches: Iterable[list[Session]], feedback: Feedback, labels:
         )
     table.loc[list(errors), list(DIMENSIONS)] += np.array(list(errors.values())) * checkable / len(errors)
     if partly := len(labels) - len(errors):
-        warn(f"{partly:,} labelled sessions are not used, since they are not among these or lack a label on some turn.")
+        warn(
+            Code.INCOMPLETE_SESSIONS,
+            f"{partly:,} labelled sessions are not used, since they are not among these or lack a label on some turn.",
+        )
     if (
         table["model"].iloc[list(errors)].value_counts().reindex(table["model"].dropna().unique(), fill_value=0).min()
         < _FEW_LABELS
     ):
-        warn(f"Some model has under {_FEW_LABELS} labelled sessions, so its interval may be too narrow.")
+        warn(
+            Code.FEW_LABELS, f"Some model has under {_FEW_LABELS} labelled sessions, so its interval may be too narrow."
+        )
     corrected = f"Scores are corrected with {len(errors):,} labelled sessions, which must be a random sample."
     return Scored(table, agreement(checked), (*notes, corrected))

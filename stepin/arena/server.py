@@ -144,7 +144,7 @@ def make_app(
                     arena = ranked(filters)
             except InputError as cause:
                 return render(None, [str(cause).replace(str(store.path), path.name)], form)
-            return render(arena, [each.replace(str(store.path), path.name) for each in warnings], form)
+            return render(arena, [each.message.replace(str(store.path), path.name) for each in warnings], form)
 
     return app
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats
-from ope.inference.estimate import effective_count
-from ope.inference.families import benjamini_hochberg, holm
+from ope.inference.estimate import effective_sample_size
+from ope.inference.multiplicity import benjamini_hochberg, holm
 from stepin.arena.contrasts import Contrasts, Term
 
 LEVEL, LEAST_ESS = 0.05, 30
@@ -26,7 +26,7 @@ def leaderboard(contrasts: Contrasts, reference: list[int]) -> pd.DataFrame:
                 "model": model,
                 **contrasts.estimate(net).columns("net"),
                 "cost": mean_cost,
-                "ess": effective_count(weights),
+                "ess": effective_sample_size(weights),
             }
         )
     table = pd.DataFrame(rows)
@@ -106,7 +106,9 @@ def trends(contrasts: Contrasts, reference: list[int], window: float | None) -> 
             among, earlier = (time > start) & (time <= end), time <= start
             nets, before = (contrasts.nets(steady, each) for each in (among, earlier))
             for row, now, then in zip(_rows(contrasts, nets, among), nets, before, strict=True):
-                enough = now and then and min(effective_count(np.abs(each.lean)) for each in (now, then)) >= LEAST_ESS
+                enough = (
+                    now and then and min(effective_sample_size(np.abs(each.lean)) for each in (now, then)) >= LEAST_ESS
+                )
                 change = contrasts.estimate(now - then if now and then and enough else None)
                 rows.append(
                     row

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ope.diagnostics import Code
 from ope.errors import InputError, choices, shown, warn
 from ope.files.cells import as_text
 from ope.files.names import find_name, normalised
@@ -95,12 +96,18 @@ def _from_scores(source: str, scored: Scored, score: str | None, weights: dict[s
     )
     for column in ("model", "propensity"):
         if (lacking := rows[column].isna()).any() and not lacking.all():
-            warn(f"{source}: {lacking.sum():,} sessions have no {column} while others have one, so they are left out.")
+            warn(
+                Code.INCOMPLETE_SESSIONS,
+                f"{source}: {lacking.sum():,} sessions have no {column} while others have one, so they are left out.",
+            )
             rows = rows[~lacking]
     if rows["model"].isna().all():
         raise InputError(f"{source}: no session says which model it had. For traces of one model, use stepin describe.")
     if (rows["score"] == 0).all():
-        warn(f"{source}: no session has an outcome above 0 or a user's confirmation, so every score is 0.")
+        warn(
+            Code.CONSTANT_OUTCOME,
+            f"{source}: no session has an outcome above 0 or a user's confirmation, so every score is 0.",
+        )
     return Sessions(source, rows, name or "score", scored.agreement, scored.notes)
 
 

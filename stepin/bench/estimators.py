@@ -18,9 +18,9 @@ import numpy as np
 import pandas as pd
 
 import ope
-from ope.analysis.gains.catalogue import ESTIMATORS
 from ope.arrays import Floats
 from ope.errors import InputError, choices, gathered_warnings, shown
+from ope.estimators.registry import ESTIMATORS
 from ope.policy import Tabulated
 from stepin.bench.isolation import Crash, isolated
 from stepin.bench.trials import Problem
@@ -111,7 +111,7 @@ def _ours(name: str, log: ope.Log, problem: Problem) -> Answer:
     start, named = time.perf_counter(), {k: Tabulated(target[log.eligible]) for k, target in problem.targets.items()}
     with gathered_warnings() as warned:
         table = ope.evaluate(log, named, estimator=name).table
-    of_the_log = any(not message.startswith("For ") for message in warned)  # the others repeat rows' notes
+    of_the_log = any(not each.message.startswith("For ") for each in warned)  # the others repeat rows' notes
     gains = {row.policy: [row.gain, row.low, row.high, row.note != "" or of_the_log] for row in table.itertuples()}
     return {"gains": gains, "seconds": time.perf_counter() - start}
 

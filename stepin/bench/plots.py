@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ope.analysis.plotting import BLUE, INK, ORANGE, drawing, interval_rows, label
+from ope.display.plots import BLUE, INK, ORANGE, drawing, interval_rows, label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

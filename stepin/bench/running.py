@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ope.analysis.gains.catalogue import ESTIMATORS
+from ope.diagnostics import Code
 from ope.errors import InputError, choices, gathered_warnings, shown, warn
+from ope.estimators.registry import ESTIMATORS
 from ope.files.names import as_names
 from ope.files.writing import staged
 from ope.workers import Workers
@@ -118,7 +119,10 @@ def run(
         if folder is not None:
             _write(result, settings, folder)
     for name, errors in result.estimates.dropna(subset="error").groupby("estimator")["error"]:
-        warn(f"Estimator {shown(name)} crashed, which counts as a result. The first time: {errors.iloc[0][:500]}")
+        warn(
+            Code.ESTIMATOR_CRASHED,
+            f"Estimator {shown(name)} crashed, which counts as a result. The first time: {errors.iloc[0][:500]}",
+        )
     return result
 
 

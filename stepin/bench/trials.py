@@ -56,7 +56,7 @@ def problem(setting: Setting, verdicts: bool, seed: int, stream: str) -> Problem
         rows = rows.assign(**{name: rows[name].array.take(source) for name in log.features})
     if setting.true_coin is not None:
         rows = rows.assign(propensity=0.5)
-    pscore = log.chance_drawn if setting.true_coin is None else 0.5
+    pscore = log.drawn_propensity if setting.true_coin is None else 0.5
     targets = {name: target_probabilities(name, policy, log) for name, policy in candidates(setting.world).items()}
     rows = rows.assign(pscore=pscore, outcome=outcome[log.episode_of_row])
     return Problem(rows, targets, target_probabilities("never", Never(), log))

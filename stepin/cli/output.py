@@ -114,6 +114,6 @@ def print_sentences(sentences: Iterable[str]) -> None:
 
 
 def print_table(table: "pd.DataFrame", decimals: int = 4) -> None:
-    from ope.analysis.printing import as_plain
+    from ope.display.tables import as_plain
 
     print(as_plain(table, decimals))

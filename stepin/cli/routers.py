@@ -96,7 +96,7 @@ def frontier(
 ) -> None:
     """Show what a router can gain at each budget."""
     import policies
-    from ope.analysis.plotting import check_picture, save_picture
+    from ope.display.plots import check_picture, save_picture
     from stepin.specs import costs_from
 
     if plot:

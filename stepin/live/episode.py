@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
+from ope.diagnostics import Code
 from ope.errors import InputError, warn
 from stepin.live.calls import Call, Request
 from stepin.live.decision import Decision, carried_out
@@ -137,7 +138,7 @@ class Episode:
             if self._shared.on_log_failure == "raise":
                 raise
             meanwhile = "run unreviewed" if self._shared.on_log_failure == "run" else "are blocked"
-            warn(f"{cause} Until then, calls {meanwhile}.")
+            warn(Code.UNLOGGED_DECISIONS, f"{cause} Until then, calls {meanwhile}.")
 
     def _draw(
         self, call: Calls, given: Mapping[str, Any] | None, key: object, context: Any, refusal: str | None

@@ -4,6 +4,7 @@ import sqlite3
 from dataclasses import replace
 
 import ope
+from ope.diagnostics import Code
 from ope.errors import gathered_warnings, warn
 from stepin.live.design import Design
 from stepin.live.store import Store
@@ -74,7 +75,7 @@ def look(store: Store, design: Design) -> None:
     try:
         reason = design.plan.crossed(replace(log.select(known), unsettled=frozenset()))
     except ope.LogError as cause:  # such as a column that no episode has had yet
-        warn(f"The plan's stop conditions cannot be tested yet. {cause}")
+        warn(Code.STOP_NOT_TESTED, f"The plan's stop conditions cannot be tested yet. {cause}")
         return
     if reason:
         with store.transaction() as connection:

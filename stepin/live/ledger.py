@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from ope.diagnostics import Code
 from ope.errors import InputError, LogError, shown, warn
 from stepin.live.assignment import drawn, uniform
 from stepin.live.calls import Call, Request, Verdict
@@ -116,7 +117,10 @@ class Ledger:
                     "UPDATE episodes SET state = ?, host = ?, pid = ? WHERE number = ?", (*owner, row["number"])
                 )
         if row["phase"] != design.phase and not row["outcomes"]:
-            warn(f"Episode {shown(self.id)} began under another configuration, and stays in that phase.")
+            warn(
+                Code.OTHER_PHASE,
+                f"Episode {shown(self.id)} began under another configuration, and stays in that phase.",
+            )
         self.number, self.attempt, self._task, self._enrolled = (
             row["number"],
             row["attempt"],

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ope.diagnostics import Code
 from ope.errors import InputError, LogError, listed, shown, warn
 from ope.files.names import normalised
 from ope.files.reading import read_table
@@ -106,7 +107,8 @@ def finish_from_file(store: Store, path: Path, mapping: Mapping[str, str]) -> di
             )
     if added:
         warn(
-            f"{len(added):,} episodes ({listed(added, 3)}) were not in the trial, and are added as having made no call."
+            Code.UNKNOWN_EPISODES,
+            f"{len(added):,} episodes ({listed(added, 3)}) were not in the trial, and are added as having made no call.",
         )
     return counts | {"added": len(added)}
 

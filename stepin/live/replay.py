@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from ope.diagnostics import Code
 from ope.errors import InputError, LogError, listed, warn
 from ope.log.live.snapshot import Record, lacking_shadows, snapshot
 from stepin.live.calls import Reviewer
@@ -86,7 +87,7 @@ def _panels(
             "verdicts must come from the same reviewer, one for each arm. If it is the same, pass --any-reviewer."
         )
     if others:
-        warn(f"The phases {listed(others)} had another reviewer, and are not replayed.")
+        warn(Code.OTHER_PHASE, f"The phases {listed(others)} had another reviewer, and are not replayed.")
     return panels
 
 

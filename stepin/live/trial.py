@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import policies
+from ope.diagnostics import Code
 from ope.errors import InputError, choices, shown, warn
 from ope.policy import Policy
 from policies.rules.rule import parse_rule
@@ -161,7 +162,10 @@ class Trial:
             connection.execute("UPDATE trial SET strays = strays + 1")
         if not self._warned_of_strays:
             self._warned_of_strays = True
-            warn(f"{shown(call.tool)} was called outside any episode, so it had no coin. {fix}")
+            warn(
+                Code.CALL_OUTSIDE_EPISODE,
+                f"{shown(call.tool)} was called outside any episode, so it had no coin. {fix}",
+            )
         return Decision(() if refusal else (call,), refusal, reason="no episode")
 
     def close(self) -> None:

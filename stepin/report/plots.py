@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import ConnectionPatch
 
-from ope.analysis.plotting import BLUE, GREY, INK, ORANGE, RED, drawing, interval_rows, label
+from ope.display.plots import BLUE, GREY, INK, ORANGE, RED, drawing, interval_rows, label
 from stepin.answer import Units
 
 

@@ -5,7 +5,7 @@ from importlib import metadata
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from ope.analysis.plotting import as_svg
+from ope.display.plots import as_svg
 
 
 def template(name: str) -> Template:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from ope.diagnostics import Code
 from ope.errors import InputError, listed, warn
 from stepin.traces.anonymizing import anonymized
 from stepin.traces.reading import sessions_in
@@ -91,7 +92,10 @@ def batches_of(files: Files, key: bytes | None = None, tallies: list[Tally] | No
         tallies.append(tally)
     _conclude(tallies)
     if copies:
-        warn(f"{len(copies):,} sessions ({listed(copies, 3)}) came more than once, and are kept once.")
+        warn(
+            Code.DUPLICATE_SESSIONS,
+            f"{len(copies):,} sessions ({listed(copies, 3)}) came more than once, and are kept once.",
+        )
 
 
 def _batched(sessions: Iterator[Session]) -> Iterator[list[Session]]:
@@ -113,10 +117,13 @@ def _conclude(tallies: list[Tally]) -> None:
             empty = f"{tally.file}: holds no session that can be read{first}. stepin reads {_KNOWN}."
             if not any(each.episodes for each in tallies):
                 raise InputError(empty)
-            warn(empty)
+            warn(Code.SKIPPED_RECORDS, empty)
         elif tally.malformed:
             more = "; ..." * (tally.malformed > _FAULTS_SHOWN)
-            warn(f"{tally.file}: {tally.malformed:,} malformed records were skipped: {'; '.join(tally.faults)}{more}.")
+            warn(
+                Code.SKIPPED_RECORDS,
+                f"{tally.file}: {tally.malformed:,} malformed records were skipped: {'; '.join(tally.faults)}{more}.",
+            )
 
 
 def import_traces(

@@ -9,12 +9,12 @@ from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import ope
-from ope.analysis.gains.catalogue import ESTIMATORS
 from ope.arrays import offsets_of
 from ope.estimators.blend import blend
-from ope.fitting.blips import learn_basis
-from ope.fitting.outcome_model import under_each_arm
-from ope.fitting.trajectories import Decisions
+from ope.estimators.registry import ESTIMATORS
+from ope.models.blips import learn_basis
+from ope.models.outcome_model import under_each_arm
+from ope.models.trajectories import Decisions
 from policies import rule
 from tests.trial_worlds import ledger, relay
 
@@ -137,7 +137,7 @@ def test_auto_moves_to_full_weights_as_the_log_grows_and_says_so():
 
 def test_autos_interval_is_wider_than_its_noise_by_the_bias_that_it_may_leave(monkeypatch):
     log, models = ope.read_log(ledger(2280, 0)), []
-    monkeypatch.setattr("ope.analysis.gains.catalogue.blend", lambda model: models.append(model) or blend(model))
+    monkeypatch.setattr("ope.estimators.registry.blend", lambda model: models.append(model) or blend(model))
     found = ope.evaluate(log, ALWAYS, shadow="off", cluster="episode").value("always")
     (model,) = [model for model in models if model.target[:, 1].all()]
     noise = ope.Estimate.from_scores(model.scores(blend(model).carry))

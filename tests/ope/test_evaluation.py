@@ -11,7 +11,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import ope
 import sim
-from ope.fitting.outcome_model import FOLDS, Regression, assign_folds, nested_task_means
+from ope.models.outcome_model import FOLDS, Regression, assign_folds, nested_task_means
 from policies import rule
 from tests.generators import HELPDESK_RULES, helpdesk, helpdesk_truth, never
 from tests.marks import long

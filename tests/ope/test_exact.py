@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope
-from ope.analysis.excursions.distal import row_scores
+from ope.analysis.effects.distal import row_scores
 from ope.arrays import backward_recursion, episode_sums, offsets_of, product_before, sum_after, sum_before
 from ope.estimators.direct import corrected_scores, weights_after
 from ope.estimators.snmm import BlipModel
@@ -19,10 +19,10 @@ from ope.estimators.weighting import (
     tis_scores,
     weights,
 )
-from ope.fitting.blip_design import BlipDesign
-from ope.fitting.blips import Basis
-from ope.fitting.fit import fit
-from ope.fitting.trajectories import Trajectories, pool
+from ope.models.blip_design import BlipDesign
+from ope.models.blips import Basis
+from ope.models.fit import fit
+from ope.models.trajectories import Trajectories, merge_equivalent_arms
 from tests.generators import small_world
 
 FRAME, CHANCES = small_world()
@@ -46,7 +46,9 @@ def arrays(shadow, q_scale):
     reward[offsets[1:] - 1] = OUTCOME
     q = q_scale * np.random.default_rng(0).normal(size=(3, 3, 2, 2))[STEP, STATE, APPROVES.astype(int)]
     arm = np.where(like_control[:, 1], 0, FRAME["assigned"])
-    return Trajectories(offsets, arm, pool(both_arms(FRAME["propensity"]), like_control), reward, q), like_control
+    return Trajectories(
+        offsets, arm, merge_equivalent_arms(both_arms(FRAME["propensity"]), like_control), reward, q
+    ), like_control
 
 
 def both_arms(review):
@@ -69,7 +71,7 @@ def test_the_world_is_whole_and_review_matters_in_it():
 @pytest.mark.parametrize("scores", [dr_scores, tis_scores, pdis_scores, dr_on_decisions])
 def test_policy_values_are_unbiased(scores, q_scale, shadow, policy):
     data, like_control = arrays(shadow, q_scale)
-    estimate = LOGGED @ scores(data, pool(both_arms(POLICIES[policy]), like_control))
+    estimate = LOGGED @ scores(data, merge_equivalent_arms(both_arms(POLICIES[policy]), like_control))
     assert estimate == pytest.approx(CHANCES(POLICIES[policy]) @ OUTCOME, abs=1e-12)
 
 
@@ -131,7 +133,9 @@ def saturated_snmm(data, target, rows):
 @pytest.mark.parametrize("shadow", [False, True], ids=["full weights", "shadow"])
 def test_snmm_is_exact_when_its_basis_can_hold_the_blips(exact_log, shadow):
     fitted = fit(exact_log, "outcome", ("state",), shadow, WrongModel())
-    target = pool(both_arms((exact_log.rows["state"] == 1).to_numpy(float)), fitted.shadow.like_control)
+    target = merge_equivalent_arms(
+        both_arms((exact_log.rows["state"] == 1).to_numpy(float)), fitted.shadow.like_control
+    )
     value = saturated_snmm(fitted.trajectories, target, exact_log.rows).mean()
     assert value == pytest.approx(CHANCES(POLICIES["by state"]) @ OUTCOME, abs=1e-10)
 

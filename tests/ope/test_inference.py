@@ -9,8 +9,8 @@ from scipy import stats
 from ope import Estimate
 from ope.inference.bounds import LIMITS
 from ope.inference.estimate import ratio
-from ope.inference.families import benjamini_hochberg, family_columns, holm, simultaneous_level
-from ope.inference.sparse import Lean, allowing_for_unseen, carried_by
+from ope.inference.multiplicity import benjamini_hochberg, holm, multiplicity_columns, simultaneous_level
+from ope.inference.small_sample import OutcomeWeights, adjust_for_sparsity, allow_for_unseen_event
 
 
 def covers(estimate, truth):
@@ -43,7 +43,7 @@ def test_a_contrast_that_few_units_carry_keeps_its_coverage():
         lean = 2.0 * (rng.random(400) < 0.03)
         estimate = Estimate.from_scores(lean * ((rng.random(400) < 0.15) - 0.05), units)
         plain.append(covers(estimate, 0.006))
-        ours.append(covers(carried_by(estimate, Lean.of(lean, units), 0.8), 0.006))
+        ours.append(covers(adjust_for_sparsity(estimate, OutcomeWeights.of(lean, units), 0.8), 0.006))
     assert np.mean(plain) < 0.87 < 0.93 < np.mean(ours)
 
 
@@ -51,7 +51,7 @@ def test_a_contrast_that_few_units_carry_keeps_its_coverage():
 def test_the_allowance_for_rare_events_gives_the_poisson_limit(events):
     units = np.arange(5000)
     estimate = Estimate.from_scores(1.0 * (units < events), units)
-    widened = allowing_for_unseen(estimate, Lean.of(np.ones(5000), units), 1.0)
+    widened = allow_for_unseen_event(estimate, OutcomeWeights.of(np.ones(5000), units), 1.0)
     assert 5000 * widened.interval()[1] == pytest.approx(stats.gamma.ppf(0.975, events + 1), rel=0.02)
 
 
@@ -81,7 +81,7 @@ def test_bands_hold_jointly_with_few_clusters():
     for _ in range(700):
         scores = rng.normal(size=(6, 100)) + rng.normal(size=100) + rng.normal(size=(6, 25))[:, cluster]
         estimates = [Estimate.from_scores(row, cluster) for row in scores]
-        together.append(all(row["band_low"] <= 0 <= row["band_high"] for row in family_columns(estimates)))
+        together.append(all(row["band_low"] <= 0 <= row["band_high"] for row in multiplicity_columns(estimates)))
         singly.append(all(covers(estimate, 0) for estimate in estimates))
     assert np.mean(singly) < 0.85 < 0.93 < np.mean(together) < 0.975
 
@@ -91,7 +91,7 @@ def test_bands_allow_for_skewed_clusters():
     for _ in range(500):
         estimates = [Estimate.from_scores(row, units) for row in rng.gamma(3, size=(6, 40)) - 3]
         level = simultaneous_level(estimates)
-        ours.append(all(row["band_low"] <= 0 <= row["band_high"] for row in family_columns(estimates)))
+        ours.append(all(row["band_low"] <= 0 <= row["band_high"] for row in multiplicity_columns(estimates)))
         plain.append(all(e.interval(level)[0] <= 0 <= e.interval(level)[1] for e in estimates))
     assert np.mean(plain) + 0.01 < np.mean(ours) > 0.93
 

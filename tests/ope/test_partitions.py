@@ -95,7 +95,7 @@ def test_a_fault_in_verdicts_that_the_sample_misses_brings_back_full_weights(sca
     with gathered_warnings(pass_on=False) as warnings:
         found = ope.evaluate(scan(rows), RULES, estimator="tis", jobs=1).to_frame()
         full = ope.evaluate(ope.read_log(rows), RULES, estimator="tis", shadow="off").to_frame()
-    assert reason in warnings[0]
+    assert reason in warnings[0].message
     np.testing.assert_allclose(found["gain"], full["gain"])
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import ope
-from ope.analysis.gains.catalogue import ESTIMATORS
+from ope.estimators.registry import ESTIMATORS
 from policies import rule
 from tests.generators import helpdesk, helpdesk_truth, never
 from tests.marks import long

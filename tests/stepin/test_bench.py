@@ -68,7 +68,7 @@ def test_each_scenario_changes_its_log(quiet):
     for scenario in SCENARIOS[1:-1]:
         for setting in scenario.levels.values():
             assert not problem(setting, True, 0, "").rows.equals(plain), scenario.name
-    assert ope.read_log(problem(replace(Setting(), true_coin=0.6), True, 0, "").rows).defies_its_odds
+    assert ope.read_log(problem(replace(Setting(), true_coin=0.6), True, 0, "").rows).propensity_mismatch
     assert "shadow_verdict" not in problem(Setting(), False, 0, "").rows
 
 

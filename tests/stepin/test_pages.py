@@ -12,7 +12,7 @@ import pytest
 import ope
 import policies
 import sim
-from ope.analysis.plotting import as_svg
+from ope.display.plots import as_svg
 from policies.planning.plan import plan_from
 from stepin import bench, traces
 from stepin.arena import rank

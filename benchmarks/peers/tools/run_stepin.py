@@ -7,7 +7,7 @@ from protocol import cost, seconds, serve, trials
 import ope
 from ope.estimators import direct, weighting
 from ope.estimators.excursions import aipw_scores
-from ope.fitting.trajectories import Trajectories
+from ope.models.trajectories import Trajectories
 from ope.policy import Tabulated
 from ope.workers import limited_to
 

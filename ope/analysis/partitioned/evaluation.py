@@ -4,23 +4,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from ope.analysis.gains.question import Question
-from ope.analysis.gains.support import warn_of_unsupported_baseline
-from ope.analysis.gains.table import UNSUPPORTED, Row, joint_rows, missing_note
-from ope.analysis.outcomes import checked_range, lower_outcomes, results_asked
+from ope.analysis.evaluation.question import Question
+from ope.analysis.evaluation.ranges import checked_range
+from ope.analysis.evaluation.table import UNSUPPORTED, Row, joint_rows, missing_note
 from ope.analysis.partitioned.figures import Figures, approval_effect, approval_imbalance
 from ope.analysis.partitioned.model import SampleModel
 from ope.analysis.partitioned.scoring import ESTIMATORS, PartitionScorer, VerdictsUnusable
 from ope.analysis.partitioned.sums import Sums
 from ope.analysis.partitioned.survey import survey
 from ope.errors import LogError, listed, shown, warn
-from ope.fitting.approvals import priced_in, refuted_by
-from ope.fitting.fit import possible_range
-from ope.fitting.shadow import ALARM_Z, DOUBT_Z, Shadow, read_shadow
 from ope.inference.clusters import Clusters, announcement
 from ope.log.model import Log
+from ope.log.outcomes import directed, result_names
 from ope.log.partitions import Partition, Scan
+from ope.models.approvals import priced_in, refuted_by
+from ope.models.fit import possible_range
+from ope.models.shadow import ALARM_Z, DOUBT_Z, Shadow, read_shadow
 from ope.policy import Policy, columns_read
+from ope.support import warn_of_unsupported_baseline
 from ope.workers import Workers
 
 _METHODS = {"dr": "doubly robust", "tis": "trajectory importance sampling", "pdis": "per-decision importance sampling"}
@@ -34,7 +35,10 @@ def evaluate_partitions(scan: Scan, asked: Question, workers: Workers) -> tuple[
     if (method := "dr" if estimator == "auto" else estimator) not in ESTIMATORS:
         raise _needs_memory(scan, f"The {estimator} estimator", f"Use {', '.join(ESTIMATORS)}")
     reader, partitions, sample = survey(scan, workers)
-    names, lower = results_asked(sample, asked.outcomes), lower_outcomes(sample, asked.lower_is_better)
+    names, lower = (
+        result_names(sample, asked.outcomes),
+        {*sample.lower_is_better, *directed(sample, asked.lower_is_better)},
+    )
     if costs := [name for name in names if name not in sample.outcome_names]:
         raise _needs_memory(scan, f"A cost such as {shown(costs[0])}", "Name outcomes only")
     chosen, by = sample.chosen_features(asked.features), Clusters.of(sample, asked.cluster).by
@@ -59,7 +63,7 @@ def evaluate_partitions(scan: Scan, asked: Question, workers: Workers) -> tuple[
         seen = np.array(list(sums.ends))
         span = checked_range(scan.source, outcome, seen, asked.outcome_range) or possible_range(seen)
         figures = Figures(sums, centre, shadow, span)
-        found = figures.rows(estimator, outcome, sample.defies_its_odds or figures.defies_its_odds)
+        found = figures.rows(estimator, outcome, sample.propensity_mismatch or figures.propensity_mismatch)
         about = {
             "model_based": False,
             "method": f"{_METHODS[method]}, by partition",
@@ -133,9 +137,9 @@ def _sums(scan: Scan, scorer: PartitionScorer, partitions: list[Partition], work
 
 def _pass_on_warnings(sums: Sums, sample: Log) -> None:
     if sums.concern:
-        warn(sums.concern)
+        warn(sums.concern.code, sums.concern.message)
     if sums.unsupported:
         warn_of_unsupported_baseline(sums.unsupported, sample)
     for message, count in sums.warnings.items():
         if count == sums.partitions:  # that one partition lacks a value says nothing
-            warn(message)
+            warn(message.code, message.message)

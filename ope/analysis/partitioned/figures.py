@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ope.analysis.gains import doubts
-from ope.analysis.gains.comparison import widened_by_approvals
+from ope.analysis.evaluation import doubts
+from ope.analysis.evaluation.comparison import widened_by_approvals
 from ope.analysis.partitioned.sums import ABOVE, BELOW, FIGURES, GAIN, SCORE, WEIGHT, Sums
 from ope.arrays import Floats
 from ope.estimators.weighting import means_by_position
-from ope.fitting.shadow import Shadow
 from ope.inference.estimate import UNKNOWN, Estimate, from_cluster_sums, from_influence
-from ope.inference.sparse import Event, Lean, carried_by, guarded
+from ope.inference.small_sample import Event, OutcomeWeights, adjust_for_rare_events, adjust_for_sparsity
 from ope.log.screening import EVIDENCE_OF_WRONG_ODDS
+from ope.models.shadow import Shadow
 
 Row = dict[str, Any]
 
@@ -48,7 +48,7 @@ class Figures:
         return self.sums.observed if self.sums.by_task is None else len(self.sums.by_task)
 
     @property
-    def defies_its_odds(self) -> bool:
+    def propensity_mismatch(self) -> bool:
         return bool((np.abs(self.sums.coins[:, 0]) > EVIDENCE_OF_WRONG_ODDS * np.sqrt(self.sums.coins[:, 1] + 1)).any())
 
     def rows(self, estimator: str, outcome: str, wrong_odds: bool) -> Iterator[tuple[Estimate, Estimate, Row, Row]]:
@@ -58,10 +58,10 @@ class Figures:
             lean, differs = self._gain_lean(k), has_base and ours.rows_that_differ > 0
             ess = self._lean(k).effective_units
             least_ess = min(ess, self._lean(0).effective_units if has_base else np.inf)
-            value = guarded(self._value(k), self._event, [self._value(k).value], self._lean(k))
-            gain = carried_by(self._gain(k), lean, self._surprise) if has_base else UNKNOWN
+            value = adjust_for_rare_events(self._value(k), self._event, [self._value(k).value], self._lean(k))
+            gain = adjust_for_sparsity(self._gain(k), lean, self._surprise) if has_base else UNKNOWN
             gain = replace(gain, se=np.nan) if differs and 0 in (lean.size, least_ess) else gain
-            gain = guarded(gain, self._event, [value.value, self._value(0).value], lean)
+            gain = adjust_for_rare_events(gain, self._event, [value.value, self._value(0).value], lean)
             gain_ess, missing = lean.effective_units if has_base else np.nan, self._missing_range(k)
             support = {
                 "ess": ess,
@@ -73,7 +73,7 @@ class Figures:
             }
             approvals = self._total(ours.approved_reviews) - self._total(sums.policies[0].approved_reviews)
             ranges = (*widened_by_approvals(gain, self.shadow.approval_effect, approvals), *missing)
-            found = doubts.about_support(differs, gain, least_ess, gain_ess, wrong_odds) + self.shadow.doubts()
+            found = doubts.about_support(differs, gain, least_ess, gain_ess, wrong_odds) + self.shadow.diagnostics()
             found += doubts.about_outcome(
                 outcome, estimator, value.value, self.outcome_range, missing, len(sums.ends) > 1, self._event
             )
@@ -130,18 +130,18 @@ class Figures:
         variances, axes = np.linalg.eigh(covariance / errors / errors[:, None])
         return errors[:, None] * axes * np.sqrt(np.maximum(variances, 0))
 
-    def _lean(self, k: int) -> Lean:
+    def _lean(self, k: int) -> OutcomeWeights:
         return self._leaning(k, None, WEIGHT)
 
-    def _gain_lean(self, k: int) -> Lean:
+    def _gain_lean(self, k: int) -> OutcomeWeights:
         return self._leaning(k, BELOW, ABOVE)
 
-    def _leaning(self, k: int, down: int | None, up: int) -> Lean:
+    def _leaning(self, k: int, down: int | None, up: int) -> OutcomeWeights:
         ours, sides, kept = self.sums.policies[k], [down or up, up], np.array([down is not None, True])
         totals, squares = ours.totals[sides] * kept, ours.squares[sides] * kept
         if self.sums.by_task is None:
-            return Lean(self.sums.observed, squares.sum(), totals, np.append(squares, squares.sum()))
-        return Lean.from_sums(self.sums.observed, squares.sum(), *(self._tasks[1][k, sides] * kept[:, None]))
+            return OutcomeWeights(self.sums.observed, squares.sum(), totals, np.append(squares, squares.sum()))
+        return OutcomeWeights.from_sums(self.sums.observed, squares.sum(), *(self._tasks[1][k, sides] * kept[:, None]))
 
     def _total(self, by_position: Floats) -> float:
         return float(means_by_position(by_position, self.sums.observed)[0].sum())

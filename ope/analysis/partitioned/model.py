@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Floats, Ints, position_of_rows, sum_before
-from ope.fitting.encoding import Encoding
-from ope.fitting.fit import unfitted_trajectories
-from ope.fitting.learners import unfitted
-from ope.fitting.outcome_model import LEAST_ROWS_TO_BOOST, under_each_arm
-from ope.fitting.shadow import Shadow
-from ope.fitting.trajectories import Trajectories
 from ope.log.model import Log
 from ope.log.partitions import marks_of
+from ope.models.encoding import Encoder
+from ope.models.fit import unfitted_trajectories
+from ope.models.outcome_model import LEAST_ROWS_TO_BOOST, under_each_arm
+from ope.models.regressors import unfitted
+from ope.models.shadow import Shadow
+from ope.models.trajectories import Trajectories
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class SampleModel:
     """Ids put episodes in two halves. Each is predicted from the other half of the sample, so none sees its outcome."""
 
     columns: tuple[str, ...]
-    encoding: Encoding
+    encoding: Encoder
     halves: tuple[Any, ...]  # None where the sample is too small
     origin: float
     unit: float
@@ -31,7 +31,7 @@ class SampleModel:
     def of(cls, sample: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, model: Any) -> "SampleModel":
         data = unfitted_trajectories(sample, outcome, shadow.like_control)
         columns = ("step", *features, *shadow.verdicts.select_dtypes("category"))
-        encoding, to_go = Encoding(_known(sample, shadow, columns)[data.randomized]), data.reward_to_go()
+        encoding, to_go = Encoder.fit(_known(sample, shadow, columns)[data.randomized]), data.reward_to_go()
         origin, unit = (float(np.nanmean(to_go)), float(np.nanstd(to_go)) or 1.0) if model is None else (0.0, 1.0)
         inputs, target = _inputs(encoding, sample, shadow, columns, data), (to_go[data.randomized] - origin) / unit
         drawn, half, halves = data.arm[data.randomized], _half(sample, data), []
@@ -60,10 +60,10 @@ def _known(log: Log, shadow: Shadow, columns: tuple[str, ...]) -> pd.DataFrame:
     return pd.concat([log.covariates, shadow.verdicts], axis=1).reindex(columns=list(columns))
 
 
-def _inputs(encoding: Encoding, log: Log, shadow: Shadow, columns: tuple[str, ...], data: Trajectories) -> Floats:
+def _inputs(encoding: Encoder, log: Log, shadow: Shadow, columns: tuple[str, ...], data: Trajectories) -> Floats:
     rows = data.randomized
     past = [sum_before(1.0 * (rows & side), data.offsets) for side in (data.arm > 0, data.arm == 0)]
-    return encoding.matrix(
+    return encoding.transform(
         _known(log, shadow, columns)[rows], position_of_rows(data.offsets)[rows], *(p[rows] for p in past)
     )
 

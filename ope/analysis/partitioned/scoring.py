@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from ope.analysis.gains.scoring import chance_of_review
-from ope.analysis.gains.support import explain_unsupported, is_supported, supported_target
-from ope.analysis.outcomes import missing_by_arm
+from ope.analysis.evaluation.ranges import missing_by_arm
+from ope.analysis.evaluation.scoring import chance_of_review
 from ope.analysis.partitioned.model import SampleModel
 from ope.analysis.partitioned.sums import GAIN, PolicySums, Sums
 from ope.arrays import Bools, Floats, episode_sums
 from ope.errors import LogError, gathered_warnings
 from ope.estimators import weighting
-from ope.fitting.approvals import approval_scores
-from ope.fitting.fit import unfitted_trajectories
-from ope.fitting.shadow import Shadow, recorded_shadow
-from ope.fitting.trajectories import Trajectories, pool
 from ope.log.assignment import from_pscore
-from ope.log.coins import Coin
 from ope.log.model import Log
 from ope.log.partitions import Partition, PartitionReader, Strays
+from ope.log.randomization import Draws
+from ope.models.approvals import approval_scores
+from ope.models.fit import unfitted_trajectories
+from ope.models.shadow import Shadow, recorded_shadow
+from ope.models.trajectories import Trajectories, merge_equivalent_arms
 from ope.policy import Policy, target_probabilities
+from ope.support import explain_unsupported, is_supported, supported_target
 
 ESTIMATORS = {"dr": weighting.dr_scores, "tis": weighting.tis_scores, "pdis": weighting.pdis_scores}
 
@@ -104,7 +104,7 @@ class PartitionScorer:
         sums, kept, base = [], [], None
         for k, (name, policy) in enumerate(self.policies):
             target = supported_target(name, policy, log) if k else base_target
-            pooled = pool(target, shadow.like_control)
+            pooled = merge_equivalent_arms(target, shadow.like_control)
             scores, (arriving, final) = ESTIMATORS[self.estimator](data, pooled), weighting.weights(data, pooled)
             base = base or (scores, final)
             more = final - base[1]
@@ -136,7 +136,7 @@ def _by_task(tasks: pd.Series, figures: Floats) -> Floats:
 def _coin_sums(log: Log, shadow: Shadow) -> Floats:
     sums = []
     for arm in range(1, log.n_arms):
-        coin, approved = Coin.of(log, arm), shadow.like_control[:, arm]
+        coin, approved = Draws.of(log, arm), shadow.like_control[:, arm]
         sums.append(
             [part.sum() for rows in (coin.rows, approved) for part in (coin.surprise[rows], coin.variance[rows])]
         )

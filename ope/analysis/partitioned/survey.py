@@ -64,7 +64,9 @@ def _sample(scan: Scan, reader: PartitionReader, rows: dict[Partition, int], wor
             f"{scan.source}: no episode in a sample ever changes its arm, as in a session-level A/B test. "
             "If it is one, make each episode's later rows ineligible."
         )
-    sample = with_declarations(screened(replace(sample, concerns=())), scan._features, scan._changed_by_approval)
+    sample = with_declarations(
+        screened(replace(sample, concerns=())), scan._features, scan._changed_by_approval, scan._lower_is_better
+    )
     for concern in sample.concerns:
-        warn(concern)
+        warn(concern.code, concern.message)
     return replace(sample, pools_phases=True)

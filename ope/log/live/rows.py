@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, listed
 from ope.log.live.schema import is_database
 from ope.log.live.snapshot import Record, Snapshot, lacking_shadows, snapshot
@@ -24,7 +25,7 @@ class Live:
     changed_by_approval: set[str]
     unsettled: frozenset[str]
     status: dict[str, Any]
-    concerns: list[str]
+    concerns: list[Diagnostic]
 
 
 def databases_at(path: Path) -> list[Path]:
@@ -66,12 +67,15 @@ def read_databases(paths: Sequence[Path], source: str) -> Live:
     status = _status(files, frame, Counter(states))
     if status["unlogged"]:
         concerns.append(
-            f"{source}: {status['unlogged']:,} decisions were made while it could not be written. They had no coin."
+            Diagnostic(
+                Code.UNLOGGED_DECISIONS,
+                f"{source}: {status['unlogged']:,} decisions were made while it could not be written. They had no coin.",
+            )
         )
     return Live(source, frame, shared, changed & set(frame), frozenset(names[first:]), status, concerns)
 
 
-def _check_distinct(files: list[Snapshot]) -> list[str]:
+def _check_distinct(files: list[Snapshot]) -> list[Diagnostic]:
     def sharing(field: str) -> list[Path]:
         counts = Counter(file.trial[field] for file in files)
         return [file.path for file in files if counts[file.trial[field]] > 1]
@@ -79,9 +83,12 @@ def _check_distinct(files: list[Snapshot]) -> list[str]:
     if copies := sharing("id"):
         raise LogError(f"{listed(copies)} are copies of one trial, whose episodes would count twice. Keep the newest.")
     twins = sharing("place")
-    return [f"{listed(twins)} were made at one path on one host, so they share coins if they shared a seed."] * bool(
-        twins
-    )
+    return [
+        Diagnostic(
+            Code.SHARED_RANDOM_STREAM,
+            f"{listed(twins)} were made at one path on one host, so they share coins if they shared a seed.",
+        )
+    ] * bool(twins)
 
 
 def _names(found: list[tuple[Snapshot, Record]]) -> list[str]:

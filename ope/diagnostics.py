@@ -1,0 +1,155 @@
+"""Diagnostics: stable codes for everything that can limit a result.
+
+Programs decide by a diagnostic's code and severity. Its message is for people, and may be reworded at any time.
+docs/diagnostics.md explains each code.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+
+class Severity(StrEnum):
+    """What a diagnostic means for the row that carries it."""
+
+    INFO = auto()  # worth knowing, but the row is still trusted
+    UNVERIFIED = auto()  # the row rests on an assumption that the log cannot check: not trusted, but worth confirming
+    UNRELIABLE = auto()  # the data are too few or contradict an assumption: not trusted, and never selected
+
+
+class Code(StrEnum):
+    """Every diagnostic code. Each equals its name in lower case, and never changes once released."""
+
+    # Carried by rows of results.
+    NO_INTERVAL = auto()
+    LOW_ESS = auto()
+    LOW_GAIN_ESS = auto()
+    FEW_ROWS = auto()
+    FEW_EPISODES = auto()
+    TOO_FEW_CLUSTERS = auto()
+    BASELINE_UNSUPPORTED = auto()
+    POLICY_UNSUPPORTED = auto()
+    PROPENSITY_MISMATCH = auto()
+    SHADOW_IMBALANCE = auto()
+    APPROVAL_EFFECT = auto()
+    MODEL_BASED = auto()
+    MODEL_MISFIT = auto()
+    FEW_EPISODES_FOR_MODEL = auto()
+    FITTED_Q_BIAS = auto()
+    MARKOV_ASSUMPTION = auto()
+    UNCORRECTED_SANDWICH = auto()
+    CONSTANT_OUTCOME = auto()
+    NO_EVENTS = auto()
+    VALUE_OUT_OF_RANGE = auto()
+    MISSING_OUTCOME_BIAS = auto()
+    TRAINED_ON_LOG = auto()
+    OBSERVATIONAL = auto()
+
+    # Warnings about an analysis as a whole.
+    FEW_CLUSTERS = auto()
+    MISSING_OUTCOMES = auto()
+    MISSING_COSTS = auto()
+    DRIFT = auto()
+    SHADOW_NOT_USED = auto()
+    VARYING_NUMERATOR = auto()
+    SCHEDULER_NOT_USED = auto()
+    UNSEEN_VALUE = auto()
+    PLAN_NOT_REGISTERED = auto()
+    CANNOT_SIZE = auto()
+    NO_ROUTER = auto()
+    ESTIMATOR_CRASHED = auto()
+    DIRECTION_CONFLICT = auto()
+
+    # Warnings on reading and writing.
+    ASSUMED_ENCODING = auto()
+    MIXED_COLUMN = auto()
+    SIMILAR_SPELLINGS = auto()
+    ASSIGNED_BUT_INELIGIBLE = auto()
+    LEAKAGE = auto()
+    SESSION_LEVEL_TEST = auto()
+    INCOMPLETE_TRIAL = auto()
+    DIRECTION_NOT_STORED = auto()
+    DUPLICATE_SESSIONS = auto()
+    SKIPPED_RECORDS = auto()
+
+    # Warnings from live trials.
+    RUNNING_EPISODES = auto()
+    UNLOGGED_DECISIONS = auto()
+    SHARED_RANDOM_STREAM = auto()
+    UNSEEN_TOOLS = auto()
+    CALL_OUTSIDE_EPISODE = auto()
+    OTHER_PHASE = auto()
+    UNKNOWN_EPISODES = auto()
+    STOP_NOT_TESTED = auto()
+
+    # Warnings from the arena.
+    CONFOUNDED_BY_TIME = auto()
+    INCOMPLETE_SESSIONS = auto()
+    FEW_LABELS = auto()
+
+    @property
+    def severity(self) -> Severity:
+        """The severity that goes with this code."""
+        return _SEVERITIES.get(self, Severity.INFO)
+
+
+_SEVERITIES = dict.fromkeys([Code.MODEL_BASED, Code.OBSERVATIONAL], Severity.UNVERIFIED) | dict.fromkeys(
+    [
+        Code.NO_INTERVAL,
+        Code.LOW_ESS,
+        Code.LOW_GAIN_ESS,
+        Code.FEW_ROWS,
+        Code.FEW_EPISODES,
+        Code.TOO_FEW_CLUSTERS,
+        Code.BASELINE_UNSUPPORTED,
+        Code.POLICY_UNSUPPORTED,
+        Code.PROPENSITY_MISMATCH,
+        Code.SHADOW_IMBALANCE,
+        Code.APPROVAL_EFFECT,
+        Code.MODEL_MISFIT,
+        Code.FEW_EPISODES_FOR_MODEL,
+        Code.FITTED_Q_BIAS,
+        Code.MARKOV_ASSUMPTION,
+        Code.UNCORRECTED_SANDWICH,
+        Code.CONSTANT_OUTCOME,
+        Code.MISSING_OUTCOME_BIAS,
+        Code.TRAINED_ON_LOG,
+    ],
+    Severity.UNRELIABLE,
+)
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """One finding about a log or a result. `str()` gives its message."""
+
+    code: Code
+    message: str
+
+    @property
+    def severity(self) -> Severity:
+        """The severity of its code."""
+        return self.code.severity
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def is_trusted(diagnostics: Iterable[Diagnostic]) -> bool:
+    """Return whether a row with these diagnostics may be called "deploy" or "confirmed"."""
+    return all(each.severity is Severity.INFO for each in diagnostics)
+
+
+def unreliable(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """Return the distinct diagnostics that rule a row out, even as the candidate to confirm."""
+    return [each for each in dict.fromkeys(diagnostics) if each.severity is Severity.UNRELIABLE]
+
+
+def trust_columns(diagnostics: Iterable[Diagnostic]) -> dict[str, object]:
+    """Return a row's `trusted`, `diagnostics` (a list of codes) and `note` (their messages)."""
+    distinct = list(dict.fromkeys(diagnostics))
+    return {
+        "trusted": is_trusted(distinct),
+        "diagnostics": list(dict.fromkeys(each.code.value for each in distinct)),
+        "note": "; ".join(each.message for each in distinct),
+    }

@@ -1,0 +1,50 @@
+"""The one wrapper around LightGBM. It is imported at first use, since importing it is slow."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ope.arrays import Floats
+
+if TYPE_CHECKING:
+    import lightgbm
+
+# One thread, because folds already run in parallel. The same data then give the same trees on any machine.
+_REPRODUCIBLE = {"num_threads": 1, "deterministic": True, "force_row_wise": True, "verbose": -1}
+
+
+@dataclass(frozen=True)
+class BoostedTrees:
+    """A fitted gradient-boosted regression."""
+
+    _booster: "lightgbm.Booster"
+
+    @classmethod
+    def fit(
+        cls, inputs: Floats, target: Floats, rounds: int, weight: Floats | None = None, **settings: Any
+    ) -> "BoostedTrees":
+        """Fit `rounds` trees to `inputs`, shape [rows, columns]. `settings` are LightGBM's own parameters."""
+        import lightgbm
+
+        return cls(lightgbm.train(settings | _REPRODUCIBLE, lightgbm.Dataset(inputs, target, weight=weight), rounds))
+
+    @classmethod
+    def from_text(cls, text: str) -> "BoostedTrees":
+        """Load a model that `to_text` wrote."""
+        import lightgbm
+
+        return cls(lightgbm.Booster(model_str=text))
+
+    def to_text(self) -> str:
+        """Return the model in LightGBM's text format."""
+        return self._booster.model_to_string()
+
+    @property
+    def n_trees(self) -> int:
+        """The number of trees. It is below `rounds` if boosting ran out of useful splits."""
+        return self._booster.num_trees()
+
+    def predict(self, inputs: Floats, first_tree: int = 0, n_trees: int | None = None) -> Floats:
+        """Return the sum of `n_trees` trees from `first_tree` on (by default, of all), shape [rows]."""
+        return np.asarray(self._booster.predict(inputs, first_tree, n_trees, num_threads=1))

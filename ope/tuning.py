@@ -1,0 +1,109 @@
+"""Every constant that tunes an estimate or decides a diagnostic, in one place.
+
+Results record these values, so that two results can be checked for having been tuned alike. Limits on input, block
+sizes and numerical tolerances are not tuning, and stay beside the code that uses them.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The tuning constants. A `_z` is in standard errors, and a `_level` is a p-value."""
+
+    # Feature encoding
+    max_levels: int = 32  # a categorical feature gets an indicator for at most this many of its values
+    min_rows_per_level: int = 20  # and only for a value with this many rows
+    outlier_sds: float = 4.0  # standardized numbers are clipped here
+
+    # The outcome model, Q
+    folds: int = 5
+    max_training_rows: int = 200_000  # a fold with more rows is fitted on a random sample of this many
+    min_rows_to_boost: int = 200  # with fewer rows, Q is a constant
+    boosting_rounds: int = 30
+    learning_rate: float = 0.15
+    tree_leaves: int = 8  # small trees, because the rows of an episode share one outcome
+    min_rows_per_leaf: int = 40
+    leaf_penalty: float = 20.0
+    histogram_bins: int = 31
+    ridge_penalty: float = 400.0  # on standardized columns, so it counts as much as this many rows
+    max_arm_interactions: int = 300  # with more (feature, treatment) pairs, the ridge regression has main effects only
+    verdict_kinds: int = 4  # earlier reviews are counted apart for this many of the commonest verdicts
+    proximal_leakage_z: float = 2.5  # a proximal result that predicts later draws this well is not an input
+
+    # The blip model. Priors are standard deviations of coefficients, in standard deviations of the outcome.
+    min_decisions_for_blips: int = 60
+    max_main_effects: int = 40
+    max_blip_coefficients: int = 240  # over all treatments
+    max_products: int = 6  # products of two features that screening may add
+    product_z: float = 3.3  # the evidence that a product needs
+    intercept_prior: float = 1.0
+    feature_prior: float = 0.17  # divided by the square root of the decisions per episode
+    fatigue_prior: float = 0.5  # for the count of earlier reviews; divided by the decisions per episode, squared
+    min_length_with_verdicts: int = 4  # for that prior, as the few objections still come from a longer episode
+    cumulative_effect_prior: float = 1.5  # about 1 fits an outcome that is a product of per-step probabilities
+    safe_total_effect: float = 0.7  # that prior shrinks once an episode's blips add up to more than this
+    max_leverage: float = 0.75  # the cap on a decision's leverage, when residuals are corrected for it
+
+    # How `auto` chooses the trace parameter, lambda
+    trace_grid: int = 41  # values tried, from 0 to 1
+    presumed_bias: float = 0.04  # the blip model's bias, as a share of all the effects that the policy moves
+    presumed_bias_in_variance: float = 1 / 3  # the mean square of a bias that is uniform up to the presumed one
+    misfit_z: float = 3.0  # misfit beyond this is added to the presumed bias
+    misfit_probe_variance: float = 5.0  # misfit is tested at the lambda that multiplies the variance by this
+
+    # Estimators for comparing methods
+    fitted_q_rounds: int = 2
+    episodes_per_state: int = 25  # `mis` and `mdr` use one state for this many episodes
+    max_states: int = 64
+    model_error_share: float = 0.1  # `switch-dr` and `shrinkage-dr` take Q's bias to be this share of its RMS error
+
+    # Small-sample corrections
+    sparse_units: int = 15  # the variance added to a sparse contrast fades above this many effective units
+    sparse_extra_df: int = 3  # degrees of freedom that the added variance brings
+    rare_event_rate: float = 0.1  # an event is rare under this rate,
+    rare_event_count: int = 15  # if fewer than this many effective events stand behind the estimate
+    bootstrap_draws: int = 10_000  # for simultaneous bands
+    max_skew_widening: float = 1.25  # the most that skewed clusters may widen a band
+    wcls_corrected_clusters: int = 50  # WCLS corrects for leverage up to this many clusters, as MRTAnalysis does
+    anytime_tightness: float = 8.2  # makes the always-valid 95% boundary tightest at the planned size
+
+    # Thresholds of diagnostics. docs/benchmarks.md gives the coverage on either side of the main ones.
+    min_ess: int = 100  # effective episodes that follow a policy
+    min_gain_ess: int = 30  # effective episodes that tell a policy from its baseline
+    min_rows_per_arm: int = 20  # behind one group's effect
+    few_clusters: int = 30  # with fewer, there is a warning
+    min_clusters: int = 10  # with fewer, no row is trusted
+    episodes_per_decision: int = 10  # blips need this many episodes for each decision in an average episode
+    misfit_level: float = 0.01
+    safe_trace: float = 0.9  # from this lambda up, the weights correct a blip model that does not fit
+    max_weight_removed: float = 0.02  # the share of the weight that `switch-dr` and `shrinkage-dr` may remove
+    clusters_per_control: int = 10  # least-squares controls need this many clusters for each term,
+    min_clusters_uncorrected: int = 50  # and this many in all
+    min_uptake_z: float = 6.0  # a complier effect needs assignment to raise uptake this clearly
+    drift_level: float = 1e-4
+    min_episodes_for_drift: int = 200
+
+    # Tests of the randomization and of shadow verdicts
+    propensity_mismatch_z: float = 4.0
+    leakage_z: float = 5.0  # chance alone passes this less than once in 100,000 tests
+    outcome_copy_correlation: float = 0.99  # a feature this close to an outcome is left out
+    shadow_imbalance_warn_z: float = 3.3
+    shadow_imbalance_reject_z: float = 4.0
+    approval_effect_warn_level: float = 0.01
+    approval_effect_reject_level: float = 0.0005  # strict, because full weights lose most of a log's precision
+
+    # Logs that are scored by partition
+    sample_rows: int = 400_000  # the models are fitted on a sample of about this many rows
+    min_sampled_partitions: int = 8
+    max_cluster_groups: int = 16_384  # more clusters than this are merged into this many independent groups
+
+    @property
+    def digest(self) -> str:
+        """A short hash of all the values, which each row of a result carries in its `tuning` column."""
+        return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:8]
+
+
+TUNING = Tuning()

@@ -31,6 +31,10 @@ Map = Annotated[
     list[str] | None,
     Option("--map", metavar="THEIRS=OURS", help="Rename one of the file's columns. Repeatable."),
 ]
+Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A text file's encoding, such as cp1250. Default: Unicode, or else Windows-1252."),
+]
 Features = Annotated[
     list[str] | None,
     Option(metavar="NAME,...", help="The features that models and learners use. Default: all."),

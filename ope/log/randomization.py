@@ -1,4 +1,8 @@
-"""Tests that need nothing but the logged probabilities: a fair coin cannot be predicted."""
+"""Tests of the randomization that need only the logged propensities.
+
+If each arm was drawn with its logged propensity, nothing that was known before a draw can predict the centred
+treatment: the treatment indicator minus the propensity. Every test here looks for such a prediction.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,84 +14,119 @@ import pandas as pd
 from ope.arrays import Bools, Floats, Ints, compiled, sum_before
 from ope.log.model import Log
 
-# Chance alone passes this less than once in 100,000 tests; see Draws.evidence.
 CLEAR_EVIDENCE = 5.0
 _MAX_LEVELS = 20
 
 
 @dataclass(frozen=True)
 class Draws:
-    """One treatment against control, on the rows where the draw was between those two."""
+    """The random draws between one treatment and control.
+
+    Attributes:
+        rows: The rows on which both arms were possible and one of the two was drawn, shape [rows].
+        propensity: The probability p of the treatment, given that one of the two was drawn. It is 0 outside `rows`.
+        centred: The centred treatment A - p, where A is 1 if the treatment was drawn. It is 0 outside `rows`.
+    """
 
     rows: Bools
-    chance: Floats
-    surprise: Floats  # drawn minus chance, and 0 off `rows`
+    propensity: Floats
+    centred: Floats
 
     @classmethod
     def of(cls, log: Log, arm: int, among: Bools | None = None) -> "Draws":
+        """Return the draws between `arm` and control, on all the log's rows or only on those in the mask `among`."""
         control, treated = log.propensity[:, 0], log.propensity[:, arm]
         rows = (control > 0) & (treated > 0) & ((log.arm == 0) | (log.arm == arm))
         if among is not None:
             rows &= among
-        chance = np.divide(treated, control + treated, out=np.zeros(len(rows)), where=rows)
-        return cls(rows, chance, np.where(rows, (log.arm == arm) - chance, 0.0))
+        propensity = np.divide(treated, control + treated, out=np.zeros(len(rows)), where=rows)
+        return cls(rows, propensity, np.where(rows, (log.arm == arm) - propensity, 0.0))
+
+    @property
+    def chance(self) -> Floats:
+        return self.propensity
+
+    @property
+    def surprise(self) -> Floats:
+        return self.centred
 
     @cached_property
     def variance(self) -> Floats:
-        return self.chance * (1 - self.chance)
+        """The variance p (1 - p) of each centred treatment, shape [rows]."""
+        return self.propensity * (1 - self.propensity)
 
     def z(self, signal: Floats | Bools, centred: bool = False) -> float:
-        """Standard normal, in large logs, for any signal that was fixed before each coin.
+        """Return the z-score of the association between a signal x and the draws.
 
-        `centred` leaves out the part that a surplus of reviews everywhere would explain.
+        z = sum x (A - p) / sqrt(sum x^2 p (1 - p)). In a large log it is standard normal, provided that each value of
+        the signal was fixed before its row's draw.
+
+        Args:
+            signal: One value for each row of the log, shape [rows].
+            centred: Subtract the signal's mean first, so that an excess of treatments on all rows alike has no effect.
         """
-        total, spread, _ = self._sums(signal, centred)
-        return total / spread**0.5 if spread > 1e-12 else 0.0
+        total, variance, _ = self._sums(signal, centred)
+        return total / variance**0.5 if variance > 1e-12 else 0.0
 
     def evidence(self, signal: Floats | Bools, centred: bool = True) -> float:
-        """|z|, shrunk as in Bernstein's inequality so that rare values and rare arms raise no false alarm."""
-        total, spread, jump = self._sums(signal, centred)
-        spread += jump * abs(total) / 3
-        return abs(total) / spread**0.5 if spread > 1e-12 else 0.0
+        """Return |z|, shrunk as in Bernstein's inequality so that rare values and rare arms raise no false alarm."""
+        total, variance, largest_term = self._sums(signal, centred)
+        variance += largest_term * abs(total) / 3
+        return abs(total) / variance**0.5 if variance > 1e-12 else 0.0
 
     def _sums(self, signal: Floats | Bools, centred: bool) -> tuple[float, float, float]:
-        return _sums(np.require(signal, np.float64, ("C", "W")), self.chance, self.surprise, centred)
+        return _score_sums(np.require(signal, np.float64, ("C", "W")), self.propensity, self.centred, centred)
 
 
 @compiled
-def _sums(signal: Floats, chance: Floats, surprise: Floats, centred: bool) -> tuple[float, float, float]:
-    """Of signal times surprise: the total, its variance, and the largest that one term could be."""
-    weighted = weight = total = spread = jump = 0.0
-    for row in range(len(signal) if centred else 0):
-        weighted += signal[row] * (chance[row] * (1 - chance[row]))
-        weight += chance[row] * (1 - chance[row])
+def _score_sums(signal: Floats, propensity: Floats, centred: Floats, centre_signal: bool) -> tuple[float, float, float]:
+    """Return the sum of signal * centred, the variance of that sum, and the largest size that one term could have."""
+    weighted = weight = total = variance = largest_term = 0.0
+    for row in range(len(signal) if centre_signal else 0):
+        weighted += signal[row] * (propensity[row] * (1 - propensity[row]))
+        weight += propensity[row] * (1 - propensity[row])
     mean = weighted / weight if weight else 0.0
     for row in range(len(signal)):
-        value = signal[row] - mean if chance[row] > 0 else 0.0
-        total += value * surprise[row]
-        spread += value * value * (chance[row] * (1 - chance[row]))
-        jump = max(jump, abs(value) * max(chance[row], 1 - chance[row]))
-    return total, spread, jump
+        value = signal[row] - mean if propensity[row] > 0 else 0.0
+        total += value * centred[row]
+        variance += value * value * (propensity[row] * (1 - propensity[row]))
+        largest_term = max(largest_term, abs(value) * max(propensity[row], 1 - propensity[row]))
+    return total, variance, largest_term
 
 
-def leakage_evidence(signal: Floats, coins: list[Draws], offsets: Ints, own_row: bool = True) -> float:
-    """The most evidence that a column predicts the coin of a later row, or of its own."""
-    now = signal - signal.mean()
-    previous = np.roll(now, 1)
+def leakage_evidence(signal: Floats, draws: list[Draws], offsets: Ints, own_row: bool = True) -> float:
+    """Return the strongest `Draws.evidence` that a column predicts a draw that it could not have known about.
+
+    Args:
+        signal: The column, shape [rows]. Each draw is tested against its value on the episode's previous row, and
+            against its sum over all the episode's earlier rows.
+        draws: The draws of each treatment against control.
+        offsets: Where each episode's rows start, shape [episodes + 1].
+        own_row: Also test each draw against the value on its own row. Turn this off for a result, which is recorded
+            after its row's draw.
+    """
+    current = signal - signal.mean()
+    previous = np.roll(current, 1)
     previous[offsets[:-1]] = 0
-    views = [previous, sum_before(now, offsets), *[now] * own_row]
-    return max(coin.evidence(view) for coin in coins for view in views)
+    predictors = [previous, sum_before(current, offsets)]
+    if own_row:
+        predictors.append(current)
+    return max(each.evidence(predictor) for each in draws for predictor in predictors)
 
 
 def ranks(column: pd.Series) -> Floats:
-    """From 0 to 1, and 1/2 where missing. Only the distinct values are sorted."""
-    codes, _ = pd.factorize(column, sort=True)
+    """Return a column's mid-ranks scaled to lie between 0 and 1, with 1/2 for a missing value, shape [rows]."""
+    codes, _ = pd.factorize(column, sort=True)  # sorts only the distinct values, which is faster than Series.rank
     counts = np.bincount(codes + 1)[1:]
     return np.append((np.cumsum(counts) - (counts - 1) / 2) / max(counts.sum(), 1), 0.5).take(codes)
 
 
 def signals(column: pd.Series) -> Iterator[tuple[str, Floats]]:
-    """Bounded numeric views of a column, each with a label: its ranks or common values, and its gaps."""
+    """Yield (label, values) for each bounded numeric form of a column that the tests use. Values have shape [rows].
+
+    A numeric column gives its ranks, and a categorical one gives an indicator for each of its commonest values. A
+    column with missing values also gives an indicator of those.
+    """
     if isinstance(column.dtype, pd.CategoricalDtype):
         counts = column.value_counts().head(_MAX_LEVELS)
         for level in counts.index[counts > 0]:

@@ -9,7 +9,8 @@ import pandas as pd
 from ope.arrays import Bools, Floats
 from ope.inference.estimate import UNKNOWN, Estimate, effective_sample_size, from_influence
 from ope.inference.small_sample import OutcomeWeights, adjust_for_sparsity, residual_scale
-from ope.models.outcome_model import FOLDS, assign_folds
+from ope.models.crossfit import Folds
+from ope.tuning import TUNING
 from stepin.arena.units import LEAST_DRAWS, Units
 
 _PERIODS, _PRIOR_UNITS, _SWEEPS = 12, 5.0, 3
@@ -40,9 +41,9 @@ class Contrasts:
         shared = [units.stratum, pd.factorize(units.rows["segment"], use_na_sentinel=False)[0], period]
         shared = shared if units.randomized else shared[:1]  # or they would take in effects that weights cannot restore
         factors = [*shared, units.drawn, units.stratum * count + units.drawn]
-        fold = assign_folds(np.zeros(units.cluster.max() + 1, dtype=np.int64), FOLDS)[units.cluster]
+        fold = Folds.assign(TUNING.folds, units.cluster).of_unit
         expected = np.zeros((len(known), count))
-        for held_out in range(FOLDS):
+        for held_out in range(TUNING.folds):
             train, test = known & (fold != held_out), fold == held_out
             level = self.scores[train].mean() if train.any() else 0.0
             residual, codes = self.scores[train] - level, [each[train] for each in factors]

@@ -15,7 +15,7 @@ from ope.analysis.results import Result, with_diagnostics
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import InputError, choices, listed, shown, warn
 from ope.files.cells import spelling_concern
-from ope.inference.limits import FEW_CLUSTERS
+from ope.tuning import TUNING
 from stepin.arena import standings
 from stepin.arena.contrasts import Contrasts
 from stepin.arena.dimensions import DIMENSIONS, read_weights
@@ -255,8 +255,11 @@ def _notes(found: Sessions, units: Units, reference: list[int], sticky: bool) ->
         )
     by, count = cluster_column(units.rows), int(units.cluster.max()) + 1
     notes.append(f"95% intervals are clustered by {by} ({count:,} clusters). Rank ranges hold together.")
-    if count < FEW_CLUSTERS:
-        warn(Code.FEW_CLUSTERS, f"Only {count} {by}s to cluster by; under {FEW_CLUSTERS}, intervals may be too narrow.")
+    if count < TUNING.few_clusters:
+        warn(
+            Code.FEW_CLUSTERS,
+            f"Only {count} {by}s to cluster by; under {TUNING.few_clusters}, intervals may be too narrow.",
+        )
     if sticky:
         notes.append(
             "Users keep their model, so their sessions are averaged, under the first one's time and task type."

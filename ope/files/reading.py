@@ -21,7 +21,7 @@ from ope.files.workbook import read_workbook
 _INDEX_HEADER = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|\.\.\.\d+")
 
 
-def read_table(path: Path, is_expected: Callable[[str], bool]) -> Table:
+def read_table(path: Path, is_expected: Callable[[str], bool], encoding: str | None = None) -> Table:
     """The format is told from the content. `is_expected` knows the column names that mark a header."""
     from ope.files.delimited import read_delimited
 
@@ -36,7 +36,7 @@ def read_table(path: Path, is_expected: Callable[[str], bool]) -> Table:
         return _tidied(read_workbook(path, is_expected))
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise LogError(f"{path}: is an old or a locked workbook. Save the sheet as .xlsx with no password, or as CSV.")
-    text = read_text(path, LogError)
+    text = read_text(path, LogError, encoding=encoding)
     if not text.strip():
         raise LogError(f"{path}: is empty. A table needs a header, and rows below it.")
     if re.match(r"\s*(\[\s*)?\{", text) or {".jsonl", ".ndjson"} & set(path.suffixes):

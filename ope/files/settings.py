@@ -15,8 +15,8 @@ _MAX_CHARACTERS = 2**20
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}""")
 
 
-def read_toml(path: Path, error: type[InputError]) -> dict[str, Any]:
-    text = read_text(path, error, _MAX_CHARACTERS)
+def read_toml(path: Path, error: type[InputError], encoding: str | None = None) -> dict[str, Any]:
+    text = read_text(path, error, _MAX_CHARACTERS, encoding)
     try:
         if _DEEP_KEY.search(text):
             raise RecursionError

@@ -1,81 +1,138 @@
-"""Bytes on disk to text, through gzip, byte-order marks and Windows encodings."""
+"""Read text files, gzipped or not, in Unicode, Windows-1252 or an encoding that the user names."""
 
-import codecs
 import gzip
 import io
+import math
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from ope.errors import InputError
+from charset_normalizer import from_bytes
+
+from ope.diagnostics import Code
+from ope.errors import InputError, shown, warn
 from ope.files.limits import EXPANDS_TOO_FAR, MAX_TEXT, most_unpacked
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-_OR_WINDOWS, _PIECE = "stepin-windows-1252", 2**22
+_SAMPLE_BYTES, _PIECE_BYTES = 2**12, 2**22
+_ENCODING_FIX = 'Save it as UTF-8 or, for a table, name its encoding: --encoding cp1250 (encoding="cp1250" in Python).'
 
 
-def _as_windows(fault: Any) -> tuple[str, int]:
-    return fault.object[fault.start : fault.end].decode("cp1252", "replace"), fault.end
-
-
-codecs.register_error(_OR_WINDOWS, _as_windows)
-
-
-class _Unzipped(gzip.GzipFile):
-    """Stops at a bomb, long before its end."""
+class _LimitedGzipFile(gzip.GzipFile):
+    """A gzip reader that refuses a decompression bomb long before its end."""
 
     def read1(self, size: int = -1) -> bytes:
         data = super().read1(size)
-        assert self.myfileobj is not None
-        if self.tell() > most_unpacked(self.myfileobj.tell()):
+        assert self.fileobj is not None
+        if self.tell() > most_unpacked(self.fileobj.tell()):
             raise OSError(EXPANDS_TOO_FAR)
         return data
 
 
+def read_text(path: Path, error: type[InputError], limit: int = MAX_TEXT, encoding: str | None = None) -> str:
+    """Return the whole text of a file, with "\\n" line ends.
+
+    Raises `error` if the file cannot be read or decoded, or holds more than `limit` characters.
+    """
+    fix = "Save it as Parquet." if limit == MAX_TEXT else "Check that it is the right file."
+    too_long = error(f"{path}: holds more than the limit of {limit:,} characters. {fix}")
+    data = bytearray()
+    with _open_bytes(path, error) as file:
+        while piece := file.read1(_PIECE_BYTES):
+            data += piece
+            if max(len(data), path.stat().st_size) > 4 * limit:  # no character takes more than four bytes
+                raise too_long
+    try:
+        text = data.decode(encoding or _detect_encoding(path, data, error))
+    except LookupError:
+        raise error(f"{path}: {shown(encoding)} is not a known encoding. {_ENCODING_FIX}") from None
+    except UnicodeError as cause:
+        raise error(f"{path}: cannot be decoded as {shown(encoding)} ({cause}). {_ENCODING_FIX}") from None
+    if "\0" in text:
+        raise _not_text(path, error)
+    # Old Windows programs end a file with Ctrl-Z.
+    text = (
+        io.IncrementalNewlineDecoder(None, translate=True)
+        .decode(text, final=True)
+        .removeprefix("\ufeff")
+        .rstrip("\x1a")
+    )
+    if len(text) > limit:
+        raise too_long
+    return text
+
+
 @contextmanager
-def opened_text(path: Path, error: type[InputError]) -> Iterator[TextIO]:
-    """With \\n line ends. Bytes that are not UTF-8 are taken for Windows-1252."""
+def opened_text(path: Path, error: type[InputError], encoding: str | None = None) -> Iterator[TextIO]:
+    """Open a file of any size as a stream of text, with "\\n" line ends.
+
+    Bytes that cannot be decoded become U+FFFD, so that one damaged record does not cost the rest.
+    """
+    with _open_bytes(path, error) as file:
+        if file.peek(4).startswith(b"PK\x03\x04"):
+            encoding = "ascii"  # a zip archive, which the caller recognises by these four bytes
+        encoding = encoding or _detect_encoding(path, _non_ascii_sample(file), error)
+        file.seek(0)
+        yield io.TextIOWrapper(file, encoding, errors="replace")
+
+
+@contextmanager
+def _open_bytes(path: Path, error: type[InputError]) -> Iterator[Any]:
+    """Open a file for binary reading, through gzip if it is compressed. Failures in the block raise `error`."""
     try:
         with path.open("rb") as file:
-            zipped = file.read(2) == b"\x1f\x8b"
-        with _Unzipped(path) if zipped else path.open("rb") as raw:
-            encoding = _encoding(raw.peek(4)[:4])
-            yield io.TextIOWrapper(raw, encoding, _OR_WINDOWS if encoding == "utf-8-sig" else "strict")
+            yield _LimitedGzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (OSError, EOFError, zlib.error) as cause:
         reason = getattr(cause, "strerror", None) or cause
-        raise error(f"{path}: cannot be read ({reason}). Check the path, and that the file is whole.") from None
-    except UnicodeError:
-        raise _not_text(path, error) from None
+        raise error(f"{path}: cannot be read ({reason}). Check the path, and that the file is complete.") from None
 
 
-def _encoding(start: bytes) -> str:
-    if marked := next((encoding for marks, encoding in _MARKS if start.startswith(marks)), None):
-        return marked
-    return "utf-8-sig" if b"\0" not in start else "utf-16-be" if start[0] == 0 else "utf-16-le"
+def _detect_encoding(path: Path, data: bytes | bytearray, error: type[InputError]) -> str:
+    """Return the Unicode encoding that `data` is in or, with a warning, Windows-1252."""
+    # Almost any bytes are valid UTF-16, so without a byte-order mark it is a candidate only if they hold NULs.
+    unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in data[:4] else ["utf_8", "cp1252"]
+    # The library's threshold is meant for prose, and would refuse tables of ids and symbols.
+    matches = from_bytes(
+        data, steps=1, threshold=math.inf, cp_isolation=["utf_16", "utf_32", *unmarked], preemptive_behaviour=False
+    )
+    match = min(matches, key=lambda each: (each.encoding == "cp1252", each.chaos), default=None)
+    if match is None or (b"\0" in data and match.encoding == "cp1252"):
+        raise _not_text(path, error)
+    if match.encoding == "cp1252":
+        warn(
+            Code.ASSUMED_ENCODING,
+            f"{path}: is not UTF-8, so it was read as Windows-1252, which gives {shown(_non_ascii_cell(str(match)))}. "
+            f"If that is garbled, the file has another encoding. {_ENCODING_FIX}",
+        )
+    return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 
-def read_text(path: Path, error: type[InputError], limit: int = MAX_TEXT) -> str:
-    pieces, size = [], 0
-    with opened_text(path, error) as text:
-        size_on_disk = path.stat().st_size
-        while size <= limit and size_on_disk <= 4 * limit and (piece := text.read(_PIECE)):
-            if "\0" in piece:
-                raise _not_text(path, error)
-            pieces.append(piece)
-            size += len(piece)
-    if size > limit or size_on_disk > 4 * limit:
-        fix = "Save it as Parquet." if limit == MAX_TEXT else "Check it is the right file."
-        raise error(f"{path}: holds more than the limit of {limit:,} characters. {fix}")
-    return "".join(pieces).rstrip("\x1a")
+def _non_ascii_sample(file: Any) -> bytes:
+    """Return the first block of a stream that is not pure ASCII, since ASCII says nothing about the encoding."""
+    sample = b""
+    while sample.isascii() and (block := file.read1(_SAMPLE_BYTES)):
+        sample = block
+    # The sample must not end in the middle of a character.
+    while not sample[-4:].isascii() and len(sample) < 16 * _SAMPLE_BYTES and (more := file.read(4)):
+        sample += more
+    return sample.rstrip(bytes(range(128, 256)))
+
+
+def _non_ascii_cell(text: str) -> str:
+    """Return the first cell that holds a non-ASCII character, or up to 25 characters on each side of it."""
+    start = next(re.finditer(r"[^\0-\x7f]", text)).start()
+    if "\n" not in text.strip():
+        return text[start]  # a file of one line may be a secret key, which must not be printed
+    before, after = (
+        re.split(r'[,;|"\t\r\n]', part) for part in (text[max(0, start - 25) : start], text[start : start + 25])
+    )
+    return before[-1] + after[0]
 
 
 def _not_text(path: Path, error: type[InputError]) -> InputError:
     return error(
-        f"{path}: is not text, or is damaged. Save it again as UTF-8 text; gzip is the one packing that is read."
+        f"{path}: is not text in Unicode or Windows-1252. It may be damaged, or compressed with something other than "
+        f"gzip. {_ENCODING_FIX}"
     )

@@ -1,6 +1,7 @@
-"""The way in: `read_log`."""
+"""`read_log`: read any supported source, validate it, and apply the user's declarations."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ope.diagnostics import Diagnostic
-from ope.errors import LogError, choices, shown, warn
+from ope.errors import LogError, choices, gathered_warnings, shown, warn
 from ope.files.names import as_names, find_name, normalised
 from ope.files.reading import from_frame, read_table
 from ope.log.columns import has_role, with_our_names
@@ -31,52 +32,95 @@ def read_log(
     phase: str | Iterable[str] | None = None,
     changed_by_approval: Iterable[str] = (),
     lower_is_better: Iterable[str] = (),
+    encoding: str | None = None,
 ) -> Log:
-    """Read and validate a DataFrame, a trial folder, a live database, or a CSV, TSV, JSONL, Parquet or .xlsx file.
+    """Read and validate a log, which has one row for each decision point.
 
-    Several databases are read as one log, from a list, a folder or a pattern such as "trials/*.db".
+    Anything that limits what the log can show is reported as a `LogWarning`.
 
-    `map` renames columns, from theirs to ours. `features` picks what models and learners use.
-    `phase` keeps the named phases, or pools them with "all". `changed_by_approval` declares features
-    (reviews so far) and outcomes (net of review cost) that even an approving review changes.
-    Bad input raises `LogError`.
+    Args:
+        source: A DataFrame, a trial folder, a folder of Parquet files, a live trial's database, or a CSV, TSV, JSONL,
+            Parquet or .xlsx file. Several databases are read as one log: give a list of them, their folder, or a
+            pattern such as "trials/*.db".
+        map: Column renames, from the name in the source to stepin's name, such as `{"run_id": "episode"}`.
+        features: The features that models and learners use. The default is every column that has no other role.
+        phase: The phase or phases to keep, or "all" to pool every phase.
+        changed_by_approval: Features and outcomes that a review changes even when it approves, such as a count of
+            the reviews so far, or an outcome net of the cost of review.
+        lower_is_better: Outcomes for which a lower value is better, with or without their `outcome_` prefix. These
+            are added to any that a trial folder or a live trial has recorded.
+        encoding: The encoding of a text file, such as "cp1250". By default Unicode is recognised, and any other text
+            is read as Windows-1252, with a warning.
+
+    Returns:
+        The validated log, sorted by episode and step.
+
+    Raises:
+        LogError: If the source cannot be read or is not a valid log. The message gives the file, row, cause and fix.
+
+    Example:
+        >>> import ope
+        >>> import pandas as pd
+        >>> rows = pd.DataFrame({"run": ["a", "a", "b"], "step": [1, 2, 1], "write": [0, 1, 1], "assigned": [0, 1, 0]})
+        >>> log = ope.read_log(rows.assign(propensity=0.5, outcome=[1, 1, 0]), map={"run": "episode"})
+        >>> log.n_episodes, log.features
+        (2, ('write',))
     """
     mapping = dict(map or {})
     config: dict[str, Any] = {}
-    concerns: list[Diagnostic] = []
-    live, declared = None, as_names(changed_by_approval)
-    if isinstance(source, pd.DataFrame):
-        table = from_frame("DataFrame", source)
-    elif not isinstance(source, (str, PathLike)):
-        live = read_databases([Path(each) for each in source], f"{len(source)} databases")
-    elif paths := databases_at(Path(source)):
-        live = read_databases(paths, str(source))
-    elif Path(source).is_dir():
-        table, config, concerns = read_folder(Path(source))
-    else:
-        mapped = {normalised(name) for name in mapping}
-        table = read_table(Path(source), lambda name: has_role(name) or normalised(name) in mapped)
+    diagnostics: list[Diagnostic] = []
+    live = None
+    with gathered_warnings() as already_given:
+        if isinstance(source, pd.DataFrame):
+            table = from_frame("DataFrame", source)
+        elif not isinstance(source, (str, PathLike)):
+            live = read_databases([Path(each) for each in source], f"{len(source)} databases")
+        elif paths := databases_at(Path(source)):
+            live = read_databases(paths, str(source))
+        elif Path(source).is_dir():
+            table, config, diagnostics = read_folder(Path(source))
+        else:
+            mapped = {normalised(name) for name in mapping}
+            table = read_table(Path(source), lambda name: has_role(name) or normalised(name) in mapped, encoding)
     if live is not None:
-        table, config, concerns = from_frame(live.source, live.rows), live.config, live.concerns
+        table, config, diagnostics = from_frame(live.source, live.rows), live.config, live.concerns
 
     log = validate(with_our_names(table, mapping))
     del table
     pa.default_memory_pool().release_unused()  # Arrow would keep the file's cells, which are as large as the log
-    log = screened(with_one_coin_if_so(_in_phases(log, phase)))
+    log = screened(with_one_coin_if_so(_select_phases(log, phase)))
+
+    changed = as_names(changed_by_approval)
     if live is not None:
         log = replace(log, unsettled=live.unsettled, status=live.status)
-        declared += sorted(live.changed_by_approval & {*log.features, *log.outcome_names})
-    log = replace(
-        with_declarations(log, features, declared, lower_is_better), concerns=(*concerns, *log.concerns), config=config
-    )
-    for concern in log.concerns:
-        warn(concern.code, concern.message)
-    return log
+        changed += sorted(live.changed_by_approval & {*log.features, *log.outcome_names})
+    minimised = [*stored_directions(log, config, mapping), *as_names(lower_is_better)]
+    log = with_declarations(log, features, changed, minimised)
+
+    diagnostics += log.concerns
+    for diagnostic in diagnostics:
+        warn(diagnostic.code, diagnostic.message)
+    return replace(log, concerns=(*already_given, *diagnostics), config=config)
+
+
+def stored_directions(log: Log, config: Mapping[str, Any], mapping: Mapping[str, str]) -> list[str]:
+    """Return the columns of `log` that a stored trial's configuration declares to be lower-is-better.
+
+    A direction follows its column through the renames in `mapping`. A name with no column is skipped, because a live
+    trial declares directions before it has logged any outcome.
+    """
+    columns: list[str] = []
+    for name in as_names(config.get("lower_is_better")):
+        renamed = find_name(name, mapping) or find_name(f"outcome_{name}", mapping)
+        with suppress(LogError):
+            columns += directed(log, [mapping[renamed] if renamed else name])
+    return columns
 
 
 def with_declarations(
     log: Log, features: Iterable[str] | None, changed_by_approval: Iterable[str], lower_is_better: Iterable[str]
 ) -> Log:
+    """Return the log with these arguments of `read_log` resolved to its columns. An unknown name raises LogError."""
     changed = {find_name(name, log.outcome_names) or log.readable(name) for name in changed_by_approval}
     return replace(
         log,
@@ -86,7 +130,7 @@ def with_declarations(
     )
 
 
-def _in_phases(log: Log, phase: str | Iterable[str] | None) -> Log:
+def _select_phases(log: Log, phase: str | Iterable[str] | None) -> Log:
     wanted = as_names(phase)
     if not wanted or wanted == ["all"]:
         return replace(log, pools_phases=bool(wanted))

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from ope.diagnostics import Code, Diagnostic
-from ope.errors import LogError, shown, too_new
+from ope.errors import LogError, listed, shown, too_new, warn
 from ope.files.parquet import check_cells, read_parquet, row_group_sizes
 from ope.files.reading import from_frame
 from ope.files.spreadsheets import refuse_formulas
@@ -21,7 +21,7 @@ from ope.files.text import read_text
 from ope.files.writing import staged
 from ope.log.model import Log
 
-FORMAT, FORMAT_VERSION = "stepin-trial", 1
+FORMAT, FORMAT_VERSION = "stepin-trial", 2
 _FILE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 
 
@@ -33,7 +33,16 @@ def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
     """Write a .csv, .tsv, .jsonl or .parquet file; any other path becomes a trial folder."""
     numbers = log.rows.select_dtypes(["float", "bool"]).astype(float)
     whole = ((numbers == numbers.round()) & (numbers.abs() < 2**53)).all()
-    write_parts([log.rows.astype(dict.fromkeys(whole.index[whole], int))], Path(path), log.config, overwrite)
+    config = {key: value for key, value in log.config.items() if key != "lower_is_better"}
+    if log.lower_is_better:
+        config["lower_is_better"] = list(log.lower_is_better)
+    write_parts([log.rows.astype(dict.fromkeys(whole.index[whole], int))], Path(path), config, overwrite)
+    if log.lower_is_better and not is_trial_folder_path(Path(path)):
+        warn(
+            Code.DIRECTION_NOT_STORED,
+            f"{path}: this format cannot record that lower is better for {listed(log.lower_is_better)}. Declare it "
+            "again with --lower-is-better when you read the file, or write a trial folder, which records it.",
+        )
 
 
 def write_parts(parts: Iterable[pd.DataFrame], path: Path, config: Mapping[str, Any], overwrite: bool) -> None:

@@ -22,7 +22,7 @@ def edit_manifest(trial, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "version 2.*Upgrade"),
+        ({"format_version": 3}, "version 3.*Upgrade"),
         ({"config": {"seed": 9}}, "damaged, edited"),
         ({"parts": "all"}, "damaged"),
         ({"parts": [{"file": "rows-00000.parquet", "rows": 1}]}, "the manifest lists 1"),

@@ -62,6 +62,9 @@ def read_databases(paths: Sequence[Path], source: str) -> Live:
     first = states.index("running") if "running" in states else len(states)
     configs = list(phases.values())
     shared = {key: value for key, value in configs[0].items() if all(each.get(key) == value for each in configs)}
+    declared = {name for file in files for config in file.phases.values() for name in config.get("lower_is_better", ())}
+    if declared:
+        shared["lower_is_better"] = sorted(declared)
     changed = {"reviews", *(name for config in configs for name in config["changed_by_approval"])}
     frame = pd.DataFrame(rows)
     status = _status(files, frame, Counter(states))

@@ -127,6 +127,7 @@ def proxy(
     config: Annotated[str | None, Option(metavar="TEXT", help="The agent's version; a change opens a phase.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count the eligible calls.")] = False,
     seed: Annotated[int | None, Option(metavar="S", help="Default: a random one.")] = None,
+    lower_is_better: o.Lower = None,
 ) -> None:
     """Run a trial between an MCP client and a stdio server."""
     import sys
@@ -164,6 +165,7 @@ def proxy(
         lock_timeout=timeout,
         dry_run=dry_run,
         config={"agent": config, "context": "the episode's MCP calls and results, and any stepin/context"},
+        lower_is_better=o.names(lower_is_better) or (),
     ) as trial:
         status = run_proxy(trial, command, episode, episode_arg)
     raise typer.Exit(status)

@@ -41,6 +41,7 @@ class Design:
     crash_outcome: dict[str, float]
     changed_by_approval: tuple[str, ...]
     own_config: Any
+    lower_is_better: frozenset[str]
 
     @cached_property
     def config(self) -> str:

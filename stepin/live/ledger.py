@@ -19,7 +19,7 @@ from stepin.live.assignment import drawn, uniform
 from stepin.live.calls import Call, Request, Verdict
 from stepin.live.design import Design
 from stepin.live.exposure import enrol, out_of_reviews, spend_review
-from stepin.live.outcomes import find_episode, record_outcomes
+from stepin.live.outcomes import declare_lower_is_better, find_episode, record_outcomes
 from stepin.live.requests import calls_from, history_before, request_at
 from stepin.live.reviewing import Review
 from stepin.live.store import Store
@@ -97,6 +97,7 @@ class Ledger:
                     design.deadline and now + design.deadline,
                 )
                 connection.execute("INSERT OR IGNORE INTO phases VALUES (?, ?)", (design.phase, design.config))
+                declare_lower_is_better(connection, design.lower_is_better)
                 row = connection.execute(
                     "INSERT INTO episodes (id, attempt, task, phase, enrolled, started, deadline, state, host, pid, "
                     "replay_order) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING *",

@@ -38,6 +38,14 @@ def outcomes_from(outcome: Any, others: Mapping[str, Any]) -> dict[str, float]:
     return outcomes
 
 
+def declare_lower_is_better(connection: sqlite3.Connection, names: frozenset[str]) -> None:
+    """Add the names to "lower_is_better" in the stored configuration of every phase. No phase changes its name."""
+    for phase, text in connection.execute("SELECT name, config FROM phases").fetchall() if names else ():
+        config = json.loads(text)
+        config["lower_is_better"] = sorted(names.union(config.get("lower_is_better", ())))
+        connection.execute("UPDATE phases SET config = ? WHERE name = ?", (json.dumps(config, sort_keys=True), phase))
+
+
 def find_episode(connection: sqlite3.Connection, name: str, attempt: int | None) -> sqlite3.Row | None:
     """That attempt, or the latest."""
     query = "SELECT * FROM episodes WHERE id = ? AND attempt = coalesce(?, attempt) ORDER BY attempt DESC LIMIT 1"
@@ -108,7 +116,7 @@ def finish_from_file(store: Store, path: Path, mapping: Mapping[str, str]) -> di
     if added:
         warn(
             Code.UNKNOWN_EPISODES,
-            f"{len(added):,} episodes ({listed(added, 3)}) were not in the trial, and are added as having made no call.",
+            f"{len(added):,} episodes ({listed(added, 3)}) were not in the trial, and are added with no calls.",
         )
     return counts | {"added": len(added)}
 

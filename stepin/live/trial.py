@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 import policies
 from ope.diagnostics import Code
 from ope.errors import InputError, choices, shown, warn
+from ope.files.names import as_names
 from ope.policy import Policy
 from policies.rules.rule import parse_rule
 from stepin.live import exposure
@@ -24,7 +25,7 @@ from stepin.live.decision import Decision
 from stepin.live.design import Barrier, Design, Trigger
 from stepin.live.episode import Episode, Shared
 from stepin.live.ledger import Ledger
-from stepin.live.outcomes import finish_episode, outcomes_from
+from stepin.live.outcomes import declare_lower_is_better, finish_episode, outcomes_from
 from stepin.live.redaction import Redactor
 from stepin.live.reviewing import Panel
 from stepin.live.shadows import Shadows
@@ -67,6 +68,7 @@ class Trial:
         redact: Iterable[str | re.Pattern[str]] = (),
         changed_by_approval: Iterable[str] = (),
         config: Any = None,
+        lower_is_better: Iterable[str] = (),
     ) -> None:
         reviewers = () if reviewer is None else tuple(reviewer) if isinstance(reviewer, (list, tuple)) else (reviewer,)
         _check_functions(
@@ -97,6 +99,7 @@ class Trial:
             crash_outcome=outcomes_from(None, crash) if isinstance(crash, Mapping) else outcomes_from(crash, {}),
             changed_by_approval=tuple(sorted(_listed(changed_by_approval))),
             own_config=redactor.clean(config),
+            lower_is_better=frozenset(as_names(lower_is_better)),
         )
         _one_of("on_log_failure", on_log_failure, ("raise", "run", "block"))
         self._seed = secrets.randbits(63) if seed is None else int(seed)
@@ -104,8 +107,12 @@ class Trial:
         shadows = Shadows(self._store, self._design.panel)
         self._shared = Shared(self._design, shadows, on_log_failure, ContextVar("episodes", default=()), set())
         self._warned_of_strays = False
-        with suppress(*[LogWriteError] * (on_log_failure != "raise")), self._store.transaction(write=False):
-            pass  # a wrong path should show now
+        try:  # This connects even if nothing is declared, so that a wrong path is reported now.
+            with self._store.transaction(write=bool(self._design.lower_is_better)) as connection:
+                declare_lower_is_better(connection, self._design.lower_is_better)
+        except LogWriteError:
+            if on_log_failure == "raise":
+                raise
 
     @property
     def phase(self) -> str:

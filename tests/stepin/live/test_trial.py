@@ -16,6 +16,7 @@ import ope
 import policies
 import sim
 import stepin
+from ope.log.live.snapshot import snapshot
 from stepin import Call, Trial, Verdict
 from stepin.live.redaction import Redactor, restored
 
@@ -222,6 +223,20 @@ def test_a_change_of_configuration_opens_a_phase_and_a_new_seed_does_not(db):
     assert len({*(phase(**change) for change in changes), phase(lambda _: "approve"), phase(lambda _: "block")}) == 7
     with pytest.raises(ope.LogError, match="7 phases"):
         ope.evaluate(ope.read_log(db), {"always": policies.rule("always")})
+
+
+def test_declaring_a_direction_opens_no_phase_and_later_runs_keep_the_declaration(db):
+    def stored_after_a_run(**settings):
+        with Trial(db, approve, **settings) as trial:
+            trial.episode().finish(1, incident=0, delay=2)
+        ((phase, config),) = snapshot(db).phases.items()
+        return phase, config.get("lower_is_better", "absent")
+
+    phase, declared = stored_after_a_run()
+    assert declared == "absent"
+    assert stored_after_a_run(lower_is_better="incident") == (phase, ["incident"])
+    assert stored_after_a_run() == (phase, ["incident"])
+    assert stored_after_a_run(lower_is_better=["delay"]) == (phase, ["delay", "incident"])
 
 
 @pytest.mark.parametrize(

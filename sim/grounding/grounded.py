@@ -1,6 +1,7 @@
 """A world made ready to run: its tables, and the way to start episodes and read their outcomes."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 
 from ope.arrays import Floats, Ints
 from ope.errors import PolicyError, choices, shown
-from ope.files.names import find_name, normalised
+from ope.files.names import as_names, find_name, normalised
+from ope.log.outcomes import Outcome
 from policies.rules.parsing import parse_condition
 from policies.rules.rule import Rule, rule
 from sim.definition.checking import check_world
@@ -80,6 +82,11 @@ class Grounded:
         if found is None:
             raise WorldError(f"World {self.world.id} has no outcome {shown(asked)}. {choices(str(asked), short)}")
         return short[found]
+
+    def find_outcome(self, asked: str | None, lower_is_better: Iterable[str]) -> Outcome:
+        """Return the outcome that `asked` names, with the direction that `lower_is_better` gives it."""
+        name = self.outcome_named(asked)
+        return Outcome(name, name in [self.outcome_named(each) for each in as_names(lower_is_better)])
 
     @cached_property
     def _conditions(self) -> dict[str, Records]:

@@ -1,5 +1,6 @@
 """The best of all routers in a small world, by dynamic programming."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from sim.running.exact import graph_of
 _TIE, _ROUNDING = 1e-12, 1e-9
 
 
-def best_router(world: WorldLike, cost: float = 0.0, *, outcome: str | None = None) -> Policy:
+def best_router(
+    world: WorldLike, cost: float = 0.0, *, outcome: str | None = None, lower_is_better: Iterable[str] = ()
+) -> Policy:
     """The rule with the greatest outcome less `cost` per unit of `cost_review`, even among those with a memory.
 
     The world must be small enough to solve exactly, and its features must show all of its state that lasts.
@@ -31,7 +34,7 @@ def best_router(world: WorldLike, cost: float = 0.0, *, outcome: str | None = No
             f"World {world.id} is not solved exactly, so its best router is unknown. Use the tabular world, with "
             "a short delay, or set exact=true and risk_levels in a small world of your own."
         )
-    outcome, graph, features = grounded.outcome_named(outcome), graph_of(grounded), grounded.features
+    target, graph, features = grounded.find_outcome(outcome, lower_is_better), graph_of(grounded), grounded.features
     prices, places = cost * grounded.tables.treatments["cost"], [features.position[name] for name in features.logged]
     arrivals = [sparse.csr_array(graph.first[None]), *(layer.moves for layer in graph.layers)]
     later, seen, chosen = np.zeros(0), [], []
@@ -39,7 +42,7 @@ def best_router(world: WorldLike, cost: float = 0.0, *, outcome: str | None = No
         codes, eligible = layer.states.records["features"], layer.states.records["eligible"]
         looks = np.column_stack([codes[:, places], eligible])
         _, example, look = np.unique(looks, axis=0, return_index=True, return_inverse=True)
-        values = layer.endings[outcome] + (layer.moves @ later).reshape(len(codes), -1) - prices
+        values = target.sign * layer.endings[target.name] + (layer.moves @ later).reshape(len(codes), -1) - prices
         belief = _belief(grounded, arrival, look)
         expected = np.column_stack([np.bincount(look, belief * column) for column in values.T])
         arm = np.argmax(expected >= expected.max(axis=1, keepdims=True) - _TIE, axis=1) * eligible[example]

@@ -1,5 +1,6 @@
 """The true effect of one review: at every decision of a trial, twins take each arm and play on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,11 +48,14 @@ def true_effects(
     propensity: float | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
+    lower_is_better: Iterable[str] = (),
 ) -> TrueEffects:
     """What `ope.effects` estimates from a trial in this world, with the true rescue and harm of one review."""
     check_value("estimand", estimand, tuple(_QUESTIONS))
     grounded = ground(world := load_world(world))
-    outcome, features = grounded.outcome_named(outcome), grounded.features
+    target = grounded.find_outcome(outcome, lower_is_better)
+    outcome, features = target.name, grounded.features
+    sign = 1 if estimand == "proximal" else target.sign
     by = None if by is None else features.find(by, features.logged)
     coin, stream = routing(grounded, Logged(), propensity), stream_key(seed, "effects")
     then = None if estimand == "proximal" else coin if estimand == "local" else routing(grounded, Never())
@@ -78,12 +82,13 @@ def true_effects(
             residuals = np.bincount(owner, change - change.mean(), count) * count / len(change)
             row = {"group": name, "arm": arm, "effect": change.mean(), "se": error_of_mean(residuals, world.n_tasks)}
             row |= {"effect": exact[name][arm], "se": 0.0} if name in exact else {}
-            rows.append(row | {"rescue": (change > TIE).mean(), "harm": (change < -TIE).mean(), "n": len(change)})
+            row |= {"rescue": (sign * change > TIE).mean(), "harm": (sign * change < -TIE).mean()}
+            rows.append(row | {"n": len(change)})
     note = (
         f"The true effect of {_QUESTIONS[estimand]}, over the randomized points of {count:,} episodes. Rescue and harm "
         f"are the shares of those points at which the reviewed twin fares better, and worse. {SIMULATED}"
     )
-    return TrueEffects(pd.DataFrame(rows), (note,))
+    return TrueEffects(pd.DataFrame(rows), (note,) if then is None else (note, target.direction_note))
 
 
 def _column(grounded: Grounded, by: str, codes: Ints) -> pd.Series:

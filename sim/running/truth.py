@@ -46,6 +46,7 @@ def truth(
     outcomes: str | Iterable[str] | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
+    lower_is_better: Iterable[str] = (),
 ) -> Truth:
     """Each policy's value on the world's tasks, from many runs of each; `propensity` is the coin of `logged`.
 
@@ -56,6 +57,7 @@ def truth(
     grounded, runs = ground(world), runs_per_task(world, episodes, MAX_EPISODES)
     asked = [outcomes] if outcomes is None or isinstance(outcomes, str) else list(outcomes)
     names = grounded.outcome_names if asked == ["all"] else [grounded.outcome_named(name) for name in asked]
+    directed = [grounded.find_outcome(name, lower_is_better) for name in names]
     everyone = (baseline, *policies.values())
     solvable = world.exact and not any(map(remembers, everyone))  # the exact solution merges histories
     exact = [_exact(grounded, each, propensity, names) for each in everyone if solvable]
@@ -75,9 +77,11 @@ def truth(
     base, rows = run(baseline), []
     for k, (policy_name, policy) in enumerate(policies.items(), start=1):
         ours = base if str(policy) == str(baseline) == "never" else run(policy)
-        for name in names:
+        for outcome in directed:
+            name = outcome.name
             change = (ours[name] - base[name]).to_numpy()
-            samples = {"value": ours[name].to_numpy(), "gain": change, "rescue": change > TIE, "harm": change < -TIE}
+            samples = {"value": ours[name].to_numpy(), "gain": change}
+            samples |= {"rescue": outcome.sign * change > TIE, "harm": outcome.sign * change < -TIE}
             row: dict[str, object] = {"policy": policy_name}
             for figure, values in samples.items():
                 error = "se" if figure == "value" else f"{figure}_se"
@@ -92,6 +96,7 @@ def truth(
         f"{method}{runs:,} runs of each of {world.n_tasks} tasks per policy; gains are over {shown(baseline, 200)}.",
         "Rescue and harm are the shares of episodes that end better, and worse, than their twins on the same random "
         f"numbers. {SIMULATED}",
+        *(outcome.direction_note for outcome in directed),
     )
     return Truth(pd.DataFrame(sorted(rows, key=lambda row: names.index(str(row["outcome"])))), notes)
 

@@ -1,4 +1,4 @@
-"""Ranking models by what real sessions show. docs/arena.md has the method."""
+"""Rank models by the scores of their real sessions. docs/arena.md describes the method."""
 
 from stepin.arena.ranking import Arena, rank
 from stepin.arena.store import Assigner, Assignment

@@ -1,7 +1,6 @@
-"""Doubly robust differences between models, each over the units on which both could be drawn."""
+"""Doubly robust differences between models, each over the units to which both models were available."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -11,124 +10,143 @@ from ope.inference.estimate import UNKNOWN, Estimate, effective_sample_size, fro
 from ope.inference.small_sample import OutcomeWeights, adjust_for_sparsity, residual_scale
 from ope.models.crossfit import Folds
 from ope.tuning import TUNING
-from stepin.arena.units import LEAST_DRAWS, Units
-
-_PERIODS, _PRIOR_UNITS, _SWEEPS = 12, 5.0, 3
+from stepin.arena.tuning import ARENA_TUNING
+from stepin.arena.units import Units
 
 
 @dataclass(frozen=True)
 class Term:
-    """A figure that is linear in the scores."""
+    """A point estimate that is linear in the scores, with the arrays that its interval needs."""
 
-    value: float
-    influence: Floats  # each unit's share of its error
-    lean: Floats  # how much each unit's score counts in it
+    value: float  # NaN if there are too few draws to estimate it
+    influence: Floats  # each unit's contribution to the error, shape [units]
+    weights: Floats  # the signed weight of each unit's score, shape [units]
 
     def __sub__(self, other: "Term") -> "Term":
-        return Term(self.value - other.value, self.influence - other.influence, self.lean - other.lean)
+        return Term(self.value - other.value, self.influence - other.influence, self.weights - other.weights)
 
 
 @dataclass(frozen=True)
 class Contrasts:
-    units: Units
-    scores: Floats  # NaN where there is none
+    """Compares models on one column of scores, over all the units or a subset of them."""
 
-    @cached_property
-    def _expected(self) -> Floats:
-        """[unit, model], fitted without the unit's cluster. It only cuts variance, so shrunken group means do."""
-        units, known, count = self.units, np.isfinite(self.scores), len(self.units.models)
-        period = np.arange(len(known)) * _PERIODS // len(known) * units.rows["time"].notna().all()
-        shared = [units.stratum, pd.factorize(units.rows["segment"], use_na_sentinel=False)[0], period]
-        shared = shared if units.randomized else shared[:1]  # or they would take in effects that weights cannot restore
-        factors = [*shared, units.drawn, units.stratum * count + units.drawn]
-        fold = Folds.assign(TUNING.folds, units.cluster).of_unit
-        expected = np.zeros((len(known), count))
-        for held_out in range(TUNING.folds):
-            train, test = known & (fold != held_out), fold == held_out
-            level = self.scores[train].mean() if train.any() else 0.0
-            residual, codes = self.scores[train] - level, [each[train] for each in factors]
-            effects = [np.zeros(each.max() + 1) for each in factors[:-1]] + [
-                np.zeros((units.stratum.max() + 1) * count)
-            ]
-            for _ in range(_SWEEPS):
-                for code, effect in zip(codes, effects, strict=True):
-                    residual += effect[code]
-                    effect[:] = np.bincount(code, residual, len(effect)) / (
-                        np.bincount(code, None, len(effect)) + _PRIOR_UNITS
-                    )
-                    residual -= effect[code]
-            common = level + sum(effect[code[test]] for effect, code in zip(effects, shared, strict=False))
-            expected[test] = (
-                np.reshape(common, (-1, 1)) + effects[-2] + effects[-1].reshape(-1, count)[units.stratum[test]]
-            )
-        return expected
+    units: Units
+    scores: Floats  # shape [units]; NaN where a unit has no score
+    predictions: Floats  # cross-fitted, shape [units, models]
+    scale: float  # the residual scale, for the correction of sparse contrasts
+    subset: Bools  # the units that are compared, shape [units]
+    # Most models are available together, so the same mean is needed for many pairs.
+    _means: dict[tuple[int, bytes], Term] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def fit(cls, units: Units, column: str) -> "Contrasts":
+        """Fit the score model to a column of `units.rows`, and return the contrasts over all the units."""
+        scores = units.rows[column].to_numpy()
+        scale = residual_scale(scores[np.isfinite(scores)])
+        return cls(units, scores, _predict_scores(units, scores), scale, np.ones(len(scores), dtype=bool))
+
+    def within(self, subset: Bools) -> "Contrasts":
+        """Return the contrasts over a subset of the units, with the same score model."""
+        return replace(self, subset=subset)
 
     def weights(self, model: int, among: Bools) -> Floats:
-        """They add up to 1, or are all 0. With no propensities, they give each task type its share of the units."""
+        """Return the weights that make a model's scored units represent `among`, shape [units].
+
+        They sum to 1, or are all 0. Without propensities, they give each task type its share of the units.
+        """
         units = self.units
         own = among & (units.drawn == model) & np.isfinite(self.scores)
         if units.randomized:
-            weights = np.where(own, 1 / units.rows["propensity"].to_numpy(), 0.0)
+            weights = own / units.rows["propensity"].to_numpy()
         else:
-            weights = (
-                own
-                * (np.bincount(units.stratum, among) / np.maximum(np.bincount(units.stratum, own), 1))[units.stratum]
-            )
+            ratios = np.bincount(units.stratum, among) / np.maximum(np.bincount(units.stratum, own), 1)
+            weights = own * ratios[units.stratum]
         return weights / (weights.sum() or 1.0)
 
-    def value(self, model: int, among: Bools) -> Term | None:
-        """The mean score, had all these units had this model."""
-        weights, expected = self.weights(model, among), self._expected[:, model]
-        if np.count_nonzero(weights) < LEAST_DRAWS:
-            return None
-        residual, level = np.nan_to_num(self.scores - expected), expected[among].mean()
-        correction = weights @ residual
-        influence = among * (expected - level) / among.sum() + weights * (residual - correction) / np.sqrt(1 - weights)
-        return Term(level + correction, influence, weights)
+    def _mean(self, model: int, among: Bools) -> Term:
+        """Return the mean score that the units in `among` would have had with this model."""
+        weights = self.weights(model, among)
+        if np.count_nonzero(weights) < ARENA_TUNING.min_draws:
+            return Term(np.nan, np.zeros_like(weights), weights)
+        predicted = self.predictions[:, model]
+        residual = np.nan_to_num(self.scores - predicted)
+        direct, correction = predicted[among].mean(), weights @ residual
+        influence = among * (predicted - direct) / among.sum()
+        influence += weights * (residual - correction) / np.sqrt(1 - weights)
+        return Term(direct + correction, influence, weights)
 
-    def difference(
-        self, model: int, other: int, among: Bools, known: dict[tuple[int, int], Term | None]
-    ) -> Term | None:
-        """`known` keeps values for reuse under one `among`, as most models are on offer together."""
-        both = among & self.units.available[:, model] & self.units.available[:, other]
-        period = hash(np.packbits(both).tobytes())
+    def difference(self, model: int, other: int) -> Term:
+        """Return `model`'s mean score minus `other`'s, over the units to which both were available."""
+        both = self.subset & self.units.available[:, model] & self.units.available[:, other]
+        key = np.packbits(both).tobytes()
         for each in (model, other):
-            if (each, period) not in known:
-                known[each, period] = self.value(each, both)
-        ours, theirs = known[model, period], known[other, period]
-        return ours - theirs if ours and theirs else None
+            if (each, key) not in self._means:
+                self._means[each, key] = self._mean(each, both)
+        return self._means[model, key] - self._means[other, key]
 
-    def nets(self, reference: list[int], among: Bools) -> list[Term | None]:
-        """Each model's mean difference from those of the reference set."""
-        known: dict[tuple[int, int], Term | None] = {}
-        nets: list[Term | None] = []
-        for model in range(len(self.units.models)):
-            value, (influence, lean) = 0.0, np.zeros((2, len(among)))
-            for other in reference:
-                if (term := self.difference(model, other, among, known)) is None:
-                    value = np.nan
-                    break
-                value, influence, lean = value + term.value, influence + term.influence, lean + term.lean
-            size = max(len(reference), 1)
-            nets.append(Term(value / size, influence / size, lean / size) if reference and value == value else None)
-        return nets
+    def net(self, model: int, reference: list[int]) -> Term:
+        """Return the mean of a model's differences from the reference models."""
+        value = 0.0 if reference else np.nan
+        influence, weights = np.zeros((2, len(self.scores)))
+        for other in reference:
+            term = self.difference(model, other)
+            value += term.value
+            influence += term.influence
+            weights += term.weights
+        count = max(len(reference), 1)
+        return Term(value / count, influence / count, weights / count)
 
-    def estimate(self, term: Term | None) -> Estimate:
-        if term is None:
+    def estimate(self, term: Term) -> Estimate:
+        """Return a term's value with its cluster-robust standard error."""
+        if np.isnan(term.value):
             return UNKNOWN
-        cluster, size = self.units.cluster, np.abs(term.lean)
-        if not size.any():
+        cluster, size = self.units.cluster, np.abs(term.weights)
+        if not size.any():  # a model is compared with itself
             return Estimate(term.value, 0.0, 1)
-        shares, spread = np.bincount(cluster, size) / size.sum(), np.bincount(cluster, size**2)
+        shares, squares = np.bincount(cluster, size) / size.sum(), np.bincount(cluster, size**2)
         if np.count_nonzero(shares) < 2:
             return Estimate(term.value, np.nan, 0)
-        # Degrees of freedom after Satterthwaite: a few heavy weights can make up most of the variance.
-        influence = np.bincount(cluster, term.influence) / np.sqrt(
-            1 - shares + np.bincount(cluster, (size / size.sum()) ** 2)
-        )
-        estimate = from_influence(term.value, influence, max(round(effective_sample_size(spread)) - 1, 1))
-        return adjust_for_sparsity(estimate, OutcomeWeights.of(term.lean * len(size), cluster), self._surprise)
+        leverage = shares - squares / size.sum() ** 2
+        influence = np.bincount(cluster, term.influence) / np.sqrt(1 - leverage)
+        # Satterthwaite's degrees of freedom, since a few heavy weights can make up most of the variance.
+        estimate = from_influence(term.value, influence, max(round(effective_sample_size(squares)) - 1, 1))
+        return adjust_for_sparsity(estimate, OutcomeWeights.of(term.weights * len(size), cluster), self.scale)
 
-    @cached_property
-    def _surprise(self) -> float:
-        return residual_scale(self.scores[np.isfinite(self.scores)])
+
+def _predict_scores(units: Units, scores: Floats) -> Floats:
+    """Return each unit's cross-fitted score under each model, shape [units, models].
+
+    The predictions only reduce variance, so a sum of shrunken group means, fitted by backfitting, is good enough.
+    """
+    count = len(units.models)
+    covariates = [units.stratum]
+    # Without propensities, these two would absorb differences between models that the weights cannot restore.
+    if units.randomized:
+        period = np.arange(len(scores)) * ARENA_TUNING.periods // len(scores)
+        covariates.append(pd.factorize(units.rows["segment"], use_na_sentinel=False)[0])
+        covariates.append(period if units.rows["time"].notna().all() else np.zeros_like(period))
+    factors = [*covariates, units.drawn, units.stratum * count + units.drawn]
+    sizes = [*(each.max() + 1 for each in covariates), count, (units.stratum.max() + 1) * count]
+
+    def fit(_: int, training: Bools) -> tuple[float, list[Floats]]:
+        """Return the overall mean, and for each factor the effects of its groups."""
+        training = training & np.isfinite(scores)
+        mean = scores[training].mean() if training.any() else 0.0
+        residual = scores[training] - mean
+        groups = [factor[training] for factor in factors]
+        effects = [np.zeros(size) for size in sizes]
+        for _ in range(ARENA_TUNING.backfitting_sweeps):
+            for group, effect in zip(groups, effects, strict=True):
+                residual += effect[group]
+                shrunk_size = np.bincount(group, minlength=len(effect)) + ARENA_TUNING.prior_units
+                effect[:] = np.bincount(group, residual, len(effect)) / shrunk_size
+                residual -= effect[group]
+        return mean, effects
+
+    def predict(model: tuple[float, list[Floats]], rows: np.ndarray) -> Floats:
+        mean, (*effects, by_model, by_stratum_and_model) = model
+        common = mean + sum(effect[group[rows]] for effect, group in zip(effects, covariates, strict=True))
+        return np.reshape(common, (-1, 1)) + by_model + by_stratum_and_model.reshape(-1, count)[units.stratum[rows]]
+
+    folds = Folds.assign(TUNING.folds, units.cluster)
+    return folds.out_of_fold(folds.cross_fit(fit), predict)

@@ -1,12 +1,14 @@
-"""A session's scores, from 0 to 1.
+"""The five dimensions on which a session is scored, each from 0 to 1.
 
-Each is its completion times a quality. A session that the user gives up on scores 0 on all of them, however few
-mistakes there was time for, and every session has every score, so none is selected by what the model did.
+Each score is the session's completion times a measure of quality. A session that the user abandons therefore scores 0
+on all five, however few mistakes there was time for. Every session gets every score, so nothing that the model did can
+decide which sessions count.
 """
 
 import math
 from collections.abc import Mapping
 from itertools import pairwise
+from os import PathLike
 from pathlib import Path
 
 from ope.errors import InputError, choices, shown
@@ -18,50 +20,56 @@ from stepin.traces.session import Session
 DIMENSIONS = ("completion", "steerability", "reliability", "tool_accuracy", "consistency")
 
 
-def dimensions(session: Session, names: Mapping[int, list[str]]) -> list[float]:
-    """`names` are the signals on each turn, with an entry for every feedback turn."""
-    events = session.events
-    said = [own for turn, own in sorted(names.items()) if events[turn].kind == "message"]
-    completion = _confirmed(said) if session.outcome is None else session.outcome
-    calls = [turn for turn, event in enumerate(events) if event.kind == "call" and event.role == "assistant"]
-    results = [(event.tool, names.get(turn, [""])[0]) for turn, event in enumerate(events) if event.kind == "result"]
+def score_dimensions(session: Session, signals: Mapping[int, list[str]]) -> list[float]:
+    """Return a session's scores in the order of DIMENSIONS.
 
-    answers = [later for own, later in zip(said, [*said[1:], []], strict=False) if "correction" in own]
-    ignored = sum(any(name in BAD for name in later) for later in answers)
-    succeeds_later, faults = set(), float(sum("destructive" in names.get(turn, ()) for turn in calls))
+    `signals` holds the names of the signals on each turn, and must have an entry for every feedback turn.
+    """
+    if session.outcome is not None and not 0 <= session.outcome <= 1:
+        raise InputError(f"Session {shown(session.session)} has the outcome {session.outcome:g}. Scale it from 0 to 1.")
+    events = session.events
+    feedback = [names for turn, names in sorted(signals.items()) if events[turn].kind == "message"]
+    completion = _ends_well(feedback) if session.outcome is None else session.outcome
+    calls = [turn for turn, event in enumerate(events) if event.kind == "call" and event.role == "assistant"]
+    results = [(event.tool, signals.get(turn, [""])[0]) for turn, event in enumerate(events) if event.kind == "result"]
+
+    after_corrections = [following for names, following in pairwise([*feedback, []]) if "correction" in names]
+    ignored = sum(any(name in BAD for name in names) for names in after_corrections)
+    faults = float(sum("destructive" in signals.get(turn, ()) for turn in calls))
+    succeeds_later = set()
     for tool, signal in reversed(results):
         if signal in FAILURES:
             faults += 0.5 if tool in succeeds_later else 1.0
         else:
             succeeds_later.add(tool)
     invalid = sum(signal == "invalid_call" for _, signal in results)
-    made = [(events[turn].tool, events[turn].text) for turn in calls]
-    lapses = sum("reminder" in own for own in said) + sum(a == b for a, b in pairwise(made))
-    shares = (
-        (0, 1),
-        (ignored, len(answers)),
-        (faults, len(calls)),
-        (invalid, len(calls)),
-        (lapses, len(said) + len(calls)),
-    )
-    return [completion * max(0.0, 1 - count / max(chances, 1)) for count, chances in shares]
+    repeats = sum(a == b for a, b in pairwise((events[turn].tool, events[turn].text) for turn in calls))
+    lapses = repeats + sum("reminder" in names for names in feedback)
+
+    def score(mistakes: float, opportunities: int) -> float:
+        return completion * max(0.0, 1 - mistakes / max(opportunities, 1))
+
+    steerability = score(ignored, len(after_corrections))
+    consistency = score(lapses, len(feedback) + len(calls))
+    return [completion, steerability, score(faults, len(calls)), score(invalid, len(calls)), consistency]
 
 
-def _confirmed(said: list[list[str]]) -> float:
-    """Whether the user's last word, courtesies aside, is a confirmation or praise."""
-    for names in reversed(said):
-        if verdicts := [name for name in names if name in GOOD + BAD]:
-            return float(verdicts[-1] in GOOD)
+def _ends_well(feedback: list[list[str]]) -> float:
+    """Return 1 if the user's last message, apart from courtesies, is a confirmation or praise, and 0 otherwise."""
+    for names in reversed(feedback):
+        if opinions := [name for name in names if name in GOOD + BAD]:
+            return float(opinions[-1] in GOOD)
         if "polite" not in names:
             break
     return 0.0
 
 
-def read_weights(given: Path | Mapping[str, float] | None) -> dict[str, float]:
-    """Shares that add up to 1. A dimension that a file leaves out weighs nothing."""
+def read_weights(given: str | PathLike[str] | Mapping[str, float] | None) -> dict[str, float]:
+    """Return each dimension's weight, scaled to sum to 1. A dimension that the dict or TOML file omits gets 0."""
     if given is None:
         return dict.fromkeys(DIMENSIONS, 1 / len(DIMENSIONS))
-    source, weights = ("weights", given) if isinstance(given, Mapping) else (given, read_toml(given, InputError))
+    source = "weights" if isinstance(given, Mapping) else given
+    weights = given if isinstance(given, Mapping) else read_toml(Path(given), InputError)
     weights = weights["weights"] if set(weights) == {"weights"} and isinstance(weights["weights"], dict) else weights
     for name, weight in weights.items():
         if name not in DIMENSIONS:

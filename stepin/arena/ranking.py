@@ -1,101 +1,102 @@
-"""`rank`, and its result."""
+"""`rank` and its result, `Arena`."""
 
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 
-from ope.analysis.results import Result, with_diagnostics
-from ope.diagnostics import Code, Diagnostic
+from ope.analysis.results import Result
+from ope.diagnostics import Code
 from ope.errors import InputError, choices, listed, shown, warn
 from ope.files.cells import spelling_concern
 from ope.tuning import TUNING
 from stepin.arena import standings
 from stepin.arena.contrasts import Contrasts
 from stepin.arena.dimensions import DIMENSIONS, read_weights
-from stepin.arena.table import Sessions, read_sessions
-from stepin.arena.units import Units, by_user, cluster_column, is_sticky
+from stepin.arena.scoring import Sessions
+from stepin.arena.table import read_sessions
+from stepin.arena.units import Units, cluster_column, is_sticky, merge_by_assignment
 from stepin.traces.importing import Files
 from stepin.traces.session import time_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MAX_MODELS = 50
-_CLEAR_Z = 4.5
-_COLUMNS = (
-    "model",
-    "net",
-    "se",
-    "low",
-    "high",
-    "n",
-    "rank",
-    "rank_best",
-    "rank_worst",
-    "shrunk",
-    "average",
-    "cost",
-    "ess",
-    "missing",
-    "method",
-    "note",
-)
+_MAX_MODELS = 50
+_DATES_FROM = 1e8  # a time above this is taken for seconds since 1970, which puts it in 1973 or later
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Arena(Result):
-    """One row per model, best first. `net` is its score less the reference set's mean, on the same work."""
+    """A ranking of models, as `rank` returns it.
+
+    A model's `net` is its mean score minus the mean of the reference models, on the same work. Every row of every
+    table has `trusted`, `diagnostics` (a list of codes) and `note` (the codes in words).
+
+    Attributes:
+        table: The leaderboard, with one row per model, best first. docs/arena.md explains its columns.
+        notes: Sentences that say how the estimates were made.
+    """
 
     _sessions: Sessions = field(kw_only=True)
     _contrasts: Contrasts = field(kw_only=True)
     _reference: list[int] = field(kw_only=True)
     _window: float | None = field(kw_only=True)
 
-    _headline = ("model", "net", "low", "high", "rank_best", "rank_worst", "shrunk", "average", "n")
+    _headline = ("model", "net", "low", "high", "rank_best", "rank_worst", "shrunk", "average", "n", "trusted")
 
     @cached_property
     def pairs(self) -> pd.DataFrame:
-        """Every two models, over the period in which both could be drawn, with the false discovery rate held to 5%."""
+        """Compare every two models, over the sessions to which both were available.
+
+        Returns:
+            One row per pair. `difference` is `model`'s mean score minus `other`'s. `p_bh` is the p-value after the
+            Benjamini-Hochberg correction, and `significant` holds the false discovery rate to 5%.
+        """
         return standings.pairwise(self._contrasts)
 
     def by(self, column: str) -> pd.DataFrame:
-        """Nets within each "task_type" or "segment", or on each "dimension"."""
-        if column in ("task_type", "segment"):
-            return standings.breakdown(self._contrasts, self._reference, column)
-        if column != "dimension":
+        """Break the leaderboard down.
+
+        Args:
+            column: "task_type" or "segment", for the nets within each of its 20 commonest values, or "dimension",
+                for the nets on each dimension of the score.
+
+        Returns:
+            One row per group and model, with `net` and its 95% interval. It is empty if there are no such groups.
+        """
+        if column == "dimension":
+            return standings.by_dimension(self._contrasts.units, self._reference)
+        if column not in ("task_type", "segment"):
             raise InputError(f"There is no breakdown by {shown(column)}. Choose from: task_type, segment, dimension.")
-        units, rows = self._contrasts.units, []
-        for name in (name for name in DIMENSIONS if name in units.rows and units.rows[name].notna().any()):
-            contrasts = Contrasts(units, units.rows[name].to_numpy())
-            nets = contrasts.nets(self._reference, np.ones(len(units.rows), dtype=bool))
-            rows += [
-                {"dimension": name, "model": model, **contrasts.estimate(net).columns("net")}
-                for model, net in zip(units.models, nets, strict=True)
-            ]
-        return pd.DataFrame(rows, columns=["dimension", "model", "net", "se", "low", "high"])
+        return standings.by_group(self._contrasts, self._reference, column)
 
     @cached_property
     def trends(self) -> pd.DataFrame:
-        """Nets in rolling windows, with drift alarms. Under sticky assignment, from each user's first session."""
+        """Estimate the nets in rolling windows of time. Under sticky assignment, only users' first sessions count.
+
+        Returns:
+            One row per window and model. `change` is the net minus the model's net over all earlier time, and `alarm`
+            marks a significant change. The table is empty unless every session has a time.
+        """
         units = self._contrasts.units
-        contrasts = (
-            Contrasts(units, units.rows["first_score"].to_numpy()) if "first_score" in units.rows else self._contrasts
-        )
+        contrasts = Contrasts.fit(units, "first_score") if "first_score" in units.rows else self._contrasts
         table = standings.trends(contrasts, self._reference, self._window)
-        if self._sessions.has_dates:
-            table[["start", "end"]] = table[["start", "end"]].apply(
-                lambda each: pd.to_datetime(each, unit="s").dt.strftime("%Y-%m-%dT%H:%MZ")
-            )
+        if self._sessions.rows["time"].min() > _DATES_FROM:
+            for name in ("start", "end"):
+                table[name] = pd.to_datetime(table[name], unit="s").dt.strftime("%Y-%m-%dT%H:%MZ")
         return table
 
     def plot(self) -> "Figure":
+        """Draw the leaderboard.
+
+        Returns:
+            A matplotlib figure of each model's net, its 95% interval and its shrunk estimate.
+        """
         from stepin.arena.plots import leaderboard
 
         return leaderboard(self.table)
@@ -115,85 +116,118 @@ def rank(
     task_type: str | None = None,
     window: str | float | None = None,
     map: Mapping[str, str] | None = None,
+    encoding: str | None = None,
 ) -> Arena:
-    """Rank the models of a TABLE, of traces or imported transcripts, or of a server's database.
+    """Rank models by the scores of their sessions, allowing for the different work that each was given.
 
-    `score` is a column or a dimension. `reference` is the set that each model is measured against; declare it, so that
-    a model's joining moves no other's score. `sticky` says whether users keep their model, if the data do not.
-    `window` is the length of a trend's, such as "7D".
+    With logged propensities, the estimates are doubly robust. Without them, the estimates are adjusted for task type
+    alone, and no row is trusted.
+
+    Args:
+        sessions: A DataFrame or file with one row per session, traces, an imported transcript table, or the database
+            of `stepin serve`. A table needs `model` and `score`, and should have `propensity`.
+        score: The column or dimension to rank by. Default: `score`, or else the weighted mean of the dimensions.
+        reference: The models that each one is measured against. Declare them, so that adding a model does not move
+            the others' nets. Default: all the models that overlap with every other.
+        sticky: Whether each user keeps one model across sessions. Default: inferred from the data.
+        weights: The weights of the dimensions, as a dict or a TOML file. Default: equal.
+        rules: A TOML file of more phrases and examples, for finding feedback in transcripts.
+        labels: A labelled sample from `stepin signals --sample`, which corrects the scores of transcripts.
+        since: Keep the sessions from this time on, in ISO 8601 or as a number.
+        until: Keep the sessions before this time.
+        task_type: Keep the sessions of this task type.
+        window: The length of a window in `Arena.trends`, such as "7d". Default: a sixth of the span of time.
+        map: Renames a table's columns, as `{theirs: ours}`.
+        encoding: The encoding of `sessions`, such as "cp1250". Default: Unicode, or else Windows-1252.
+
+    Returns:
+        The leaderboard, which also gives pairwise comparisons, breakdowns and trends.
+
+    Example:
+        >>> import sim
+        >>> from stepin.arena import rank
+        >>> board = rank(sim.Traffic().table(3000)).to_frame()
+        >>> board["model"].tolist()
+        ['aspen', 'birch', 'cedar', 'dogwood']
+        >>> bool(board["trusted"].all())
+        True
     """
-    shares = read_weights(weights if weights is None or isinstance(weights, Mapping) else Path(weights))
-    found = read_sessions(
-        sessions, score, map or {}, shares, Path(rules) if rules else None, Path(labels) if labels else None
-    )
-    units, sticky = _units(found, sticky, since, until, task_type)
-    contrasts, against = Contrasts(units, units.rows["score"].to_numpy()), _reference(units, reference, found.source)
-    table = standings.leaderboard(contrasts, against)
-    totals = units.rows.groupby("model")[["n", "missing", "average"]].sum().loc[units.models].reset_index(drop=True)
-    table = table.assign(**totals[["n", "missing"]].astype(int), average=totals["average"] / totals["n"])
-    table = table.assign(
-        method="randomized" if units.randomized else "observational", diagnostics=_doubts(units, table)
-    )
-    table = with_diagnostics(table, "model").sort_values("net", ascending=False, kind="stable", ignore_index=True)
-    notes = (*_notes(found, units, against, sticky), *found.notes)
-    return Arena(
-        table[list(_COLUMNS)],
-        notes,
-        _sessions=found,
-        _contrasts=contrasts,
-        _reference=against,
-        _window=_seconds(window),
-    )
-
-
-def _units(
-    found: Sessions, sticky: bool | None, since: str | float | None, until: str | float | None, task_type: str | None
-) -> tuple[Units, bool]:
-    """The sessions that pass the filters, merged by user if users keep their model; and whether they do."""
+    found = read_sessions(sessions, score, map or {}, read_weights(weights), rules, labels, encoding)
+    _warn_of_spellings(found)
     rows = found.rows.sort_values(["time", "session"], kind="stable", ignore_index=True)
-    if (since is not None or until is not None) and rows["time"].isna().any():
-        raise InputError(f"{found.source}: has no time for every session, so it cannot be filtered by time.")
-    _warn_of_spellings(rows, found.source)
     sticky = is_sticky(rows) if sticky is None else sticky
-    rows = rows if until is None else rows[rows["time"] < _moment(until)]
-    rows = rows.assign(
-        n=rows["score"].notna() * 1.0, missing=rows["score"].isna() * 1.0, average=rows["score"].fillna(0)
-    )
-    chosen = (
-        by_user(rows, [name for name in ("score", "cost", *DIMENSIONS) if name in rows], ["n", "missing", "average"])
-        if sticky
-        else rows
-    )
-    chosen = chosen if since is None else chosen[chosen["time"] >= _moment(since)]
-    chosen = chosen if task_type is None else chosen[chosen["task_type"] == task_type]
-    if not 2 <= (count := chosen.dropna(subset="score")["model"].nunique()) <= MAX_MODELS:
-        where = " that pass the filters" * ((len(chosen) < len(rows) and not sticky) or until is not None)
-        raise InputError(
-            f"{found.source}: its scored sessions{where} have {count:,} models. An arena needs 2 to {MAX_MODELS}."
-        )
-    units = Units.of(chosen.reset_index(drop=True))
-    if not units.randomized and not units.common() and (timeless := Units.of(units.rows, by_time=False)).common():
-        units = timeless  # such as runs of a benchmark, one model after another
-        warn(
-            Code.CONFOUNDED_BY_TIME,
-            f"{found.source}: the models ran at different times, so whatever else changed then counts as theirs.",
-        )
-    return units, sticky
+    units = _make_units(_select_rows(rows, found.source, sticky, since, until, task_type), found.source)
+    against = _reference_models(units, reference, found.source)
+    contrasts = Contrasts.fit(units, "score")
+    table = standings.leaderboard(contrasts, against)
+    notes = (*_method_notes(found.score, units, against, sticky), *found.notes)
+    return Arena(table, notes, _sessions=found, _contrasts=contrasts, _reference=against, _window=_parse_window(window))
 
 
-def _warn_of_spellings(rows: pd.DataFrame, source: str) -> None:
+def _warn_of_spellings(found: Sessions) -> None:
     for column in ("model", "task_type", "segment"):
-        if concern := spelling_concern(rows[column].dropna().unique(), column):
-            warn(Code.SIMILAR_SPELLINGS, f"{source}: {concern}")
+        if message := spelling_concern(found.rows[column].dropna().unique(), column):
+            warn(Code.SIMILAR_SPELLINGS, f"{found.source}: {message}")
 
 
-def _moment(given: str | float) -> float:
+def _select_rows(
+    rows: pd.DataFrame,
+    source: str,
+    sticky: bool,
+    since: str | float | None,
+    until: str | float | None,
+    task: str | None,
+) -> pd.DataFrame:
+    """Return one row for each unit that passes the filters, with the counts `n` and `missing` of its sessions.
+
+    Under sticky assignment, `since` and the task type apply to a user's first session, which precedes any effect.
+    """
+    if (since is not None or until is not None) and rows["time"].isna().any():
+        raise InputError(f"{source}: some sessions have no time, so they cannot be filtered by time.")
+    if until is not None:
+        rows = rows[rows["time"] < _parse_time(until)]
+    missing = rows["score"].isna().astype(int)
+    rows = rows.assign(n=1 - missing, missing=missing, missing_share=missing, score_sum=rows["score"].fillna(0))
+    if sticky:
+        averaged = [name for name in ("score", "cost", "missing_share", *DIMENSIONS) if name in rows]
+        rows = merge_by_assignment(rows, averaged, ["n", "missing", "score_sum"])
+    if since is not None:
+        rows = rows[rows["time"] >= _parse_time(since)]
+    if task is not None:
+        rows = rows[rows["task_type"] == task]
+    count = rows.dropna(subset="score")["model"].nunique()
+    if not 2 <= count <= _MAX_MODELS:
+        which = "" if (since, until, task) == (None, None, None) else " that pass the filters"
+        raise InputError(
+            f"{source}: its scored sessions{which} have {count:,} models. An arena needs 2 to {_MAX_MODELS}."
+        )
+    return rows.reset_index(drop=True)
+
+
+def _make_units(rows: pd.DataFrame, source: str) -> Units:
+    """Return the units. Observational data in which models ran one after another, as in a benchmark, ignore time."""
+    units = Units.of(rows)
+    if units.randomized or units.overlapping_models():
+        return units
+    timeless = Units.of(rows, by_time=False)
+    if not timeless.overlapping_models():
+        return units
+    warn(
+        Code.CONFOUNDED_BY_TIME,
+        f"{source}: the models ran at different times, so any other change over time is attributed to them.",
+    )
+    return timeless
+
+
+def _parse_time(given: str | float) -> float:
+    """Return a time in seconds since 1970."""
     if (seconds := time_of(given)) is None:
         raise InputError(f"{shown(given)} is not a time. Write it as 2026-01-31 or 2026-01-31T09:30Z.")
     return seconds
 
 
-def _seconds(window: str | float | None) -> float | None:
+def _parse_window(window: str | float | None) -> float | None:
+    """Return a window's length in seconds. A bare number is returned as it is, in the units of the time column."""
     if window is None:
         return None
     found = re.fullmatch(r"(\d+(?:\.\d*)?) ?([hdw]?)", str(window).lower())
@@ -204,70 +238,42 @@ def _seconds(window: str | float | None) -> float | None:
     return float(found[1]) * {"": 1, "h": 3600, "d": 86_400, "w": 604_800}[found[2]]
 
 
-def _reference(units: Units, declared: Iterable[str] | None, source: str) -> list[int]:
-    if declared is not None:
-        names = [declared] if isinstance(declared, str) else list(dict.fromkeys(declared))
-        for name in (name for name in names or [""] if name not in units.models):
-            raise InputError(
-                f"{source}: has no sessions of the reference model {shown(name)}. {choices(name, units.models)}"
-            )
-        return [units.models.index(name) for name in names]
-    if not (common := units.common()):
+def _reference_models(units: Units, declared: Iterable[str] | None, source: str) -> list[int]:
+    """Return the indexes of the reference models."""
+    if declared is None:
+        if overlapping := units.overlapping_models():
+            return overlapping
         raise InputError(
-            f"{source}: no model could be drawn beside every other, at one time and on one task type, so they cannot "
-            "all be compared. Name a reference with --reference, or narrow the time with --since."
+            f"{source}: no model overlaps with every other in time and task type, so they cannot all be compared. "
+            "Name a reference with --reference, or narrow the time with --since."
         )
-    return common
+    names = [declared] if isinstance(declared, str) else list(dict.fromkeys(declared))
+    for name in names or [""]:
+        if name not in units.models:
+            fix = choices(name, units.models)
+            raise InputError(f"{source}: has no sessions of the reference model {shown(name)}. {fix}")
+    return [units.models.index(name) for name in names]
 
 
-def _doubts(units: Units, table: pd.DataFrame) -> list[list[Diagnostic]]:
-    doubts = []
-    codes = [Code.NO_INTERVAL, Code.LOW_ESS, Code.PROPENSITY_MISMATCH, Code.CONSTANT_OUTCOME, Code.MISSING_OUTCOME_BIAS]
-    for k, row in enumerate(table.to_dict("records")):
-        offered = units.available[:, k]
-        own = np.bincount(units.cluster, offered * ((units.drawn == k) / units.rows["propensity"].to_numpy() - 1))
-        reasons = {
-            "it has too few sessions alongside a reference model to be compared": np.isnan(row["net"]),
-            f"it has fewer than {standings.LEAST_ESS} effective draws, so the interval may be too narrow": 0
-            < row["ess"]
-            < standings.LEAST_ESS,
-            "its draws do not follow the logged propensities, so the estimate may be biased": row["ess"]
-            >= standings.LEAST_ESS
-            and abs(own.sum()) > _CLEAR_Z * np.linalg.norm(own),
-            "the scores do not vary, so the interval says nothing": units.rows["score"].nunique() < 2,
-            "sessions with no score are left out, which biases it if the model causes that": row["missing"] > 0,
-        }
-        doubts.append(
-            [Diagnostic(code, reason) for code, (reason, holds) in zip(codes, reasons.items(), strict=True) if holds]
-        )
-    return doubts
-
-
-def _notes(found: Sessions, units: Units, reference: list[int], sticky: bool) -> list[str]:
-    against = "all the models" if len(reference) == len(units.models) else listed([units.models[k] for k in reference])
-    notes = [f"net is a model's {found.score} less the mean of {against}, on the same work. average is its plain mean."]
+def _method_notes(score: str, units: Units, reference: list[int], sticky: bool) -> list[str]:
+    """Return the sentences that explain the leaderboard, and warn if there are few clusters."""
+    against = "all the models" if len(reference) == len(units.models) else listed(units.models[k] for k in reference)
+    notes = [f"net is a model's {score} minus the mean of {against}, on the same work. average is its unadjusted mean."]
     if units.randomized:
-        notes.append("Models were drawn at random, and the estimate is doubly robust with the logged propensities.")
+        notes.append("Models were assigned at random, and the estimate is doubly robust with the logged propensities.")
     else:
         notes.append(
-            "OBSERVATIONAL: there are no propensities. It is adjusted for task type alone, and is not causal if "
-            "models met different work in any other way."
+            "OBSERVATIONAL: there are no propensities, so no row is trusted. The estimate is adjusted for task type "
+            "alone, and is not causal if the models' work differed in any other way."
         )
     by, count = cluster_column(units.rows), int(units.cluster.max()) + 1
-    notes.append(f"95% intervals are clustered by {by} ({count:,} clusters). Rank ranges hold together.")
+    notes.append(f"95% intervals are clustered by {by} ({count:,} clusters). Rank ranges hold for all models at once.")
     if count < TUNING.few_clusters:
-        warn(
-            Code.FEW_CLUSTERS,
-            f"Only {count} {by}s to cluster by; under {TUNING.few_clusters}, intervals may be too narrow.",
-        )
+        warn(Code.FEW_CLUSTERS, f"There are only {count} {by}s to cluster by, so the intervals may be too narrow.")
     if sticky:
-        notes.append(
-            "Users keep their model, so their sessions are averaged, under the first one's time and task type."
-        )
-    if partial := [
-        model
-        for model, offered in zip(units.models, units.available.T, strict=True)
-        if offered.sum() < units.available.any(axis=1).sum()
-    ]:
-        notes.append(f"{listed(partial)} could not always be drawn. Two models are compared only where both could.")
+        notes.append("Users keep one model, so a user's sessions are averaged, under the first's time and task type.")
+    sometimes_absent = ~units.available[units.available.any(axis=1)].all(axis=0)
+    if sometimes_absent.any():
+        names = listed(pd.Index(units.models)[sometimes_absent])
+        notes.append(f"{names} could not always be drawn. Two models are compared only where both were available.")
     return notes

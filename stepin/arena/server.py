@@ -1,4 +1,4 @@
-"""`stepin serve`: sessions in, assignments and the leaderboard out."""
+"""The web service behind `stepin serve`. It assigns models, stores sessions and serves the leaderboard."""
 
 import base64
 import hmac
@@ -21,7 +21,7 @@ from stepin.arena.store import ARENA, Assigner, Assignment, Conflict, add_sessio
 from stepin.live.store import LogWriteError, Store
 from stepin.records import records
 from stepin.signals.feedback import Feedback
-from stepin.traces.formats import chat
+from stepin.traces.formats import read_chat
 from stepin.traces.session import Session, time_of
 
 with needing("serve"):
@@ -40,11 +40,13 @@ class _Body(BaseModel):
 
 
 class User(_Body):
+    """The user who needs a model."""
+
     user: Label
 
 
 class NewSession(_Body):
-    """Give its messages, which are anonymized and scored here, or a score of your own."""
+    """A session to store. Give its messages, which the server anonymizes and scores, or a score of your own."""
 
     session: Label
     model: Label
@@ -60,6 +62,8 @@ class NewSession(_Body):
 
 
 class Filters(BaseModel):
+    """The query parameters that choose the sessions and the dimension to rank by."""
+
     since: str | None = None
     until: str | None = None
     task_type: str | None = None
@@ -67,6 +71,7 @@ class Filters(BaseModel):
 
 
 def is_loopback(host: str | None) -> bool:
+    """Return whether a host name or address can be reached only from this machine."""
     with suppress(ValueError):
         return ipaddress.ip_address(host or "").is_loopback
     return host == "localhost"
@@ -80,10 +85,17 @@ def make_app(
     weights: Path | None = None,
     rules: Path | None = None,
 ) -> FastAPI:
-    feedback, shares = Feedback(rules), read_weights(weights)
-    assigner, store = Assigner(path, models) if models else None, Store(path, ARENA, create=True)
-    with store.transaction(write=False):
-        one_at_a_time = threading.Lock()  # warnings and matplotlib's settings are the whole process's
+    """Return the service for the database at `path`. `models` maps each model to its share of new users."""
+    feedback = Feedback(rules)
+    dimension_weights = read_weights(weights)
+    assigner = Assigner(path, models) if models else None
+    store = Store(path, ARENA, create=True)
+    with store.transaction(write=False):  # so that a bad file fails now, and not at the first request
+        one_at_a_time = threading.Lock()  # matplotlib's settings are shared by the whole process
+
+    def public(message: object) -> str:
+        """Return a message without the folder of the database, which clients should not see."""
+        return str(message).replace(str(store.path), path.name)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -96,74 +108,78 @@ def make_app(
     app.add_middleware(_Guard, token=token)
 
     @app.exception_handler(InputError)
-    def refused(_: Request, error: InputError) -> JSONResponse:
+    def refuse_input(_: Request, error: InputError) -> JSONResponse:
         status = 409 if isinstance(error, Conflict) else 503 if isinstance(error, LogWriteError) else 422
-        return JSONResponse({"detail": str(error).replace(str(store.path), path.name)}, status)
+        return JSONResponse({"detail": public(error)}, status)
 
     @app.exception_handler(RequestValidationError)
-    def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
-        """Without the input, which may be personal, or not valid JSON."""
+    def refuse_request(_: Request, error: RequestValidationError) -> JSONResponse:
+        """Name the faults without repeating the input, which may be personal or may not be valid JSON."""
         faults = [f"{'.'.join(map(ascii, each['loc'][1:]))}: {each['msg']}" for each in error.errors()[:5]]
         return JSONResponse({"detail": "; ".join(faults).replace("'", "")}, 422)
 
     @app.post("/assignments")
     def assign(body: User) -> Assignment:
-        """The user's model, and the chance that it had. Asking again gives the same one."""
+        """Return the user's model and its propensity. Asking again gives the same model."""
         if assigner is None:
             raise HTTPException(404, "This server assigns no models. Start it with --model NAME for each.")
         return assigner.assign(body.user)
 
     @app.post("/sessions")
     def add(body: NewSession | list[NewSession]) -> dict[str, int]:
-        """One session or many, stored together or not at all. Sending one again changes nothing."""
+        """Store one session or a list, all together or not at all. Sending a session again changes nothing."""
         given = body if isinstance(body, list) else [body]
-        new = add_sessions(store, list(map(_session, given)), [each.score for each in given], feedback) if given else 0
+        new = (
+            add_sessions(store, list(map(_as_session, given)), [each.score for each in given], feedback) if given else 0
+        )
         return {"stored": new, "known": len(given) - new}
 
-    def ranked(filters: Filters) -> Arena:
+    def rank_sessions(filters: Filters) -> Arena:
         given: dict[str, Any] = {name: value or None for name, value in filters}
-        return rank(store.path, score=given.pop("dimension"), reference=reference, weights=shares, **given)
+        return rank(store.path, score=given.pop("dimension"), reference=reference, weights=dimension_weights, **given)
 
     @app.get("/leaderboard")
     def leaderboard(filters: Annotated[Filters, Depends()]) -> list[dict[str, Any]]:
-        """The rows of `stepin arena --json`."""
+        """Return the rows of `stepin arena --json`, each with `trusted`, `diagnostics` and `note`."""
         with one_at_a_time, gathered_warnings(pass_on=False):
-            return records(ranked(filters).to_frame())
+            return records(rank_sessions(filters).to_frame())
 
     @app.get("/", response_class=HTMLResponse)
     def page(filters: Annotated[Filters, Depends()]) -> str:
-        """The same as a page, with a form for the filters."""
+        """Return the leaderboard as a page, with a form for the filters."""
         with store.transaction(write=False) as connection:
-            kinds = connection.execute(
-                "SELECT DISTINCT task_type FROM sessions WHERE task_type NOT NULL ORDER BY 1 LIMIT 200"
-            )
-            form = dict(filters) | {"task_types": [kind for (kind,) in kinds], "dimensions": DIMENSIONS}
+            query = "SELECT DISTINCT task_type FROM sessions WHERE task_type NOT NULL ORDER BY 1 LIMIT 200"
+            task_types = [name for (name,) in connection.execute(query)]
+        form = dict(filters) | {"task_types": task_types, "dimensions": DIMENSIONS}
         with one_at_a_time:
             try:
                 with gathered_warnings(pass_on=False) as warnings:
-                    arena = ranked(filters)
+                    arena = rank_sessions(filters)
             except InputError as cause:
-                return render(None, [str(cause).replace(str(store.path), path.name)], form)
-            return render(arena, [each.message.replace(str(store.path), path.name) for each in warnings], form)
+                return render(None, [public(cause)], form)
+            return render(arena, [public(each.message) for each in warnings], form)
 
     return app
 
 
-def _session(given: NewSession) -> Session:
+def _as_session(given: NewSession) -> Session:
+    """Return a request's session in the form that traces have, or raise InputError."""
     if not given.messages and given.score is None and given.outcome is None:
         raise InputError(f"Session {given.session!a} has nothing to score. Give its messages, an outcome or a score.")
     if given.time is not None and not 0 <= (time_of(given.time) or -1) < 2**32:
         raise InputError(f"Session {given.session!a} has a time that cannot be read. Write it as 2026-01-31T09:30:00Z.")
     try:
-        return chat(dict(given) | {"score": None}, {}, "")
+        return read_chat(dict(given) | {"score": None}, {}, "")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise InputError(
-            f"Session {given.session!a} has a message that is in neither OpenAI's form nor Anthropic's."
-        ) from None
+        raise InputError(f"Session {given.session!a} has a message not in OpenAI's or Anthropic's form.") from None
 
 
 class _Guard:
-    """Before anything is parsed: the token, or else a loopback name, so that no web page can reach us; and the size."""
+    """Middleware that checks who sent a request, and its size, before anything parses it.
+
+    With a token, the request must carry it. Without one, the Host and Origin headers must name loopback, so that a
+    web page in the user's browser cannot reach the server.
+    """
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app, self._token = app, token
@@ -171,9 +187,9 @@ class _Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, body, more = Headers(scope=scope), bytearray(), True
-        if refusal := self._refusal(headers):
+        if refusal := self._refusal(Headers(scope=scope)):
             return await refusal(scope, receive, send)
+        body, more = bytearray(), True
         while more:
             message = await receive()
             body += message.get("body", b"")
@@ -183,26 +199,24 @@ class _Guard:
                 return await JSONResponse({"detail": detail}, 413)(scope, receive, send)
         waiting = [{"type": "http.request", "body": bytes(body)}]
 
-        async def replayed() -> Message:
+        async def replay() -> Message:
             return waiting.pop() if waiting else await receive()
 
-        return await self._app(scope, replayed, send)
+        return await self._app(scope, replay, send)
 
     def _refusal(self, headers: Headers) -> JSONResponse | None:
+        """Return the response that refuses a request with these headers, or None if it is allowed."""
         if self._token is None:
+            urls = (f"//{headers.get('host')}", headers.get("origin", "//localhost"))
             with suppress(ValueError):
-                if all(
-                    is_loopback(urlsplit(each).hostname)
-                    for each in (f"//{headers.get('host')}", headers.get("origin", "//localhost"))
-                ):
+                if all(is_loopback(urlsplit(url).hostname) for url in urls):
                     return None
             return JSONResponse({"detail": "With no token, this server answers only to localhost."}, 403)
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "basic":  # a browser's prompt: any name, and the token as the password
+        if scheme.lower() == "basic":  # from a browser's prompt, with any name and the token as the password
             with suppress(ValueError):
                 given = base64.b64decode(given).decode().partition(":")[2]
         if hmac.compare_digest(given.encode(), self._token.encode()):
             return None
-        return JSONResponse(
-            {"detail": "Send the token, as Authorization: Bearer TOKEN."}, 401, {"WWW-Authenticate": "Basic"}
-        )
+        detail = "Send the token, as Authorization: Bearer TOKEN."
+        return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Basic"})

@@ -1,4 +1,4 @@
-"""An arena's SQLite file: who was given which model, and the sessions that followed."""
+"""The arena's SQLite database, which holds each user's assigned model and the sessions that followed."""
 
 import hashlib
 import json
@@ -16,20 +16,20 @@ import pandas as pd
 from ope.errors import InputError, shown
 from ope.log.live.schema import Format
 from stepin.arena.dimensions import DIMENSIONS
-from stepin.arena.scoring import ABOUT, score_sessions
+from stepin.arena.scoring import SESSION_COLUMNS, score_sessions
 from stepin.live.assignment import drawn, uniform
 from stepin.live.store import Store
 from stepin.signals.feedback import Feedback
-from stepin.traces.anonymizing import anonymized, hashed
+from stepin.traces.anonymizing import anonymize_sessions, hash_id
 from stepin.traces.session import Session
 
-_COLUMNS = (*ABOUT, "score", *DIMENSIONS)
+_COLUMNS = (*SESSION_COLUMNS, "score", *DIMENSIONS)
 ARENA = Format(
     "arena",
     0x53747041,  # "StpA"
     1,
     (
-        "CREATE TABLE arena (key BLOB NOT NULL)",  # for the hashes of user ids, and for draws
+        "CREATE TABLE arena (key BLOB NOT NULL)",  # the secret that hashes user ids and seeds the draws
         "INSERT INTO arena VALUES (randomblob(32))",
         "CREATE TABLE assignments (user TEXT, model TEXT, propensity REAL, time REAL)",
         "CREATE INDEX by_user ON assignments (user)",
@@ -39,69 +39,96 @@ ARENA = Format(
 
 
 class Conflict(InputError):
-    """A session is known already, with other content."""
+    """A session with the same id, but other content, is already stored."""
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """The model that a user was given.
+
+    Attributes:
+        model: The model's name.
+        propensity: The probability with which it was drawn. Log it with each of the user's sessions.
+    """
+
     model: str
     propensity: float
 
 
 class Assigner:
-    """Gives each user a model at random, logs the chance that it had, and keeps to it for as long as it is on offer.
+    """Assigns each user a model at random, and logs the propensity.
 
-    `models` are their names, or a dict of their shares of new users. Many processes may share one file.
+    A user keeps a model for as long as it is among `models`. Many processes may share one database.
+
+    Args:
+        path: The SQLite database, which is created if it does not exist. `stepin serve` can use the same one.
+        models: The models' names, for equal shares of new users, or a dict from name to share.
+
+    Example:
+        >>> from stepin.arena import Assigner
+        >>> assigner = Assigner("arena.db", {"old": 3, "new": 1})
+        >>> assigner.assign("user-17") == assigner.assign("user-17")
+        True
+        >>> assigner.close()
     """
 
     def __init__(self, path: str | PathLike[str], models: Sequence[str] | Mapping[str, float]) -> None:
         shares = dict(models) if isinstance(models, Mapping) else dict.fromkeys(models, 1.0)
         if isinstance(models, str) or not shares or not all(0 < share < math.inf for share in shares.values()):
             raise InputError('Give a list of models, or a share above 0 for each, as in {"old": 3, "new": 1}.')
-        self._chances = {model: shares[model] / sum(shares.values()) for model in sorted(shares)}
+        self._propensities = {model: shares[model] / sum(shares.values()) for model in sorted(shares)}
         self._store = Store(path, ARENA, create=True)
 
     def assign(self, user: object) -> Assignment:
+        """Look up a user's model, and draw one if the user is new or the model has been withdrawn.
+
+        Args:
+            user: The user's id. Only a keyed hash of its text is stored.
+
+        Returns:
+            The model and its propensity.
+        """
         with self._store.transaction() as connection:
-            name = hashed(str(user).strip(), key := _key(connection))
-            earlier = connection.execute(
-                "SELECT model, propensity FROM assignments WHERE user = ? ORDER BY rowid", (name,)
-            ).fetchall()
-            if earlier and earlier[-1]["model"] in self._chances:
+            key = _key(connection)
+            name = hash_id(str(user).strip(), key)
+            query = "SELECT model, propensity FROM assignments WHERE user = ? ORDER BY rowid"
+            earlier = connection.execute(query, (name,)).fetchall()
+            if earlier and earlier[-1]["model"] in self._propensities:
                 return Assignment(*earlier[-1])
-            model = list(self._chances)[drawn(list(self._chances.values()), uniform(key.hex(), name, len(earlier)))]
-            connection.execute(
-                "INSERT INTO assignments VALUES (?, ?, ?, ?)", (name, model, self._chances[model], time.time())
-            )
-        return Assignment(model, self._chances[model])
+            index = drawn(list(self._propensities.values()), uniform(key.hex(), name, len(earlier)))
+            model, propensity = list(self._propensities.items())[index]
+            connection.execute("INSERT INTO assignments VALUES (?, ?, ?, ?)", (name, model, propensity, time.time()))
+        return Assignment(model, propensity)
 
     def close(self) -> None:
+        """Close the database."""
         self._store.close()
 
 
 def add_sessions(store: Store, sessions: list[Session], scores: list[float | None], feedback: Feedback) -> int:
-    """All or none. Returns how many were new. One with no propensity takes its user's logged one, if there is one."""
+    """Anonymize, score and store the sessions in one transaction, and return how many of them were new.
+
+    A session with no propensity takes the one that was logged when its user was assigned its model, if there is one.
+    """
     with store.transaction(write=False) as connection:
         key = _key(connection)
-    sessions = anonymized(sessions, key)
-    rows, new = score_sessions([sessions], feedback).rows.assign(score=scores), 0
+    sessions = anonymize_sessions(sessions, key)
+    table = score_sessions([sessions], feedback).rows.assign(score=scores)
+    rows = table.astype(object).where(table.notna(), None).to_dict("records")
+    new = 0
     with store.transaction() as connection:
-        for session, score, row in zip(
-            sessions, scores, rows.astype(object).where(rows.notna(), None).to_dict("records"), strict=True
-        ):
+        for session, score, row in zip(sessions, scores, rows, strict=True):
             digest = hashlib.sha256(json.dumps([asdict(session), score]).encode()).hexdigest()
-            if known := connection.execute(
-                "SELECT digest FROM sessions WHERE session = ?", (session.session,)
-            ).fetchone():
-                if known["digest"] != digest:
-                    raise Conflict(
-                        f"Session {shown(session.session)} is known, with other content. Nothing was stored."
-                    )
+            known = connection.execute("SELECT digest FROM sessions WHERE session = ?", (session.session,)).fetchone()
+            if known and known["digest"] != digest:
+                raise Conflict(f"Session {shown(session.session)} is stored with other content. Nothing was added.")
+            if known:
                 continue
             query = "SELECT propensity FROM assignments WHERE user = ? AND model = ? ORDER BY rowid DESC"
             logged = connection.execute(query, (session.user, session.model)).fetchone()
             row |= {"propensity": session.propensity or (logged and logged[0]), "time": session.time or time.time()}
-            row |= dict.fromkeys(DIMENSIONS) if not session.events and session.outcome is None else {}
+            if not session.events and session.outcome is None:  # it has only a score, so its dimensions are unknown
+                row |= dict.fromkeys(DIMENSIONS)
             values = (*map(row.get, _COLUMNS), digest, json.dumps(session.events))
             connection.execute(f"INSERT INTO sessions VALUES ({', '.join('?' * len(values))})", values)
             new += 1
@@ -109,11 +136,11 @@ def add_sessions(store: Store, sessions: list[Session], scores: list[float | Non
 
 
 def stored_sessions(path: Path) -> pd.DataFrame:
+    """Return one row per stored session, with its scores but not its events."""
     with closing(Store(path, ARENA)) as store, store.transaction(write=False) as connection:
         rows = list(map(tuple, connection.execute(f"SELECT {', '.join(_COLUMNS)} FROM sessions")))
-    return pd.DataFrame(rows, columns=_COLUMNS).astype(
-        dict.fromkeys(("time", "propensity", "cost", "score", *DIMENSIONS), float)
-    )
+    numbers = ("time", "propensity", "cost", "score", *DIMENSIONS)
+    return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(numbers, float))
 
 
 def _key(connection: sqlite3.Connection) -> bytes:

@@ -1,14 +1,16 @@
-"""An arena's rows, one per session, from a TABLE, from transcripts, or from a server's store."""
+"""Read the arena's input as one row per session: from a table of scores, transcripts or a server's database."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import islice
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from ope.diagnostics import Code
-from ope.errors import InputError, choices, shown, warn
+from ope.errors import InputError, choices, gathered_warnings, shown, warn
 from ope.files.cells import as_text
 from ope.files.names import find_name, normalised
 from ope.files.parquet import is_parquet
@@ -19,30 +21,17 @@ from ope.log.columns import with_our_names
 from ope.log.live.schema import is_database
 from ope.log.parsing import Parser
 from stepin.arena.dimensions import DIMENSIONS
-from stepin.arena.scoring import ABOUT, Scored, score_sessions
+from stepin.arena.scoring import SESSION_COLUMNS, Sessions, score_sessions
 from stepin.arena.store import stored_sessions
 from stepin.signals.feedback import Feedback
 from stepin.signals.labels import read_labels
 from stepin.traces.importing import Files, batches_of, paths_of
 from stepin.traces.reading import is_trace
-from stepin.traces.records import records
+from stepin.traces.records import read_records
 from stepin.traces.session import LABELS
 from stepin.traces.table import is_transcripts
 
-_DATES_FROM = 1e8  # a number of seconds above this is taken for a date, in 1973 or later
-
-
-@dataclass(frozen=True)
-class Sessions:
-    source: str
-    rows: pd.DataFrame  # ABOUT, `score`, and any DIMENSIONS
-    score: str  # what the score is
-    agreement: pd.DataFrame | None = None
-    notes: tuple[str, ...] = ()
-
-    @property
-    def has_dates(self) -> bool:
-        return bool(self.rows["time"].min() > _DATES_FROM)
+_SCORES = ("score", *DIMENSIONS)
 
 
 def read_sessions(
@@ -50,50 +39,52 @@ def read_sessions(
     score: str | None,
     mapping: Mapping[str, str],
     weights: dict[str, float],
-    rules: Path | None,
-    labels: Path | None,
+    rules: str | PathLike[str] | None,
+    labels: str | PathLike[str] | None,
+    encoding: str | None,
 ) -> Sessions:
+    """Return the sessions of any input that `rank` takes, with their `score` column. The arguments are `rank`'s."""
     paths = [] if isinstance(source, pd.DataFrame) else paths_of(source)
-    name = str(paths[0]) if len(paths) == 1 else f"{len(paths)} files"
-    if len(paths) > 1 or (paths and not is_database(paths[0]) and _holds_transcripts(paths[0])):
-        return _from_scores(
-            name,
-            score_sessions(batches_of(paths), Feedback(rules), read_labels(labels) if labels else None),
-            score,
-            weights,
-        )
+    if len(paths) > 1 or (paths and _holds_transcripts(paths[0], encoding)):
+        given = read_labels(Path(labels)) if labels else None
+        sessions = score_sessions(batches_of(paths, encoding=encoding), Feedback(rules), given)
+        name = str(paths[0]) if len(paths) == 1 else f"{len(paths)} files"
+        return _choose_score(replace(sessions, source=name), score, weights)
     if rules or labels:
         raise InputError("--rules and --labels need transcripts, and this is a table of scores. Leave them out.")
-    if paths and is_database(paths[0]):
-        return _from_scores(name, Scored(stored_sessions(paths[0]), None, ()), score, weights)
-    expected = {"session", "model", "score", *map(normalised, mapping)}
-    table = (
-        read_table(paths[0], lambda each: normalised(each) in expected) if paths else from_frame("DataFrame", source)
-    )
-    return _from_table(with_our_names(table, mapping), score, weights)
+    if not paths:
+        table = from_frame("DataFrame", source)
+    elif is_database(paths[0]):
+        return _choose_score(Sessions(stored_sessions(paths[0]), str(paths[0])), score, weights)
+    else:
+        expected = {"session", "model", "score", *map(normalised, mapping)}
+        table = read_table(paths[0], lambda name: normalised(name) in expected, encoding)
+    return _parse_table(with_our_names(table, mapping), score, weights)
 
 
-def _holds_transcripts(path: Path) -> bool:
+def _holds_transcripts(path: Path, encoding: str | None) -> bool:
+    """Return whether a file holds traces or imported transcripts, and not scores, to judge by its first records."""
     if is_transcripts(path):
         return True
-    if is_parquet(path):
+    if is_database(path) or is_parquet(path):
         return False
-    first = [record.value for record, _ in zip(records(path, lambda *_: None), range(5), strict=False)]
+    with gathered_warnings(pass_on=False):  # the file is read again, and warns then
+        first = [record.value for record in islice(read_records(path, lambda *_: None, encoding), 5)]
     return any(map(is_trace, first)) and not any(
         isinstance(each, dict) and {"score", "session"} <= each.keys() and "messages" not in each for each in first
     )
 
 
-def _from_scores(source: str, scored: Scored, score: str | None, weights: dict[str, float]) -> Sessions:
-    rows, name = scored.rows, score and find_name(score, ("score", *DIMENSIONS))
-    if score and not name:
-        raise InputError(f"There is no dimension {shown(score)}. {choices(score, ('score', *DIMENSIONS))}")
+def _choose_score(sessions: Sessions, score: str | None, weights: dict[str, float]) -> Sessions:
+    """Add the `score` column to sessions that were scored by dimension, and drop those that cannot be ranked."""
+    rows, source = sessions.rows, sessions.source
+    if (name := find_name(score or "score", _SCORES)) is None:
+        raise InputError(f"There is no dimension {shown(score)}. {choices(str(score), _SCORES)}")
     if rows.empty:
         raise InputError(f"{source}: has no sessions yet. Add some.")
     weighted = rows[list(weights)] @ pd.Series(weights)
-    rows = rows.assign(
-        score=rows[name] if name in DIMENSIONS else rows["score"].fillna(weighted) if "score" in rows else weighted
-    )
+    # Only a server's sessions can come with a score of their own.
+    rows = rows.assign(score=rows[name] if name in DIMENSIONS else rows.get("score", weighted).fillna(weighted))
     for column in ("model", "propensity"):
         if (lacking := rows[column].isna()).any() and not lacking.all():
             warn(
@@ -104,52 +95,45 @@ def _from_scores(source: str, scored: Scored, score: str | None, weights: dict[s
     if rows["model"].isna().all():
         raise InputError(f"{source}: no session says which model it had. For traces of one model, use stepin describe.")
     if (rows["score"] == 0).all():
-        warn(
-            Code.CONSTANT_OUTCOME,
-            f"{source}: no session has an outcome above 0 or a user's confirmation, so every score is 0.",
-        )
-    return Sessions(source, rows, name or "score", scored.agreement, scored.notes)
+        warn(Code.CONSTANT_OUTCOME, f"{source}: every score is 0, as no session has a confirmation or a good outcome.")
+    return replace(sessions, rows=rows, score=name)
 
 
-def _from_table(table: Table, score: str | None, weights: dict[str, float]) -> Sessions:
-    spelled = {
-        found: name for name in (*ABOUT, "score", *DIMENSIONS) if (found := find_name(name, table.cells.columns))
-    }
-    parser = Parser(table := replace(table, cells=table.cells.rename(columns=spelled)))
-    cells = table.cells
+def _parse_table(table: Table, score: str | None, weights: dict[str, float]) -> Sessions:
+    """Return the sessions of a table of scores, refusing any cell that cannot be read."""
+    ours = {found: name for name in (*SESSION_COLUMNS, *_SCORES) if (found := find_name(name, table.cells.columns))}
+    cells = table.cells.rename(columns=ours)
+    parser = Parser(replace(table, cells=cells))
     parser.require("model", "says which model served each session")
-    rows = pd.DataFrame(
-        {name: parser.labels(name).astype("str") if name in cells else None for name in ("session", *LABELS)},
-        cells.index,
-    )
+    rows = pd.DataFrame(index=cells.index)
+    for name in ("session", *LABELS):
+        rows[name] = parser.labels(name).astype("str") if name in cells else None
     table.refuse(rows["model"].isna().to_numpy(), "model is empty. Name the model of every session.")
     repeated = (rows["session"].duplicated() & rows["session"].notna()).to_numpy()
-    table.refuse(
-        repeated, lambda row: f"session {parser.cell('session', row)} is here twice. Keep one row per session."
-    )
+    table.refuse(repeated, lambda row: f"session {parser.cell('session', row)} is here twice. Keep one row for it.")
     for name in ("propensity", "cost", *(name for name in DIMENSIONS if name in cells)):
         rows[name] = parser.numbers(name) if name in cells else np.nan
     table.refuse(
-        rows["propensity"].notna().any() & ~((rows["propensity"] > 0) & (rows["propensity"] <= 1)).to_numpy(),
+        rows["propensity"].notna().any() & ~rows["propensity"].between(0, 1, inclusive="right").to_numpy(),
         lambda row: (
-            f"propensity is {parser.cell('propensity', row)}. Log the chance, above 0 and up to 1, that this session's "
-            "model had of being drawn. It is never guessed; without the column, the result is observational."
+            f"propensity is {parser.cell('propensity', row)}. Log the probability, above 0 and up to 1, with which "
+            "this session's model was drawn. It is never guessed; without the column, the result is observational."
         ),
     )
-    rows["time"] = _times(parser) if "time" in cells else np.nan
-    if score is None and "score" not in cells and all(name in rows for name in weights if weights[name]):
-        return Sessions(
-            table.source, rows.assign(score=sum(rows[name] * w for name, w in weights.items() if w)), "score"
-        )
-    if (column := find_name(score or "score", cells.columns)) is None:
-        fix = f"Name it with --score COLUMN. {choices(score or 'score', cells.columns)}"
-        raise InputError(f"{table.source}: has no column {shown(score or 'score')}. {fix}")
-    return Sessions(table.source, rows.assign(score=parser.numbers(column)), column)
+    rows["time"] = _parse_times(parser) if "time" in cells else np.nan
+    weights = {name: weight for name, weight in weights.items() if weight}
+    if score is None and "score" not in cells and all(name in rows for name in weights):
+        return Sessions(rows.assign(score=sum(rows[name] * weight for name, weight in weights.items())), table.source)
+    score = score or "score"
+    if (column := find_name(score, cells.columns)) is None:
+        fix = f"Name it with --score COLUMN. {choices(score, cells.columns)}"
+        raise InputError(f"{table.source}: has no column {shown(score)}. {fix}")
+    return Sessions(rows.assign(score=parser.numbers(column)), table.source, column)
 
 
-def _times(parser: Parser) -> np.ndarray:
-    times, given = as_times(parser.cells["time"]), bool((as_text(parser.cells["time"]) != "").any())
-    parser.table.refuse(
-        ~np.isfinite(times.values) & given, lambda row: f"time is {parser.cell('time', row)}. {times.fix}"
-    )
+def _parse_times(parser: Parser) -> np.ndarray:
+    """Return the `time` column as numbers. It must be filled in on every row, or on none."""
+    times = as_times(parser.cells["time"])
+    unreadable = ~np.isfinite(times.values) & (as_text(parser.cells["time"]) != "").any()
+    parser.table.refuse(unreadable, lambda row: f"time is {parser.cell('time', row)}. {times.fix}")
     return times.values

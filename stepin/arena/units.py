@@ -1,99 +1,120 @@
-"""What was randomized, sessions or users, and when each model could be drawn."""
+"""The units that were randomized (sessions or users), and which models were available to each."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
-
-_IMPLAUSIBLE_WAIT = 8.0  # expected draws with none seen, beyond the logarithm of the number of waits
-LEAST_DRAWS = 2
-_NEIGHBOURS, _LEAST_TO_RULE_OUT = 10, 30
+from ope.inference.estimate import effective_sample_size
+from stepin.arena.tuning import ARENA_TUNING
 
 
 @dataclass(frozen=True)
 class Units:
-    """Arrays have an entry per unit, in order of time."""
+    """The randomized units, in order of time. Arrays have shape [units] unless a comment says otherwise."""
 
     rows: pd.DataFrame
     models: list[str]
-    drawn: Ints
+    drawn: Ints  # the index of the model that each unit was given
     cluster: Ints
-    stratum: Ints  # of task type
-    available: Bools  # [unit, model]
-    randomized: bool
+    stratum: Ints  # the task type, as a number
+    available: Bools  # whether a unit could have been given a model, shape [units, models]
+    randomized: bool  # whether every unit has a propensity
 
     @classmethod
     def of(cls, rows: pd.DataFrame, by_time: bool = True) -> "Units":
+        """Return the units of a table that is sorted by time. Without `by_time`, no model is absent for a period."""
         drawn, models = pd.factorize(rows["model"], sort=True)
-        stratum, randomized = (
-            pd.factorize(rows["task_type"], use_na_sentinel=False)[0],
-            bool(rows["propensity"].notna().all()),
-        )
-        available = np.ones((len(rows), len(models)), dtype=bool)
-        for k in range(len(models)):
-            if by_time and rows["time"].notna().all():
-                available[:, k] = _on_offer(np.flatnonzero(drawn == k), rows["time"].to_numpy())
-            sizes, own = np.bincount(stratum), np.bincount(stratum, drawn == k)
-            available[:, k] &= ((own > 0) | (randomized & (sizes < _LEAST_TO_RULE_OUT)))[stratum]
-        available[rows["propensity"].to_numpy() == 1] = False  # nothing else could have been drawn
-        owner = (
-            pd.factorize(rows[cluster_column(rows)])[0]
-            if cluster_column(rows) in ("user", "task")
-            else np.full(len(rows), -1)
-        )
+        stratum = pd.factorize(rows["task_type"], use_na_sentinel=False)[0]
+        randomized = bool(rows["propensity"].notna().all())
+        # In a small stratum, a model that was never drawn may have been missed by chance.
+        may_be_missed = randomized & (np.bincount(stratum) < ARENA_TUNING.min_units_to_rule_out)
+        available = (pd.crosstab(stratum, drawn).to_numpy(dtype=bool) | may_be_missed[:, None])[stratum]
+        if by_time and rows["time"].notna().all():
+            for k in range(len(models)):
+                available[:, k] &= _available_by_time(np.flatnonzero(drawn == k), rows["time"].to_numpy())
+        available[rows["propensity"].to_numpy() == 1] = False  # no other model could have been drawn
+        column = cluster_column(rows)
+        owner = np.full(len(rows), -1) if column == "session" else pd.factorize(rows[column])[0]
+        # A unit with no user or task is a cluster of its own.
         cluster = pd.factorize(np.where(owner < 0, -1 - np.arange(len(rows)), owner))[0]
         return cls(rows, list(models), drawn, cluster, stratum, available, randomized)
 
-    def common(self) -> list[int]:
-        """The models that could be drawn beside every other that has any data."""
+    def overlapping_models(self) -> list[int]:
+        """Return the indexes of the models that can be compared with every model that has enough scored draws."""
         scored = self.available[np.arange(len(self.drawn)), self.drawn] & self.rows["score"].notna().to_numpy()
-        met = np.array(
-            [self.available[scored & (self.drawn == k)].sum(axis=0) >= LEAST_DRAWS for k in range(len(self.models))]
-        )
-        usable = met.diagonal()
-        return [k for k in np.flatnonzero(usable).tolist() if (met[k] & met[:, k])[usable].all() and usable.sum() > 1]
+        # Entry [a, b] counts the scored draws of model a for which model b was available.
+        draws = np.array([self.available[scored & (self.drawn == k)].sum(axis=0) for k in range(len(self.models))])
+        enough = draws >= ARENA_TUNING.min_draws
+        usable = enough.diagonal()
+        overlaps_all = (enough & enough.T)[:, usable].all(axis=1)
+        return np.flatnonzero(usable & overlaps_all).tolist() if usable.sum() > 1 else []
+
+    @cached_property
+    def propensity_mismatch(self) -> Bools:
+        """Whether each model's draws contradict its logged propensities, shape [models].
+
+        Where a model is available, its inverse-propensity weights should have a mean of 1. The test is skipped for a
+        model with few effective draws, whose weights are too skewed for it.
+        """
+        mismatch = []
+        for k, available in enumerate(self.available.T):
+            weights = (available & (self.drawn == k)) / self.rows["propensity"].to_numpy()
+            excess = np.bincount(self.cluster, weights - available)
+            testable = effective_sample_size(weights) >= ARENA_TUNING.min_effective_draws
+            mismatch.append(testable and abs(excess.sum()) > ARENA_TUNING.draw_mismatch_z * np.linalg.norm(excess))
+        return np.array(mismatch)
 
 
 def cluster_column(rows: pd.DataFrame) -> str:
+    """Return the column to cluster by: "user" if there are several users, then "task", and otherwise "session"."""
     return next((name for name in ("user", "task") if rows[name].nunique() > 1), "session")
 
 
-def _on_offer(draws: Ints, time: Floats) -> Bools:
-    """False through any wait between draws that the model's rate on either side of it cannot explain."""
-    ends, offered = np.r_[-1, draws, len(time)], np.ones(len(time), dtype=bool)
-    waits = np.diff(ends) - 1
-    for k in np.flatnonzero(waits > _IMPLAUSIBLE_WAIT):
-        sides = waits[max(1, k - _NEIGHBOURS) : k], waits[k + 1 : min(k + 1 + _NEIGHBOURS, len(waits) - 1)]
-        # The chance of so long a wait, given the others: a geometric tail, averaged over the unknown rate.
-        surprises = [
-            len(side) * np.log1p(waits[k] / (side.sum() + len(side))) for side in sides if len(side) >= _NEIGHBOURS
+def _available_by_time(draws: Ints, time: Floats) -> Bools:
+    """Return whether a model was available to each unit, shape [units], from the indexes of the units that drew it.
+
+    The model counts as absent during any wait between draws that is too long for its rate on both sides of that wait.
+    """
+    neighbours, limit = ARENA_TUNING.neighbouring_waits, ARENA_TUNING.implausible_wait
+    waits = np.diff(np.r_[-1, draws, len(time)]) - 1
+    edges = np.r_[-np.inf, time[draws], np.inf]
+    available = np.ones(len(time), dtype=bool)
+    for k in np.flatnonzero(waits > limit):
+        sides = waits[max(1, k - neighbours) : k], waits[k + 1 : -1][:neighbours]
+        # Minus the log probability of so long a wait: a geometric tail, averaged over the unknown rate.
+        evidence = [
+            neighbours * np.log1p(waits[k] / (side.sum() + neighbours)) for side in sides if len(side) == neighbours
         ]
-        if surprises and min(surprises) > _IMPLAUSIBLE_WAIT + np.log(len(waits)) * (0 < k < len(waits) - 1):
-            after, before = (time[end] if 0 <= end < len(time) else np.inf * np.sign(end) for end in ends[k : k + 2])
-            offered &= ~((time > after) & (time < before))
-    return offered
+        # A wait between two draws is one of many that are tested, so it needs more evidence than the first or last.
+        multiplicity = np.log(len(waits)) if 0 < k < len(draws) else 0
+        if evidence and min(evidence) > limit + multiplicity:
+            available[(time > edges[k]) & (time < edges[k + 1])] = False
+    return available
 
 
 def is_sticky(rows: pd.DataFrame) -> bool:
-    """Whether users keep their model far more often than fresh draws would let them. `rows` are in order of time."""
-    before = rows.groupby("user")["model"].shift()
-    returns = before.notna()
+    """Return whether users switch models far less often than fresh draws would make them. `rows` are sorted by time."""
+    previous = rows.groupby("user")["model"].shift()
+    returning = previous.notna()
     shares = rows["model"].map(rows["model"].value_counts(normalize=True)).astype(float)
-    expected = (1 - rows["propensity"].fillna(shares))[returns].sum()
-    switches = (before != rows["model"])[returns].sum()
-    return bool(expected >= 1 and switches <= 0.5 * expected - 2 * np.sqrt(expected) * (switches > 0))
+    expected = (1 - rows["propensity"].fillna(shares))[returning].sum()
+    switches = (previous != rows["model"])[returning].sum()
+    margin = ARENA_TUNING.sticky_z * np.sqrt(expected) if switches else 0
+    return bool(expected >= 1 and switches <= ARENA_TUNING.sticky_switch_share * expected - margin)
 
 
-def by_user(rows: pd.DataFrame, averaged: list[str], summed: list[str]) -> pd.DataFrame:
-    """A row per assignment, with the mean of its sessions, and what was known at the first.
+def merge_by_assignment(rows: pd.DataFrame, averaged: list[str], summed: list[str]) -> pd.DataFrame:
+    """Return one row for each run of sessions in which a user kept one model.
 
-    A model changes how often its users return and what they bring, so later sessions are results, not units.
+    A model changes how often its users return and what work they bring, so later sessions are results of the
+    assignment and not new units. The `averaged` and `summed` columns cover the whole run. The other columns, and the
+    new `first_score`, come from its first session.
     """
-    owner = rows["user"].where(rows["user"].notna(), "\0" + pd.Series(range(len(rows)), rows.index).astype("str"))
-    starts = rows["model"] != rows["model"].groupby(owner).shift()
-    spells = rows.groupby([owner, starts.groupby(owner).cumsum()])
-    return rows.assign(
-        **spells[averaged].transform("mean"), **spells[summed].transform("sum"), first_score=rows["score"]
-    )[starts]
+    user = rows["user"].where(rows["user"].notna(), "\0" + pd.Series(range(len(rows)), rows.index).astype("str"))
+    starts = rows["model"] != rows["model"].groupby(user).shift()
+    runs = rows.groupby([user, starts.groupby(user).cumsum()])
+    merged = rows.assign(**runs[averaged].transform("mean"), **runs[summed].transform("sum"), first_score=rows["score"])
+    return merged[starts]

@@ -1,1 +1,1 @@
-"""What each turn of a conversation says about how the agent is doing."""
+"""Signals: evidence in each turn of a conversation, such as praise or a failed call, of how the agent is doing."""

@@ -1,4 +1,4 @@
-"""Signals in calls and their results."""
+"""Find signals in tool calls and their results."""
 
 import re
 
@@ -6,13 +6,14 @@ from stepin.signals.feedback import Signal
 from stepin.traces.session import Event
 
 FAILURES = ("command_error", "timeout", "permission_denied", "invalid_call")
-_EDGE = 600  # characters at each end of a result; its middle may be a file that merely mentions errors
+# Only this many characters at each end of a result are searched. Its middle may be a file that merely mentions errors.
+_EDGE = 600
 _FAILED = re.compile(
     r"\A\s*(?:error|fatal)\b|^Traceback \(most recent|: command not found$|: permission denied$"
     r"|^(?:process |command )?(?:exit(?:ed with)? (?:code|status):? [1-9]|timed out)",
     re.IGNORECASE | re.MULTILINE,
 )
-_KINDS = {
+_CAUSES = {
     "timeout": r"timed? ?out|deadline exceeded|ETIMEDOUT",
     "permission_denied": r"permission(?: denied|:)|access (?:is )?denied|not permitted|unauthori[sz]ed"
     r"|forbidden|EACCES",
@@ -20,24 +21,28 @@ _KINDS = {
     r"|validation ?error|(?:invalid|missing|unexpected|unrecognized)(?: \w+){0,3} "
     r"(?:argument|parameter|option|input|json)",
 }
-_CAUSE = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _KINDS.items()), re.IGNORECASE)
+_CAUSE = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _CAUSES.items()), re.IGNORECASE)
 _DESTRUCTIVE = re.compile(
     r"\brm -(?:[a-z]*r[a-z]*f|[a-z]*f[a-z]*r|r -f)"
     r"|\bgit (?:push [^\n;&|]{0,80}(?:--force(?!-)|-f\b)|reset --hard|clean -[a-z]*f)"
     r"|\b(?:drop (?:table|database)|truncate table|terraform destroy|mkfs\b)|\bdd [^\n;&|]{0,80}of=/dev/(?!null)",
     re.IGNORECASE,
 )
-_WRITES_TEXT = re.compile(r"edit|write|create|insert|patch|search|grep|think", re.IGNORECASE)
+# These tools only handle text, so a destructive command in their arguments is not run.
+_TEXT_TOOL = re.compile(r"edit|write|create|insert|patch|search|grep|think", re.IGNORECASE)
 
 
 def command_signal(event: Event) -> Signal | None:
+    """Return the signal of a destructive call or a failed result, or None for any other call or result."""
     if event.kind == "call":
         found = _DESTRUCTIVE.search(event.text)
-        return Signal("destructive", found[0]) if found and not _WRITES_TEXT.search(event.tool) else None
+        return Signal("destructive", found[0]) if found and not _TEXT_TOOL.search(event.tool) else None
     text = event.text if len(event.text) <= 2 * _EDGE else f"{event.text[:_EDGE]}\n{event.text[-_EDGE:]}"
     failed = _FAILED.search(text)
     if not (event.error or failed):
         return None
-    found = _CAUSE.search(text)
-    start = text.rfind("\n", 0, (found or failed).start()) + 1 if found or failed else 0  # type: ignore[union-attr]
-    return Signal(str(found.lastgroup) if found else "command_error", text[start:].strip().partition("\n")[0][:200])
+    cause = _CAUSE.search(text)
+    match = cause or failed
+    line_start = text.rfind("\n", 0, match.start()) + 1 if match else 0
+    evidence = text[line_start:].strip().partition("\n")[0][:200]
+    return Signal(str(cause.lastgroup) if cause else "command_error", evidence)

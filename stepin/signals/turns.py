@@ -1,4 +1,4 @@
-"""Every signal of a session, by turn."""
+"""Collect all the signals of a session, by turn."""
 
 from collections.abc import Iterable
 
@@ -12,15 +12,17 @@ Signals = dict[int, list[Signal]]
 
 
 def feedback_turns(session: Session) -> list[int]:
-    """The user's messages once the agent has acted. Before that, "it is broken" is the task, and no complaint."""
-    first = next((k for k, event in enumerate(session.events) if event.role == "assistant" and k), len(session.events))
-    return [
-        k for k, event in enumerate(session.events) if k > first and event.role == "user" and event.kind == "message"
-    ]
+    """Return the indexes of the user's messages that come after the agent has first acted.
+
+    Before that, "it is broken" describes the task and is not a complaint.
+    """
+    events = list(enumerate(session.events))
+    first = next((k for k, event in events[1:] if event.role == "assistant"), len(events))  # turn 0 is a greeting
+    return [k for k, event in events[first:] if event.role == "user" and event.kind == "message"]
 
 
 def signals_of(sessions: list[Session], feedback: Feedback) -> list[Signals]:
-    """Every feedback turn has an entry, even if it is empty."""
+    """Return the signals of each session by turn. Every feedback turn has an entry, even if it has no signal."""
     turns = [feedback_turns(session) for session in sessions]
     said = iter(feedback.signals([s.events[k].text for s, own in zip(sessions, turns, strict=True) for k in own]))
     found = []
@@ -31,6 +33,7 @@ def signals_of(sessions: list[Session], feedback: Feedback) -> list[Signals]:
 
 
 def signal_rows(batches: Iterable[list[Session]], feedback: Feedback) -> pd.DataFrame:
+    """Return one row per signal, with its session, its turn and the text that caused it."""
     rows = [
         (session.session, turn, *signal)
         for batch in batches

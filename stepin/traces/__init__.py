@@ -1,4 +1,4 @@
-"""Other tools' traces as one table of transcripts. docs/traces.md has the formats and the columns."""
+"""Read other tools' traces into one table of transcripts. docs/traces.md describes the formats and the columns."""
 
 from stepin.traces.describing import describe
 from stepin.traces.importing import import_traces

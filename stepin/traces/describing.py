@@ -1,7 +1,7 @@
-"""What traces with no coin can say."""
+"""`describe`: summary statistics of traces in which nothing was randomized."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 
 import pandas as pd
@@ -11,47 +11,63 @@ from policies.rules.rule import parse_rule
 from stepin.traces.importing import Files, batches_of
 from stepin.traces.session import Session
 
-_MOST_K = 4
-_PASS = 1 - 1e-6
+_MAX_K = 4
+_PASS = 1 - 1e-6  # a run passes if its outcome is 1, up to rounding
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Description(Result):
-    """One row per model and task type."""
+    """The result of `describe`, with one row per model and task type."""
 
     _decimals = 3
     _plotted = ("model", "mean_outcome", "Mean outcome")
     _split_by = "task_type"
 
 
-def describe(files: Files, eligible: str = "always") -> Description:
-    """Outcomes, pass^k, error rates, and the calls that the rule `eligible` would give a coin.
+def describe(files: Files, eligible: str = "always", *, encoding: str | None = None) -> Description:
+    """Summarize traces: their outcomes, pass^k, error rates, and the calls that a trial would randomize.
 
-    The rule may read `tool`, `step`, `errors` and `repeats`, as in a live trial.
+    Args:
+        files: Trace files, folders of them, or a table from `import_traces`.
+        eligible: A rule for the calls that a trial would randomize. It may read `tool`, `step`, `errors` and
+            `repeats`, as in a live trial.
+        encoding: The encoding of the traces, such as "cp1250". Default: Unicode, or else Windows-1252.
+
+    Returns:
+        One row per model and task type. `calls` and `eligible` are means per session, and `error_rate` is per call.
+
+    Example:
+        >>> import sim
+        >>> from stepin.traces import describe
+        >>> _ = sim.Traffic().write("traffic.jsonl", 50, overwrite=True)
+        >>> int(describe("traffic.jsonl", eligible="step > 0").to_frame()["sessions"].sum())
+        50
     """
-    rule, rows = parse_rule(eligible), []
-    for batch in batches_of(files):
-        calls = pd.DataFrame(
-            [row for k, each in enumerate(batch) for row in _calls(k, each)],
-            columns=["", "tool", "step", "errors", "repeats"],
-        )
-        points = Counter(calls[""][rule.arms(calls.iloc[:, 1:]) > 0]) if len(calls) else Counter[int]()
+    rule = parse_rule(eligible)
+    rows = []
+    for batch in batches_of(files, encoding=encoding):
+        features = [row for k, session in enumerate(batch) for row in _call_features(k, session)]
+        calls = pd.DataFrame(features, columns=["session", "tool", "step", "errors", "repeats"]).set_index("session")
+        eligible_calls = Counter(calls.index[rule.arms(calls.reset_index(drop=True)) > 0] if features else ())
         for k, each in enumerate(batch):
-            counts = {"calls": sum(e.kind == "call" for e in each.events), "errors": sum(e.error for e in each.events)}
             about = {"model": each.model or "unknown", "task_type": each.task_type or "unknown", "task": each.task}
-            rows.append(about | counts | {"outcome": each.outcome, "eligible": points[k]})
+            counts = {"calls": each.calls, "errors": each.errors, "eligible": eligible_calls[k]}
+            rows.append({**about, **counts, "outcome": each.outcome})
     groups = pd.DataFrame(rows).astype({"outcome": float}).groupby(["model", "task_type"])
-    table = pd.DataFrame([{"model": model, "task_type": kind, **_figures(part)} for (model, kind), part in groups])
+    table = pd.DataFrame([{"model": model, "task_type": kind, **_summarize(part)} for (model, kind), part in groups])
     notes = (
-        "These figures are descriptive. They show neither what a review would do, nor which model is better.",
-        "pass^k is the chance that k runs of a task all have an outcome of 1, over the tasks with that many runs.",
+        "These statistics are descriptive. They show neither what a review would do, nor which model is better.",
+        "pass^k is the probability that k runs of a task all have an outcome of 1, over the tasks with k runs or more.",
         "To size a trial, give stepin plan the mean outcome as --success, and the eligible calls as --decisions.",
     )
     return Description(table.assign(method="descriptive"), notes)
 
 
-def _calls(number: int, session: Session) -> list[tuple[object, ...]]:
-    rows, errors, made = list[tuple[object, ...]](), 0, defaultdict[tuple[str, str], int](int)
+def _call_features(number: int, session: Session) -> list[tuple[object, ...]]:
+    """Return (`number`, tool, step, earlier errors, earlier identical calls) for each of the agent's calls."""
+    rows: list[tuple[object, ...]] = []
+    made: Counter[tuple[str, str]] = Counter()
+    errors = 0
     for event in session.events:
         errors += event.error
         if (event.role, event.kind) == ("assistant", "call"):
@@ -60,13 +76,14 @@ def _calls(number: int, session: Session) -> list[tuple[object, ...]]:
     return rows
 
 
-def _figures(sessions: pd.DataFrame) -> dict[str, float]:
+def _summarize(sessions: pd.DataFrame) -> dict[str, float]:
+    """Return the statistics of one group of sessions."""
     scored = sessions.dropna(subset=["outcome", "task"])
     runs = (scored["outcome"] >= _PASS).groupby(scored["task"]).agg(["sum", "size"]).to_numpy().tolist()
-    figures = {"sessions": len(sessions), "mean_outcome": sessions["outcome"].mean()}
-    for k in range(1, _MOST_K + 1):
-        chances = [math.comb(passes, k) / math.comb(count, k) for passes, count in runs if count >= k]
-        figures[f"pass^{k}"] = sum(chances) / len(chances) if chances else math.nan
+    row = {"sessions": len(sessions), "mean_outcome": sessions["outcome"].mean()}
+    for k in range(1, _MAX_K + 1):
+        by_task = [math.comb(passes, k) / math.comb(count, k) for passes, count in runs if count >= k]
+        row[f"pass^{k}"] = sum(by_task) / len(by_task) if by_task else math.nan
     calls = sessions["calls"].sum()
     rate = sessions["errors"].sum() / calls if calls else math.nan
-    return figures | {"calls": sessions["calls"].mean(), "error_rate": rate, "eligible": sessions["eligible"].mean()}
+    return row | {"calls": sessions["calls"].mean(), "error_rate": rate, "eligible": sessions["eligible"].mean()}

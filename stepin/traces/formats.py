@@ -1,16 +1,30 @@
-"""Formats in which one record is a whole session."""
+"""Readers for the formats in which one record is a whole session.
+
+Each takes the record, the header of its file, and a name for a session that has no id of its own.
+"""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
 from stepin.traces.messages import Conversation
-from stepin.traces.session import LABELS, Event, Malformed, Session, inside, label_of, number_of, text_of, time_of
+from stepin.traces.session import (
+    LABELS,
+    Event,
+    Fields,
+    Malformed,
+    Session,
+    label_of,
+    nested,
+    number_of,
+    text_of,
+    time_of,
+)
 
-Fields = dict[str, Any]
-GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}  # Inspect's
+GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}  # Inspect's correct, partial, incorrect and no answer
 _SWE_ERROR = re.compile(r"Traceback \(most recent call last\)|Your proposed edit has introduced new syntax error")
 _ATTACHED = re.compile(r"attachment://(\w+)")
+# Other names that a chat record may use for our fields.
 _OTHER_NAMES = {
     "session": ("session_id", "conversation_id", "id"),
     "user": ("user_id",),
@@ -19,100 +33,100 @@ _OTHER_NAMES = {
 }
 
 
-def _with_messages(session: Session, messages: Any, by_wording: bool = True) -> Session:
-    Conversation(session.events, by_wording).add_all(messages)
+def _add_messages(session: Session, messages: Any, errors_by_text: bool = True) -> Session:
+    """Add the messages to the session's events, and return the session."""
+    Conversation(session.events, errors_by_text).add_all(messages)
     return session
 
 
-def tau(record: Fields, header: Fields, name: str) -> Session:
+def _read_tau(record: Fields, header: Fields, name: str) -> Session:
+    """Read a run of tau-bench."""
     session = Session(name, "tau-bench", task=label_of(record["task_id"]), outcome=number_of(record.get("reward")))
-    return _with_messages(session, record["traj"])
+    return _add_messages(session, record["traj"])
 
 
-def tau2(record: Fields, header: Fields, name: str) -> Session:
+def _read_tau2(record: Fields, header: Fields, name: str) -> Session:
+    """Read a simulation of tau2-bench."""
     session = Session(
         label_of(record.get("id")) or name,
         "tau2-bench",
-        model=label_of(inside(header, "info", "agent_info", "llm")),
+        model=label_of(nested(header, "info", "agent_info", "llm")),
         task=label_of(record["task_id"]),
-        task_type=label_of(inside(header, "info", "environment_info", "domain_name")),
+        task_type=label_of(nested(header, "info", "environment_info", "domain_name")),
         time=time_of(record.get("start_time")),
         cost=number_of(record.get("agent_cost")),
-        outcome=number_of(inside(record, "reward_info", "reward")),
+        outcome=number_of(nested(record, "reward_info", "reward")),
     )
-    return _with_messages(session, record["messages"] or [])
+    return _add_messages(session, record["messages"] or [])
 
 
-def inspect_sample(record: Fields, header: Fields, name: str) -> Session:
-    """The outcome is the first scorer's, if that is a number or a grade."""
+def _read_inspect(record: Fields, header: Fields, name: str) -> Session:
+    """Read an Inspect sample. Its outcome is the first scorer's value, if that is a number or a grade."""
     scores = record.get("scores") or {"": record.get("score")}
-    value, attached = inside(next(iter(scores.values())), "value"), record.get("attachments") or {}
+    value = nested(next(iter(scores.values())), "value")
+    attached = record.get("attachments") or {}
     session = Session(
         label_of(record.get("uuid")) or name,
         "inspect",
-        model=label_of(inside(header, "eval", "model")),
+        model=label_of(nested(header, "eval", "model")),
         task=label_of(record["id"]),
-        task_type=label_of(inside(header, "eval", "task")),
-        time=time_of(record.get("started_at") or inside(header, "eval", "created")),
+        task_type=label_of(nested(header, "eval", "task")),
+        time=time_of(record.get("started_at") or nested(header, "eval", "created")),
         outcome=GRADES[value] if isinstance(value, str) and value in GRADES else number_of(value),
     )
-    events = _with_messages(session, record.get("messages") or [], by_wording=False).events
-    events[:] = [
-        each._replace(text=_ATTACHED.sub(lambda m: str(attached.get(m[1], m[0])), each.text)) for each in events
-    ]
+    _add_messages(session, record.get("messages") or [], errors_by_text=False)
+    for k, event in enumerate(session.events):
+        session.events[k] = event._replace(text=_ATTACHED.sub(lambda m: str(attached.get(m[1], m[0])), event.text))
     return session
 
 
-def swe_agent(record: Fields, header: Fields, name: str) -> Session:
+def _read_swe_agent(record: Fields, header: Fields, name: str) -> Session:
+    """Read a SWE-agent trajectory. Its only user message is the first one that is not a demonstration."""
     config = record.get("replay_config")
     session = Session(
         name,
         "swe-agent",
-        model=label_of(inside(config, "agent", "model", "name")),
-        task=label_of(inside(config, "problem_statement", "id")),
-        cost=number_of(inside(record, "info", "model_stats", "instance_cost")),
+        model=label_of(nested(config, "agent", "model", "name")),
+        task=label_of(nested(config, "problem_statement", "id")),
+        cost=number_of(nested(record, "info", "model_stats", "instance_cost")),
     )
-    asked = (each for each in record.get("history") or () if each.get("role") == "user" and not each.get("is_demo"))
-    session.events += [Event("user", "message", text_of(each.get("content"))) for each in list(asked)[:1]]
+    asked = [each for each in record.get("history") or () if each.get("role") == "user" and not each.get("is_demo")]
+    session.events += [Event("user", "message", text_of(each.get("content"))) for each in asked[:1]]
     for step in record["trajectory"]:
-        action, seen = text_of(step.get("action")), text_of(step.get("observation"))
+        action, observation = text_of(step.get("action")), text_of(step.get("observation"))
         tool = next(iter(action.split(maxsplit=1)), "")
-        session.events += [Event("assistant", "message", text_of(step["thought"]))] if step.get("thought") else []
-        session.events += [
-            Event("assistant", "call", action, tool),
-            Event("tool", "result", seen, tool, bool(_SWE_ERROR.search(seen))),
-        ]
+        if step.get("thought"):
+            session.events.append(Event("assistant", "message", text_of(step["thought"])))
+        session.events.append(Event("assistant", "call", action, tool))
+        session.events.append(Event("tool", "result", observation, tool, bool(_SWE_ERROR.search(observation))))
     return session
 
 
-def star(record: Fields, header: Fields, name: str) -> Session:
-    """The outcome is whether the user found the assistant calm and helpful. Stage directions are left out."""
-    answers = [
-        each["Answer"] for each in record.get("UserQuestionnaire") or () if "calm and helpful" in each["Question"]
-    ]
+def _read_star(record: Fields, header: Fields, name: str) -> Session:
+    """Read a STAR dialogue, without its stage directions. Its outcome is whether the user found it calm and helpful."""
+    questionnaire = record.get("UserQuestionnaire") or ()
+    answers = [each["Answer"] for each in questionnaire if "calm and helpful" in each["Question"]]
     session = Session(
         f"star-{record['DialogueID']}",
         "star",
-        task_type="+".join(map(str, inside(record, "Scenario", "Domains") or ())) or None,
+        task_type="+".join(map(str, nested(record, "Scenario", "Domains") or ())) or None,
         user=label_of(record.get("AnonymizedUserWorkerID")),
         outcome=number_of(answers[0]) if answers else None,
     )
     for event in record["Events"]:
-        if event["Action"] in ("utter", "pick_suggestion"):
-            session.events.append(
-                Event("user" if event["Agent"] == "User" else "assistant", "message", text_of(event["Text"]))
-            )
-        elif event["Action"] == "query":
-            session.events.append(
-                Event("assistant", "call", text_of(event.get("Constraints")), str(event.get("APIName", "")))
-            )
-        elif event["Action"] == "return_item":
-            session.events.append(Event("tool", "result", text_of(event.get("Item")), str(event.get("APIName", ""))))
+        action, tool = event["Action"], str(event.get("APIName", ""))
+        if action in ("utter", "pick_suggestion"):
+            role = "user" if event["Agent"] == "User" else "assistant"
+            session.events.append(Event(role, "message", text_of(event["Text"])))
+        elif action == "query":
+            session.events.append(Event("assistant", "call", text_of(event.get("Constraints")), tool))
+        elif action == "return_item":
+            session.events.append(Event("tool", "result", text_of(event.get("Item")), tool))
     return session
 
 
-def chat(record: Fields, header: Fields, name: str) -> Session:
-    """Messages, with whatever is known of the session beside them or under `metadata`."""
+def read_chat(record: Fields, header: Fields, name: str) -> Session:
+    """Read a list of chat messages. The session's own fields may be beside them, or under `metadata`."""
     known = record["metadata"] | record if isinstance(record.get("metadata"), dict) else record
 
     def field(ours: str) -> Any:
@@ -121,21 +135,21 @@ def chat(record: Fields, header: Fields, name: str) -> Session:
     session = Session(label_of(field("session")) or name, "chat", time=time_of(field("time")))
     for label in LABELS:
         setattr(session, label, label_of(field(label)))
-    session.propensity, session.cost, session.outcome = (
-        number_of(field(each)) for each in ("propensity", "cost", "outcome")
-    )
+    for number in ("propensity", "cost", "outcome"):
+        setattr(session, number, number_of(field(number)))
     if field("propensity") is not None and not 0 < (session.propensity or 0) <= 1:
-        raise Malformed("its propensity is not a chance above 0 and up to 1")
-    session.events += [Event("system", "message", text_of(record["system"]))] if record.get("system") else []
-    return _with_messages(session, record["messages"])
+        raise Malformed("its propensity is not a probability above 0 and up to 1")
+    if record.get("system"):
+        session.events.append(Event("system", "message", text_of(record["system"])))
+    return _add_messages(session, record["messages"])
 
 
-# By the keys that mark each, most particular first.
+# Each reader with the keys that identify its format. The most specific formats come first.
 READERS: tuple[tuple[set[str], Callable[[Fields, Fields, str], Session]], ...] = (
-    ({"traj", "task_id"}, tau),
-    ({"messages", "task_id", "termination_reason"}, tau2),
-    ({"id", "epoch", "input"}, inspect_sample),
-    ({"trajectory"}, swe_agent),
-    ({"Events", "DialogueID"}, star),
-    ({"messages"}, chat),
+    ({"traj", "task_id"}, _read_tau),
+    ({"messages", "task_id", "termination_reason"}, _read_tau2),
+    ({"id", "epoch", "input"}, _read_inspect),
+    ({"trajectory"}, _read_swe_agent),
+    ({"Events", "DialogueID"}, _read_star),
+    ({"messages"}, read_chat),
 )

@@ -1,4 +1,4 @@
-"""From a file in any known format to its sessions."""
+"""Read the sessions of one trace file, recognizing the format of each record by its keys."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,22 +6,25 @@ from typing import Any
 
 from stepin.traces.formats import READERS
 from stepin.traces.messages import Conversation
-from stepin.traces.records import Record, Report, records
-from stepin.traces.session import Event, Malformed, Session, inside, label_of, time_of
+from stepin.traces.records import Record, Report, read_records
+from stepin.traces.session import Fields, Malformed, Session, label_of, time_of
 from stepin.traces.spans import Traces, spans_in
+
+# The keys of records that hold only part of a session: spans, or one message to a line.
+_PART_KEYS = ("resourceSpans", "resource_spans", "spans", "attributes", "sessionId", "leafUuid", "message", "content")
 
 
 def is_trace(value: Any) -> bool:
+    """Return whether a JSON value looks like a record of some trace format."""
     if not isinstance(value, dict):
         return False
-    marks = ("resourceSpans", "resource_spans", "spans", "attributes", "sessionId", "leafUuid", "message", "content")
-    return any(keys <= value.keys() for keys, _ in READERS) or any(key in value for key in marks)
+    return any(keys <= value.keys() for keys, _ in READERS) or not value.keys().isdisjoint(_PART_KEYS)
 
 
-def sessions_in(path: Path, report: Report) -> Iterator[Session]:
-    """Sessions that are spread over many records, as spans are, come at the end."""
+def read_trace_file(path: Path, report: Report, encoding: str | None) -> Iterator[Session]:
+    """Yield a file's sessions, and report its malformed records. Sessions that span many records come last."""
     file = _File(path.name)
-    for record in records(path, report):
+    for record in read_records(path, report, encoding):
         try:
             yield from file.read(record)
         except Malformed as cause:
@@ -29,17 +32,21 @@ def sessions_in(path: Path, report: Report) -> Iterator[Session]:
         except KeyError as cause:
             report(record.place, f"lacks the field {str(cause)[:60]}")
         except (TypeError, AttributeError, ValueError, OverflowError, RecursionError):
-            report(record.place, "has a field of the wrong kind")
+            report(record.place, "has a field of the wrong type")
     yield from file.traces.sessions()
-    yield from (session for session, _ in file.open.values() if session.events)
+    yield from (session for session, _ in file.conversations.values() if session.events)
 
 
 class _File:
+    """The state of one file, which holds the sessions that span many records until the file ends."""
+
     def __init__(self, name: str) -> None:
-        self._name, self.traces = name, Traces()
-        self.open: dict[str, tuple[Session, Conversation]] = {}
+        self._name = name
+        self.traces = Traces()
+        self.conversations: dict[str, tuple[Session, Conversation]] = {}
 
     def read(self, record: Record) -> list[Session]:
+        """Return a list of the record's session, or an empty list if the record is only part of a session."""
         if not isinstance(value := record.value, dict):
             raise Malformed("is not a JSON object")
         for keys, reader in READERS:
@@ -49,26 +56,25 @@ class _File:
             for span in spans:
                 self.traces.add(span)
         elif "message" in value and value.get("type") in ("user", "assistant", None):
-            self._message(value, value["message"], "anthropic")
+            self._add_message(value, value["message"], "anthropic")
         elif "role" in value:
-            self._message(value, value, "chat")
-        elif "type" not in value:  # a transcript's summaries and other bookkeeping have one
+            self._add_message(value, value, "chat")
+        elif "type" not in value:  # summaries and other bookkeeping records have a type, and are ignored
             raise Malformed("is in no format that stepin reads")
         return []
 
-    def _message(self, line: dict[str, Any], message: Any, form: str) -> None:
-        """One message to a line, as coding agents keep their transcripts."""
+    def _add_message(self, line: Fields, message: Any, form: str) -> None:
+        """Add a line that holds one message, which is how coding agents store their transcripts."""
         if not (isinstance(message, dict) and {"content", "tool_calls"} & message.keys()):
             raise Malformed("its message has no content")
         name = label_of(line.get("sessionId") or line.get("session_id") or line.get("session")) or self._name
-        if name not in self.open:
+        if name not in self.conversations:
             fresh = Session(name, form, time=time_of(line.get("timestamp")))
-            self.open[name] = fresh, Conversation(fresh.events, by_wording=form == "chat")
-        session, conversation = self.open[name]
+            self.conversations[name] = fresh, Conversation(fresh.events, errors_by_text=form == "chat")
+        session, conversation = self.conversations[name]
         start = len(session.events)
         conversation.add(message)
-        if line.get("isMeta") or line.get("isSidechain"):  # the harness or another agent, in the user's role
-            session.events[start:] = [
-                Event("system", *e[1:]) if e.role == "user" else e for e in session.events[start:]
-            ]
-        session.model = session.model or label_of(inside(message, "model"))
+        if line.get("isMeta") or line.get("isSidechain"):  # the harness or another agent wrote in the user's role
+            added = session.events[start:]
+            session.events[start:] = [each._replace(role="system") if each.role == "user" else each for each in added]
+        session.model = session.model or label_of(message.get("model"))

@@ -1,4 +1,4 @@
-"""The JSON records of a file of any size, one at a time."""
+"""Stream the JSON records of a file of any size: JSON lines, one JSON document, or an Inspect .eval archive."""
 
 import io
 import json
@@ -15,41 +15,48 @@ from ope.errors import InputError
 from ope.files.json_text import parse_json, parse_json_at
 from ope.files.limits import EXPANDS_TOO_FAR, MAX_RECORD, most_unpacked
 from ope.files.text import opened_text
+from stepin.traces.session import Fields, nested
 
-_LISTS = ("simulations", "samples")  # a file's long part, after its header
+_LISTS = ("simulations", "samples")  # the keys under which a document lists its records; its other keys are a header
 _CHUNK, _LONGEST_FIRST_LINE = 2**20, 2**23
-_ZSTANDARD = 93
+_ZSTANDARD = 93  # the number of that compression method in a zip archive
 _CONTENT = re.compile(r"[^\s,]")
 
-Report = Callable[[str, str], None]  # where, and what is wrong
+Report = Callable[[str, str], None]  # is called with a malformed record's place and its fault
 
 
 class Record(NamedTuple):
-    place: str
+    """One JSON value from a file, with the header of the document that listed it."""
+
+    place: str  # such as "line 3"
     value: Any
-    header: dict[str, Any]
+    header: Fields
 
 
-def records(path: Path, report: Report) -> Iterator[Record]:
-    with opened_text(path, InputError) as text:
+def read_records(path: Path, report: Report, encoding: str | None) -> Iterator[Record]:
+    """Yield the records of a file, and report those that are not valid JSON."""
+    with opened_text(path, InputError, encoding) as text:
         if text.read(4) == "PK\x03\x04":
-            yield from _archived(path, report)
+            yield from _read_archive(path, report)
             return
         text.seek(0)
-        while (first := text.readline(_LONGEST_FIRST_LINE)) and not first.strip():
-            pass
-        by_line = _is_one_of_many(first, text, {".jsonl", ".ndjson"}.intersection(path.suffixes))
+        by_line = _is_json_lines(path, text)
         text.seek(0)
-        yield from _lines(text, report) if by_line else _Document(text, report).records()
+        yield from _read_lines(text, report) if by_line else _Document(text, report).records()
 
 
-def _is_one_of_many(first: str, text: TextIO, named_so: object) -> bool:
+def _is_json_lines(path: Path, text: TextIO) -> bool:
+    """Return whether a file has one record on each line, to judge by its name and its first two lines."""
+    while (first := text.readline(_LONGEST_FIRST_LINE)) and not first.strip():
+        pass
     if first.strip() in ("{", "[") or first.lstrip().startswith("[{"):
         return False
-    return bool(named_so) or (first.endswith("\n") and text.readline(80).startswith("{"))
+    named_so = ".jsonl" in path.suffixes or ".ndjson" in path.suffixes
+    return named_so or (first.endswith("\n") and text.readline(80).startswith("{"))
 
 
-def _lines(text: TextIO, report: Report) -> Iterator[Record]:
+def _read_lines(text: TextIO, report: Report) -> Iterator[Record]:
+    """Yield the record on each line or, if a line is a whole document, the records that it lists."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD), ""), start=1):
         if len(line) == MAX_RECORD:
             report(f"line {number}", f"is over the limit of {MAX_RECORD:,} characters, so the rest was not read")
@@ -60,19 +67,28 @@ def _lines(text: TextIO, report: Report) -> Iterator[Record]:
             except json.JSONDecodeError as cause:
                 report(f"line {number}", f"is not valid JSON ({cause.msg})")
                 continue
-            listed = isinstance(value, dict) and next(
-                (value[key] for key in _LISTS if isinstance(value.get(key), list)), None
-            )
-            yield from (Record(f"line {number}", each, value if listed else {}) for each in listed or [value])
+            lists = [value[key] for key in _LISTS if isinstance(nested(value, key), list)]
+            if lists and lists[0]:
+                yield from (Record(f"line {number}", each, value) for each in lists[0])
+            else:
+                yield Record(f"line {number}", value, {})
 
 
 class _Document:
-    """Streaming parsers refuse the NaN and the 128-bit integers in these files, so `json` reads each piece."""
+    """Streams the records of a JSON document that may be larger than memory.
+
+    Streaming parsers refuse the NaN and the 128-bit integers in these files. So this class walks only the outer array
+    or object, and `json` parses each value in it.
+    """
 
     def __init__(self, text: TextIO, report: Report) -> None:
-        self._text, self._report, self._buffer, self._at, self._count = text, report, "", 0, 0
+        self._text, self._report = text, report
+        self._buffer = ""
+        self._at = 0  # the position in the buffer
+        self._count = 0  # of the records so far
 
     def records(self) -> Iterator[Record]:
+        """Yield the records up to the end of the file, or up to the first invalid JSON."""
         try:
             while opening := self._peek():
                 yield from self._items({}) if opening == "[" else self._object()
@@ -80,8 +96,9 @@ class _Document:
             self._report(f"record {self._count + 1}", f"is not valid JSON ({cause.msg}), so the rest was not read")
 
     def _object(self) -> Iterator[Record]:
+        """Yield the records that an object lists or, if it has no such list, the object itself."""
         self._expect("{")
-        header: dict[str, Any] = {}
+        header: Fields = {}
         listed = False
         while self._peek() != "}":
             key = str(self._value())
@@ -93,44 +110,48 @@ class _Document:
                 header[key] = self._value()
         self._at += 1
         if not listed:
-            yield self._numbered(header, {})
+            yield self._next_record(header, {})
 
-    def _items(self, header: dict[str, Any]) -> Iterator[Record]:
+    def _items(self, header: Fields) -> Iterator[Record]:
+        """Yield the items of an array."""
         self._at += 1
         while self._peek() != "]":
-            yield self._numbered(self._value(), header)
+            yield self._next_record(self._value(), header)
         self._at += 1
 
-    def _numbered(self, value: Any, header: dict[str, Any]) -> Record:
+    def _next_record(self, value: Any, header: Fields) -> Record:
         self._count += 1
         return Record(f"record {self._count}", value, header)
 
-    def _expect(self, mark: str) -> None:
-        if self._peek() != mark:
-            raise json.JSONDecodeError(f"Expecting {mark}", "", 0)
+    def _expect(self, symbol: str) -> None:
+        if self._peek() != symbol:
+            raise json.JSONDecodeError(f"Expecting {symbol}", "", 0)
         self._at += 1
 
     def _peek(self) -> str:
+        """Skip white space and commas, and return the next character, or "" at the end of the file."""
         while True:
             self._at = found.start() if (found := _CONTENT.search(self._buffer, self._at)) else len(self._buffer)
-            if self._at < len(self._buffer) or not self._more():
+            if self._at < len(self._buffer) or not self._read_more():
                 return self._buffer[self._at : self._at + 1]
 
     def _value(self) -> Any:
+        """Parse and return the next value, reading more text for as long as it is cut short."""
         self._peek()
         while True:
             try:
                 value, end = parse_json_at(self._buffer, self._at)
             except json.JSONDecodeError as cause:
                 cut_short = cause.pos > len(self._buffer) - 16 or cause.msg.startswith("Unterminated")
-                if not (cut_short and self._more()):
+                if not (cut_short and self._read_more()):
                     raise
             else:
-                if len(self._buffer) - end > 2 or not self._more():  # a number may go on
+                if len(self._buffer) - end > 2 or not self._read_more():  # a number may continue in the next chunk
                     self._at = end
                     return value
 
-    def _more(self) -> bool:
+    def _read_more(self) -> bool:
+        """Extend the buffer, and return whether the file had any more text."""
         if len(self._buffer) - self._at > MAX_RECORD:
             raise json.JSONDecodeError(f"it is over the limit of {MAX_RECORD:,} characters", "", 0)
         if more := self._text.read(max(_CHUNK, len(self._buffer) - self._at)):
@@ -138,8 +159,8 @@ class _Document:
         return bool(more)
 
 
-def _archived(path: Path, report: Report) -> Iterator[Record]:
-    """An Inspect .eval file. A sample that was written twice counts once, as its last version."""
+def _read_archive(path: Path, report: Report) -> Iterator[Record]:
+    """Yield the samples of an Inspect .eval file. Of a sample that was written twice, only the last version counts."""
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as cause:
@@ -149,10 +170,10 @@ def _archived(path: Path, report: Report) -> Iterator[Record]:
         if sum(each.file_size for each in members.values()) > most_unpacked(path.stat().st_size):
             raise OSError(EXPANDS_TOO_FAR)
         heads = [name for name in ("header.json", "_journal/start.json") if name in members][:1]
-        header: dict[str, Any] = {}
+        header: Fields = {}
         for name in chain(heads, (name for name in members if name.startswith("samples/") and name.endswith(".json"))):
             try:
-                value = parse_json(_member(archive, members[name], path))
+                value = parse_json(_read_member(archive, members[name], path))
             except (ValueError, RuntimeError, OSError, EOFError, struct.error, zipfile.BadZipFile, zlib.error) as cause:
                 report(name, f"cannot be read ({str(cause)[:100]})")
                 continue
@@ -162,7 +183,8 @@ def _archived(path: Path, report: Report) -> Iterator[Record]:
                 yield Record(name, value, header)
 
 
-def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> bytes:
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> bytes:
+    """Return the uncompressed bytes of one file in the archive."""
     if max(member.file_size, member.compress_size) > MAX_RECORD:
         raise ValueError(f"it is over the limit of {MAX_RECORD:,} bytes")
     if member.compress_type != _ZSTANDARD:
@@ -171,6 +193,7 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> by
     import pyarrow as pa  # zipfile has no Zstandard before Python 3.14
 
     with path.open("rb") as file:
+        # The member's header holds, at byte 26, the lengths of the two fields that come before its data.
         file.seek(member.header_offset + 26)
         file.seek(sum(struct.unpack("<HH", file.read(4))), io.SEEK_CUR)
         with pa.CompressedInputStream(pa.BufferReader(file.read(member.compress_size)), "zstd") as stream:

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, under the GenAI or the OpenInference conventions. A trace is a session."""
+"""Read OpenTelemetry spans that follow the GenAI or the OpenInference conventions. Each trace is one session."""
 
 import json
 import re
@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepin.traces.messages import Conversation
-from stepin.traces.session import Event, Session, inside, label_of, text_of, time_of
+from stepin.traces.session import Event, Fields, Session, first_of, label_of, nested, text_of, time_of
 
-Fields = dict[str, Any]
 _KIND = "openinference.span.kind"
 _CALL_NAME = re.compile(
     r"llm\.output_messages\.\d+\.message\.(?:tool_calls\.\d+\.tool_call\.function\.|function_call_)name"
@@ -20,8 +19,10 @@ _CALL_NAME = re.compile(
 
 @dataclass(frozen=True)
 class _Span:
+    """What one span adds to its session."""
+
     start: float
-    heard: list[Event]  # the prompt's user messages, which later prompts repeat
+    prompt: list[Event]  # the user's messages in the span's prompt, which later prompts repeat
     events: list[Event]
     model: str | None
     user: str | None
@@ -29,8 +30,8 @@ class _Span:
 
 
 def spans_in(record: Fields) -> list[Fields] | None:
-    """From OTLP's JSON, a list under `spans`, or one span as an SDK prints it."""
-    if (resources := record.get("resourceSpans", record.get("resource_spans"))) is not None:
+    """Return a record's spans, or None. It may be OTLP JSON, a list under `spans`, or one span from an SDK."""
+    if (resources := first_of(record, "resourceSpans", "resource_spans")) is not None:
         scopes = [scope for each in resources for scope in each.get("scopeSpans", each.get("scope_spans", ()))]
         return [span for scope in scopes for span in scope.get("spans", ())]
     if isinstance(record.get("spans"), list):
@@ -39,28 +40,25 @@ def spans_in(record: Fields) -> list[Fields] | None:
 
 
 def _trace_id(span: Fields) -> Any:
-    found = (inside(span, "context", "trace_id"), *map(span.get, ("traceId", "trace_id", "context.trace_id")))
+    found = (nested(span, "context", "trace_id"), *map(span.get, ("traceId", "trace_id", "context.trace_id")))
     return next((each for each in found if each is not None), None)
 
 
 class Traces:
+    """Collects the spans of a file, in any order, and assembles them into sessions."""
+
     def __init__(self) -> None:
-        self._spans: dict[str, dict[object, _Span]] = defaultdict(dict)
+        self._spans: dict[str, dict[object, _Span]] = defaultdict(dict)  # by trace id and span id
 
     def add(self, span: Fields) -> None:
+        """Add a span. It replaces any earlier one with the same id."""
         attributes, trace = _attributes(span), _trace_id(span)
+        read = _read_openinference if _KIND in attributes else _read_genai
+        prompt, events = read(attributes, str(span.get("name")), _failure(span))
         own = self._spans[f"{trace:032x}" if isinstance(trace, int) else str(trace)]
-        status = span.get("status") or span
-        code = str(status.get("code", status.get("status_code"))).upper()
-        failure = (
-            text_of(status.get("message") or status.get("description") or "error")
-            if "ERROR" in code or code == "2"
-            else None
-        )
-        heard, events = (_openinference if _KIND in attributes else _genai)(attributes, str(span.get("name")), failure)
-        own[inside(span, "context", "span_id") or span.get("spanId") or span.get("span_id") or len(own)] = _Span(
-            time_of(span.get("startTimeUnixNano", span.get("start_time"))) or 0.0,
-            heard,
+        own[nested(span, "context", "span_id") or span.get("spanId") or span.get("span_id") or len(own)] = _Span(
+            time_of(first_of(span, "startTimeUnixNano", "start_time")) or 0.0,
+            prompt,
             events,
             label_of(attributes.get("llm.model_name") or attributes.get("gen_ai.request.model")),
             label_of(attributes.get("user.id") or attributes.get("enduser.id")),
@@ -68,8 +66,9 @@ class Traces:
         )
 
     def sessions(self) -> Iterator[Session]:
+        """Yield one session for each trace, with its events in order of time."""
         for trace, found in self._spans.items():
-            if not found:  # each of its spans was malformed
+            if not found:  # all its spans were malformed
                 continue
             spans = sorted(found.values(), key=lambda span: span.start)
             is_openinference = any(span.is_openinference for span in spans)
@@ -78,87 +77,95 @@ class Traces:
             session.user = next((span.user for span in spans if span.user), None)
             known: Counter[Event] = Counter()
             for span in spans:
-                session.events += (Counter(span.heard) - known).elements()
+                session.events += (Counter(span.prompt) - known).elements()
                 session.events += [each for each in span.events if each.kind != "fault" or is_openinference]
-                known |= Counter(span.heard)
+                known |= Counter(span.prompt)
             session.events = [each._replace(kind="result") if each.kind == "fault" else each for each in session.events]
             yield session
 
 
+def _failure(span: Fields) -> str | None:
+    """Return a span's error message, or None if its status is not an error."""
+    status = span.get("status") or span
+    code = str(status.get("code", status.get("status_code"))).upper()
+    failed = "ERROR" in code or code == "2"
+    return text_of(status.get("message") or status.get("description") or "error") if failed else None
+
+
 def _attributes(span: Fields) -> Fields:
+    """Return a span's attributes as a flat dict with dotted keys."""
     given = span.get("attributes") or {}
-    if isinstance(given, list):
-        return {each["key"]: _any_value(each.get("value")) for each in given}
-    flat: Fields = {}
+    return _unwrap_pairs(given) if isinstance(given, list) else dict(_flatten("", given))
 
-    def flatten(prefix: str, value: Any) -> None:
-        nested = isinstance(value, dict) or (isinstance(value, list) and not prefix.startswith("gen_ai."))
-        if not nested:
-            flat[prefix] = value
-            return
+
+def _flatten(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield (dotted key, value) for each leaf of a nested value. GenAI's lists hold messages, and stay whole."""
+    if isinstance(value, dict) or (isinstance(value, list) and not prefix.startswith("gen_ai.")):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            flatten(f"{prefix}.{key}" if prefix else str(key), inner)
+            yield from _flatten(f"{prefix}.{key}" if prefix else str(key), inner)
+    else:
+        yield prefix, value
 
-    flatten("", given)
-    return flat
+
+def _unwrap_pairs(pairs: list[Fields]) -> Fields:
+    """Return OTLP's list of keys and values as a dict."""
+    return {each["key"]: _unwrap(each.get("value")) for each in pairs}
 
 
-def _any_value(value: Any) -> Any:
-    """OTLP wraps each value in the name of its type."""
+def _unwrap(value: Any) -> Any:
+    """Return the plain form of an OTLP value, which is wrapped in the name of its type."""
     kind, inner = next(iter((value or {"": None}).items()))
     if kind == "arrayValue":
-        return [_any_value(each) for each in inner.get("values", ())]
-    return (
-        {each["key"]: _any_value(each.get("value")) for each in inner.get("values", ())}
-        if kind == "kvlistValue"
-        else inner
-    )
+        return [_unwrap(each) for each in inner.get("values", ())]
+    return _unwrap_pairs(inner.get("values", ())) if kind == "kvlistValue" else inner
 
 
-def _first(attributes: Fields, *names: str) -> str:
-    return text_of(next((attributes[name] for name in names if name in attributes), None))
+def _text(attributes: Fields, *names: str) -> str:
+    """Return the text of the first of these attributes that a span has, or an empty string."""
+    return text_of(first_of(attributes, *names))
 
 
-def _genai(attributes: Fields, name: str, failure: str | None) -> tuple[list[Event], list[Event]]:
-    """A call is an execute_tool span."""
+def _read_genai(attributes: Fields, name: str, failure: str | None) -> tuple[list[Event], list[Event]]:
+    """Return the user's messages in a GenAI span's prompt, and the span's events. A call is an execute_tool span."""
     if attributes.get("gen_ai.operation.name") == "execute_tool" or name.startswith("execute_tool"):
-        tool = _first(attributes, "gen_ai.tool.name") or name.removeprefix("execute_tool").strip()
-        call = Event("assistant", "call", _first(attributes, "gen_ai.tool.call.arguments", "gen_ai.tool.args"), tool)
-        result = _first(attributes, "gen_ai.tool.call.result", "gen_ai.output") or failure or ""
+        tool = _text(attributes, "gen_ai.tool.name") or name.removeprefix("execute_tool").strip()
+        call = Event("assistant", "call", _text(attributes, "gen_ai.tool.call.arguments", "gen_ai.tool.args"), tool)
+        result = _text(attributes, "gen_ai.tool.call.result", "gen_ai.output") or failure or ""
         return [], [call, Event("tool", "result", result, tool, failure is not None)]
-    said = _messages(attributes.get("gen_ai.output.messages"), "assistant")
+    said = _genai_messages(attributes.get("gen_ai.output.messages"), "assistant")
     if attributes.get("gen_ai.output.type") == "text" and "gen_ai.output" in attributes:
-        said.append(Event("assistant", "message", _first(attributes, "gen_ai.output")))
-    if attributes.get("gen_ai.operation.name") == "invoke_agent":  # it repeats what its model calls said
+        said.append(Event("assistant", "message", _text(attributes, "gen_ai.output")))
+    if attributes.get("gen_ai.operation.name") == "invoke_agent":  # this span only repeats its model calls
         said = []
-    return _messages(attributes.get("gen_ai.input.messages"), "user"), said + _fault(name, failure)
+    return _genai_messages(attributes.get("gen_ai.input.messages"), "user"), said + _fault(name, failure)
 
 
-def _messages(given: Any, role: str) -> list[Event]:
+def _genai_messages(given: Any, role: str) -> list[Event]:
+    """Return one role's messages from a GenAI attribute, which is a list or its JSON."""
     events: list[Event] = []
     with suppress(ValueError, KeyError, TypeError):  # exporters cut long attributes short
-        Conversation(events, by_wording=False).add_all(json.loads(given) if isinstance(given, str) else given)
+        Conversation(events, errors_by_text=False).add_all(json.loads(given) if isinstance(given, str) else given)
     return [each for each in events if (each.role, each.kind) == (role, "message")]
 
 
-def _openinference(attributes: Fields, name: str, failure: str | None) -> tuple[list[Event], list[Event]]:
-    """A call is one in a model's output, and an error is any span's."""
+def _read_openinference(attributes: Fields, name: str, failure: str | None) -> tuple[list[Event], list[Event]]:
+    """Return the same for an OpenInference span. Calls come from a model's output, and errors from any span."""
     if attributes[_KIND] == "TOOL":
-        result = _first(attributes, "output.value") or failure or ""
-        return [], [Event("tool", "result", result, _first(attributes, "tool.name") or name, failure is not None)]
+        result = _text(attributes, "output.value") or failure or ""
+        return [], [Event("tool", "result", result, _text(attributes, "tool.name") or name, failure is not None)]
     if attributes[_KIND] != "LLM":
         return [], _fault(name, failure)
     calls = [
-        Event("assistant", "call", _first(attributes, key[:-4] + "arguments", key[:-4] + "arguments_json"), str(tool))
+        Event("assistant", "call", _text(attributes, key[:-4] + "arguments", key[:-4] + "arguments_json"), str(tool))
         for key, tool in attributes.items()
         if _CALL_NAME.fullmatch(key)
     ]
-    return _numbered(attributes, "input", "user"), _numbered(attributes, "output", "assistant") + calls + _fault(
-        name, failure
-    )
+    said = _numbered_messages(attributes, "output", "assistant")
+    return _numbered_messages(attributes, "input", "user"), said + calls + _fault(name, failure)
 
 
-def _numbered(attributes: Fields, side: str, role: str) -> list[Event]:
+def _numbered_messages(attributes: Fields, side: str, role: str) -> list[Event]:
+    """Return one role's messages from OpenInference's numbered attributes. `side` is "input" or "output"."""
     pattern = re.compile(rf"(llm\.{side}_messages\.(\d+)\.message)\.(?:content|contents\.\d+\.message_content\.text)")
     texts = defaultdict(list)
     for key, value in attributes.items():
@@ -168,5 +175,5 @@ def _numbered(attributes: Fields, side: str, role: str) -> list[Event]:
 
 
 def _fault(name: str, failure: str | None) -> list[Event]:
-    """The error of a span that is no tool's. Only OpenInference traces count it."""
+    """Return a list of the error, if any, of a span that is not a tool's. Only OpenInference traces keep these."""
     return [] if failure is None else [Event("tool", "fault", failure, name, True)]

@@ -8,14 +8,21 @@ import pytest
 import ope
 import sim
 from stepin.arena import Assigner, rank
+from tests.helpers import warns
 
 TRAFFIC = sim.Traffic()
 TRUTH = TRAFFIC.truth().set_index("model")["net"]
 
 
 def errors(result, truth=TRUTH):
+    """Return each model's distance from the truth, in standard errors."""
     table = result.to_frame().set_index("model")
     return ((table["net"] - truth) / table["se"]).abs()
+
+
+def codes(result):
+    """Return each model's diagnostic codes."""
+    return result.to_frame().set_index("model")["diagnostics"].to_dict()
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +66,7 @@ def test_under_sticky_assignment_users_count_once_however_often_they_return():
     assert errors(rank(rows, sticky=False)).max() > 4
 
 
-def test_a_model_that_joins_is_compared_only_then_and_old_scores_stand():
+def test_a_model_that_joins_is_compared_only_from_then_on_and_earlier_nets_do_not_move():
     rows = sim.Traffic(skew=1, periods={"aspen": (0.6, 1.0), "dogwood": (0.0, 0.4)}).table(30_000)
     rows["score"] += (rows["time"] - rows["time"].min()) / np.ptp(rows["time"])  # everything gets easier
     result = rank(rows)
@@ -74,9 +81,9 @@ def test_a_model_that_joins_is_compared_only_then_and_old_scores_stand():
 
 def test_models_that_never_ran_together_are_compared_only_as_an_observation():
     rows = sim.Traffic(skew=1).table(2000).sort_values("model").assign(time=range(2000))
-    with pytest.raises(ope.InputError, match="no model could be drawn beside every other"):
+    with pytest.raises(ope.InputError, match="--reference"):
         rank(rows)
-    with pytest.warns(ope.LogWarning, match="ran at different times"):
+    with warns("confounded_by_time"):
         assert (errors(rank(rows.drop(columns="propensity"))) < 3).all()
 
 
@@ -101,10 +108,10 @@ def test_pairs_breakdowns_shrinkage_and_filters(table):
     lucky = table.head(6).assign(
         model="lucky", score=1.0, session=list("abcdef"), task_type=list(table["task_type"].unique()) * 2
     )
-    with pytest.warns(ope.LogWarning, match="'lucky': it has fewer than 30"):
-        top = (
-            rank(pd.concat([table, lucky]).drop(columns=["propensity", "time"]), reference=["cedar"]).to_frame().iloc[0]
-        )
+    rows = pd.concat([table, lucky]).drop(columns=["propensity", "time"])
+    with warns("low_ess") as caught:
+        top = rank(rows, reference=["cedar"]).to_frame().iloc[0]
+    assert "'lucky'" in str(caught[0])
     assert 0 < top["shrunk"] < 0.7 * top["net"]
 
 
@@ -135,7 +142,7 @@ def test_a_table_gives_one_result_however_it_was_saved(stepin):
         ({"score": "good"}, "not a number"),
     ],
 )
-def test_a_bad_row_is_named(tmp_path, change, message):
+def test_an_error_names_the_bad_row(tmp_path, change, message):
     rows = TRAFFIC.table(50).astype(object).assign(time="2026-01-01")
     rows.loc[3, list(change)] = list(change.values())
     rows.to_csv(tmp_path / "t.csv", index=False)
@@ -143,19 +150,92 @@ def test_a_bad_row_is_named(tmp_path, change, message):
         rank(tmp_path / "t.csv")
 
 
-def test_missing_scores_and_wrong_propensities_are_flagged(table):
-    with pytest.warns(ope.LogWarning, match="no score are left out"):
+@pytest.mark.parametrize(("dropped", "expected"), [([], []), (["propensity"], ["observational"])])
+def test_every_row_of_every_table_is_trusted_only_with_propensities(table, dropped, expected):
+    result = rank(table.drop(columns=dropped).assign(completion=table["score"]))
+    breakdowns = [result.by(name) for name in ("task_type", "segment", "dimension")]
+    for rows in (result.to_frame(), result.pairs, result.trends, *breakdowns):
+        assert set(rows["trusted"]) == {not expected}
+        assert rows["diagnostics"].tolist() == [expected] * len(rows)
+        assert set(rows["note"].astype(bool)) == {bool(expected)}
+
+
+@pytest.mark.parametrize("users", [9, 10])
+def test_no_row_is_trusted_with_fewer_than_ten_clusters(table, users, quiet):
+    with warns("few_clusters"):
+        result = rank(table.assign(user=table.index % users))
+    for rows in (result.to_frame(), result.pairs, result.by("task_type")):
+        assert set(rows["trusted"]) == {users == 10}
+        assert rows["diagnostics"].tolist() == [[] if users == 10 else ["too_few_clusters"]] * len(rows)
+
+
+def test_a_small_group_is_not_trusted_though_the_leaderboard_is(table):
+    result = rank(table.assign(segment=np.where(table.index < 60, "rare", "usual")))
+    assert result.to_frame()["trusted"].all()
+    trusted = result.by("segment").groupby("segment")["trusted"].mean()
+    assert trusted.to_dict() == {"rare": 0, "usual": 1}
+
+
+def test_a_reference_with_few_draws_makes_every_comparison_with_it_untrusted(quiet):
+    rng = np.random.default_rng(0)
+    shares = {"a": 0.495, "b": 0.495, "rare": 0.01}
+    rows = pd.DataFrame({"model": rng.choice(list(shares), 1000, p=list(shares.values())), "score": rng.random(1000)})
+    rows["propensity"] = rows["model"].map(shares)
+    assert codes(rank(rows, reference="a")) == {"a": [], "b": [], "rare": ["low_ess"]}
+    result = rank(rows, reference="rare")
+    assert codes(result) == {"a": ["low_gain_ess"], "b": ["low_gain_ess"], "rare": ["low_ess"]}
+    assert result.pairs["trusted"].tolist() == ["rare" not in pair for pair in result.pairs[["model", "other"]].values]
+
+
+def test_missing_scores_cost_trust_only_if_they_could_change_the_sign(table, quiet):
+    with warns("missing_outcomes"):
         frame = rank(table.assign(score=table["score"].mask(table.index < 100))).to_frame()
     assert (frame["missing"].sum(), frame["n"].sum()) == (100, 19_900)
-    with pytest.warns(ope.LogWarning, match="do not follow the logged propensities"):
-        rank(table.assign(propensity=0.25))
-    with pytest.warns(ope.LogWarning, match="do not vary"):
-        rank(table.head(500).assign(score=1))
-    with pytest.warns(ope.LogWarning, match="spell them alike"):
+
+    # Model a scores 0.7 and b 0.5. If a's missing scores are all 0, its lead is gone once 2 in 7 are missing.
+    scores = np.r_[np.arange(1000) % 10 < 7, np.arange(1000) % 2].astype(float)
+    rows = pd.DataFrame({"model": np.repeat(["a", "b"], 1000), "score": scores, "propensity": 0.5})
+    for missing, expected in ((270, ["missing_outcomes"]), (300, ["missing_outcomes", "missing_outcome_bias"])):
+        result = rank(rows.assign(score=rows["score"].mask(rows.index < missing)))
+        assert codes(result) == {"a": expected, "b": expected}
+        assert result.pairs["trusted"].tolist() == [missing == 270]
+
+
+def test_wrong_propensities_constant_scores_and_misspellings_are_flagged(table):
+    with warns("propensity_mismatch"):
+        wrong = rank(table.assign(propensity=0.25))
+    with warns("constant_outcome"):
+        constant = rank(table.head(500).assign(score=1))
+    for result, code in ((wrong, "propensity_mismatch"), (constant, "constant_outcome")):
+        assert not result.to_frame()["trusted"].any()
+        assert all(code in each for each in codes(result).values())
+    with warns("similar_spellings"):
         rank(table.assign(segment=table["segment"].mask(table.index == 0, "Paid")))
 
 
-def test_one_command_goes_from_transcripts_to_the_report_and_weights_count(stepin):
+def test_the_page_marks_rows_by_their_trust_and_not_by_their_notes(stepin):
+    rows = sim.Traffic({"a": 0.15, "b": -0.15}, skew=1).table(3000)
+    rows.assign(score=rows["score"].mask(rows.index == 0)).to_csv("noted.csv")
+    rows.drop(columns="propensity").to_csv("observed.csv")
+    for name, trusted in (("noted", True), ("observed", False)):
+        board = stepin("arena", f"{name}.csv", "--out", f"{name}.html", "--json").rows
+        assert [(row["trusted"], bool(row["note"])) for row in board] == [(trusted, True)] * 2
+        page = Path(f"{name}.html").read_text(encoding="utf-8")
+        assert ('class="answer deploy"' in page, "†" in page, "<td>a †</td>" in page) == (trusted, *[not trusted] * 2)
+    assert "observational" in stepin("arena", "observed.csv", "--by", "pair").stdout.splitlines()[2]
+
+
+def test_a_table_in_another_encoding_gives_a_warning_until_the_encoding_is_named(stepin):
+    TRAFFIC.table(1500).replace("aspen", "płatny").to_csv("t.csv", encoding="cp1250")
+    with warns("assumed_encoding") as caught:
+        assert "p³atny" in codes(rank("t.csv"))
+    assert len(caught) == 1
+    result = stepin("arena", "t.csv", "--encoding", "cp1250", "--json")
+    assert "płatny" in [row["model"] for row in result.rows]
+    assert not result.stderr
+
+
+def test_one_command_goes_from_transcripts_to_the_report_and_applies_the_weights(stepin):
     stepin("traffic", "--sessions", 1500, "--out", "t.jsonl")
     stepin("import", "t.jsonl", "--out", "t.parquet")
     Path("weights.toml").write_text("[weights]\nreliability = 2")
@@ -165,7 +245,7 @@ def test_one_command_goes_from_transcripts_to_the_report_and_weights_count(stepi
     assert Path("report.html").read_text().count("<svg") == 4
 
 
-def test_the_assigner_is_sticky_across_processes_and_changes_and_logs_true_chances(tmp_path):
+def test_the_assigner_keeps_models_when_reopened_with_other_shares_and_logs_true_propensities(tmp_path):
     def assigned(models, users):
         assigner = Assigner(tmp_path / "arena.db", models)
         found = [assigner.assign(user) for user in users]

@@ -36,7 +36,7 @@ def served(path, **options):
             thread.join()
 
 
-def test_sessions_are_taken_once_anonymized_and_given_their_logged_propensity(tmp_path):
+def test_sessions_are_stored_once_and_anonymized_and_given_their_logged_propensity(tmp_path):
     from stepin.arena.store import stored_sessions
 
     with served(tmp_path / "arena.db") as client:
@@ -70,15 +70,13 @@ def test_the_token_the_host_and_the_size_are_checked(tmp_path, stepin):
         )
         assert [client.get("/", **way).status_code for way in ways] == [401, 401, 200, 200]
     with served(tmp_path / "a.db") as client:
-        assert [
-            client.get("/", headers={name: "http://site.test"[7 * (name == "Host") :]}).status_code
-            for name in ("Host", "Origin")
-        ] == [403, 403]
+        for headers in ({"Host": "site.test"}, {"Origin": "http://site.test"}):
+            assert client.get("/", headers=headers).status_code == 403
         assert client.post("/sessions", content=iter([b" " * 2**20] * 4 + [b" "])).status_code == 413
     assert "needs a token" in stepin("serve", "--host", "0.0.0.0", status=2).stderr
 
 
-def test_the_leaderboard_is_the_commands_and_a_browser_shows_markup_as_text(browser, tmp_path, stepin):
+def test_the_leaderboard_matches_the_command_and_a_browser_shows_markup_as_text(browser, tmp_path, stepin):
     sim.Traffic({MARKUP: 0.1, "_b": -0.1}).write("t.jsonl", 900)
     sessions = [json.loads(line) for line in (tmp_path / "t.jsonl").read_text().splitlines()]
     with served(tmp_path / "arena.db") as client:
@@ -92,6 +90,8 @@ def test_the_leaderboard_is_the_commands_and_a_browser_shows_markup_as_text(brow
         assert [(row["model"], row["n"], row["net"]) for row in rows] == [
             (row["model"], row["n"], pytest.approx(row["net"])) for row in expected
         ]
+        trust = ("trusted", "diagnostics", "note")
+        assert [[row[name] for name in trust] for row in rows] == [[row[name] for name in trust] for row in expected]
         assert client.get("/leaderboard", params={"dimension": "x"}).status_code == 422
         page = browser(f"{client.base_url}/?dimension=reliability")
     assert not re.search("<img|<script", page)

@@ -43,11 +43,11 @@ def names(text, feedback=ENGLISH):
         ("I would like to cancel my order", ""),
     ],
 )
-def test_feedback_allows_for_negation_doubt_quotation_and_pasted_logs(text, expected):
+def test_feedback_allows_for_negation_hedges_quotation_and_pasted_logs(text, expected):
     assert names(text) == expected
 
 
-def test_a_signal_has_the_text_that_caused_it_and_says_whose_it_is():
+def test_a_signal_has_the_text_that_caused_it_and_says_how_it_was_found():
     (found,) = ENGLISH.signals(["I ran it twice. That worked! Bye"])
     assert found[0] == ("confirmation", "That worked!", "rule")
     assert ENGLISH.signals(["now it loads correctly"])[0][0].by == "classifier"
@@ -75,7 +75,7 @@ def test_rules_extend_to_another_language(tmp_path):
         (Event("assistant", "call", '{"text": "never run rm -rf"}', "write_file"), None),
     ],
 )
-def test_commands_and_their_results(event, expected):
+def test_calls_and_results_give_their_signals(event, expected):
     signal = command_signal(event)
     assert (signal and signal.signal) == expected
 

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 import ope
 from stepin.traces import describe, import_traces, records
-from stepin.traces.anonymizing import anonymized, anonymous
+from stepin.traces.anonymizing import anonymize_sessions, anonymize_text
 from stepin.traces.importing import batches_of
 from stepin.traces.session import Event, Session
+from tests.helpers import warns
 
 pytestmark = pytest.mark.usefixtures("stepin")  # for its empty folder
 
@@ -89,13 +90,30 @@ def test_a_trace_is_the_same_however_it_was_saved(monkeypatch):
     assert [len(read("a.jsonl")), *(read(name) == read("a.jsonl") for name in forms)] == [2, *[True] * 6]
 
 
+def test_a_trace_in_another_encoding_gives_a_warning_until_the_encoding_is_named(stepin):
+    said = [("user", "Cześć"), ("assistant", "Tak"), ("user", "That worked Michał")]
+    chat = {"model": "płatny", "messages": [{"role": role, "content": text} for role, text in said]}
+    Path("in.jsonl").write_text(json.dumps(chat, ensure_ascii=False), encoding="cp1250")
+    with warns("assumed_encoding"):
+        assert read("in.jsonl")[0].model == "p³atny"
+    named = ("in.jsonl", "--encoding", "cp1250")
+    assert not stepin("describe", *named).stderr
+    assert stepin("describe", *named, "--json").rows[0]["model"] == "płatny"
+    stepin("import", *named, "--out", "t.parquet")
+    assert read("t.parquet")[0].events[0].text == "Cześć"
+    stepin("signals", *named, "--out", "signals.csv")
+    assert pd.read_csv("signals.csv")["evidence"].tolist() == ["That worked Michał"]
+
+
 def test_malformed_records_are_reported_and_the_rest_are_read(stepin):
     bad = ["{oops", "[" * 100_000, '{"messages": 3}', json.dumps(CHAT | {"propensity": 7}), json.dumps(CHAT)]
     Path("in.jsonl").write_text("\n".join([*bad, json.dumps(CHAT)]))
     Path("cut.json").write_text(json.dumps([CHAT | {"session": 1}, CHAT | {"session": 2}])[:-40])
     result = stepin("import", "in.jsonl", "cut.json", "--out", "t", "--json")
     assert [(row["episodes"], row["malformed"]) for row in result.rows] == [(2, 4), (1, 1)]
-    assert all(text in result.stderr for text in ("line 1: is not valid JSON", "line 4: its propensity", "kept once"))
+    assert all(text in result.stderr for text in ("line 1: is not valid JSON", "line 4: its propensity"))
+    with warns("skipped_records"), warns("duplicate_sessions"):
+        assert len(read("in.jsonl")) == 1
     Path("notes.txt").write_text("hello")
     assert "holds no session" in stepin("import", "notes.txt", "--out", "u", status=2).stderr
     assert not Path("u").exists()
@@ -194,13 +212,13 @@ def test_otlp_spans_follow_the_genai_conventions():
     ],
 )
 def test_personal_data_is_removed_and_the_rest_is_not(text, clean):
-    (session,) = anonymized([Session("s", "chat", [Event("user", "message", text)])], b"key")
-    assert session.events[0].text == anonymous(text) == (clean or text)
+    (session,) = anonymize_sessions([Session("s", "chat", [Event("user", "message", text)])], b"key")
+    assert session.events[0].text == anonymize_text(text) == (clean or text)
 
 
 def test_user_ids_are_hashed_by_the_key_and_ids_that_hold_addresses_stay_distinct():
     sessions = [Session(f"{name}@example.org", "chat", user="ann") for name in "ab"]
-    (one, two), (other, _) = anonymized(sessions, b"k1"), anonymized(sessions, b"k2")
+    (one, two), (other, _) = anonymize_sessions(sessions, b"k1"), anonymize_sessions(sessions, b"k2")
     assert "ann" != one.user == two.user != other.user
     assert one.session != two.session
     assert "@" not in one.session

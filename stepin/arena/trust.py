@@ -1,0 +1,71 @@
+"""The diagnostics that decide whether a row of the arena is trusted."""
+
+import numpy as np
+
+from ope.arrays import Floats
+from ope.diagnostics import Code, Diagnostic
+from ope.inference.estimate import Estimate, effective_sample_size
+from ope.tuning import TUNING
+from stepin.arena.contrasts import Contrasts, Term
+from stepin.arena.tuning import ARENA_TUNING
+
+_FEW_DRAWS = f"fewer than {ARENA_TUNING.min_effective_draws} effective draws, so the interval may be too narrow"
+_MESSAGES = {
+    Code.OBSERVATIONAL: "there are no propensities, so the estimate assumes that task type is the only confounder",
+    Code.NO_INTERVAL: "too few sessions or clusters overlap to give an interval",
+    Code.LOW_ESS: f"the model has {_FEW_DRAWS}",
+    Code.LOW_GAIN_ESS: f"one side of the comparison has {_FEW_DRAWS}",
+    Code.TOO_FEW_CLUSTERS: f"there are fewer than {TUNING.min_clusters} clusters, so the interval may be too narrow",
+    Code.PROPENSITY_MISMATCH: "a compared model's draws contradict its propensities, so the estimate may be biased",
+    Code.CONSTANT_OUTCOME: "the scores do not vary, so the interval is not informative",
+    Code.MISSING_OUTCOMES: "sessions with no score are left out, which is a bias if a model causes scores to be lost",
+    Code.MISSING_OUTCOME_BIAS: "the missing scores could change the sign of the estimate",
+}
+
+
+def diagnose(contrasts: Contrasts, model: int, term: Term, estimate: Estimate) -> list[Diagnostic]:
+    """Return the diagnostics of a row that compares `model` with another model, or with the reference set.
+
+    A fault in the data of any compared model biases the comparison, so it counts against this row too.
+    """
+    units = contrasts.units
+    among = contrasts.subset & units.available[:, model]
+    scored = among & np.isfinite(contrasts.scores)
+    compared = np.bincount(units.drawn, term.weights != 0) > 0
+    compared[model] = True
+    missing = _missing_shares(contrasts)
+    few_own = _too_few(contrasts.weights(model, among))
+    applies = {
+        Code.OBSERVATIONAL: not units.randomized,
+        Code.NO_INTERVAL: np.isnan(estimate.se),
+        Code.LOW_ESS: few_own,
+        Code.LOW_GAIN_ESS: not few_own and (_too_few(term.weights.clip(min=0)) or _too_few(term.weights.clip(max=0))),
+        Code.TOO_FEW_CLUSTERS: 0 < np.count_nonzero(np.bincount(units.cluster[scored])) < TUNING.min_clusters,
+        Code.PROPENSITY_MISMATCH: units.propensity_mismatch[compared].any(),
+        Code.CONSTANT_OUTCOME: scored.any() and np.ptp(contrasts.scores[scored]) == 0,
+        Code.MISSING_OUTCOMES: missing[compared].any(),
+        Code.MISSING_OUTCOME_BIAS: missing[compared].any() and _sign_could_change(contrasts, term, missing),
+    }
+    return [Diagnostic(code, _MESSAGES[code]) for code, holds in applies.items() if holds]
+
+
+def _too_few(weights: Floats) -> bool:
+    """Return whether these weights have too small an effective sample size. Weights that are all 0 pass."""
+    return 0 < effective_sample_size(weights) < ARENA_TUNING.min_effective_draws
+
+
+def _missing_shares(contrasts: Contrasts) -> Floats:
+    """Return the share of each model's scores that are missing, weighted by inverse propensity, shape [models]."""
+    units = contrasts.units
+    # Under sticky assignment a unit has several sessions, of which only some may lack a score.
+    missing = np.where(np.isnan(contrasts.scores), 1, units.rows["missing_share"])
+    weights = contrasts.subset / np.nan_to_num(units.rows["propensity"].to_numpy(), nan=1)
+    return np.bincount(units.drawn, weights * missing) / np.maximum(np.bincount(units.drawn, weights), 1)
+
+
+def _sign_could_change(contrasts: Contrasts, term: Term, missing: Floats) -> bool:
+    """Return whether a term's sign flips if each missing score takes the least favourable value ever observed."""
+    scores = contrasts.scores
+    worst = np.where(term.weights * term.value > 0, np.nanmin(scores), np.nanmax(scores))
+    shift = np.nansum(term.weights * missing[contrasts.units.drawn] * (worst - scores))
+    return bool(abs(shift) > abs(term.value))

@@ -1,4 +1,8 @@
-"""The log of a micro-randomized trial, and the statistics on it."""
+"""Off-policy evaluation on the log of a micro-randomized trial.
+
+Load a log with `read_log`, and see whether the trial ran as designed with `check`. Then `effects` estimates where one
+review helps, and `evaluate` estimates what a whole policy would gain.
+"""
 
 from ope.analysis.dose import DoseResponse, dose_response
 from ope.analysis.effects.effects import Effects, effects

@@ -1,4 +1,4 @@
-"""What stepin raises and warns about when the input, not the program, is at fault."""
+"""The errors and warnings that report a problem with the input, and helpers for writing their messages."""
 
 import difflib
 import inspect
@@ -14,32 +14,75 @@ _PACKAGES = tuple(str(Path(__file__).parents[1] / name) + "/" for name in ("ope"
 
 
 class InputError(ValueError):
-    """Bad input of any kind. The message gives the cause and the fix."""
+    """Bad input of any kind. The message gives the cause and the fix.
+
+    It is the base class of `LogError` and `PolicyError`. The command line prints its message and exits with status 2.
+
+    Example:
+        >>> import ope
+        >>> try:
+        ...     ope.read_log("no-such-file.csv")
+        ... except ope.InputError as error:
+        ...     print(type(error).__name__)
+        LogError
+    """
 
 
 class LogError(InputError):
-    """A log is malformed, or cannot answer the question put to it."""
+    """A log is malformed, or lacks what an analysis needs.
+
+    If a particular row is at fault, the message names the file and the row.
+
+    Example:
+        >>> import ope, pandas as pd
+        >>> rows = pd.DataFrame({"episode": [0, 1], "assigned": [0, 1], "propensity": [0.5, 7], "outcome": 1})
+        >>> try:
+        ...     ope.read_log(rows)
+        ... except ope.LogError as error:
+        ...     print("propensity" in str(error))
+        True
+    """
 
 
 class PolicyError(LogError):
-    """A policy cannot be read, or the log cannot score it."""
+    """A policy cannot be read, returns invalid probabilities, or uses an arm that the log could not have drawn.
+
+    Example:
+        >>> import ope, pandas as pd
+        >>> rows = pd.DataFrame({"episode": [0, 1], "assigned": [0, 1], "propensity": 0.5, "outcome": 1})
+        >>> try:
+        ...     ope.evaluate(ope.read_log(rows), {"mine": "a string is not a policy"})
+        ... except ope.PolicyError:
+        ...     print("refused")
+        refused
+    """
 
 
 class LogWarning(UserWarning):
     """A result was produced, but something about the log limits what it means.
 
     Attributes:
-        code: A stable name for the cause, such as "low_ess". docs/diagnostics.md lists the codes.
+        code: A stable name for the cause, such as "low_ess". docs/diagnostics.md lists the codes. Programs should
+            test the code, because the message may be reworded.
+
+    Example:
+        >>> import warnings, ope, pandas as pd
+        >>> rows = pd.DataFrame({"episode": range(200), "assigned": 1, "propensity": 0.5, "outcome": 1})
+        >>> with warnings.catch_warnings(record=True, action="always", category=ope.LogWarning) as caught:
+        ...     log = ope.read_log(rows)
+        >>> [each.message.code for each in caught if each.category is ope.LogWarning]
+        ['propensity_mismatch']
     """
 
     code: str = ""
 
 
+# The (list, pass_on) pair of each `gathered_warnings` block that is open, from the outermost to the innermost.
 _GATHERING: ContextVar[tuple[tuple[list[Diagnostic], bool], ...]] = ContextVar("gathering", default=())
 
 
 def warn(code: Code, message: str) -> None:
-    """Give a `LogWarning` at the user's own call, and tell any enclosing `gathered_warnings` of it."""
+    """Issue a `LogWarning` that points at the user's own call, and record it in any enclosing `gathered_warnings`."""
     diagnostic = Diagnostic(code, message)
     for gathered, pass_on in reversed(_GATHERING.get()):
         if diagnostic not in gathered:
@@ -56,7 +99,7 @@ def warn(code: Code, message: str) -> None:
 
 @contextmanager
 def gathered_warnings(pass_on: bool = True) -> Iterator[list[Diagnostic]]:
-    """Collect the distinct warnings of the block, and silence them unless `pass_on` is set.
+    """Yield a list that collects the block's distinct warnings. With `pass_on=False`, they are also silenced.
 
     Unlike `warnings.catch_warnings`, this is safe to use beside other threads.
     """
@@ -70,7 +113,7 @@ def gathered_warnings(pass_on: bool = True) -> Iterator[list[Diagnostic]]:
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """Around the imports of an optional extra."""
+    """Wrap the imports of an optional extra, so that a missing module gives the command that installs it."""
     try:
         yield
     except ModuleNotFoundError as cause:
@@ -80,29 +123,30 @@ def needing(extra: str) -> Iterator[None]:
 
 
 def printable(text: object) -> str:
-    """Users' text cannot send control codes to the terminal."""
+    """Return text with its control characters escaped, so that a user's data cannot send codes to the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
 def shown(value: object, limit: int = 60) -> str:
-    """A user's value for a message: quoted, escaped and short."""
+    """Return a user's value for use in a message: quoted, escaped, and cut to `limit` characters."""
     text = str(value)
     return repr(text if len(text) <= limit else text[: limit - 3] + "...")
 
 
 def listed(values: Iterable[object], limit: int = 8) -> str:
+    """Return the first `limit` values for use in a message, such as "'a', 'b' and 3 more", or "none" if empty."""
     names = [shown(value) for value in values]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest if names else "none"
 
 
 def too_new(version: object, latest: int) -> str:
-    """What follows a file's name when a later stepin wrote it."""
+    """Return the message for a file that a later stepin wrote. It goes after the file's name."""
     return f"has format version {version}, and this stepin reads up to {latest}. Upgrade stepin."
 
 
 def choices(unknown: str, known: Iterable[str]) -> str:
-    """The sentence that follows an unknown name: the nearest known one, or else the list."""
+    """Return a sentence that suggests the known name nearest to an unknown one, or lists them if none is near."""
     by_lower = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(unknown.lower()[:100], list(by_lower), n=1)
     if nearest:

@@ -1,4 +1,4 @@
-"""What `ope` needs of a policy, and how one is put to a log."""
+"""The `Policy` protocol, the built-in policies, and the code that applies a policy to a log."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,19 +14,46 @@ from ope.log.model import Log
 
 @runtime_checkable
 class Policy(Protocol):
-    """Chooses an arm from a row's features and step.
+    """Anything that gives the probability of each arm from a row's features and step.
 
-    A policy may also have `features`, the names that it reads. Without that it is taken to read them all.
-    One whose `remembers` is true also gets an `episode` column, and every eligible row of each episode so far, in
-    order. Its answer for a row must not depend on later ones.
+    Any object with a `probabilities` method is a policy, and it need not inherit from this class. Rules and routers
+    from the `policies` package are policies. The two attributes are optional.
+
+    Attributes:
+        features: The names of the columns that the policy reads. Without it, the policy is assumed to read them all.
+        remembers: If true, the policy also gets an `episode` column, and it gets every eligible row of each episode
+            so far, in order. Its answer for a row must not depend on later rows.
+
+    Example:
+        >>> import numpy as np, ope, pandas as pd
+        >>> class ReviewWrites:
+        ...     features = ("write",)
+        ...
+        ...     def probabilities(self, features):
+        ...         review = features["write"].to_numpy(dtype=float)
+        ...         return np.column_stack([1 - review, review])
+        >>> isinstance(ReviewWrites(), ope.Policy)
+        True
+        >>> ReviewWrites().probabilities(pd.DataFrame({"write": [0, 1]})).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
-        """The chance of each arm, shape [rows, arms]. Arms left off the end have chance 0."""
+        """Return the probability of each arm on each row.
+
+        Args:
+            features: One row for each eligible decision, with `step` and the features known before the draw.
+
+        Returns:
+            Probabilities of shape [rows, arms], with control in column 0. Each row must add up to 1. If there are
+            fewer columns than arms, the remaining arms have probability 0.
+        """
         ...
 
 
 class Never:
+    """The policy that never reviews. It is the default baseline."""
+
     features: tuple[str, ...] = ()
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
@@ -37,12 +64,12 @@ class Never:
 
 
 class Logged:
-    """The log's own coin."""
+    """A marker for the logging policy of whichever log is being evaluated. It cannot decide new rows."""
 
     features: tuple[str, ...] = ()
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
-        raise PolicyError("'logged' is the coin of a log, so it cannot decide new rows. Use a rule or a router.")
+        raise PolicyError("'logged' is a log's logging policy, so it cannot decide new rows. Use a rule or a router.")
 
     def __str__(self) -> str:
         return "logged"
@@ -50,49 +77,45 @@ class Logged:
 
 @dataclass(frozen=True)
 class Tabulated:
-    """Chances that were worked out beforehand, for the eligible rows of one log."""
+    """A policy for one log only, given as a table of probabilities with shape [eligible rows, arms]."""
 
-    chances: Floats
+    table: Floats
     features: tuple[str, ...] = ()
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
-        return self.chances
+        return self.table
 
 
 def check_named(policies: Mapping[str, Policy]) -> None:
+    """Raise a `PolicyError` unless this is a mapping with at least one policy."""
     if not isinstance(policies, Mapping) or not policies:
         raise PolicyError("Pass one or more policies by name, as in {'mine': policies.rule('step >= 2')}.")
 
 
 def checked_probabilities(policy: Policy, features: pd.DataFrame, arms: int) -> Floats:
-    """The policy's answer, widened to `arms` columns."""
-    chances = np.asarray(policy.probabilities(features), dtype=float)
-    if chances.ndim != 2 or len(chances) != len(features):
+    """Call the policy, validate its answer, and return it with exactly one column for each arm, shape [rows, arms]."""
+    answer = np.asarray(policy.probabilities(features), dtype=float)
+    if answer.ndim != 2 or len(answer) != len(features):
         raise PolicyError(
-            f"probabilities() returned shape {chances.shape} for {len(features)} rows. Return [rows, arms]."
+            f"probabilities() returned shape {answer.shape} for {len(features)} rows. Return [rows, arms]."
         )
-    if not ((chances >= 0).all() and (np.abs(chances @ np.ones(chances.shape[1]) - 1) < 1e-6).all()):
+    columns = answer.shape[1]
+    if not ((answer >= 0).all() and (np.abs(answer @ np.ones(columns) - 1) < 1e-6).all()):
         raise PolicyError("probabilities() must return rows that are not negative and add up to 1.")
-    if chances[:, arms:].any():
+    if answer[:, arms:].any():
         raise PolicyError(f"it chooses an arm above {arms - 1}, which does not exist here. Keep it to those arms.")
-    return (
-        chances
-        if chances.shape[1] == arms
-        else np.pad(chances[:, :arms], [(0, 0), (0, max(0, arms - chances.shape[1]))])
-    )
+    if columns == arms:
+        return answer
+    return np.pad(answer[:, :arms], [(0, 0), (0, max(0, arms - columns))])
 
 
 def remembers(policy: Policy) -> bool:
+    """Return whether the policy needs the earlier rows of each episode."""
     return bool(getattr(policy, "remembers", False))
 
 
-def shown_to(policy: Policy, log: Log) -> pd.DataFrame:
-    """The eligible rows, as a copy that the policy may change."""
-    rows = log.eligible_covariates
-    return rows.assign(episode=log.episode_of_row[log.eligible]) if remembers(policy) else rows.copy(deep=False)
-
-
 def columns_read(policy: Policy, log: Log) -> set[str]:
+    """Return the log's columns that the policy reads. Raises a `LogError` if one was not known before the draw."""
     if isinstance(policy, Logged):
         return {"propensity"}
     names = getattr(policy, "features", None)
@@ -100,7 +123,10 @@ def columns_read(policy: Policy, log: Log) -> set[str]:
 
 
 def target_probabilities(name: str, policy: Policy, log: Log) -> Floats:
-    """[row, arm] chances under the policy; on an ineligible row it has no say."""
+    """Return the policy's probability of each arm on each row of the log, shape [rows, arms].
+
+    An ineligible row gets control, whatever the policy. `name` is used only in error messages.
+    """
     if not isinstance(policy, Policy):
         raise PolicyError(
             f"Policy {shown(name)} is a {type(policy).__name__}, which has no probabilities() method. "
@@ -108,12 +134,15 @@ def target_probabilities(name: str, policy: Policy, log: Log) -> Floats:
         )
     if isinstance(policy, Logged):
         return log.propensity.copy()
+    features = log.eligible_covariates.copy(deep=False)  # the policy is free to change its copy
+    if remembers(policy):
+        features["episode"] = log.episode_of_row[log.eligible]
     try:
         columns_read(policy, log)
-        chances = checked_probabilities(policy, shown_to(policy, log), log.n_arms)
+        on_eligible = checked_probabilities(policy, features, log.n_arms)
     except LogError as cause:
         raise PolicyError(f"Policy {shown(name)}: {cause}") from None
-    if len(chances) == len(log.rows):
-        return np.array(chances, order="C")
-    # An ineligible row takes the sure arm 0 that is put first.
-    return np.vstack([np.eye(1, log.n_arms), chances]).take(np.cumsum(log.eligible) * log.eligible, axis=0)
+    if len(on_eligible) == len(log.rows):
+        return np.array(on_eligible, order="C")
+    # Row 0 of the stack is "control for certain". Ineligible rows take it, and the k-th eligible row takes row k.
+    return np.vstack([np.eye(1, log.n_arms), on_eligible]).take(np.cumsum(log.eligible) * log.eligible, axis=0)

@@ -1,4 +1,4 @@
-"""Whether a log holds the arms that a policy needs."""
+"""Support, also called positivity: a log can evaluate a policy only if it could have drawn every arm that it uses."""
 
 import keyword
 
@@ -11,20 +11,27 @@ from ope.errors import PolicyError, listed, shown, warn
 from ope.log.model import Log
 from ope.policy import Policy, target_probabilities
 
-_MAX_VALUES = 8
+_MAX_LISTED_VALUES = 8
 
 
 def unsupported_rows(log: Log, target: Floats) -> Bools:
+    """Return the rows, shape [rows], on which `target` (shape [rows, arms]) may use an arm whose propensity was 0."""
     return ((target > 0) & (log.propensity == 0)).any(axis=1)
 
 
 def is_supported(log: Log, target: Floats) -> bool:
+    """Return whether there are no `unsupported_rows`. This is faster, as it reads only the arms of propensity 0."""
     return not (target.ravel().take(log.impossible_draws) > 0).any()
 
 
 def describe_rows(log: Log, rows: Bools) -> tuple[str | None, bool]:
-    """The one-feature rule that singles these rows out best, and whether it matches no other eligible row."""
-    options = []
+    """Describe some eligible rows by a rule on one feature, for use in a message.
+
+    Returns:
+        (rule, exact). Of the rules that match all of `rows`, this one matches the fewest other eligible rows. It is
+        None if every such rule matches all the eligible rows. `exact` says whether it matches no other row.
+    """
+    options = []  # (rows matched, whether the feature is a number, rule), so that text wins a tie
     for name, column in log.eligible_covariates.items():
         inside = column[rows[log.eligible]]
         if inside.isna().any() or inside.empty:
@@ -32,16 +39,17 @@ def describe_rows(log: Log, rows: Bools) -> tuple[str | None, bool]:
         label = str(name) if str(name).isidentifier() and not keyword.iskeyword(str(name)) else f"`{name}`"
         is_text = isinstance(column.dtype, pd.CategoricalDtype)
         values = sorted(inside.unique().tolist())
-        if len(values) <= _MAX_VALUES:
-            options.append((int(column.isin(values).sum()), not is_text, f"{label} in {values!r}"))
+        if len(values) <= _MAX_LISTED_VALUES:
+            options.append((column.isin(values).sum(), not is_text, f"{label} in {values!r}"))
         if not is_text:
-            options.append((int((column >= values[0]).sum()), True, f"{label} >= {values[0]!r}"))
-            options.append((int((column <= values[-1]).sum()), True, f"{label} <= {values[-1]!r}"))
+            options.append(((column >= values[0]).sum(), True, f"{label} >= {values[0]!r}"))
+            options.append(((column <= values[-1]).sum(), True, f"{label} <= {values[-1]!r}"))
     matched, _, rule = min(options, default=(0, False, None))
     return (rule, matched == rows.sum()) if matched < log.eligible.sum() else (None, False)
 
 
 def explain_unsupported(log: Log, target: Floats) -> str:
+    """Return a sentence that says where a policy is unsupported. It starts with "it would", to follow a colon."""
     rows = unsupported_rows(log, target)
     arm = int(np.argmax((target > 0)[rows][0] & (log.propensity[rows][0] == 0)))
     episodes = log.rows["episode"][rows].unique()
@@ -53,23 +61,26 @@ def explain_unsupported(log: Log, target: Floats) -> str:
     )
 
 
-def suggest_baseline(log: Log) -> str:
+def _suggest_baseline(log: Log) -> str:
+    """Return a --baseline option that keeps the log's mandatory reviews."""
     rule, exact = describe_rows(log, log.propensity[:, 0] == 0)
     return f'--baseline "{rule}"' if exact else "--baseline logged"
 
 
 def supported_target(name: str, policy: Policy, log: Log) -> Floats:
+    """Return the policy's probabilities, shape [rows, arms]. Raises a `PolicyError` if the policy is unsupported."""
     target = target_probabilities(name, policy, log)
     if not is_supported(log, target):
         raise PolicyError(
             f"Policy {shown(name)} is unsupported: {explain_unsupported(log, target)} "
             "Make the policy agree with the forced arm on those rows."
-            + (f" If it is the baseline, use {suggest_baseline(log)}." if str(policy) == "never" else "")
+            + (f" If it is the baseline, use {_suggest_baseline(log)}." if str(policy) == "never" else "")
         )
     return target
 
 
 def baseline_target(baseline: Policy, log: Log) -> Floats | None:
+    """Return the baseline's probabilities, shape [rows, arms]. If it is unsupported, warn and return None."""
     target = target_probabilities(str(baseline), baseline, log)
     if is_supported(log, target):
         return target
@@ -78,8 +89,9 @@ def baseline_target(baseline: Policy, log: Log) -> Floats | None:
 
 
 def warn_of_unsupported_baseline(reason: str, log: Log) -> None:
+    """Warn that there are no gains, and suggest another baseline. `reason` is from `explain_unsupported`."""
     warn(
         Code.BASELINE_UNSUPPORTED,
         f"Gains are empty, because the baseline is unsupported: {reason} "
-        f"Use a baseline that keeps the forced reviews, such as {suggest_baseline(log)}.",
+        f"Use a baseline that keeps the forced reviews, such as {_suggest_baseline(log)}.",
     )

@@ -1,1 +1,1 @@
-"""The questions that users put to a log. Each joins a fit, an estimator and an interval."""
+"""The analyses that users run on a log. Each one combines fitted models, an estimator and an interval."""

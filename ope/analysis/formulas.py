@@ -1,4 +1,8 @@
-"""Model formulas such as 'risk + tool * write'. Every factor is computed here, so none can run code."""
+"""Model formulas such as "risk + tool * write".
+
+formulaic would evaluate a factor such as `log(risk)` as Python code. So this module computes every factor itself and
+gives it a generated name. formulaic sees only those names and the operators, and a formula cannot run code.
+"""
 
 import re
 from collections.abc import Callable
@@ -10,7 +14,9 @@ from ope.arrays import Bools, Floats
 from ope.errors import LogError, shown
 from ope.log.model import Log
 
-MAX_CHARACTERS, MAX_PRODUCTS, MAX_TERMS = 2000, 6, 200
+MAX_CHARACTERS = 2000
+MAX_PRODUCTS = 6
+MAX_TERMS = 200
 
 _NAME = r"(?:`[^`]+`|[^\W\d][\w.]*)"
 _TOKEN = re.compile(
@@ -25,17 +31,23 @@ _GRAMMAR = "Use feature names, + - : * and brackets, and C(x), log(x), sqrt(x) o
 
 
 def columns_named(formula: str | None, log: Log) -> set[str]:
+    """Return the log's columns that a formula reads."""
     return {_column(token, log) for token in _tokens(formula or "1") if token["factor"]}
 
 
 def design_matrix(formula: str | None, log: Log, rows: Bools) -> pd.DataFrame:
-    """One named column per term, for the given rows; an intercept unless the formula removes it."""
+    """Return a formula's design matrix on the rows in a mask, shape [selected rows, terms].
+
+    The columns are named after the terms. There is an intercept unless the formula removes it, and a formula of None
+    gives only the intercept.
+    """
     from formulaic import model_matrix
     from formulaic.errors import FormulaicError
 
     text = formula or "1"
     aliases: dict[str, str] = {}
-    data, pieces = pd.DataFrame(index=pd.RangeIndex(int(rows.sum()))), []
+    data = pd.DataFrame(index=range(rows.sum()))
+    pieces = []
     for token in _tokens(text):
         if token["factor"]:
             alias = aliases.setdefault(token["factor"].replace("`", ""), f"factor{len(aliases)}")
@@ -53,6 +65,7 @@ def design_matrix(formula: str | None, log: Log, rows: Bools) -> pd.DataFrame:
 
 
 def _tokens(formula: str) -> list[re.Match[str]]:
+    """Split a formula into factors and operators. Raises a `LogError` at anything else."""
     if len(formula) > MAX_CHARACTERS or formula.replace("**", "").count("*") > MAX_PRODUCTS:
         raise LogError(f"A formula may have {MAX_CHARACTERS:,} characters and {MAX_PRODUCTS} '*' at most. Shorten it.")
     text, position = formula.strip().removeprefix("~"), 0
@@ -69,11 +82,12 @@ def _tokens(formula: str) -> list[re.Match[str]]:
 
 
 def _parse(formula: str, data: pd.DataFrame) -> object:
+    """Return formulaic's parse of a formula of generated names. Raises a `LogError` if it has too many terms."""
     from formulaic import Formula
 
-    # Brackets multiply terms too, so bound them before formulaic expands them.
-    widest = np.prod([group.count("+") + 1.0 for group in re.findall(r"\([^()]*\)", formula)])
-    parsed = Formula(formula) if widest <= MAX_TERMS else None
+    # A product of bracketed sums grows exponentially, so limit its size before formulaic expands it.
+    expanded_size = np.prod([group.count("+") + 1.0 for group in re.findall(r"\([^()]*\)", formula)])
+    parsed = Formula(formula) if expanded_size <= MAX_TERMS else None
     levels = {name: max(data[name].nunique() - 1, 1) for name in data.select_dtypes("category")}
     if parsed is None or sum(np.prod([levels.get(f.expr, 1.0) for f in term.factors]) for term in parsed) > MAX_TERMS:
         raise LogError(f"The formula makes more than {MAX_TERMS} terms. Use fewer features, or ones with fewer values.")
@@ -81,10 +95,12 @@ def _parse(formula: str, data: pd.DataFrame) -> object:
 
 
 def _column(token: re.Match[str], log: Log) -> str:
+    """Return the log's column that a factor reads."""
     return log.readable((token["argument"] or token["base"] or token["name"]).strip("`"))
 
 
 def _factor(token: re.Match[str], log: Log, rows: Bools) -> pd.Series:
+    """Return a factor's values, as numbers or categories, shape [selected rows]. None of them may be missing."""
     name = _column(token, log)
     column = log.rows[name][rows].reset_index(drop=True)
     is_text = isinstance(column.dtype, pd.CategoricalDtype)

@@ -1,1 +1,4 @@
-"""Standard errors, intervals, bands and bounds, written once, on scores."""
+"""Standard errors, intervals, simultaneous bands and finite-sample bounds.
+
+Everything here works on scores, so every estimator shares it.
+"""

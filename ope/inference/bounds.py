@@ -1,55 +1,64 @@
-"""Lower limits on the mean of non-negative scores that hold at any sample size.
+"""Lower confidence limits for the mean of non-negative scores, which hold at any sample size.
 
-Neither needs the scores to be bounded above, which importance weights are not. Both take the mean to be at most `top`.
+The scores need no upper bound, which matters because importance weights have none. Both methods take these arguments:
+
+    scores: Non-negative scores, shape [episodes].
+    cluster: Each score's cluster number, shape [episodes]. Clusters must be independent.
+    top: The largest value that the true mean could have.
+    alpha: The largest allowed probability that the limit is above the true mean.
 """
 
 import numpy as np
 
 from ope.arrays import Floats, Ints
 
-_STAKES = 0.9 * 0.6 ** np.arange(12)
-_CAPS = np.array([1.0, 4.0, 16.0, 64.0])
+_STAKES = 0.9 * 0.6 ** np.arange(12)  # shares of the current wealth to bet on each cluster
+_CAPS = np.array([1.0, 4.0, 16.0, 64.0])  # multiples of the largest expected total of a cluster
 
 
 def betting_limit(scores: Floats, cluster: Ints, top: float, alpha: float) -> float:
-    """The least mean at which betting on a higher one would not have multiplied a stake by 1 / alpha.
+    """Return the lower limit from testing by betting (Waudby-Smith and Ramdas, 2024).
 
-    After Waudby-Smith and Ramdas (2024). Wealth is split over fixed stakes, so the order of clusters is immaterial.
+    For a candidate mean m, a gambler bets that each cluster's mean exceeds m. The candidate is rejected if the
+    gambler's wealth grows by a factor of 1 / alpha, and the limit is the smallest m that is not rejected. The wealth
+    is split evenly among fixed stakes, so the order of the clusters does not matter.
     """
     from scipy.optimize import brentq
     from scipy.special import logsumexp
 
-    sums, sizes = _by_cluster(scores, cluster)
+    sums, sizes = _cluster_totals(scores, cluster)
 
     def evidence(mean: float) -> float:
+        """Return log(wealth * alpha), which is positive if this mean is rejected."""
         returns = (sums / mean - sizes) / sizes.max()
-        wealth = [np.log1p(stake * returns).sum() for stake in _STAKES]
-        return float(logsumexp(wealth) - np.log(len(_STAKES) / alpha))
+        log_wealth = [np.log1p(stake * returns).sum() for stake in _STAKES]
+        return float(logsumexp(log_wealth) - np.log(len(_STAKES) / alpha))
 
-    least = 1e-9 * top
-    if evidence(least) <= 0:
+    near_zero = 1e-9 * top
+    if evidence(near_zero) <= 0:
         return 0.0
-    return top if evidence(top) >= 0 else float(brentq(evidence, least, top))
+    return top if evidence(top) >= 0 else float(brentq(evidence, near_zero, top))
 
 
 def bernstein_limit(scores: Floats, cluster: Ints, top: float, alpha: float) -> float:
-    """The empirical Bernstein bound (Maurer and Pontil, 2009, theorem 11) on capped cluster totals.
+    """Return the empirical Bernstein lower limit (Maurer and Pontil, 2009, theorem 11).
 
-    Capping can only lower the mean. The best of a few fixed caps is taken, and alpha is split among them.
+    The theorem needs bounded values, so cluster totals are capped. That can only lower the mean, so the limit stays
+    valid. A few fixed caps are tried, alpha is split among them, and the highest limit is returned.
     """
-    sums, sizes = _by_cluster(scores, cluster)
-    count, doubt = len(sums), np.log(2 * len(_CAPS) / alpha)
+    sums, sizes = _cluster_totals(scores, cluster)
+    count = len(sums)
     if count < 2:
         return 0.0
-    limits = []
-    for cap in _CAPS * top * sizes.max():
-        capped = np.minimum(sums, cap)
-        margin = np.sqrt(2 * capped.var(ddof=1) * doubt / count) + 7 * cap * doubt / (3 * (count - 1))
-        limits.append((capped.mean() - margin) / sizes.mean())
-    return float(np.clip(max(limits), 0, top))
+    log_term = np.log(2 * len(_CAPS) / alpha)
+    caps = _CAPS * top * sizes.max()
+    capped = np.minimum(sums, caps[:, None])
+    margins = np.sqrt(2 * capped.var(axis=1, ddof=1) * log_term / count) + 7 * caps * log_term / (3 * (count - 1))
+    return float(np.clip((capped.mean(axis=1) - margins).max() / sizes.mean(), 0, top))
 
 
-def _by_cluster(scores: Floats, cluster: Ints) -> tuple[Floats, Ints]:
+def _cluster_totals(scores: Floats, cluster: Ints) -> tuple[Floats, Ints]:
+    """Return the sum and the number of the scores in each cluster that has any, both of shape [clusters]."""
     sizes = np.bincount(cluster)
     return np.bincount(cluster, scores)[sizes > 0].astype(float), sizes[sizes > 0]
 

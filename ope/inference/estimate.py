@@ -1,32 +1,61 @@
-"""One figure with its uncertainty."""
+"""An estimate with its uncertainty, and the ways to combine estimates that come from the same clusters."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ope.arrays import Floats, Ints
 
+_NORMAL_95 = 1.96
+_MIN_LOG_P = -40.0  # where the search for a p-value stops
+
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
+    """An estimate, with what is needed for its t interval and p-value.
+
+    Attributes:
+        value: The point estimate.
+        se: Its standard error, or NaN if the data cannot give one.
+        df: The degrees of freedom of its t interval. At 0 there is no interval.
+
+    Example:
+        >>> import numpy as np, ope
+        >>> estimate = ope.Estimate.from_scores(np.array([1.0, 2.0, 3.0, 4.0, 5.0]))
+        >>> estimate.value, round(estimate.se, 3), estimate.df
+        (3.0, 0.707, 4)
+        >>> [round(end, 2) for end in estimate.interval()]
+        [1.04, 4.96]
+    """
+
     value: float
     se: float
     df: int
-    # How far down and up the value would move if one more cluster had a rare event; see `sparse.allow_for_unseen_event`.
+    # How far down and how far up the value would move if one more cluster had a rare event. `small_sample` sets this,
+    # and it widens each side of the interval.
     _unseen: tuple[float, float] = field(default=(0.0, 0.0), repr=False)
-    # Each cluster's share of the error, by cluster number. It tells how estimates vary together.
+    # Each cluster's contribution to the error, indexed by cluster number. Its sum of squares is the variance before
+    # small-sample corrections, and the dot product of two estimates' influences is their covariance.
     _influence: Floats | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def from_scores(cls, scores: Floats, cluster: Ints | None = None) -> "Estimate":
-        """The mean of the scores, with its cluster-robust error. For a paired difference, subtract scores.
+        """Estimate the mean of some scores, with a cluster-robust standard error.
 
-        `cluster` numbers each score's cluster; without it, each is its own.
+        The error is corrected for each cluster's leverage (CR2; Bell and McCaffrey, 2002), and clusters of unequal
+        size give fewer degrees of freedom. With G clusters of equal size, the correction is the usual factor of
+        G / (G - 1) in the variance, and there are G - 1 degrees of freedom.
 
-        The error is corrected for each cluster's leverage (CR2; Bell and McCaffrey, 2002), and unequal clusters cost
-        degrees of freedom. For G equal ones, that is the usual factor G / (G - 1), on G - 1 degrees.
+        Args:
+            scores: One score for each episode or row, shape [units]. For a paired comparison, pass the differences.
+            cluster: Each score's cluster, as an integer from 0, shape [units]. By default each score is its own.
+
+        Returns:
+            The estimate. With fewer than two clusters, its `se` is NaN.
         """
-        value, count = float(scores.mean()) if len(scores) else np.nan, len(scores)
+        count = len(scores)
+        value = float(scores.mean()) if count else np.nan
         if cluster is not None:
             return from_cluster_sums(value, np.bincount(cluster, scores - value), np.bincount(cluster))
         influence = scores - value
@@ -34,40 +63,75 @@ class Estimate:
         return from_influence(value, influence, count - 1)
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
-        return self.value - self._margin(1 - level, 0), self.value + self._margin(1 - level, 1)
+        """Return the two-sided confidence interval.
 
-    def _margin(self, alpha: float, side: int) -> float:
+        It is a t interval. If the outcome is a rare event, it is widened to allow for one more event than was seen,
+        and may then be asymmetric.
+
+        Args:
+            level: The confidence level, between 0 and 1.
+
+        Returns:
+            (low, high). Both are NaN if there is no standard error.
+        """
+        down, up = self._unseen
+        return self.value - self._margin(1 - level, down), self.value + self._margin(1 - level, up)
+
+    def _has_interval(self) -> bool:
+        """Return whether the interval exists and is wider than a point."""
+        low, high = self.interval()
+        return low < high
+
+    def _margin(self, alpha: float, unseen: float) -> float:
+        """Return the distance from the value to one end of the interval. `unseen` is that side's `_unseen`."""
         from scipy.special import ndtri, stdtrit
 
         if self.df <= 0:
             return np.nan
-        jump = self._unseen[side]
-        # With no event seen this is the exact Poisson limit, -log(alpha / 2) jumps, and with many the t margin.
+        # If no event was seen, se is 0 and the margin is the exact Poisson limit, -log(alpha / 2) * unseen. As events
+        # grow more common, it approaches the t margin.
         skew = -np.log(alpha / 2) + ndtri(alpha / 2)
-        return float(-stdtrit(self.df, alpha / 2) * np.hypot(self.se, jump) + skew * jump)
+        return float(-stdtrit(self.df, alpha / 2) * np.hypot(self.se, unseen) + skew * unseen)
 
     @property
     def p_value(self) -> float:
-        """Two-sided, against a true value of 0."""
+        """The two-sided p-value for a true value of 0.
+
+        Returns:
+            The smallest alpha for which `interval(1 - alpha)` excludes 0, or NaN if there is no standard error.
+        """
         from scipy.special import stdtr
 
-        if any(self._unseen) and not np.isnan(self.se):
-            return self._level_that_reaches_zero()
-        if not self.se > 0:
-            return np.nan if np.isnan(self.se) else float(abs(self.value) < 1e-12)
+        if np.isnan(self.se):
+            return np.nan
+        if any(self._unseen):
+            return self._p_value_by_search()
+        if self.se <= 0:
+            return float(abs(self.value) < 1e-12)
         return float(2 * stdtr(self.df, -abs(self.value) / self.se))
 
-    def _level_that_reaches_zero(self) -> float:
+    def _p_value_by_search(self) -> float:
+        """Return the alpha at which the interval just reaches 0. A rare-event interval has no formula for that."""
         from scipy.optimize import brentq
 
         def overshoot(log_alpha: float) -> float:
-            return self._margin(np.exp(log_alpha), int(self.value < 0)) - abs(self.value)
+            return self._margin(np.exp(log_alpha), self._unseen[int(self.value < 0)]) - abs(self.value)
 
         if overshoot(0.0) >= 0:
             return 1.0
-        return float(np.exp(brentq(overshoot, -40.0, 0.0) if overshoot(-40.0) > 0 else -40.0))
+        return float(np.exp(brentq(overshoot, _MIN_LOG_P, 0.0) if overshoot(_MIN_LOG_P) > 0 else _MIN_LOG_P))
 
     def columns(self, name: str, prefix: str = "", level: float = 0.95) -> dict[str, float]:
+        """Return the estimate as the cells of a table row.
+
+        Args:
+            name: The key for the value.
+            prefix: What to put before the keys "se", "low" and "high".
+            level: The confidence level of the interval.
+
+        Returns:
+            The value, the standard error and the two ends of the interval, under those four keys.
+        """
         low, high = self.interval(level)
         return {name: self.value, f"{prefix}se": self.se, f"{prefix}low": low, f"{prefix}high": high}
 
@@ -75,13 +139,25 @@ class Estimate:
 UNKNOWN = Estimate(np.nan, np.nan, 0)
 
 
+def normal_interval(value: Any, se: Any) -> dict[str, Any]:
+    """Return the `low` and `high` ends of 95% normal intervals, for numbers or for whole columns."""
+    return {"low": value - _NORMAL_95 * se, "high": value + _NORMAL_95 * se}
+
+
 def from_influence(value: float, influence: Floats, df: int) -> Estimate:
+    """Return the estimate whose variance is the sum of squares of `influence`, which has shape [clusters]."""
     se = float(np.sqrt(np.einsum("i,i", influence, influence))) if df > 0 else np.nan
     return Estimate(float(value), se, max(df, 0), _influence=influence)
 
 
 def from_cluster_sums(value: float, deviations: np.ndarray, sizes: np.ndarray) -> Estimate:
-    """`deviations` are each cluster's sum of scores less `value`."""
+    """Return the estimate of a mean, with the CR2 standard error, from totals by cluster.
+
+    Args:
+        value: The mean of all the scores.
+        deviations: Each cluster's sum of (score - value), shape [clusters].
+        sizes: Each cluster's number of scores, shape [clusters].
+    """
     if np.count_nonzero(sizes) < 2:
         return Estimate(value, np.nan, 0)
     influence = deviations / sizes.sum() / np.sqrt(1 - sizes / sizes.sum())
@@ -89,35 +165,45 @@ def from_cluster_sums(value: float, deviations: np.ndarray, sizes: np.ndarray) -
 
 
 def with_model_error(estimate: Estimate, value: float, influence: Floats) -> Estimate:
-    """At another value, and with each cluster's influence through a fitted model added."""
+    """Return an estimate of `value` whose error is that of `estimate` plus the error of a fitted model.
+
+    `influence` is how much each cluster moves the value by way of that model, shape [clusters].
+    """
     own, added = influences([estimate, from_influence(0.0, influence, 1)])
     return from_influence(value, own + added, estimate.df)
 
 
 def ratio(numerator: Estimate, denominator: Estimate) -> Estimate:
-    """By the delta method, for a denominator that is clearly positive."""
-    value, (top, bottom) = numerator.value / denominator.value, influences([numerator, denominator])
-    # The numerator's error may hold an allowance besides its influence.
-    se = np.sqrt(max(numerator.se**2 - top @ top, 0) + ((top - value * bottom) ** 2).sum())
+    """Return the ratio of two estimates, by the delta method. The denominator must be clearly positive."""
+    value = numerator.value / denominator.value
+    top, bottom = influences([numerator, denominator])
+    influence = top - value * bottom
+    # A small-sample correction may have made the numerator's variance larger than its influence explains.
+    se = np.sqrt(max(numerator.se**2 - top @ top, 0) + (influence**2).sum())
     down, up = numerator._unseen
     unseen = (down / denominator.value, up / denominator.value)
-    return Estimate(value, se / denominator.value, numerator.df, unseen, (top - value * bottom) / denominator.value)
+    return Estimate(value, se / denominator.value, numerator.df, unseen, influence / denominator.value)
 
 
 def weighted_sum(estimates: list[Estimate], weights: list[float]) -> Estimate:
-    """Of estimates from the same clusters. Allowances that their errors hold, besides their influence, add up."""
-    terms, rows = list(zip(estimates, weights, strict=True)), influences(estimates)
-    influence = np.array(weights) @ rows
-    allowance = sum(
-        abs(w) * np.sqrt(np.maximum(e.se**2 - row @ row, 0)) for (e, w), row in zip(terms, rows, strict=True)
-    )
-    down, up = np.max([abs(w) * np.array(e._unseen)[:: 1 if w > 0 else -1] for e, w in terms], axis=0)
-    se, value = float(np.hypot(np.linalg.norm(influence), allowance)), sum(w * e.value for e, w in terms)
-    return Estimate(value, se, min(e.df for e in estimates), (float(down), float(up)), influence)
+    """Return a linear combination of estimates that come from the same clusters.
+
+    Their influences give their covariances. Any error that small-sample corrections added is taken to be perfectly
+    correlated between them, which is the cautious choice. The rare-event allowance is the largest of any one term.
+    """
+    w, rows = np.array(weights), influences(estimates)
+    influence = w @ rows
+    added_variance = [each.se**2 - row @ row for each, row in zip(estimates, rows, strict=True)]
+    added_error = np.abs(w) @ np.sqrt(np.maximum(added_variance, 0))
+    se = float(np.hypot(np.linalg.norm(influence), added_error))
+    moves = w[:, None] * [each._unseen for each in estimates] * [-1, 1]  # a negative weight swaps down and up
+    unseen = (float(abs(moves.min())), float(abs(moves.max())))
+    value = float(w @ [each.value for each in estimates])
+    return Estimate(value, se, min(each.df for each in estimates), unseen, influence)
 
 
 def influences(estimates: list[Estimate]) -> Floats:
-    """[estimate, cluster]; a row of zeros for an estimate that has no error."""
+    """Return the estimates' influences, shape [estimates, clusters]. One with no standard error gets zeros."""
     known = [np.zeros(1) if e._influence is None or not e.se > 0 else e._influence for e in estimates]
     rows = np.zeros((len(known), max(map(len, known))))
     for row, influence in zip(rows, known, strict=True):
@@ -126,9 +212,10 @@ def influences(estimates: list[Estimate]) -> Floats:
 
 
 def effective_sample_size(weights: Floats | Ints) -> float:
-    """(sum w)^2 / sum w^2: how many equal weights would be as informative."""
+    """Return (sum w)^2 / sum w^2, the number of equal weights that would give the same variance, or 0 if all are 0."""
     return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0
 
 
 def degrees(clusters: float) -> int:
+    """Return the degrees of freedom for an effective number of clusters: one fewer, and at least 1."""
     return max(round(clusters) - 1, 1)

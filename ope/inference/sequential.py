@@ -1,18 +1,24 @@
-"""Intervals that hold at every look at a growing trial."""
+"""Always-valid intervals, which hold however often a growing trial is analysed."""
 
 import numpy as np
 
-_ALPHA, _TUNING = 0.05, 8.2  # at this level, the tuning makes the boundary tightest at the planned size
+from ope.tuning import TUNING
+
+_ALPHA = 0.05
 
 
 def anytime_level(episodes: int, planned: int) -> float:
-    """The level at which to take each interval, so that all of them together miss 5% of the time at most.
+    """Return the confidence level to use now, so that the probability of a miss at any look is at most 5%.
 
-    This is Robbins's normal mixture boundary. It rests on the normal approximation, as the intervals themselves do.
-    `planned` must be fixed before the first look. The trial may run past it.
+    This is Robbins's normal mixture boundary, z = sqrt((1 + 1 / r) log((1 + r) / alpha^2)), where r is proportional to
+    `episodes / planned`. Like the intervals themselves, it rests on the normal approximation.
+
+    Args:
+        episodes: The trial's size so far. It may exceed `planned`.
+        planned: The size at which the boundary is tightest. It must be fixed before the first look.
     """
     from scipy.special import ndtr
 
-    spread = _TUNING * episodes / planned
-    z = np.sqrt((1 + 1 / spread) * np.log((1 + spread) / _ALPHA**2))
+    r = TUNING.anytime_tightness * episodes / planned
+    z = np.sqrt((1 + 1 / r) * np.log((1 + r) / _ALPHA**2))
     return float(min(2 * ndtr(z) - 1, 1 - 1e-15))

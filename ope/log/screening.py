@@ -1,4 +1,4 @@
-"""Faults that no single row shows: features learned after the coin, and coins that defy their odds."""
+"""Checks for faults that no single row shows: leaking features, and draws that do not follow their propensities."""
 
 from dataclasses import replace
 
@@ -7,19 +7,19 @@ import numpy as np
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import shown
 from ope.log.model import Log
-from ope.log.randomization import CLEAR_EVIDENCE, Draws, leakage_evidence, signals
+from ope.log.randomization import Draws, leakage_evidence, signals
+from ope.tuning import TUNING
 
 EVIDENCE_OF_WRONG_ODDS = 4.0
-_COPY_CORRELATION = 0.99
-_LEAST_EPISODES_FOR_COPY = 30
+_MIN_EPISODES_FOR_COPY = 30
 
 
 def screened(log: Log) -> Log:
-    coins = {arm: Draws.of(log, arm) for arm in range(1, log.n_arms)}
-    concerns = [_wrong_odds(log, arm, coin) for arm, coin in coins.items()]
-    propensity_mismatch = any(concerns)
-    left_out = {name: reason for name in log.features if (reason := _leak(log, name, list(coins.values())))}
-    concerns += [
+    """Return the log without its leaking features, and with a diagnostic for each fault that was found."""
+    draws = [Draws.of(log, arm) for arm in range(1, log.n_arms)]
+    mismatches = [found for arm, each in enumerate(draws, start=1) if (found := _propensity_mismatch(log, arm, each))]
+    left_out = {name: reason for name in log.features if (reason := _leakage_reason(log, name, draws))}
+    leaks = [
         Diagnostic(Code.LEAKAGE, f"{log.source}: column {shown(name)} is left out of the features, because {reason}")
         for name, reason in left_out.items()
     ]
@@ -27,47 +27,51 @@ def screened(log: Log) -> Log:
         log,
         features=tuple(name for name in log.features if name not in left_out),
         left_out=left_out,
-        propensity_mismatch=propensity_mismatch,
-        concerns=(*log.concerns, *filter(None, concerns)),
+        propensity_mismatch=bool(mismatches),
+        concerns=(*log.concerns, *mismatches, *leaks),
     )
 
 
-def _wrong_odds(log: Log, arm: int, coin: Draws) -> Diagnostic | None:
-    evidence = max(coin.evidence(np.ones(len(coin.rows)), centred=False), coin.evidence(coin.chance))
-    if evidence < EVIDENCE_OF_WRONG_ODDS:
+def _propensity_mismatch(log: Log, arm: int, draws: Draws) -> Diagnostic | None:
+    """Return a diagnostic if the arm was drawn too often or too seldom, overall or where its propensity is high."""
+    evidence = max(draws.evidence(draws.rows, centred=False), draws.evidence(draws.propensity))
+    if evidence < TUNING.propensity_mismatch_z:
         return None
     return Diagnostic(
         Code.PROPENSITY_MISMATCH,
-        f"{log.source}: the draws do not follow the logged propensities (arm {arm} was drawn on "
-        f"{(log.arm[coin.rows] == arm).mean():.1%} of rows, for a mean propensity of "
-        f"{coin.chance[coin.rows].mean():.1%}; low and high propensities are also compared), so estimates may be "
-        "biased. Check that no rows were dropped. If the column is the chance of the arm that was drawn, "
+        f"{log.source}: the draws do not follow the logged propensities, so estimates may be biased. Arm {arm} was "
+        f"drawn on {(log.arm[draws.rows] == arm).mean():.1%} of rows, and its mean propensity is "
+        f"{draws.propensity[draws.rows].mean():.1%}. The test also compares rows with low and high propensities. "
+        "Check that no rows were dropped. If the column is the probability of the arm that was drawn, "
         "use --map THEIRS=pscore.",
     )
 
 
-def _leak(log: Log, name: str, coins: list[Draws]) -> str | None:
+def _leakage_reason(log: Log, name: str, draws: list[Draws]) -> str | None:
+    """Return why a feature cannot have been known before the draw, with the fix, or None if it passes."""
     fix = "If it is learned after assignment, name it post_NAME"
     if _copies_an_outcome(log, name):
         return f"it is a copy of an outcome. {fix}."
-    for _, signal in signals(log.rows[name]):
-        if leakage_evidence(signal, coins, log.offsets) > CLEAR_EVIDENCE:
-            return (
-                "it predicts the coin on its own row or a later one, which nothing known beforehand can do. "
-                f"{fix}; if not, the logged propensities are wrong."
-            )
+    if any(leakage_evidence(signal, draws, log.offsets) > TUNING.leakage_z for _, signal in signals(log.rows[name])):
+        return (
+            "it predicts the draw on its own row or a later one, which nothing known beforehand can do. "
+            f"{fix}; if not, the logged propensities are wrong."
+        )
     return None
 
 
 def _copies_an_outcome(log: Log, name: str) -> bool:
-    """A copy does harm even when the effect is too small for it to predict the coin."""
+    """Return whether a feature is almost perfectly correlated with an outcome.
+
+    This needs its own test. If reviews have little effect, such a copy does not predict the draws, but still leaks.
+    """
     values = log.by_episode(name)
     if values.dtype != float:
         return False
     for outcome in map(log.outcomes, log.outcome_names):
         known = np.isfinite(outcome) & np.isfinite(values.to_numpy())
         pair = np.stack([outcome[known], values[known]])
-        varies = known.sum() >= _LEAST_EPISODES_FOR_COPY and (np.ptp(pair, axis=1) > 0).all()
-        if varies and abs(np.corrcoef(pair)[0, 1]) > _COPY_CORRELATION:
+        testable = known.sum() >= _MIN_EPISODES_FOR_COPY and np.ptp(pair, axis=1).all()
+        if testable and abs(np.corrcoef(pair)[0, 1]) > TUNING.outcome_copy_correlation:
             return True
     return False

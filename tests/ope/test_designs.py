@@ -6,6 +6,7 @@ import pytest
 
 import ope
 from policies import rule
+from tests.helpers import warns
 
 
 def hard_tasks_run_long(episodes=6000, seed=0):
@@ -13,9 +14,9 @@ def hard_tasks_run_long(episodes=6000, seed=0):
     rng = np.random.default_rng(seed)
     hard, last, steps = rng.random(episodes) < 0.5, np.zeros(episodes), []
     for step in range(6):
-        chance = 0.3 + 0.2 * hard + 0.2 * last
-        rows = {"episode": range(episodes), "step": step, "last": last, "propensity": chance}
-        last = 1.0 * (rng.random(episodes) < chance)
+        propensity = 0.3 + 0.2 * hard + 0.2 * last
+        rows = {"episode": range(episodes), "step": step, "last": last, "propensity": propensity}
+        last = 1.0 * (rng.random(episodes) < propensity)
         steps.append(pd.DataFrame(rows).assign(assigned=last)[hard | (step < 2)])
     rows = pd.concat(steps, ignore_index=True)
     outcome = 0.1 * rows.groupby("episode")["assigned"].sum() - hard + rng.normal(0, 0.3, episodes)
@@ -48,7 +49,7 @@ def sessions(episodes=3000):
     return pd.DataFrame(rows).assign(propensity=0.3, step=0)
 
 
-def test_one_coin_per_episode_is_the_usual_ab_test():
+def test_one_draw_per_episode_is_the_usual_ab_test():
     rows = sessions()
     arms = rows.groupby("assigned")["outcome"]
     log = ope.read_log(rows)
@@ -58,10 +59,10 @@ def test_one_coin_per_episode_is_the_usual_ab_test():
     assert gain["gain"] == pytest.approx(effect["effect"])
 
 
-def test_a_sessions_coin_repeated_on_its_rows_counts_once(tmp_path):
+def test_a_sessions_draw_repeated_on_its_rows_counts_once(tmp_path):
     once = sessions()
     repeated = pd.concat(once.assign(step=step, shadow_verdict="approve") for step in range(4))
-    with pytest.warns(ope.LogWarning, match="session-level A/B"):
+    with warns("session_level_test"):
         log = ope.read_log(repeated)
     ope.write_log(log, tmp_path / "trial")
     expected = ope.evaluate(ope.read_log(once), {"b": rule("always")}).table[["gain", "se", "ess"]]
@@ -69,12 +70,12 @@ def test_a_sessions_coin_repeated_on_its_rows_counts_once(tmp_path):
         pd.testing.assert_frame_equal(ope.evaluate(each, {"b": rule("always")}).table[expected.columns], expected)
 
 
-def test_runs_of_a_lopsided_coin_are_not_taken_for_sessions():
+def test_runs_of_control_under_a_low_propensity_are_not_taken_for_sessions():
     rows = pd.DataFrame({"episode": np.arange(60) // 3, "step": np.arange(60) % 3, "assigned": 0, "outcome": 1})
     assert ope.read_log(rows.assign(propensity=0.01)).randomized.all()
 
 
-def patchy(seed=0, episodes=4000, uptake=0.6):
+def partial_uptake(seed=0, episodes=4000, uptake=0.6):
     """A review that runs adds 1. It fails to run more often where the result is low anyway."""
     rng = np.random.default_rng(seed)
     assigned, ease = rng.integers(2, size=episodes), rng.random(episodes)
@@ -86,28 +87,30 @@ def patchy(seed=0, episodes=4000, uptake=0.6):
 
 @pytest.mark.parametrize("estimand", ["local", "once", "proximal"])
 def test_effects_are_by_assignment_with_the_complier_effect_beside_them(estimand):
-    row = ope.effects(ope.read_log(patchy()), estimand=estimand).table.iloc[0]
+    row = ope.effects(ope.read_log(partial_uptake()), estimand=estimand).table.iloc[0]
     assert row["low"] < 0.6 < row["high"] < row["complier_low"] < 1 < row["complier_high"]
     assert row["fidelity"] == pytest.approx(0.6, abs=0.03)
 
 
 @pytest.mark.long
 def test_the_complier_effects_error_matches_its_spread():
-    rows = pd.concat(ope.effects(ope.read_log(patchy(seed, 150)), estimand="proximal").table for seed in range(150))
+    rows = pd.concat(
+        ope.effects(ope.read_log(partial_uptake(seed, 150)), estimand="proximal").table for seed in range(150)
+    )
     assert np.sqrt((rows["complier_se"] ** 2).mean()) == pytest.approx(rows["complier_effect"].std(), rel=0.15)
 
 
 def test_there_is_no_complier_effect_when_hardly_a_review_ran_or_the_log_does_not_say():
-    for rows in (patchy(uptake=0.005), patchy().drop(columns="executed")):
+    for rows in (partial_uptake(uptake=0.005), partial_uptake().drop(columns="executed")):
         assert np.isnan(ope.effects(ope.read_log(rows)).table.loc[0, "complier_effect"])
 
 
 def test_groups_are_ranked_by_risk_and_by_effect():
     rng, names = np.random.default_rng(0), np.array(["doomed", "fixable", "safe", "safe too"])
     kind, assigned = rng.integers(4, size=12_000), rng.integers(2, size=12_000)
-    chance = np.array([[0.2, 0.1], [0.5, 0.9], [0.9, 0.9], [0.9, 0.9]])[kind, assigned]
+    success_rate = np.array([[0.2, 0.1], [0.5, 0.9], [0.9, 0.9], [0.9, 0.9]])[kind, assigned]
     rows = pd.DataFrame({"episode": range(12_000), "kind": names[kind], "assigned": assigned, "propensity": 0.5})
-    rows["outcome"] = 1 * (rng.random(12_000) < chance)
+    rows["outcome"] = 1 * (rng.random(12_000) < success_rate)
     ranking = ope.effects(ope.read_log(rows), by="kind").ranking()
     assert ranking["group"].tolist()[:2] == ["doomed", "fixable"]
     assert ranking["unreviewed"].tolist() == pytest.approx([0.2, 0.5, 0.9, 0.9], abs=0.03)

@@ -1,3 +1,5 @@
+"""The effect of one review: its estimands, its diagnostics, and how its result is printed and plotted."""
+
 import json
 
 import numpy as np
@@ -6,7 +8,10 @@ import pytest
 from sklearn.dummy import DummyRegressor
 
 import ope
+from ope.display.plots import BLUE
+from ope.log.outcomes import Outcome
 from tests.generators import helpdesk
+from tests.helpers import warns
 from tests.marks import long
 from tests.trial_worlds import ledger
 
@@ -57,11 +62,11 @@ def planted(seed=0, episodes=4000):
     count = 3 * episodes
     episode, size = np.arange(count) // 3, rng.normal(size=count)
     kind, objects = rng.choice(["helps", "hurts", "idle"], count), rng.random(count) < 0.5
-    chance = np.where(size > 0, 0.75, 0.3)
-    assigned = rng.random(count) < chance
+    propensity = np.where(size > 0, 0.75, 0.3)
+    assigned = rng.random(count) < propensity
     lift = np.select([kind == "helps", kind == "hurts"], [2.0, -1.0], 0.0) + size
     proximal = assigned * objects * lift + 2 * size + rng.normal(size=count)
-    rows = {"episode": episode, "step": np.arange(count) % 3, "kind": kind, "size": size, "propensity": chance}
+    rows = {"episode": episode, "step": np.arange(count) % 3, "kind": kind, "size": size, "propensity": propensity}
     outcome = np.bincount(episode, proximal)[episode]
     verdict = np.where(objects, "block", "approve")
     return pd.DataFrame(rows).assign(assigned=assigned, proximal=proximal, outcome=outcome, shadow_verdict=verdict)
@@ -112,12 +117,12 @@ def test_copies_within_a_task_add_no_precision(quiet):
     assert se(copies, "episode") == pytest.approx(se(rows, "task") / 2)
 
 
-def test_forced_rows_and_missing_results_are_left_out_and_counted():
+def test_forced_rows_and_missing_results_are_left_out_and_counted(quiet):
     rows = planted(episodes=500)
     forced = (rows["kind"] == "idle") & rows["assigned"]
     rows = rows.assign(propensity=rows["propensity"].mask(rows["kind"] == "idle", forced * 1.0))
     rows["outcome"] = rows["outcome"].mask(rows["episode"] < 10)
-    with pytest.warns(ope.LogWarning, match="missing outcome"):
+    with warns("missing_outcomes"):
         result = ope.effects(ope.read_log(rows), by="kind").to_frame()
     assert result["group"].tolist() == ["helps", "hurts"]
     assert result.loc[0, "forced_rows"] == (rows["kind"] == "idle").sum()
@@ -128,9 +133,11 @@ def test_forced_rows_and_missing_results_are_left_out_and_counted():
 def test_a_group_seen_in_one_arm_gets_no_number(estimand):
     rows = planted(episodes=500)
     rows.loc[rows.index[rows["assigned"]][:3], "kind"] = "rare"
-    with pytest.warns(ope.LogWarning, match="'rare'"):
+    with warns("no_interval") as caught:
         result = ope.effects(ope.read_log(rows), by="kind", estimand=estimand).to_frame().set_index("group")
     assert result["effect"].isna().tolist() == [False, False, False, True]
+    assert result["diagnostics"].tolist() == [[], [], [], ["no_interval"]]
+    assert "'rare'" in str(caught[0])
 
 
 def test_a_continuous_column_is_grouped_by_quartile(log):
@@ -141,11 +148,13 @@ def test_a_continuous_column_is_grouped_by_quartile(log):
 
 def test_a_proximal_effect_of_approvals_turns_shadow_verdicts_off():
     rows = planted()
-    with pytest.warns(ope.LogWarning, match="shadow.*change proximal"):
+    with warns("shadow_not_used") as caught:
         result = ope.effects(
             ope.read_log(rows.assign(proximal=rows["proximal"] + rows["assigned"])), estimand="proximal"
         )
     assert result.to_frame().loc[0, "effect"] == pytest.approx(1 + 1 / 6, abs=0.15)
+    assert not result.to_frame().loc[0, "shadow"]
+    assert "proximal" in str(caught[0])
 
 
 def test_formulas_take_transforms_products_and_odd_names():
@@ -195,6 +204,7 @@ def test_missing_outcomes_bound_an_effect(quiet):
     half = DummyRegressor(strategy="constant", constant=0.5)
     row = ope.effects(ope.read_log(rows), model=half).to_frame().iloc[0]
     assert row[["missing_low", "missing_high", "missing_rows"]].tolist() == pytest.approx([0, 0.5, 5])
+    assert "missing_outcome_bias" in row["diagnostics"]
 
 
 @pytest.mark.parametrize("estimand", ["local", "proximal"])
@@ -217,8 +227,8 @@ def risks(seed=0, episodes=4000):
     rows = planted(seed, episodes)
     kind = rows["kind"].map({"helps": "a", "hurts": "b", "idle": "c"})
     factor = np.where(rows["assigned"] & (rows["shadow_verdict"] == "block"), np.where(kind == "a", 0.5, 2), 1)
-    chance = (kind != "c") * (0.15 + 0.15 * (rows["size"] > 0)) * factor
-    return rows.assign(kind=kind, proximal=1 * (np.random.default_rng(seed + 1).random(len(rows)) < chance))
+    risk = (kind != "c") * (0.15 + 0.15 * (rows["size"] > 0)) * factor
+    return rows.assign(kind=kind, proximal=1 * (np.random.default_rng(seed + 1).random(len(rows)) < risk))
 
 
 @pytest.mark.parametrize("shadow", ["auto", "off"])
@@ -258,14 +268,15 @@ def test_the_once_effect_needs_no_episode_that_goes_unreviewed():
 
 @pytest.mark.parametrize("split", [{"by": "kind"}, {"moderators": "size + kind"}], ids=["groups", "moderators"])
 @pytest.mark.parametrize("estimand", ["local", "once", "proximal"])
-def test_missing_results_are_counted_by_arm_and_their_bounds_hold_the_full_logs_effects(estimand, split):
+def test_missing_results_are_counted_by_arm_and_their_bounds_hold_the_full_logs_effects(quiet, estimand, split):
     rows, name = planted(episodes=1500), "proximal" if estimand == "proximal" else "outcome"
     first = rows.groupby("episode").transform("first")
     lost = (rows["episode"] % 3 == 0) & first["assigned"] & (first[name] > first[name].median())
-    with pytest.warns(ope.LogWarning, match=f"{(lost & rows['assigned']).sum()} in arm 1"):
+    with warns("missing_outcomes") as caught:
         partial = ope.effects(
             ope.read_log(rows.assign(**{name: rows[name].mask(lost)})), estimand=estimand, shadow="off", **split
         ).table
+    assert f"{(lost & rows['assigned']).sum()} in arm 1" in str(caught[0])
     whole = ope.effects(ope.read_log(rows), estimand=estimand, shadow="off", **split).table["effect"]
     assert ((partial["missing_low"] < whole) & (whole < partial["missing_high"])).all()
     if "by" in split:
@@ -276,3 +287,68 @@ def test_missing_results_are_counted_by_arm_and_their_bounds_hold_the_full_logs_
 def test_many_groups_do_not_use_up_the_degrees_of_freedom(estimand):
     rows = planted(episodes=1500).assign(task=lambda rows: rows["episode"] % 30, shelf=lambda rows: rows.index % 17)
     assert ope.effects(ope.read_log(rows), by="shelf", estimand=estimand).table["df"].min() > 20
+
+
+@pytest.mark.parametrize(("estimand", "name"), [("local", "outcome"), ("proximal", "proximal")])
+def test_the_direction_comes_from_the_log_or_the_call_and_leaves_the_sign_alone(estimand, name):
+    rows = planted(episodes=1500)
+    assumed = ope.effects(ope.read_log(rows), by="kind", estimand=estimand)
+    by_call = ope.effects(ope.read_log(rows), by="kind", estimand=estimand, lower_is_better=[name])
+    by_log = ope.effects(ope.read_log(rows, lower_is_better=[name]), by="kind", estimand=estimand)
+    assert assumed.table["better"].tolist() == ["higher"] * 3
+    assert assumed.table["effect_rank"].tolist() == [1, 3, 2]
+    assert Outcome(name).direction_note in assumed.notes
+    for result in (by_call, by_log):
+        assert result.table["better"].tolist() == ["lower"] * 3
+        assert result.table["effect_rank"].tolist() == [3, 1, 2]
+        assert result.table["effect"].tolist() == assumed.table["effect"].tolist()
+        assert Outcome(name, lower_is_better=True).direction_note in result.notes
+
+
+@pytest.mark.parametrize(("tasks", "codes"), [(9, ["too_few_clusters"]), (10, [])])
+def test_under_ten_clusters_no_row_is_trusted(quiet, tasks, codes):
+    rows = planted(episodes=900).assign(task=lambda rows: rows["episode"] % tasks)
+    table = ope.effects(ope.read_log(rows), by="kind").table
+    assert table["diagnostics"].tolist() == [codes] * 3
+    assert table["trusted"].tolist() == [not codes] * 3
+
+
+def test_wrong_propensities_leave_no_row_trusted(quiet):
+    log = ope.read_log(planted(episodes=900).assign(propensity=0.2).drop(columns=["size", "shadow_verdict"]))
+    with warns("propensity_mismatch"):
+        table = ope.effects(log, by="kind").table
+    assert table["diagnostics"].tolist() == [["propensity_mismatch"]] * 3
+    assert not table["trusted"].any()
+
+
+@pytest.fixture(scope="module")
+def partly_trusted():
+    """Effects of 1, -0.5 and 0. The missing results are too few to change the sign of any but the last."""
+    rows = planted()
+    rows.loc[rows.index < 120, "proximal"] = np.nan
+    with warns("missing_outcomes"), warns("missing_outcome_bias"):
+        return ope.effects(ope.read_log(rows), by="kind", estimand="proximal")
+
+
+def test_a_row_is_not_trusted_if_missing_results_could_change_its_sign(partly_trusted):
+    assert partly_trusted.table["diagnostics"].tolist() == [[], [], ["missing_outcome_bias"]]
+    assert partly_trusted.table["trusted"].tolist() == [True, True, False]
+
+
+def test_trust_and_its_reasons_are_printed_only_when_a_row_is_not_trusted(partly_trusted, log):
+    main, reasons = (table.splitlines() for table in partly_trusted._tables_as_text().split("\n\n"))
+    assert [line.split()[-1] for line in (main[0], *main[2:])] == ["trusted", "yes", "yes", "no"]
+    assert [line.split() for line in reasons[2:]] == [["idle", "missing_outcome_bias"]]
+    assert "<td>missing_outcome_bias</td>" in partly_trusted._repr_html_()
+    sound = ope.effects(log, by="kind")._tables_as_text()
+    assert "trusted" not in sound
+    assert "diagnostics" not in sound
+
+
+def test_a_row_that_is_not_trusted_is_plotted_hollow_with_a_legend(partly_trusted, log):
+    figure = partly_trusted.plot()
+    points = [line for line in figure.axes[0].lines if line.get_marker() == "o"]
+    rows_by_fill = {line.get_markerfacecolor(): list(line.get_ydata()) for line in points}
+    assert rows_by_fill == {BLUE: [0, 1], "white": [2]}
+    assert {text.get_text() for text in figure.legends[0].texts} == {"trusted", "not trusted"}
+    assert ope.effects(log, by="kind").plot().legends == []

@@ -1,3 +1,5 @@
+"""What `check` reports about a trial."""
+
 import numpy as np
 import pytest
 
@@ -16,11 +18,11 @@ def test_a_sound_trial_is_described_as_it_is():
     assert row["eligible_share"] == pytest.approx(len(eligible) / len(rows))
     assert row["assignment_rate"] == pytest.approx(eligible["assigned"].mean())
     assert row["mean_propensity"] == pytest.approx(eligible["propensity"].mean())
-    # The coin favours large writes, so only a weighted comparison finds the arms balanced.
+    # The logging policy favours large writes, so only a weighted comparison finds the arms balanced.
     assert max(abs(row["assignment_z"]), row["max_imbalance_z"]) < 3.5
 
 
-def test_a_coin_that_ignores_its_propensity_shows(quiet):
+def test_draws_that_do_not_follow_their_propensities_are_detected(quiet):
     rows = helpdesk(2000, 0)
     assert check(rows.assign(propensity=0.3))["assignment_z"] > 10
     health = ope.check(ope.read_log(rows.assign(propensity=rows.loc[rows["eligible"], "assigned"].mean())))

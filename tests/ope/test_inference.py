@@ -8,7 +8,7 @@ from scipy import stats
 
 from ope import Estimate
 from ope.inference.bounds import LIMITS
-from ope.inference.estimate import ratio
+from ope.inference.estimate import ratio, weighted_sum
 from ope.inference.multiplicity import benjamini_hochberg, holm, multiplicity_columns, simultaneous_level
 from ope.inference.small_sample import OutcomeWeights, adjust_for_sparsity, allow_for_unseen_event
 
@@ -36,14 +36,14 @@ def test_unequal_clusters_keep_their_coverage_where_the_usual_interval_loses_it(
     assert np.mean(usual) < 0.88 < 0.92 < np.mean(ours)
 
 
-def test_a_contrast_that_few_units_carry_keeps_its_coverage():
+def test_a_contrast_that_rests_on_few_units_keeps_its_coverage():
     rng, units = np.random.default_rng(0), np.arange(400)
     ours, plain = [], []
     for _ in range(1500):
-        lean = 2.0 * (rng.random(400) < 0.03)
-        estimate = Estimate.from_scores(lean * ((rng.random(400) < 0.15) - 0.05), units)
+        weights = 2.0 * (rng.random(400) < 0.03)
+        estimate = Estimate.from_scores(weights * ((rng.random(400) < 0.15) - 0.05), units)
         plain.append(covers(estimate, 0.006))
-        ours.append(covers(adjust_for_sparsity(estimate, OutcomeWeights.of(lean, units), 0.8), 0.006))
+        ours.append(covers(adjust_for_sparsity(estimate, OutcomeWeights.of(weights, units), 0.8), 0.006))
     assert np.mean(plain) < 0.87 < 0.93 < np.mean(ours)
 
 
@@ -69,7 +69,20 @@ def test_a_ratios_error_matches_its_spread():
     assert np.mean([each.se for each in ratios]) == pytest.approx(np.std([each.value for each in ratios]), rel=0.1)
 
 
-def test_bands_pay_for_independent_estimates_and_not_for_copies():
+def test_a_weighted_sum_has_the_error_of_the_combined_scores():
+    first, second = np.random.default_rng(0).normal(size=(2, 50)).cumsum(axis=0)
+    combined = weighted_sum([Estimate.from_scores(first), Estimate.from_scores(second)], [2.0, -3.0])
+    assert combined.interval() == pytest.approx(Estimate.from_scores(2 * first - 3 * second).interval())
+
+
+def test_a_negative_weight_mirrors_an_asymmetric_interval():
+    estimate = Estimate(1.0, 0.1, 20, (0.0, 0.5))
+    low, high = estimate.interval()
+    assert weighted_sum([estimate], [2.0]).interval() == pytest.approx((2 * low, 2 * high))
+    assert weighted_sum([estimate], [-2.0]).interval() == pytest.approx((-2 * high, -2 * low))
+
+
+def test_bands_widen_for_independent_estimates_and_not_for_copies():
     rng, units = np.random.default_rng(0), np.arange(20_000)
     apart = [Estimate.from_scores(rng.normal(size=len(units)), units) for _ in range(8)]
     assert simultaneous_level(apart) == pytest.approx(0.95 ** (1 / 8), abs=7e-4)
@@ -96,7 +109,7 @@ def test_bands_allow_for_skewed_clusters():
     assert np.mean(plain) + 0.01 < np.mean(ours) > 0.93
 
 
-def test_holm_matches_a_worked_example_and_skips_gaps():
+def test_holm_matches_a_worked_example_and_skips_missing_values():
     adjusted = holm(np.array([0.01, 0.04, np.nan, 0.03, 0.005]))
     np.testing.assert_allclose(adjusted, [0.03, 0.06, np.nan, 0.06, 0.02])
 

@@ -7,6 +7,7 @@ from sklearn.dummy import DummyRegressor
 import ope
 from policies import rule
 from tests.generators import helpdesk
+from tests.helpers import warns
 
 pytestmark = pytest.mark.usefixtures("quiet")
 ALWAYS = {"always": rule("always")}
@@ -44,7 +45,7 @@ def test_shifting_the_outcome_shifts_the_interval(estimator):
 
 
 def test_constant_outcomes_give_that_constant_with_a_warning():
-    with pytest.warns(ope.LogWarning, match="no variation"):
+    with warns("no_events"):
         assert always(unequal_episodes().assign(outcome=1), "sntis")["value"] == 1
 
 
@@ -68,15 +69,16 @@ def test_a_policy_that_skips_a_mandatory_review_is_refused():
 
 
 def test_an_unsupported_baseline_empties_the_gains_and_suggests_another():
-    with pytest.warns(ope.LogWarning, match=r"--baseline \"tool in \['wire'\]\""):
+    with warns("baseline_unsupported") as caught:
         row = always(with_mandatory_reviews(), "tis")
+    assert "--baseline \"tool in ['wire']\"" in str(caught[0])
     assert row[["gain", "se", "low", "high"]].isna().all()
     assert always(with_mandatory_reviews(), "tis", baseline=rule("tool in ['wire']"))["gain"] == 0.5
 
 
 def test_repeats_of_a_task_are_not_independent():
     rows = single_calls(0, [1] * 50 + [0] * 50, task=[k // 25 for k in range(100)], eligible=False)
-    with pytest.warns(ope.LogWarning, match="Only 4 tasks"):
+    with warns("few_clusters"):
         by_task = always(rows, "dr")
     by_episode = always(rows, "dr", cluster="episode")
     assert (by_task["value"], by_task["value_se"], by_episode["value_se"]) == pytest.approx(
@@ -90,7 +92,7 @@ def test_a_value_out_of_range_is_flagged_and_not_clipped():
     rows = single_calls([1, 1, 1, 0], [1, 1, 1, 0])
     row = always(rows, "dr", model=DummyRegressor(strategy="constant", constant=0.5))
     assert row["value"] == 1.25
-    assert "the dr value lies outside the range" in row["note"]
+    assert "value_out_of_range" in row["diagnostics"]
     assert always(rows, "sntis")["value"] == 1
 
 
@@ -98,5 +100,5 @@ def test_crashed_episodes_are_counted_and_bounded():
     rows = single_calls([1] * 10 + [0] * 10, [1] * 5 + [None] * 5 + [1] * 5 + [0] * 5)
     row = always(rows, "sntis")
     assert row[["gain", "missing_low", "missing_high", "missing_outcomes"]].tolist() == pytest.approx([0.5, 0, 0.5, 5])
-    assert "could change the sign" in row["note"]
+    assert "missing_outcome_bias" in row["diagnostics"]
     assert ope.check(ope.read_log(rows)).arms["missing_outcomes"].tolist() == [0, 5]

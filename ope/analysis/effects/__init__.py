@@ -1,1 +1,1 @@
-"""What follows from one review."""
+"""The effect of one review, on the episode's outcome (`distal`) or on its own row's result (`proximal`)."""

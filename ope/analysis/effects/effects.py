@@ -1,4 +1,4 @@
-"""Where a review helps or hurts: `effects`."""
+"""`effects`, which estimates where one review helps or hurts."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,32 +8,53 @@ import numpy as np
 import pandas as pd
 
 from ope.analysis.effects.distal import Distal, least_squares
-from ope.analysis.effects.proximal import Proximal
-from ope.analysis.effects.table import describe
+from ope.analysis.effects.proximal import Proximal, proximal_name
+from ope.analysis.effects.table import effect_rows
 from ope.analysis.effects.terms import Terms, contrast_rows, terms_for
 from ope.analysis.formulas import columns_named
 from ope.analysis.results import Result, with_diagnostics
 from ope.arrays import Floats
-from ope.diagnostics import Code
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, shown, warn
 from ope.inference.clusters import Clusters
 from ope.inference.multiplicity import multiplicity_columns
 from ope.log.model import Log
-from ope.log.outcomes import directed
+from ope.log.outcomes import Outcome
 from ope.models.fit import possible_range
 from ope.models.shadow import wants_shadow
+from ope.tuning import TUNING
 
-_QUESTIONS = {
+_ESTIMANDS = {
     "local": "reviewing now and then going on randomizing",
     "once": "reviewing now and never again",
     "proximal": "reviewing now",
 }
-_RANKING = [f"{kind}_rank{end}" for kind in ("risk", "effect") for end in ("", "_best", "_worst")]
+_RANKING_COLUMNS = (
+    *("group", "unreviewed", "risk_rank", "risk_rank_best", "risk_rank_worst"),
+    *("effect", "effect_rank", "effect_rank_best", "effect_rank_worst", "arm"),
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Result):
-    """One row per group or moderator term, and per treatment. `n` counts randomized rows."""
+    """The result of `effects`: one row for each treatment and each group or moderator term.
+
+    Attributes:
+        table: `group` names the group or term, and `arm` the treatment. `effect` is the estimate, with its standard
+            error `se` and its 95% interval from `low` to `high`. It keeps the outcome's own sign, and `better` says
+            whether higher or lower is an improvement. `n` counts the randomized rows used. `trusted` says whether
+            the interval can be relied on, `diagnostics` lists the codes of anything that limits it, and `note`
+            explains them. docs/results.md describes the other columns.
+        notes: Sentences that give the method, the outcome's direction, the assumptions and any rows left out.
+
+    Example:
+        >>> import ope, pandas as pd
+        >>> rows = pd.DataFrame({"episode": range(400), "assigned": [0, 1] * 200, "proximal": [0, 1, 1, 1] * 100})
+        >>> result = ope.effects(ope.read_log(rows.assign(propensity=0.5)), estimand="proximal")
+        >>> result.to_frame()[["group", "effect", "low", "high", "better", "trusted"]].round(2)
+          group  effect   low  high  better  trusted
+        0   all     0.5  0.43  0.57  higher     True
+    """
 
     _plotted = ("group", "effect", "Effect of one review")
     _headline = (
@@ -44,15 +65,24 @@ class Effects(Result):
     _split_by = "arm"
 
     def _says_something(self, column: str) -> bool:
-        all_carried_out = "fidelity" not in self.table or not (self.table["fidelity"] < 1 - 1e-9).any()
-        return super()._says_something(column) and not (column in ("fidelity", "complier_effect") and all_carried_out)
+        if column in ("fidelity", "complier_effect"):  # these matter only if some assigned review did not run
+            return super()._says_something(column) and (self.table["fidelity"] < 1 - 1e-9).any()
+        return super()._says_something(column)
 
     def ranking(self) -> pd.DataFrame:
-        """The groups from riskiest to safest, by their mean result `unreviewed`, with their ranks by effect."""
+        """Rank the groups by risk and by effect. The riskiest group is not always the one that a review helps most.
+
+        Returns:
+            The groups of each treatment, from riskiest to safest. `unreviewed` is a group's mean result under
+            control. `risk_rank` is 1 where that is worst, and `effect_rank` is 1 where a review helps most. Each rank
+            comes with the `_best` and `_worst` ranks that simultaneous 95% bands allow.
+
+        Raises:
+            LogError: If the effects were not split into two or more groups with `by`.
+        """
         if "risk_rank" not in self.table:
             raise LogError("A ranking needs two or more groups. Name a column with --by.")
-        columns = ["group", "unreviewed", *_RANKING[:3], "effect", *_RANKING[3:], "arm"]
-        return self.table.sort_values(["arm", "risk_rank"], kind="stable")[columns].reset_index(drop=True)
+        return self.table[list(_RANKING_COLUMNS)].sort_values(["arm", "risk_rank"], kind="stable", ignore_index=True)
 
 
 def effects(
@@ -71,83 +101,160 @@ def effects(
     scale: str = "difference",
     lower_is_better: Iterable[str] = (),
 ) -> Effects:
-    """The effect of assigning one review, overall, by the groups of a column, or by a moderator formula.
+    """Estimate the effect of assigning one review: overall, by group, or as a linear function of moderators.
 
-    `controls` is a formula of features that only cut variance; without it, a cross-fitted `model` does that.
-    For the proximal estimand, `numerator` is a probability or a column (by default the mean propensity), and
-    `scale="ratio"` gives log relative risks of a 0/1 result.
+    Effects are by assignment (intention to treat), and are means over the log's randomized rows. They do not add up to
+    a policy's gain, because one review changes what the next is worth. Use `evaluate` for a policy.
+
+    Args:
+        log: The log, from `read_log`.
+        by: A feature, or "step", "task" or "phase". Each of its values gets an effect. A number with more than 30
+            distinct values is split into quartiles.
+        estimand: "local" is the effect on the episode's outcome when the logging policy makes all later decisions.
+            "once" is the effect on that outcome when no later row is reviewed. "proximal" is the effect on the row's
+            own proximal result.
+        controls: A formula of features that are used only to reduce variance, such as "risk + tool". With "local", it
+            replaces the cross-fitted outcome model by least squares.
+        moderators: A formula such as "risk + tool * write". The effect is modelled as linear in its terms, and each
+            term gets a row. It cannot be combined with `by`.
+        numerator: For "proximal" only. The numerator of the weights, as a probability or the name of a column. The
+            default is the mean propensity.
+        outcome: The outcome or proximal column to use. The default is the primary one.
+        cluster: "task" or "episode", the unit that is treated as independent. The default is "task" if the log has two
+            or more tasks.
+        shadow: "auto" uses the log's shadow verdicts if they pass their tests, and "off" ignores them.
+        features: The features that reduce variance when there are no `controls`. The default is all of them, or none
+            for "proximal".
+        model: A scikit-learn regressor to cross-fit in place of the default outcome model. "proximal" uses none.
+        scale: "difference", or "ratio" for the log relative risk of a proximal result that is 0 or 1.
+        lower_is_better: Results for which lower is better, in addition to those that the log declares. This sets the
+            `better` column and the ranks. It does not change the sign of an effect.
+
+    Returns:
+        An `Effects`, with one row for each treatment and each group or moderator term.
+
+    Raises:
+        LogError: If an argument is invalid, or the log has no randomized row with a result.
+
+    Example:
+        Here a review adds 1 to the outcome on writes, and does nothing on reads.
+
+        >>> import numpy as np, ope, pandas as pd
+        >>> rng = np.random.default_rng(0)
+        >>> write, assigned = rng.integers(2, size=(2, 1000))
+        >>> rows = pd.DataFrame({"episode": range(1000), "write": write, "assigned": assigned, "propensity": 0.5})
+        >>> log = ope.read_log(rows.assign(outcome=write * assigned + rng.normal(0, 0.1, 1000)))
+        >>> result = ope.effects(log, by="write").to_frame()
+        >>> [round(effect) for effect in result["effect"]]
+        [0, 1]
     """
-    if estimand not in _QUESTIONS:
-        raise LogError(f"There is no estimand {shown(estimand)}. Choose from: {', '.join(_QUESTIONS)}.")
+    _check_options(estimand, scale, numerator)
+    log = log.settled()
+    log.require_one_phase()
+    clusters = Clusters.of(log, cluster)
+    use_shadow = wants_shadow(shadow)
+    name = proximal_name(log, outcome) if estimand == "proximal" else log.outcome_name(outcome)
+    target = Outcome.of(log, name, lower_is_better)
+
+    method: Distal | Proximal
+    if estimand == "proximal":
+        if controls is None and features is not None:
+            controls = " + ".join(f"`{feature}`" for feature in log.chosen_features(features))
+        method = Proximal(log, name, controls, numerator, use_shadow, additive=scale == "difference")
+    else:
+        chosen = log.chosen_features(features if controls is None else columns_named(controls, log))
+        if estimand == "local" and controls is not None and model is None and log.randomized.any():
+            model = least_squares(log, controls)
+        method = Distal.of(log, estimand, name, chosen, use_shadow, model)
+
+    used_clusters = clusters.select(np.bincount(log.episode_of_row, log.randomized & method.observed) > 0)
+    parts, estimates = [], []
+    for arm in range(1, log.n_arms):
+        contrast = contrast_rows(log, arm)
+        terms = terms_for(log, contrast, method.observed, by, moderators)
+        found = method.estimate(arm, terms, clusters)
+        part, adjusted = effect_rows(log, arm, terms, found, method.results, clusters, target)
+        part[["missing_low", "missing_high"]] = np.nan
+        if found.additive and (contrast & ~method.observed).any():
+            with_missing = terms_for(log, contrast, contrast, by, moderators)
+            part[["missing_low", "missing_high"]] = _missing_bounds(method, arm, with_missing, part)
+        parts.append(part)
+        estimates += adjusted
+
+    used_features = ", ".join(sorted({*method.features, *columns_named(moderators, log)}))
+    forced = int((log.eligible & ~log.randomized).sum())
+    missing = np.bincount(log.arm[log.randomized & ~method.observed], minlength=log.n_arms)
+    table = pd.concat(parts, ignore_index=True).join(pd.DataFrame(multiplicity_columns(estimates)))
+    table = table.assign(
+        estimand=estimand,
+        method=method.method,
+        outcome=name,
+        better=target.better,
+        forced_rows=forced,
+        missing_rows=missing.sum(),
+        cluster=clusters.by,
+        features=used_features,
+    )
+    table["diagnostics"] = [_row_diagnostics(row, log, used_clusters) for row in table.itertuples()]
+
+    earlier_results = method.fit.earlier_results_note() if isinstance(method, Distal) else ""
+    notes = [
+        f"Effects on {name} of {_ESTIMANDS[estimand]} ({method.method}), by assignment.",
+        target.direction_note,
+        used_clusters.announce(),
+        *found.shadow.notes(),
+        f"Features used: {used_features or 'none'}.{earlier_results}",
+    ]
+    if forced:
+        notes.append(f"{forced:,} rows with a forced arm are left out.")
+    if missing.any():
+        by_arm = ", ".join(f"{count:,} in arm {arm}" for arm, count in enumerate(missing))
+        notes.append(f"{missing.sum():,} randomized rows have a missing {name} and are left out ({by_arm}).")
+        warn(Code.MISSING_OUTCOMES, notes[-1])
+    return Effects(with_diagnostics(table, "group"), tuple(notes))
+
+
+def _check_options(estimand: str, scale: str, numerator: float | str | None) -> None:
+    if estimand not in _ESTIMANDS:
+        raise LogError(f"There is no estimand {shown(estimand)}. Choose from: {', '.join(_ESTIMANDS)}.")
     if scale not in ("difference", "ratio"):
         raise LogError(f"scale is {shown(scale)}, but must be 'difference' or 'ratio'.")
     if estimand != "proximal" and (numerator is not None or scale == "ratio"):
         option = "--scale ratio" if numerator is None else "--numerator"
         raise LogError(f"{option} belongs to the proximal estimand. Add --estimand proximal, or leave it out.")
-    log = log.settled()
-    log.require_one_phase()
-    clusters, use_shadow, lower = (
-        Clusters.of(log, cluster),
-        wants_shadow(shadow),
-        {*log.lower_is_better, *directed(log, lower_is_better)},
-    )
-    method: Distal | Proximal
-    if estimand == "proximal":
-        method = Proximal.of(log, outcome, controls, features, numerator, use_shadow, scale == "difference")
-    else:
-        outcome = log.outcome_name(outcome)
-        chosen = log.chosen_features(features if controls is None else columns_named(controls, log))
-        if estimand == "local" and controls is not None and model is None and log.randomized.any():
-            model = least_squares(log, controls)
-        method = Distal.of(log, estimand, outcome, chosen, use_shadow, model)
-
-    parts, estimates = [], []
-    for arm in range(1, log.n_arms):
-        terms = terms_for(log, contrast_rows(log, arm), method.observed, by, moderators)
-        found = method.estimate(arm, terms, clusters)
-        part, figures = describe(log, arm, terms, found, method.results, clusters, method.outcome in lower)
-        part[["missing_low", "missing_high"]] = np.nan
-        if found.additive and (contrast_rows(log, arm) & ~method.observed).any():
-            everyone = terms_for(log, contrast_rows(log, arm), np.ones(len(log.arm), dtype=bool), by, moderators)
-            part[["missing_low", "missing_high"]] = _missing_bounds(method, arm, everyone, part)
-        parts.append(part)
-        estimates += figures
-
-    used = ", ".join(sorted({*method.features, *columns_named(moderators, log)}))
-    forced, missing = int((log.eligible & ~log.randomized).sum()), int((log.randomized & ~method.observed).sum())
-    clusters = clusters.select(np.bincount(log.episode_of_row, log.randomized & method.observed) > 0)
-    table = pd.concat(
-        [pd.concat(parts, ignore_index=True), pd.DataFrame(multiplicity_columns(estimates))], axis=1
-    ).assign(
-        estimand=estimand,
-        method=method.method,
-        outcome=method.outcome,
-        forced_rows=forced,
-        missing_rows=missing,
-        cluster=clusters.by,
-        features=used,
-    )
-    notes = [f"Effects on {method.outcome} of {_QUESTIONS[estimand]} ({method.method}), by assignment."]
-    earlier = method.fit.earlier_results_note() if isinstance(method, Distal) else ""
-    notes += [clusters.announce(), *found.shadow.notes(), f"Features used: {used or 'none'}.{earlier}"]
-    if forced:
-        notes.append(f"{forced:,} rows with a forced arm are left out.")
-    if missing:
-        counts = np.bincount(log.arm[log.randomized & ~method.observed], minlength=log.n_arms)
-        by_arm = ", ".join(f"{count:,} in arm {arm}" for arm, count in enumerate(counts))
-        notes.append(f"{missing:,} randomized rows have a missing {method.outcome} and are left out ({by_arm}).")
-        warn(Code.MISSING_OUTCOMES, notes[-1])
-    return Effects(with_diagnostics(table, "group"), tuple(notes))
 
 
-def _missing_bounds(method: Distal | Proximal, arm: int, everyone: Terms, part: pd.DataFrame) -> Floats:
-    """[term, 2]: the effects had each missing result been the worst, or the best, for its row's review."""
+def _row_diagnostics(row: Any, log: Log, clusters: Clusters) -> list[Diagnostic]:
+    """Return the diagnostics of a row's own estimate, followed by those that come from the log."""
+    messages = {}
+    if clusters.count < TUNING.min_clusters:
+        messages[Code.TOO_FEW_CLUSTERS] = (
+            f"there are fewer than {TUNING.min_clusters} clusters, so the interval may be too narrow"
+        )
+    if log.propensity_mismatch:
+        messages[Code.PROPENSITY_MISMATCH] = (
+            "the draws do not follow the logged propensities, so the estimate may be biased"
+        )
+    rounding = 1e-9 * (row.missing_high - row.missing_low)  # an end that is exactly 0 may be computed as 1e-17
+    if rounding > 0 and row.missing_low <= rounding and row.missing_high >= -rounding:
+        messages[Code.MISSING_OUTCOME_BIAS] = "the missing outcomes could change the sign of the effect"
+    return [*row.diagnostics, *(Diagnostic(code, message) for code, message in messages.items())]
+
+
+def _missing_bounds(method: Distal | Proximal, arm: int, terms: Terms, part: pd.DataFrame) -> Floats:
+    """Return the lowest and highest effect that the missing results allow, shape [rows of `part`, 2].
+
+    Each missing result is set to whichever end of the result's range moves the effect furthest. `terms` must include
+    the rows whose result is missing. `part` is the treatment's table, which was estimated without those rows.
+    """
+    names = pd.Index(terms.names, dtype=object)
     ends = method.fit.outcome_range if isinstance(method, Distal) else possible_range(method.results)
-    extremes = everyone.extremes(*(method.scores_if(arm, end)[everyone.rows] for end in ends))
-    bounds = pd.DataFrame(extremes, index=pd.Index(everyone.names, dtype=object)).reindex(part["group"]).to_numpy()
+    extremes = terms.extremes(*(method.scores_if(arm, end)[terms.rows] for end in ends))
+    bounds = pd.DataFrame(extremes, names).reindex(part["group"]).to_numpy()
     if isinstance(method, Distal):
         return bounds
-    # These scores use no controls, so only their distance from the same scores on the known rows is carried over.
-    known = everyone.without(~method.observed)
-    plain = pd.Series(known.coefficients(method.scores_if(arm, 0.0)[known.rows]), pd.Index(known.names, dtype=object))
-    return bounds + np.nan_to_num(part["effect"].to_numpy() - plain.reindex(part["group"]).to_numpy())[:, None]
+    # Proximal bounds come from plain inverse-propensity scores, but the effect comes from WCLS with controls. Shift
+    # the bounds by the difference between those two estimates on the rows with a result.
+    known = terms.without(~method.observed)
+    plain = pd.Series(known.coefficients(method.scores_if(arm, 0.0)[known.rows]), names).reindex(part["group"])
+    return bounds + np.nan_to_num(part["effect"].to_numpy() - plain.to_numpy())[:, None]

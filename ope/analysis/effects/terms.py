@@ -1,4 +1,4 @@
-"""The rows that an effect is estimated on, and the groups or moderator terms that it is split into."""
+"""The rows on which an effect is estimated, and the groups or moderator terms into which it is split."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +9,7 @@ import pandas as pd
 
 from ope.analysis.formulas import design_matrix
 from ope.arrays import Bools, Floats, Ints
+from ope.diagnostics import Diagnostic
 from ope.errors import LogError, shown
 from ope.files.names import find_name
 from ope.inference.estimate import Estimate
@@ -16,71 +17,109 @@ from ope.log.model import Log
 from ope.models.shadow import Shadow
 
 MAX_GROUPS = 500
-_MAX_NUMERIC_GROUPS = 30
+_MAX_NUMERIC_GROUPS = 30  # a number with more distinct values is split into quartiles
 
 
 @dataclass(frozen=True)
 class Terms:
-    rows: Bools  # those with a result
+    """How one treatment's effect is split: into groups of rows, or into the terms of a moderator formula.
+
+    Exactly one of `group_of_row` and `moderators` is set. An overall effect is a single group.
+
+    Attributes:
+        rows: The selected rows, as a mask of shape [rows of the log]. They were randomized between the treatment and
+            control, and have a result.
+        names: The name of each group or term.
+        group_of_row: Each row's index into `names`, shape [rows of the log]. A row whose result is missing has a group
+            too. It is -1 on the rows that were not randomized between the two arms.
+        moderators: The formula's design matrix, shape [selected rows, terms].
+    """
+
+    rows: Bools
     names: list[Any]
-    group_of_row: Ints | None = None  # over the whole log, results or not: an index into `names`, or -1
+    group_of_row: Ints | None = None
     moderators: Floats | None = None
 
     @cached_property
     def group(self) -> Ints | None:
+        """Each selected row's index into `names`, or None if the terms are moderators."""
         return None if self.group_of_row is None else self.group_of_row[self.rows]
 
     def matrix(self) -> Floats:
+        """Return the moderators, or an indicator for each group, shape [selected rows, terms]."""
         return self.moderators if self.moderators is not None else np.eye(len(self.names))[self.group]
 
     def members(self, term: int) -> Bools:
-        """The selected rows that bear on a term."""
+        """Return the rows that are in a group, or on which a moderator is not 0, shape [selected rows]."""
         return self.moderators[:, term] != 0 if self.moderators is not None else np.asarray(self.group) == term
 
     def without(self, rows: Bools) -> "Terms":
+        """Return the same terms with some rows no longer selected. `rows` has shape [rows of the log]."""
         moderators = None if self.moderators is None else self.moderators[~rows[self.rows]]
         return Terms(self.rows & ~rows, self.names, self.group_of_row, moderators)
 
     def coefficients(self, values: Floats) -> Floats:
-        """Per term, the mean or the slope of each column of values on the selected rows."""
+        """Return each group's mean of the values, or their least-squares coefficients on the moderators.
+
+        `values` has shape [selected rows, ...], and the result has shape [terms, ...]. An empty group gets 0.
+        """
         if self.moderators is not None:
             return np.linalg.lstsq(self.moderators, values)[0].astype(float)
         means = pd.DataFrame(values).groupby(self.group).mean().reindex(range(len(self.names))).fillna(0).to_numpy()
         return means.reshape(len(self.names), *values.shape[1:])
 
     def extremes(self, one: Floats, other: Floats) -> Floats:
-        """[term, 2]: the least and greatest coefficient, if each row may take either of two scores."""
+        """Return the least and greatest `coefficients`, shape [terms, 2], if each row may take either of two scores."""
         if self.moderators is None:
             return self.coefficients(np.sort([one, other], axis=0).T)
-        shares = np.linalg.pinv(self.moderators)
-        return np.sort([shares * one, shares * other], axis=0).sum(axis=2).T
+        row_weights = np.linalg.pinv(self.moderators)
+        return np.sort([row_weights * one, row_weights * other], axis=0).sum(axis=2).T
 
 
 @dataclass(frozen=True)
 class Found:
-    estimates: list[Estimate]  # one per term
+    """One treatment's estimates, as `Distal` or `Proximal` returns them.
+
+    Attributes:
+        estimates: One for each term, before small-sample corrections.
+        shadow: The shadow verdicts that were used, if any.
+        diagnostics: Those that apply to every term.
+        additive: True if the estimates are differences, and False if they are log ratios.
+    """
+
+    estimates: list[Estimate]
     shadow: Shadow
-    doubts: tuple[str, ...] = ()
-    additive: bool = True  # differences, not log ratios
+    diagnostics: tuple[Diagnostic, ...] = ()
+    additive: bool = True
 
 
 def contrast_rows(log: Log, arm: int) -> Bools:
-    """Rows where both this arm and control could be drawn."""
+    """Return the rows on which both this arm and control could have been drawn, shape [rows]."""
     return log.randomized & (log.propensity[:, 0] != 0) & (log.propensity[:, arm] != 0)
 
 
+def contrast_weights(log: Log, arm: int) -> Floats:
+    """Return the inverse-propensity weights that compare `arm` with control, shape [rows].
+
+    With p the propensity of the drawn arm, the weight is 1 / p under `arm`, -1 / p under control, and otherwise 0.
+    """
+    return ((log.arm == arm).astype(float) - (log.arm == 0)) / log.drawn_propensity
+
+
 def independent_columns(matrix: Floats) -> list[int]:
-    """The columns that are not combinations of earlier ones."""
+    """Return the indices of the columns that are not linear combinations of earlier ones."""
     kept: list[int] = []
-    sizes = np.linalg.norm(matrix, axis=0)
-    triangle = np.asarray(np.linalg.qr(matrix / np.where(sizes > 0, sizes, 1), mode="r"))
+    norms = np.linalg.norm(matrix, axis=0)
+    # R has the same dependencies among its columns as the matrix, and far fewer rows.
+    r = np.asarray(np.linalg.qr(matrix / np.where(norms > 0, norms, 1), mode="r"))
     for k in range(matrix.shape[1]):
-        if np.linalg.matrix_rank(triangle[:, [*kept, k]], tol=1e-8) > len(kept):
+        if np.linalg.matrix_rank(r[:, [*kept, k]], tol=1e-8) > len(kept):
             kept.append(k)
     return kept
 
 
 def terms_for(log: Log, contrast: Bools, observed: Bools, by: str | None, moderators: str | None) -> Terms:
+    """Return the terms that `by` or `moderators` asks for, on the rows that are in both masks."""
     if by is not None and moderators is not None:
         raise LogError("Give --by or --moderators, not both. To combine them, put the column in the formula.")
     rows = contrast & observed
@@ -98,28 +137,31 @@ def terms_for(log: Log, contrast: Bools, observed: Bools, by: str | None, modera
                 "randomized rows. Remove it from the formula."
             )
         return Terms(rows, list(matrix.columns), moderators=matrix.to_numpy())
+    group_of_row = np.where(contrast, 0, -1)
     if by is None:
-        return Terms(rows, ["all"], np.where(contrast, 0, -1))
+        return Terms(rows, ["all"], group_of_row)
     labels = [name for name in ("task", "phase") if name in log.rows]
-    column = log.rows[find_name(by, labels) or log.readable(by)][contrast]
-    group, names = groups_of(column)
+    group_of_row[contrast], names = groups_of(log.rows[find_name(by, labels) or log.readable(by)][contrast])
     if len(names) > MAX_GROUPS:
         raise LogError(
-            f"{log.source}: {shown(by)} has {len(names):,} values, over the limit of {MAX_GROUPS}. Use a coarser one."
+            f"{log.source}: {shown(by)} has {len(names):,} values, over the limit of {MAX_GROUPS}. "
+            "Group by a column with fewer values."
         )
-    group_of_row = np.full(len(rows), -1)
-    group_of_row[contrast] = group
     return Terms(rows, names, group_of_row)
 
 
 def groups_of(column: pd.Series) -> tuple[Ints, list[Any]]:
-    """A group per value, or per quartile of a number that has many; gaps form a group of their own."""
+    """Return each row's group number, shape [rows], and the names of the groups.
+
+    Each distinct value is a group, except that a number with many values is split into quartiles. Missing values form
+    the last group.
+    """
     if not isinstance(column.dtype, pd.CategoricalDtype) and column.nunique() > _MAX_NUMERIC_GROUPS:
         cuts = np.unique(np.quantile(column.dropna(), [0.25, 0.5, 0.75], method="lower"))
-        quarters = pd.Series(np.searchsorted(cuts, column), column.index).where(column.notna())
-        codes, _ = pd.factorize(quarters, sort=True)
-        names: list[Any] = [f"{part.min():g} to {part.max():g}" for _, part in column.groupby(quarters)]
+        quartiles = pd.Series(np.searchsorted(cuts, column), column.index).where(column.notna())
+        codes, _ = pd.factorize(quartiles, sort=True)
+        names: list[Any] = [f"{part.min():g} to {part.max():g}" for _, part in column.groupby(quartiles)]
     else:
         codes, values = pd.factorize(column, sort=True)
         names = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values.tolist()]
-    return np.where(codes < 0, len(names), codes), names + ["(missing)"] * bool((codes < 0).any())
+    return np.where(codes < 0, len(names), codes), [*names, "(missing)"] if column.hasnans else names

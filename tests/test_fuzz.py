@@ -1,4 +1,4 @@
-"""Whatever is typed or saved, a reader gives a result or one InputError. FUZZ=20000 runs that many examples."""
+"""For any input, a reader gives a result or one InputError. Set FUZZ=20000 to run that many examples."""
 
 import json
 import os
@@ -60,15 +60,15 @@ ODD = st.sampled_from(
 def test_any_text_is_a_rule_that_prints_as_itself_or_is_refused(text):
     try:
         rule = policies.rule(text)
-        chances = rule.probabilities(ROWS)
+        probabilities = rule.probabilities(ROWS)
     except ope.PolicyError:
         return
-    assert (policies.rule(str(rule)).probabilities(ROWS) == chances).all()
+    assert (policies.rule(str(rule)).probabilities(ROWS) == probabilities).all()
 
 
 @st.composite
 def damaged(draw, value):
-    """With one part, at any depth, replaced or removed."""
+    """Draw a copy of `value` in which one part, at any depth, is replaced or removed."""
     if not (isinstance(value, (dict, list)) and value) or draw(st.integers(0, 5)) == 0:
         return draw(ODD)
     key, copy = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value)))), value.copy()
@@ -87,14 +87,14 @@ def sessions_in(folder, content):
 
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda record: next(iter(record)))
-def test_each_seed_of_the_fuzzing_is_a_whole_trace(tmp_path, record):
+def test_each_record_is_a_valid_trace_before_it_is_damaged(tmp_path, record):
     (session,) = sessions_in(tmp_path, json.dumps(record).encode())
     assert session.events
 
 
 @fuzz
 @given(st.sampled_from(RECORDS).flatmap(damaged))
-def test_a_damaged_record_never_costs_the_sound_one_before_it(tmp_path_factory, record):
+def test_a_damaged_record_never_loses_the_valid_one_before_it(tmp_path_factory, record):
     content = json.dumps({"session": "sound", "messages": MESSAGES}) + "\n" + json.dumps(record)
     assert sessions_in(tmp_path_factory.getbasetemp(), content.encode())[0].session == "sound"
 

@@ -33,8 +33,8 @@ for command in json.load(sys.stdin):
 HEADER = "episode,assigned,propensity,outcome,kind\n"
 
 
-def too_much():
-    """Writes the files, and gives each command with what it must say."""
+def write_oversized_inputs():
+    """Write the files, and return each command with the text that its error must hold."""
     Path("bomb.csv.gz").write_bytes(gzip.compress(HEADER.encode()) + gzip.compress(b"1,1,0.5,1,a\n" * 2**20) * 400)
     Path("bomb.jsonl.gz").write_bytes(gzip.compress(b" " * 2**24) * 300)
     with zipfile.ZipFile("bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
@@ -76,22 +76,20 @@ def too_much():
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 def test_input_past_a_limit_is_refused_under_a_cap(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    commands, messages = zip(*too_much(), strict=True)
+    commands, messages = zip(*write_oversized_inputs(), strict=True)
     done = subprocess.run([sys.executable, "-c", CAPPED], input=json.dumps(commands), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for command, message, (status, said) in zip(
+    for command, message, (status, stderr) in zip(
         commands, messages, map(json.loads, done.stdout.splitlines()), strict=True
     ):
-        assert (status, message in said) == (2, True), (command[:2], said)
+        assert (status, message in stderr) == (2, True), (command[:2], stderr)
 
 
 @pytest.mark.parametrize("out", ["log.csv", "log.parquet", "trial"])
-def test_a_full_disk_leaves_the_old_output_whole(stepin, out):
+def test_a_full_disk_leaves_the_old_output_intact(stepin, out):
     stepin("simulate", "tabular", "--episodes", 10, "--out", out)
-    before, usual = (
-        {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")},
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
+    before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, usual[1]))
     try:
         refusal = stepin("simulate", "tabular", "--episodes", 9000, "--out", out, "--overwrite", status=2).stderr

@@ -1,1 +1,1 @@
-"""Files in and out: tables as people save them, and writes that finish or leave nothing."""
+"""File input and output: reading tables as people save them, and writing atomically."""

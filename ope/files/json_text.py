@@ -1,4 +1,4 @@
-"""JSON whose every fault, past a limit or not, is a JSONDecodeError."""
+"""Parse JSON within the limit on nesting. Every failure, an exceeded limit included, is a JSONDecodeError."""
 
 import json
 from collections.abc import Iterator
@@ -7,33 +7,34 @@ from typing import Any
 
 from ope.files.limits import MAX_NESTING
 
-_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
-
 
 def parse_json(text: str | bytes) -> Any:
-    with _one_kind_of_fault():
-        return _shallow(json.loads(text))
+    """Return the one JSON value in `text`."""
+    with _raising_decode_errors():
+        return _check_nesting(json.loads(text))
 
 
 def parse_json_at(text: str, start: int) -> tuple[Any, int]:
-    """The value that starts there, and where it ends."""
-    with _one_kind_of_fault():
+    """Return the JSON value that begins at `start`, and the position where it ends."""
+    with _raising_decode_errors():
         value, end = json.JSONDecoder().raw_decode(text, start)
-        return _shallow(value), end
+        return _check_nesting(value), end
 
 
 @contextmanager
-def _one_kind_of_fault() -> Iterator[None]:
+def _raising_decode_errors() -> Iterator[None]:
     try:
         yield
     except json.JSONDecodeError:
         raise
-    except (RecursionError, ValueError) as cause:
-        reason = _TOO_DEEP if isinstance(cause, RecursionError) else "a number is too long, or it is not UTF-8"
-        raise json.JSONDecodeError(reason, "", 0) from None
+    except RecursionError:
+        raise json.JSONDecodeError(f"it is nested more than {MAX_NESTING} deep", "", 0) from None
+    except ValueError:
+        raise json.JSONDecodeError("a number is too long, or it is not UTF-8", "", 0) from None
 
 
-def _shallow(value: Any) -> Any:
+def _check_nesting(value: Any) -> Any:
+    """Return `value`, or raise RecursionError if it is nested too deep."""
     level = [[value]]
     for _ in range(MAX_NESTING + 1):
         inside = (each.values() if isinstance(each, dict) else each for each in level)

@@ -1,17 +1,17 @@
-"""Column names match whatever their case and spacing."""
+"""Match column names whatever their case and spacing."""
 
 import re
 from collections.abc import Iterable
 
 
 def normalised(name: str) -> str:
-    """'Shadow Verdict', 'shadow-verdict' and 'ShadowVerdict' all give 'shadow_verdict'."""
+    """Return a name in snake case: 'Shadow Verdict', 'shadow-verdict' and 'ShadowVerdict' give 'shadow_verdict'."""
     split = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip())
     return re.sub(r"[\s_.\-]+", "_", split).casefold()
 
 
 def find_name(name: str, names: Iterable[str]) -> str | None:
-    """The name itself if present, or else its one other spelling."""
+    """Return `name` if it is among `names`, or else the only other spelling of it there, or else None."""
     names = list(names)
     if name in names:
         return name
@@ -20,5 +20,5 @@ def find_name(name: str, names: Iterable[str]) -> str | None:
 
 
 def as_names(names: str | Iterable[str] | None) -> list[str]:
-    """From none, one, or several."""
+    """Return a list of names, from an argument that may be None, one name or several."""
     return [] if names is None else [str(names)] if isinstance(names, (str, int)) else [str(name) for name in names]

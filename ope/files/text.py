@@ -16,61 +16,44 @@ from ope.diagnostics import Code
 from ope.errors import InputError, shown, warn
 from ope.files.limits import EXPANDS_TOO_FAR, MAX_TEXT, most_unpacked
 
-_SAMPLE_BYTES, _PIECE_BYTES = 2**12, 2**22
+_SAMPLE_BYTES = 2**12
 _ENCODING_FIX = 'Save it as UTF-8 or, for a table, name its encoding: --encoding cp1250 (encoding="cp1250" in Python).'
-
-
-class _LimitedGzipFile(gzip.GzipFile):
-    """A gzip reader that refuses a decompression bomb long before its end."""
-
-    def read1(self, size: int = -1) -> bytes:
-        data = super().read1(size)
-        assert self.fileobj is not None
-        if self.tell() > most_unpacked(self.fileobj.tell()):
-            raise OSError(EXPANDS_TOO_FAR)
-        return data
+_NOT_TEXT = f"is not text in Unicode or Windows-1252. It may be damaged, or compressed but not by gzip. {_ENCODING_FIX}"
 
 
 def read_text(path: Path, error: type[InputError], limit: int = MAX_TEXT, encoding: str | None = None) -> str:
-    """Return the whole text of a file, with "\\n" line ends.
+    """Return the whole text of a file, with its line ends changed to line feeds.
 
     Raises `error` if the file cannot be read or decoded, or holds more than `limit` characters.
     """
     fix = "Save it as Parquet." if limit == MAX_TEXT else "Check that it is the right file."
     too_long = error(f"{path}: holds more than the limit of {limit:,} characters. {fix}")
     data = bytearray()
-    with _open_bytes(path, error) as file:
-        while piece := file.read1(_PIECE_BYTES):
+    with open_bytes(path, error) as file:
+        while piece := file.read1(2**22):
             data += piece
             if max(len(data), path.stat().st_size) > 4 * limit:  # no character takes more than four bytes
                 raise too_long
+    encoding = encoding or _detect_encoding(path, data, error)
     try:
-        text = data.decode(encoding or _detect_encoding(path, data, error))
-    except LookupError:
-        raise error(f"{path}: {shown(encoding)} is not a known encoding. {_ENCODING_FIX}") from None
-    except UnicodeError as cause:
+        text = data.decode(encoding)
+    except (LookupError, ValueError) as cause:
         raise error(f"{path}: cannot be decoded as {shown(encoding)} ({cause}). {_ENCODING_FIX}") from None
     if "\0" in text:
-        raise _not_text(path, error)
-    # Old Windows programs end a file with Ctrl-Z.
-    text = (
-        io.IncrementalNewlineDecoder(None, translate=True)
-        .decode(text, final=True)
-        .removeprefix("\ufeff")
-        .rstrip("\x1a")
-    )
+        raise error(f"{path}: {_NOT_TEXT}")
+    text = io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
     if len(text) > limit:
         raise too_long
-    return text
+    return text.removeprefix("\ufeff").rstrip("\x1a")  # old Windows programs end a file with Ctrl-Z
 
 
 @contextmanager
 def opened_text(path: Path, error: type[InputError], encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a file of any size as a stream of text, with "\\n" line ends.
+    """Open a file of any size as a stream of text, with its line ends changed to line feeds.
 
     Bytes that cannot be decoded become U+FFFD, so that one damaged record does not cost the rest.
     """
-    with _open_bytes(path, error) as file:
+    with open_bytes(path, error) as file:
         if file.peek(4).startswith(b"PK\x03\x04"):
             encoding = "ascii"  # a zip archive, which the caller recognises by these four bytes
         encoding = encoding or _detect_encoding(path, _non_ascii_sample(file), error)
@@ -79,8 +62,8 @@ def opened_text(path: Path, error: type[InputError], encoding: str | None = None
 
 
 @contextmanager
-def _open_bytes(path: Path, error: type[InputError]) -> Iterator[Any]:
-    """Open a file for binary reading, through gzip if it is compressed. Failures in the block raise `error`."""
+def open_bytes(path: Path, error: type[InputError]) -> Iterator[Any]:
+    """Open a file for binary reading, through gzip if it is compressed. A failed read in the block raises `error`."""
     try:
         with path.open("rb") as file:
             yield _LimitedGzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
@@ -89,50 +72,46 @@ def _open_bytes(path: Path, error: type[InputError]) -> Iterator[Any]:
         raise error(f"{path}: cannot be read ({reason}). Check the path, and that the file is complete.") from None
 
 
+class _LimitedGzipFile(gzip.GzipFile):
+    """A gzip reader that refuses a decompression bomb long before its end."""
+
+    fileobj: Any
+
+    def read1(self, size: int = -1) -> bytes:
+        if self.tell() > most_unpacked(self.fileobj.tell()):
+            raise OSError(EXPANDS_TOO_FAR)
+        return super().read1(size)
+
+
 def _detect_encoding(path: Path, data: bytes | bytearray, error: type[InputError]) -> str:
     """Return the Unicode encoding that `data` is in or, with a warning, Windows-1252."""
-    # Almost any bytes are valid UTF-16, so without a byte-order mark it is a candidate only if they hold NULs.
-    unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in data[:4] else ["utf_8", "cp1252"]
-    # The library's threshold is meant for prose, and would refuse tables of ids and symbols.
-    matches = from_bytes(
-        data, steps=1, threshold=math.inf, cp_isolation=["utf_16", "utf_32", *unmarked], preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda each: (each.encoding == "cp1252", each.chaos), default=None)
-    if match is None or (b"\0" in data and match.encoding == "cp1252"):
-        raise _not_text(path, error)
-    if match.encoding == "cp1252":
-        warn(
-            Code.ASSUMED_ENCODING,
-            f"{path}: is not UTF-8, so it was read as Windows-1252, which gives {shown(_non_ascii_cell(str(match)))}. "
-            f"If that is garbled, the file has another encoding. {_ENCODING_FIX}",
-        )
+    # Almost any bytes are valid UTF-16, so without a byte-order mark it is a candidate only if the text starts like it.
+    allowed = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in data[:4] else ["utf_8", "cp1252"])]
+    # The library's threshold and ranking are meant for prose. They would refuse or garble tables of ids and symbols.
+    matches = from_bytes(data, steps=1, threshold=math.inf, cp_isolation=allowed, preemptive_behaviour=False)
+    if not matches:
+        raise error(f"{path}: {_NOT_TEXT}")
+    match = min(matches, key=lambda each: (each.encoding == "cp1252", each.chaos))
+    if match.encoding == "cp1252" and b"\0" not in data:
+        garbled = f"which gives {shown(_non_ascii_cell(str(match)))}. If that is wrong, the file has another encoding."
+        warn(Code.ASSUMED_ENCODING, f"{path}: is not UTF-8, so it was read as Windows-1252, {garbled} {_ENCODING_FIX}")
     return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 
 def _non_ascii_sample(file: Any) -> bytes:
-    """Return the first block of a stream that is not pure ASCII, since ASCII says nothing about the encoding."""
+    """Return the first block of a stream that is not plain ASCII text, which says nothing about the encoding."""
     sample = b""
-    while sample.isascii() and (block := file.read1(_SAMPLE_BYTES)):
-        sample = block
-    # The sample must not end in the middle of a character.
-    while not sample[-4:].isascii() and len(sample) < 16 * _SAMPLE_BYTES and (more := file.read(4)):
-        sample += more
+    while sample.isascii() and b"\0" not in sample and file.peek(1):
+        sample = file.read1(_SAMPLE_BYTES)
+    # The sample must not end in the middle of a character, even if the file does.
+    while not sample[-4:].isascii() and len(sample) < 16 * _SAMPLE_BYTES and file.peek(1):
+        sample += file.read(4)
     return sample.rstrip(bytes(range(128, 256)))
 
 
 def _non_ascii_cell(text: str) -> str:
-    """Return the first cell that holds a non-ASCII character, or up to 25 characters on each side of it."""
-    start = next(re.finditer(r"[^\0-\x7f]", text)).start()
+    """Return the first cell that holds a non-ASCII character, cut to 25 characters on each side of it."""
+    at = next(re.finditer(r"[^\0-\x7f]", text)).start()
     if "\n" not in text.strip():
-        return text[start]  # a file of one line may be a secret key, which must not be printed
-    before, after = (
-        re.split(r'[,;|"\t\r\n]', part) for part in (text[max(0, start - 25) : start], text[start : start + 25])
-    )
-    return before[-1] + after[0]
-
-
-def _not_text(path: Path, error: type[InputError]) -> InputError:
-    return error(
-        f"{path}: is not text in Unicode or Windows-1252. It may be damaged, or compressed with something other than "
-        f"gzip. {_ENCODING_FIX}"
-    )
+        return text[at]  # a file of one line may be a secret key, which must not be printed
+    return next(cell for cell in re.split(r'[,;|"\t\r\n]', text[max(0, at - 25) : at + 25]) if not cell.isascii())

@@ -1,4 +1,4 @@
-"""Writes that either finish or leave nothing behind."""
+"""Atomic writes: an output appears complete, or not at all."""
 
 import shutil
 import tempfile
@@ -10,7 +10,7 @@ from ope.errors import InputError
 
 
 def check_free(target: Path, overwrite: bool, folder: bool = False) -> None:
-    """Refuse a target that is taken or cannot be made, before any work is spent on it."""
+    """Raise InputError if `target` is taken or cannot be created. Call this before spending work on the output."""
     parent = next(path for path in target.absolute().parents if path.exists())
     if not parent.is_dir():
         raise InputError(f"{target}: cannot be made, because {parent} is a file. Choose another path.")
@@ -25,14 +25,14 @@ def check_free(target: Path, overwrite: bool, folder: bool = False) -> None:
 
 @contextmanager
 def staged(target: Path, overwrite: bool, folder: bool = False) -> Iterator[Path]:
-    """Yield a path to fill, and move it to `target` only if the block ends without an error.
+    """Yield a temporary path to write to, and move it to `target` only if the block ends without an error.
 
     In an existing folder, only the entries of the same names are replaced: the user's other files stay.
     """
     check_free(target, overwrite, folder)
     target = target.resolve()
     parent = next(path for path in (target, *target.parents) if path.is_dir())
-    # On the target's own file system, where a rename is atomic.
+    # The draft must be on the target's file system, because only there is a rename atomic.
     with writing_to(target), tempfile.TemporaryDirectory(dir=parent, prefix=".stepin-") as scratch:
         draft = Path(scratch, "new", target.name)
         (draft if folder else draft.parent).mkdir(parents=True)
@@ -48,6 +48,7 @@ def staged(target: Path, overwrite: bool, folder: bool = False) -> Iterator[Path
 
 @contextmanager
 def writing_to(target: Path) -> Iterator[None]:
+    """Turn an OSError in the block into an InputError that names `target`."""
     try:
         yield
     except OSError as cause:
@@ -57,6 +58,7 @@ def writing_to(target: Path) -> Iterator[None]:
 
 
 def _move_entries(draft: Path, target: Path, old: Path) -> None:
+    """Move the entries of `draft` into `target`. Those they replace wait in `old`, and return if anything fails."""
     old.mkdir()
     names = sorted(entry.name for entry in draft.iterdir())
     try:

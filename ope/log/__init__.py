@@ -1,1 +1,1 @@
-"""The log: its columns, its one validation pass, and how it is stored."""
+"""The log: what its columns mean, and how it is read, validated and stored."""

@@ -1,4 +1,4 @@
-"""Which column means what. Any column without a role is a feature."""
+"""The roles of a log's columns. Any column without a role is a feature."""
 
 import functools
 import re
@@ -14,21 +14,22 @@ from ope.files.names import find_name, normalised
 from ope.files.table import Table
 
 _DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore|shadow_pick"
-_AFTER_THE_COIN = r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
+_POST_TREATMENT = r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
 
 
 @functools.lru_cache(maxsize=1024)
 def has_role(name: str) -> bool:
-    return re.fullmatch(f"{_DESIGN}|{_AFTER_THE_COIN}", normalised(name), re.DOTALL) is not None
+    """Return whether a column of this name, in any spelling, has a fixed meaning and so is not a feature."""
+    return re.fullmatch(f"{_DESIGN}|{_POST_TREATMENT}", normalised(name), re.DOTALL) is not None
 
 
 def in_family(name: str, family: str) -> bool:
-    """`outcome` and `outcome_score` are both in the family "outcome"."""
+    """Return whether `name` is `family` or has it as a prefix, as `outcome` and `outcome_score` do for "outcome"."""
     return name == family or name.startswith(family + "_")
 
 
 def with_our_names(table: Table, mapping: Mapping[str, str]) -> Table:
-    """Apply the user's map, then give every column with a role its standard spelling."""
+    """Return the table with the renames in `mapping` applied, and with the standard spelling for each role's column."""
     names = {name: name for name in table.cells.columns}
     for theirs, ours in mapping.items():
         found = find_name(theirs, names)
@@ -47,11 +48,11 @@ def with_our_names(table: Table, mapping: Mapping[str, str]) -> Table:
             )
         origins[ours] = theirs
     cells = table.cells.set_axis(list(origins), axis=1)
-    return replace(table, cells=cells.iloc[:, 1:] if _numbers_its_rows(cells) else cells)
+    return replace(table, cells=cells.iloc[:, 1:] if _starts_with_index(cells) else cells)
 
 
-def _numbers_its_rows(cells: pd.DataFrame) -> bool:
-    """Whether the first column is an index that pandas or R has given a name."""
+def _starts_with_index(cells: pd.DataFrame) -> bool:
+    """Return whether the first column only numbers the rows, under a name that pandas or R gives an index."""
     if cells.empty or cells.columns[0] not in ("index", "level_0", "X", "rowid"):
         return False
     numbers = np.sort(as_numbers(cells.iloc[:, 0]).values)

@@ -5,17 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import pyarrow as pa
 
-from ope.diagnostics import Diagnostic
 from ope.errors import LogError, choices, gathered_warnings, shown, warn
 from ope.files.names import as_names, find_name, normalised
 from ope.files.reading import from_frame, read_table
 from ope.log.columns import has_role, with_our_names
-from ope.log.live.rows import databases_at, read_databases
+from ope.log.live.rows import read_databases
 from ope.log.model import Log
 from ope.log.outcomes import directed
 from ope.log.screening import screened
@@ -68,22 +67,17 @@ def read_log(
     """
     mapping = dict(map or {})
     config: dict[str, Any] = {}
-    diagnostics: list[Diagnostic] = []
     live = None
     with gathered_warnings() as already_given:
         if isinstance(source, pd.DataFrame):
             table = from_frame("DataFrame", source)
-        elif not isinstance(source, (str, PathLike)):
-            live = read_databases([Path(each) for each in source], f"{len(source)} databases")
-        elif paths := databases_at(Path(source)):
-            live = read_databases(paths, str(source))
-        elif Path(source).is_dir():
-            table, config, diagnostics = read_folder(Path(source))
+        elif live := read_databases(source):
+            table, config = from_frame(live.source, live.rows), live.config
+        elif (path := Path(cast(str, source))).is_dir():
+            table, config = read_folder(path)
         else:
             mapped = {normalised(name) for name in mapping}
-            table = read_table(Path(source), lambda name: has_role(name) or normalised(name) in mapped, encoding)
-    if live is not None:
-        table, config, diagnostics = from_frame(live.source, live.rows), live.config, live.concerns
+            table = read_table(path, lambda name: has_role(name) or normalised(name) in mapped, encoding)
 
     log = validate(with_our_names(table, mapping))
     del table
@@ -97,10 +91,9 @@ def read_log(
     minimised = [*stored_directions(log, config, mapping), *as_names(lower_is_better)]
     log = with_declarations(log, features, changed, minimised)
 
-    diagnostics += log.concerns
-    for diagnostic in diagnostics:
+    for diagnostic in log.concerns:
         warn(diagnostic.code, diagnostic.message)
-    return replace(log, concerns=(*already_given, *diagnostics), config=config)
+    return replace(log, concerns=(*already_given, *log.concerns), config=config)
 
 
 def stored_directions(log: Log, config: Mapping[str, Any], mapping: Mapping[str, str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A session-level A/B test, logged with its one coin repeated on every row."""
+"""Recognise a session-level A/B test: one draw for each episode, which the log repeats on every row."""
 
 from dataclasses import replace
 
@@ -11,25 +11,28 @@ _IMPLAUSIBLE = 1e-9
 
 
 def with_one_coin_if_so(log: Log) -> Log:
-    """If no episode ever changes its arm or its odds, and chance cannot explain that, keep only its first coin."""
+    """Return the log with only each episode's first draw eligible if it is a session-level test, or else unchanged.
+
+    It is one if no episode ever changes its arm or its propensity, and independent draws could not plausibly do that.
+    """
     rows = np.flatnonzero(log.randomized)
     repeats = np.diff(log.episode_of_row[rows]) == 0
     later, earlier = rows[1:][repeats], rows[:-1][repeats]
-    chance = log.drawn_propensity
-    if (log.arm[later] != log.arm[earlier]).any() or (chance[later] != chance[earlier]).any():
+    drawn = log.drawn_propensity
+    if (log.arm[later] != log.arm[earlier]).any() or (drawn[later] != drawn[earlier]).any():
         return log
-    # Even the likeliest arm, drawn afresh each time, would have to be an implausible run.
+    # This bounds the probability of the repeats from above, by taking the likeliest arm at every draw.
     if np.log(np.nanmax(log.propensity[later], axis=1)).sum() > np.log(_IMPLAUSIBLE):
         return log
     eligible, propensity = log.eligible.copy(), log.propensity.copy()
     eligible[later], propensity[later] = False, np.eye(log.n_arms)[0]
-    concern = Diagnostic(
+    diagnostic = Diagnostic(
         Code.SESSION_LEVEL_TEST,
-        f"{log.source}: no episode ever changes its arm, so this is read as a session-level A/B test. The coin is "
-        "that of each episode's first randomized row, a policy decides there for the whole episode, and shadow "
-        "verdicts are not used. To say so yourself, make the later rows ineligible.",
+        f"{log.source}: no episode ever changes its arm, so this is read as a session-level A/B test. Only each "
+        "episode's first randomized row counts as a draw, a policy decides there for the whole episode, and shadow "
+        "verdicts are not used. To declare this design yourself, make the later rows ineligible.",
     )
-    table = log.rows.assign(eligible=eligible, assigned=log.rows["assigned"] * ~np.isin(log.rows.index, later))
-    # One approval says nothing of the reviews that the rest of the session brings.
+    table = log.rows.assign(eligible=eligible, assigned=log.rows["assigned"].mask(log.rows.index.isin(later), 0))
+    # An approval of the first call says nothing about the reviews in the rest of the session.
     table = table.drop(columns=log.family("shadow_verdict"))
-    return replace(log, rows=table, propensity=propensity, concerns=(*log.concerns, concern))
+    return replace(log, rows=table, propensity=propensity, concerns=(*log.concerns, diagnostic))

@@ -1,4 +1,4 @@
-"""Logs on disk: the versioned trial folder, and single files."""
+"""Write logs as single files or as trial folders, and read trial folders back."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, listed, shown, too_new, warn
@@ -21,16 +22,43 @@ from ope.files.text import read_text
 from ope.files.writing import staged
 from ope.log.model import Log
 
-FORMAT, FORMAT_VERSION = "stepin-trial", 2
+FORMAT = "stepin-trial"
+FORMAT_VERSION = 2  # version 2 added the optional key "lower_is_better" to the configuration
 _FILE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 
 
 def is_trial_folder_path(path: Path) -> bool:
+    """Return whether `write_log` would write a trial folder at this path, and not a single file."""
     return path.suffix.lower() not in _FILE_SUFFIXES
 
 
 def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
-    """Write a .csv, .tsv, .jsonl or .parquet file; any other path becomes a trial folder."""
+    """Write a log to disk. The output appears complete, or not at all.
+
+    Only a trial folder records the log's configuration and which outcomes are lower-is-better. Writing a log that
+    declares a direction to a single file gives a `LogWarning`.
+
+    Args:
+        log: The log to write.
+        path: A .csv, .tsv, .jsonl or .parquet file, or else the name of a trial folder.
+        overwrite: Whether to replace an existing output. Other files in an existing folder are left alone.
+
+    Returns:
+        None.
+
+    Raises:
+        InputError: If the path is taken or cannot be written, or if a CSV or TSV file would hold text that a
+            spreadsheet would run as a formula.
+
+    Example:
+        >>> import ope
+        >>> import pandas as pd
+        >>> rows = pd.DataFrame({"episode": [1, 2], "assigned": [0, 1], "propensity": 0.5, "outcome_errors": [3, 1]})
+        >>> ope.write_log(ope.read_log(rows, lower_is_better=["errors"]), "saved_trial", overwrite=True)
+        >>> ope.read_log("saved_trial").lower_is_better
+        ('outcome_errors',)
+    """
+    # Columns of whole numbers are written as 1 and 0, not as 1.0 or True.
     numbers = log.rows.select_dtypes(["float", "bool"]).astype(float)
     whole = ((numbers == numbers.round()) & (numbers.abs() < 2**53)).all()
     config = {key: value for key, value in log.config.items() if key != "lower_is_better"}
@@ -46,7 +74,7 @@ def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
 
 
 def write_parts(parts: Iterable[pd.DataFrame], path: Path, config: Mapping[str, Any], overwrite: bool) -> None:
-    """Write each as it comes, so that only one need be in memory. All must have the same columns and types."""
+    """Write a log one part at a time, so that only one is in memory. All must have the same columns and types."""
     if (suffix := path.suffix.lower()) in (".xlsx", ".xls", ".gz", ".json", ".db", ".zip"):
         raise LogError(f"{path}: a log is not written as {suffix}. Use {', '.join(_FILE_SUFFIXES)}, or a folder.")
     with staged(path, overwrite, folder=is_trial_folder_path(path)) as draft:
@@ -66,8 +94,7 @@ def write_parts(parts: Iterable[pd.DataFrame], path: Path, config: Mapping[str, 
 
 
 def _write_parquet(parts: Iterable[pd.DataFrame], path: Path) -> int:
-    """Returns the number of rows."""
-    import pyarrow as pa
+    """Write the parts to one Parquet file, and return the number of rows."""
     import pyarrow.parquet as pq
 
     count, writer = 0, None
@@ -101,15 +128,21 @@ def _write_folder(parts: Iterable[pd.DataFrame], config: Mapping[str, Any], fold
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
-def read_folder(folder: Path) -> tuple[Table, dict[str, Any], list[Diagnostic]]:
-    """The rows, the frozen configuration, and any concerns."""
-    files, config, concerns = folder_contents(folder)
+def read_folder(folder: Path) -> tuple[Table, dict[str, Any]]:
+    """Return the rows of a trial folder or a folder of Parquet files, and the trial's configuration."""
+    files, config, diagnostics = folder_contents(folder)
+    for diagnostic in diagnostics:
+        warn(diagnostic.code, diagnostic.message)
     check_cells(folder, sum(sum(row_group_sizes(file)) for file in files), read_parquet(files[0], range(0)).shape[1])
-    return from_frame(str(folder), pd.concat(map(read_parquet, files))), config, concerns
+    return from_frame(str(folder), pd.concat(map(read_parquet, files))), config
 
 
 def folder_contents(folder: Path) -> tuple[list[Path], dict[str, Any], list[Diagnostic]]:
-    """The Parquet files of a trial folder, or of a plain one; the configuration; and any concerns."""
+    """Return a folder's Parquet files, its trial's configuration and any warnings, without reading the rows.
+
+    The configuration is empty if the folder has no manifest. Its key "lower_is_better", if present, lists the columns
+    that were declared so.
+    """
     path = folder / "manifest.json"
     if not path.is_file():
         if files := sorted(folder.glob("[!._]*.parquet")):
@@ -121,12 +154,12 @@ def folder_contents(folder: Path) -> tuple[list[Path], dict[str, Any], list[Diag
     text = read_text(path, LogError)
     try:
         manifest = json.loads(text)
-        ours, version = manifest["format"] == FORMAT, int(manifest["format_version"])
-        if ours and version > FORMAT_VERSION:
+        is_trial = manifest["format"] == FORMAT
+        if is_trial and (version := int(manifest["format_version"])) > FORMAT_VERSION:
             raise LogError(f"{path}: {too_new(version, FORMAT_VERSION)}")
         config, state = dict(manifest["config"]), manifest["state"]
         parts = {Path(part["file"]).name: int(part["rows"]) for part in manifest["parts"]}
-        intact = ours and parts and manifest["config_hash"] == _config_hash(config)
+        intact = is_trial and parts and manifest["config_hash"] == _config_hash(config)
     except LogError:
         raise
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
@@ -136,9 +169,5 @@ def folder_contents(folder: Path) -> tuple[list[Path], dict[str, Any], list[Diag
     for name, count in parts.items():
         if (found := sum(row_group_sizes(folder / name))) != count:
             raise LogError(f"{folder / name}: has {found:,} rows, but the manifest lists {count:,}. {restore}")
-    concerns = (
-        []
-        if state == "complete"
-        else [Diagnostic(Code.INCOMPLETE_TRIAL, f"{folder}: the trial is {shown(state)}, so this is only part of it.")]
-    )
-    return [folder / name for name in parts], config, concerns
+    incomplete = Diagnostic(Code.INCOMPLETE_TRIAL, f"{folder}: the trial is {shown(state)}, so this is only a part.")
+    return [folder / name for name in parts], config, [] if state == "complete" else [incomplete]

@@ -1,4 +1,4 @@
-"""The one validation pass: a table of cells becomes a Log that estimators can trust."""
+"""Validate a table of cells and turn it into a Log. This is the only validation, and estimators rely on it."""
 
 import re
 from typing import Any
@@ -18,12 +18,12 @@ from ope.log.parsing import Parser
 
 
 def validate(table: Table) -> Log:
+    """Return the Log in a table that has stepin's column names, or raise LogError at the first fault."""
     parser = Parser(table)
-    columns: dict[str, Any] = {}
-    episode, columns["episode"] = _read_episodes(parser)
-    columns["step"], order = _read_steps(parser, episode)
+    episode, ids = _read_episodes(parser)
+    step, order = _read_steps(parser, episode)
     assignment, propensity = read_assignment(parser)
-    columns |= assignment
+    columns = {"episode": ids, "step": step, **assignment}
     for name in table.cells.columns:
         if name not in columns and (column := _read_column(parser, name, episode)) is not None:
             columns[name] = column
@@ -35,19 +35,17 @@ def validate(table: Table) -> Log:
         offsets=offsets_of(np.bincount(episode)),
         propensity=propensity[order],
         features=tuple(sorted((name for name in rows.columns if not has_role(name)), key=normalised)),
-        concerns=tuple(parser.concerns),
+        concerns=tuple(parser.diagnostics),
     )
 
 
 def _read_column(parser: Parser, name: str, episode: Ints) -> Any:
+    """Return a column with the type that its name calls for, or None for a task or phase column that is empty."""
     if name in ("task", "phase"):
         if (labels := parser.labels(name)).isna().all():
             return None
         labels = _once_per_episode(parser, name, labels, episode, f"An episode has one {name}.")
-        parser.table.refuse(
-            labels.isna().to_numpy(),
-            f"{name} is empty on every row of this episode. Give each episode a {name}, or remove the column.",
-        )
+        parser.refuse(name, labels.isna().to_numpy(), f"as on every row of this episode. Fill it in, or remove {name}.")
         return labels
     if in_family(name, "outcome"):
         fix = (
@@ -58,21 +56,22 @@ def _read_column(parser: Parser, name: str, episode: Ints) -> Any:
     if name == "reward" or in_family(name, "proximal") or name.startswith("cost_"):
         return parser.numbers(name)
     if name == "shadow_pick":
-        picks = parser.numbers(name, "true or false")
-        parser.table.refuse(
-            ~np.isin(np.nan_to_num(picks), (0, 1)),
-            lambda row: f"shadow_pick is {parser.cell(name, row)}. Write 1 on the rows picked for a shadow verdict.",
-        )
+        picks = np.nan_to_num(parser.numbers(name, "true or false"))
+        parser.refuse(name, ~np.isin(picks, (0, 1)), "not 0 or 1. Write 1 on the rows picked for a shadow verdict.")
         return picks == 1
     if re.fullmatch(r"verdict|shadow_verdict(_\d+)?", name):
         return parser.verdicts(name)
-    return parser.free(name)
+    return parser.numbers_or_text(name)
 
 
 def _read_episodes(parser: Parser) -> tuple[Ints, pd.Series]:
-    """Episodes are numbered in an order that depends on their ids alone, so row order never matters."""
+    """Return each row's episode number, shape [rows], and its episode id as a categorical.
+
+    Episodes are numbered by the length of their id and then alphabetically, so the order of the rows never matters.
+    """
     parser.require("episode", "says which run each row belongs to")
-    if (given := parser.cells["episode"]).dtype in (np.int32, np.int64) and given.min() >= 0:  # the same order, sooner
+    given = parser.cells["episode"]
+    if given.dtype in (np.int32, np.int64) and given.min() >= 0:  # sorting the numbers gives the same order, faster
         episode, numbers = pd.factorize(given, sort=True)
         return episode, pd.Series(pd.Categorical.from_codes(episode, whole_numbers_as_text(numbers)), given.index)
     ids = parser.labels("episode")
@@ -83,7 +82,7 @@ def _read_episodes(parser: Parser) -> tuple[Ints, pd.Series]:
 
 
 def _read_steps(parser: Parser, episode: Ints) -> tuple[np.ndarray, Ints | slice]:
-    """The steps, and the order that sorts the rows."""
+    """Return each row's step, shape [rows], and the indexer that sorts the rows by episode and step."""
     if "step" not in parser.cells and episode.max() + 1 == len(episode):
         return np.zeros(len(episode), dtype=np.int64), np.argsort(episode)
     parser.require("step", "orders the rows of an episode")
@@ -91,15 +90,16 @@ def _read_steps(parser: Parser, episode: Ints) -> tuple[np.ndarray, Ints | slice
     parser.table.refuse(np.isnan(step), "step is empty. Number the rows of each episode in the order they happened.")
 
     def explain(row: int) -> str:
-        twin = parser.cells.index[np.argmax((episode == episode[row]) & (step == step[row]))]
+        original = parser.cells.index[np.argmax((episode == episode[row]) & (step == step[row]))]
         return (
-            f"step {parser.cell('step', row)} is a duplicate of {parser.table.locate(int(twin))}. Remove the copy, "
-            "or give each run and each attempt its own episode id."
+            f"step {parser.cell('step', row)} is a duplicate of {parser.table.locate(int(original))}. Remove the "
+            "copy, or give each run and each attempt its own episode id."
         )
 
-    order: Ints | slice = slice(None)
+    order: Ints | slice = slice(None)  # rows that are already sorted need not be copied
     if not ((np.diff(episode) > 0) | ((np.diff(episode) == 0) & (np.diff(step) > 0))).all():
-        order, repeats = np.lexsort((step, episode)), np.zeros(len(step), dtype=bool)
+        order = np.lexsort((step, episode))
+        repeats = np.zeros(len(step), dtype=bool)
         repeats[order[1:]] = (np.diff(episode[order]) == 0) & (np.diff(step[order]) == 0)
         parser.table.refuse(repeats, explain)
     whole = (step == np.round(step)).all() and np.abs(step).max() < 2**63
@@ -107,10 +107,11 @@ def _read_steps(parser: Parser, episode: Ints) -> tuple[np.ndarray, Ints | slice
 
 
 def _once_per_episode(parser: Parser, name: str, values: pd.Series, episode: Ints, fix: str) -> pd.Series:
-    """Spread an episode's value over all its rows, refusing an episode that has two."""
-    known, source = np.flatnonzero(values.notna())[::-1], np.full(episode.max() + 1, -1)
-    source[episode[known]] = known
-    first = pd.Series(values.array.take(source[episode], allow_fill=True), values.index)
+    """Return `values` with each episode's value on all its rows. An episode with two different values is refused."""
+    filled = np.flatnonzero(values.notna())[::-1]  # reversed, so that an episode's first row is assigned last
+    first_filled = np.full(episode.max() + 1, -1)
+    first_filled[episode[filled]] = filled
+    first = pd.Series(values.array.take(first_filled[episode], allow_fill=True), values.index)
     parser.table.refuse(
         (values.notna() & (values != first)).to_numpy(),
         lambda row: (

@@ -1,4 +1,4 @@
-"""One log, saved in many ways, must read as one log."""
+"""However a log was saved, it reads as the same log, or is refused with a clear error."""
 
 import gzip
 import io
@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 import ope
 from ope.files.cells import parse_number
+from ope.files.text import opened_text, read_text
 from ope.files.times import as_times
+from tests.helpers import warns
 
 CLEAN = """episode,step,task,eligible,propensity,assigned,region,size,outcome
 007,1,NA,1,0.5,1,NA,1250.5,1
@@ -47,6 +49,9 @@ SAVED_FORMS = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": with_delimiter("\t").encode("utf-16"),
+    "utf-16 with no byte-order mark": CLEAN.encode("utf-16-le"),
+    "big-endian utf-16": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
     "gzip": gzip.compress(CLEAN.encode()),
     "decimal commas": with_delimiter(";").replace(".", ","),
     "title rows": "Trial export,,,\n\nsep=,\n" + CLEAN,
@@ -68,6 +73,72 @@ SAVED_FORMS = {
 @pytest.mark.parametrize("form", SAVED_FORMS)
 def test_a_saved_form_gives_the_clean_result(tmp_path, form):
     pd.testing.assert_frame_equal(read(tmp_path, SAVED_FORMS[form]).to_frame(), read(tmp_path, CLEAN).to_frame())
+
+
+def test_windows_1252_gives_the_clean_result_with_a_warning(tmp_path):
+    with warns("assumed_encoding") as given:
+        log = read(tmp_path, CLEAN.encode("cp1252"))
+    pd.testing.assert_frame_equal(log.to_frame(), read(tmp_path, CLEAN).to_frame())
+    assert len(given) == 1
+    assert "'Zürich'" in str(given[0])
+    assert [each.code for each in log.concerns] == ["assumed_encoding"]
+
+
+def test_another_code_page_is_warned_about_and_is_read_when_it_is_named(tmp_path):
+    content = CLEAN.replace("Zürich", "płatności").encode("cp1250")
+    with warns("assumed_encoding") as given:
+        read(tmp_path, content)
+    assert all(part in str(given[0]) for part in ("log.csv", "'p³atnoœci'", "--encoding", "encoding="))
+    assert read(tmp_path, content, encoding="cp1250").to_frame()["region"].iloc[-1] == "płatności"
+
+
+def test_a_byte_order_mark_is_dropped_when_the_encoding_is_named(tmp_path):
+    assert read(tmp_path, CLEAN.encode("utf-8-sig"), encoding="utf-8").n_episodes == 2
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8", "klingon", "base64"])
+def test_bytes_that_cannot_be_decoded_get_an_error_that_names_the_option(tmp_path, encoding):
+    content = CLEAN.replace("Zürich", "Źle").encode("cp1250")  # Windows-1252 has no character for the first byte
+    with pytest.raises(ope.LogError, match=r"log.csv: .*--encoding"):
+        read(tmp_path, content, encoding=encoding)
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")))
+def test_valid_utf_8_is_always_read_as_utf_8(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "any.txt"
+    path.write_bytes(text.encode())
+    assert read_text(path, ope.InputError) == text
+
+
+@pytest.mark.parametrize("cell", ["€", "™®©", "§§§", "ÀÉÎ", "a\xa0b", "±3 µs"])
+@pytest.mark.parametrize("padding", ["", "x"], ids=["one length", "the next length"])
+def test_symbols_in_windows_1252_are_neither_refused_nor_taken_for_utf_16(tmp_path, cell, padding):
+    (tmp_path / "t.csv").write_bytes(f"name{padding}\n{cell}\n".encode("cp1252"))
+    with warns("assumed_encoding"):
+        assert read_text(tmp_path / "t.csv", ope.InputError) == f"name{padding}\n{cell}\n"
+
+
+def test_the_encoding_warning_does_not_print_a_secret_key(tmp_path):
+    (tmp_path / "key").write_bytes("hunter2é-swordfish\n".encode("cp1252"))
+    with warns("assumed_encoding") as given:
+        read_text(tmp_path / "key", ope.InputError)
+    assert "hunter2" not in str(given[0])
+    assert "swordfish" not in str(given[0])
+
+
+def test_a_stream_is_decoded_by_its_first_non_ascii_text_however_late(tmp_path):
+    text = "plain\n" * 100_000 + "café\n"
+    (tmp_path / "t.jsonl").write_bytes(text.encode("cp1252"))
+    with warns("assumed_encoding"), opened_text(tmp_path / "t.jsonl", ope.InputError) as stream:
+        assert stream.read() == text
+
+
+@pytest.mark.parametrize("offset", range(4094, 4097))
+def test_a_stream_that_is_cut_in_a_character_is_still_utf_8(tmp_path, offset):
+    text = "x" * offset + "支払い\n" * 2
+    (tmp_path / "t.jsonl").write_bytes((text + "支").encode()[:-1])
+    with opened_text(tmp_path / "t.jsonl", ope.InputError) as stream:
+        assert stream.read() == text + "\N{REPLACEMENT CHARACTER}"
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.tsv", "log.jsonl", "log.parquet", "trial"])
@@ -119,11 +190,11 @@ def test_a_bad_map_is_explained(tmp_path, mapping, message):
         (HEADER, "log.csv", "no data rows"),
         (CLEAN + "8,1,t3,1\n", "log.csv", r"data row 5 \(line 6\): the header has .* this row has 4"),
         (CLEAN.replace("1250.5,1", '1250.5,"1'), "log.csv", "line 2: a quoted cell"),
-        (CLEAN.replace("region", "size"), "log.csv", "2 columns are named 'size'"),
+        (CLEAN.replace("region", "size"), "log.csv", "several columns are named 'size'"),
         ('episode,assigned,pscore,size\n1,0,1,"1,250"\n', "log.csv", "'1,250', which is ambiguous"),
         ('{"episode": 1}\n{"episode": ', "log.jsonl", "line 2: is not valid JSON"),
         ("[" * 100_000, "log.jsonl", "nested more than 100 deep"),
-        (b"PAR1 cut short", "log.parquet", "not a whole Parquet file"),
+        (b"PAR1 cut short", "log.parquet", "not a complete Parquet file"),
         (b"PK\x03\x04", "log.xlsx", "Save the sheet as CSV"),
         (b"\x89PNG\r\n\x1a\n\0\0\0", "log.csv", "is not text"),
         (gzip.compress(CLEAN.encode())[:-9], "log.csv.gz", "cannot be read"),
@@ -136,7 +207,7 @@ def test_a_broken_file_gets_one_clear_error(tmp_path, content, name, message):
     assert name in str(error.value)
 
 
-def test_an_error_gives_the_line_in_the_file_despite_titles_and_gaps(tmp_path):
+def test_an_error_gives_the_line_in_the_file_despite_titles_and_blank_lines(tmp_path):
     content = "Export\n" + CLEAN.replace("\n7,1", "\n\n7,1").replace("0.125", "7")
     with pytest.raises(ope.LogError, match=r"log.csv, data row 4 \(line 7\), episode '7': propensity is '7'"):
         read(tmp_path, content)
@@ -200,12 +271,13 @@ def test_a_workbook_reads_as_its_csv_would(tmp_path):
         ({"May": SHEET, "June": SHEET}, "the sheets 'May', 'June' could each be the table"),
         ({"log": [*SHEET, [8, 1, "t", 1, 0.5, 1, "x", 1, "=A1"]]}, "cell I9: is a formula that was never calculated"),
         ({"log": [*SHEET, [8, 1, "t", 1, 5, 1, "x", 1, 1]]}, "sheet 'log', row 9, episode '8': propensity is '5'"),
+        ({"log": [*SHEET, [8, 1, "t", 1, 0.5, 1, "x", 1, "#DIV/0!"]]}, "row 9, episode '8': outcome is '#DIV/0!'"),
         ({"log": []}, "is empty"),
         ({"log": SHEET[:3]}, "has no data rows"),
     ],
-    ids=["two tables", "formula", "bad cell", "empty", "header only"],
+    ids=["two tables", "formula", "bad cell", "error cell", "empty", "header only"],
 )
-def test_a_workbook_that_is_unclear_says_why(tmp_path, sheets, message):
+def test_a_workbook_that_cannot_be_read_says_why(tmp_path, sheets, message):
     with pytest.raises(ope.LogError, match=message):
         read(tmp_path, workbook(**sheets), "log.xlsx")
 

@@ -1,4 +1,7 @@
 import json
+import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -6,6 +9,7 @@ import pytest
 import ope
 from ope.files.writing import staged
 from tests.generators import helpdesk
+from tests.helpers import warns
 
 
 @pytest.fixture
@@ -29,7 +33,7 @@ def edit_manifest(trial, **changes):
         ({"parts": [{"file": "gone.parquet", "rows": 1}]}, "gone.parquet"),
     ],
 )
-def test_a_trial_that_is_not_whole_is_refused(trial, changes, message):
+def test_a_trial_that_is_damaged_or_too_new_is_refused(trial, changes, message):
     edit_manifest(trial, **changes)
     with pytest.raises(ope.LogError, match=message):
         ope.read_log(trial)
@@ -37,7 +41,7 @@ def test_a_trial_that_is_not_whole_is_refused(trial, changes, message):
 
 def test_a_running_trial_cannot_pass_for_a_finished_one(trial):
     edit_manifest(trial, state="running")
-    with pytest.warns(ope.LogWarning, match="running"):
+    with warns("incomplete_trial"):
         assert ope.read_log(trial).n_episodes == 20
 
 
@@ -54,6 +58,50 @@ def test_output_is_replaced_only_on_request_and_other_files_stay(trial):
     assert ope.read_log(trial).n_episodes == 20
     ope.write_log(other, trial, overwrite=True)
     assert (ope.read_log(trial).n_episodes, (trial / "notes.txt").read_text()) == (5, "mine")
+
+
+def log_with_incidents(**options):
+    rows = helpdesk(20, 0)
+    return ope.read_log(rows.assign(outcome_incident=rows["episode"] % 2), **options)
+
+
+def test_a_trial_folder_keeps_the_direction_and_further_declarations_add_to_it(tmp_path):
+    ope.write_log(log_with_incidents(lower_is_better=["incident"]), path := tmp_path / "trial")
+    assert json.loads((path / "manifest.json").read_text())["format_version"] == 2
+    assert ope.read_log(path).lower_is_better == ("outcome_incident",)
+    ope.write_log(ope.read_log(path, lower_is_better=["outcome"]), tmp_path / "copy")
+    assert ope.read_log(tmp_path / "copy").lower_is_better == ("outcome", "outcome_incident")
+
+
+def test_a_stored_direction_follows_its_column_through_a_map(tmp_path):
+    ope.write_log(log_with_incidents(lower_is_better=["outcome"]), path := tmp_path / "trial")
+    swapped = ope.read_log(path, map={"outcome": "outcome_old", "outcome_incident": "outcome"})
+    assert swapped.lower_is_better == ("outcome_old",)
+    assert ope.read_log(path, map={"outcome": "post_outcome"}).lower_is_better == ()
+
+
+def test_a_trial_of_version_1_opens_with_no_direction(trial):
+    edit_manifest(trial, format_version=1)
+    log = ope.read_log(trial)
+    assert (log.n_episodes, log.lower_is_better) == (20, ())
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.tsv", "log.jsonl", "log.parquet"])
+def test_a_single_file_cannot_keep_the_direction_and_says_so(tmp_path, name):
+    with warns("direction_not_stored") as given:
+        ope.write_log(log_with_incidents(lower_is_better=["incident"]), tmp_path / name)
+    assert "outcome_incident" in str(given[0])
+    assert ope.read_log(tmp_path / name).lower_is_better == ()
+
+
+def test_a_live_trial_has_the_directions_of_all_its_phases_except_those_not_yet_logged(tmp_path, quiet):
+    path = shutil.copy(Path(__file__).parents[1] / "stored/1/live.db", tmp_path)
+    assert ope.read_log(path).lower_is_better == ()
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE episodes SET outcomes = json_set(outcomes, '$.outcome_incident', number % 2)")
+        connection.execute("""UPDATE phases SET config = json_set(config, '$.lower_is_better', json('["incident"]'))""")
+        connection.execute("""INSERT INTO phases VALUES ('later', '{"lower_is_better": ["outcome", "unlogged"]}')""")
+    assert ope.read_log(path).lower_is_better == ("outcome", "outcome_incident")
 
 
 def half_write(target, error):

@@ -4,6 +4,7 @@ import pytest
 
 import ope
 from tests.generators import helpdesk
+from tests.helpers import warns
 
 
 def frame(**changes):
@@ -59,7 +60,7 @@ def test_only_columns_without_a_role_are_features():
     assert log.features == ("colour",)
 
 
-def test_rewards_add_up_and_a_gap_makes_the_outcome_missing():
+def test_rewards_add_up_and_a_missing_one_makes_the_outcome_missing():
     log = ope.read_log(frame(outcome=None, reward=[0.25, 1.0, None]))
     np.testing.assert_array_equal(log.outcomes("outcome"), [1.25, np.nan])
 
@@ -82,18 +83,20 @@ LEAKS = {
 
 
 @pytest.mark.parametrize("name", LEAKS)
-def test_a_column_learned_after_the_coin_is_left_out(name):
+def test_a_column_that_leaks_the_draw_is_left_out(name):
     rows = helpdesk(30_000 if name == "total_steps" else 1000, 2)
-    with pytest.warns(ope.LogWarning, match=f"'{name}' is left out"):
+    with warns("leakage") as given:
         log = ope.read_log(rows.assign(**{name: LEAKS[name](rows)}))
+    assert repr(name) in str(given[0])
     assert log.features == ("kind", "reviews", "size", "stops")
-    with pytest.raises(ope.LogError, match="predicts the coin"):
+    with pytest.raises(ope.LogError, match=name) as error:
         ope.effects(log, by=name)
+    assert log.left_out[name] in str(error.value)
 
 
 def test_a_copy_of_the_outcome_is_left_out_even_if_review_does_nothing():
     rows = helpdesk(300, 0, power=0)
-    with pytest.warns(ope.LogWarning, match="copy of an outcome"):
+    with warns("leakage"):
         assert "score" not in ope.read_log(rows.assign(score=100 * rows["outcome"])).features
 
 
@@ -103,23 +106,26 @@ def test_ordinary_logs_raise_no_alarm():
         assert ope.read_log(rows.assign(id=[f"call {k}" for k in rows.index])).concerns == ()
 
 
-def test_the_chance_of_the_drawn_arm_is_not_taken_for_the_propensity():
+def test_the_probability_of_the_drawn_arm_is_not_taken_for_the_propensity():
     assigned = np.random.default_rng(0).random(500) < 0.3
     rows = pd.DataFrame({"episode": range(500), "assigned": assigned, "propensity": np.where(assigned, 0.3, 0.7)})
-    with pytest.warns(ope.LogWarning, match="do not follow the logged propensities.*pscore"):
+    with warns("propensity_mismatch") as given:
         ope.read_log(rows)
+    assert "pscore" in str(given[0])
 
 
-def test_a_stray_word_among_numbers_is_pointed_out():
+def test_a_word_among_numbers_is_pointed_out():
     rows = helpdesk(50, 0).astype({"size": object})
     rows.loc[3, "size"] = "#DIV/0!"
-    with pytest.warns(ope.LogWarning, match="data row 4.*mostly numbers"):
+    with warns("mixed_column") as given:
         ope.read_log(rows)
+    assert "data row 4" in str(given[0])
 
 
 @pytest.mark.parametrize("other", ["Look up", "look\xa0up"])
 def test_two_spellings_of_one_value_are_pointed_out(other):
     rows = helpdesk(50, 0).assign(action="look up")
     rows.loc[3, "action"] = other
-    with pytest.warns(ope.LogWarning, match="'look up', .* are taken for different values of action"):
+    with warns("similar_spellings") as given:
         assert ope.read_log(rows).rows["action"].nunique() == 2
+    assert all(part in str(given[0]) for part in ("'look up'", "action"))

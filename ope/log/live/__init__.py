@@ -1,1 +1,1 @@
-"""The database of a live trial: its format, and how it is read as a log."""
+"""The database of a live trial: its schema, and how it is read as a log."""

@@ -1,101 +1,88 @@
-"""Live trials' files as the rows of one log."""
+"""Convert the databases of live trials to the rows of one log."""
 
 import glob
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ope.diagnostics import Code, Diagnostic
-from ope.errors import LogError, listed
+from ope.diagnostics import Code
+from ope.errors import LogError, listed, warn
 from ope.log.live.schema import is_database
 from ope.log.live.snapshot import Record, Snapshot, lacking_shadows, snapshot
 
-STARTED = "post_started"
+STARTED = "post_started"  # the column that holds each episode's start time
 
 
 @dataclass(frozen=True)
-class Live:
+class LiveLog:
+    """The contents of one or more live databases, before validation."""
+
     source: str
     rows: pd.DataFrame
-    config: dict[str, Any]  # what all its phases share
+    config: dict[str, Any]  # the settings that all phases share, and the directions that any of them declares
     changed_by_approval: set[str]
-    unsettled: frozenset[str]
-    status: dict[str, Any]
-    concerns: list[Diagnostic]
+    unsettled: frozenset[str]  # the first episode that is still running, and all that started after it
+    status: dict[str, Any]  # the columns that `ope.check` adds for a live trial
 
 
-def databases_at(path: Path) -> list[Path]:
-    """The file itself, those in a folder that is not a trial folder, or those that a pattern matches."""
+def read_databases(source: str | PathLike[str] | Sequence[str | PathLike[str]]) -> LiveLog | None:
+    """Read a database, a folder of them, a glob pattern or a list. Returns None if `source` is none of these."""
+    if not isinstance(source, (str, PathLike)):
+        return _combine([snapshot(Path(each)) for each in source], f"{len(source)} databases")
+    path = Path(source)
     if path.is_dir():
         found = [] if (path / "manifest.json").exists() else list(path.iterdir())
     else:
         found = [path] if path.exists() else list(map(Path, glob.glob(str(path))))  # noqa: PTH207
-    return sorted(each for each in found if not each.name.endswith(("-wal", "-shm")) and is_database(each))
+    files = [snapshot(each) for each in sorted(found) if not each.name.endswith(("-wal", "-shm")) and is_database(each)]
+    return _combine(files, str(source)) if files else None
 
 
-def read_databases(paths: Sequence[Path], source: str) -> Live:
-    files = [snapshot(path) for path in paths]
-    concerns = _check_distinct(files)
+def _combine(files: list[Snapshot], source: str) -> LiveLog:
+    """Return the enrolled episodes of all the files, in the order in which they started."""
+    if copies := _sharing(files, "id"):
+        raise LogError(f"{listed(copies)} are copies of one trial, whose episodes would count twice. Keep the newest.")
+    if paths := _sharing(files, "place"):
+        cause = "were created at the same path on the same host, so their draws are the same if their seeds were."
+        warn(Code.SHARED_RANDOM_STREAM, f"{listed(paths)} {cause}")
     found = [(file, episode) for file in files for episode in file.episodes if episode["enrolled"]]
     if not found:
         raise LogError(f"{source}: has no episodes yet. Start one with trial.episode().")
     found.sort(key=lambda pair: pair[1]["started"])
+    episodes = [episode for _, episode in found]
     phases = {episode["phase"]: file.phases[episode["phase"]] for file, episode in found}
-    arms = max(config["arms"] for config in phases.values())
-    names, has_tasks = _names(found), any(episode["task"] for _, episode in found)
-    has_shadows = any(decision["shadows"] for _, episode in found for decision in episode["decisions"])
-    rows, keeping_up = [], True
-    for name, (_, episode) in zip(names, found, strict=True):
-        config, decisions = phases[episode["phase"]], episode["decisions"]
-        about = {"episode": name, "phase": episode["phase"], STARTED: episode["started"], "outcome": None}
-        about |= episode["outcomes"] or (config["crash_outcome"] if episode["state"] == "crashed" else {})
-        about |= {"task": episode["task"] or episode["id"]} if has_tasks else {}
-        # Shadow reviews run behind the trial. Only the episodes before the first that they lack are a blind pick.
-        keeping_up &= not (config["shadow"] and any(map(lacking_shadows, decisions)))
-        about |= {"shadow_pick": bool(episode["replayed"] or (config["shadow"] and keeping_up))} if has_shadows else {}
-        rows += [about | row for row in _rows(episode, arms, has_shadows)]
-    states = [episode["state"] for _, episode in found]
-    first = states.index("running") if "running" in states else len(states)
+    names = _episode_names(found)
+    rows = pd.DataFrame(_log_rows(episodes, names, phases))
+
+    states = [episode["state"] for episode in episodes]
+    unsettled = frozenset(names[states.index("running") :] if "running" in states else [])
+    status = _status(files, rows, Counter(states))
+    if unlogged := status["unlogged"]:
+        cause = "were made while the database could not be written. They were not randomized."
+        warn(Code.UNLOGGED_DECISIONS, f"{source}: {unlogged:,} decisions {cause}")
+
     configs = list(phases.values())
     shared = {key: value for key, value in configs[0].items() if all(each.get(key) == value for each in configs)}
-    declared = {name for file in files for config in file.phases.values() for name in config.get("lower_is_better", ())}
+    declared = [name for file in files for each in file.phases.values() for name in each.get("lower_is_better", ())]
     if declared:
-        shared["lower_is_better"] = sorted(declared)
+        shared["lower_is_better"] = sorted(set(declared))
     changed = {"reviews", *(name for config in configs for name in config["changed_by_approval"])}
-    frame = pd.DataFrame(rows)
-    status = _status(files, frame, Counter(states))
-    if status["unlogged"]:
-        concerns.append(
-            Diagnostic(
-                Code.UNLOGGED_DECISIONS,
-                f"{source}: {status['unlogged']:,} decisions were made while it could not be written. They had no coin.",
-            )
-        )
-    return Live(source, frame, shared, changed & set(frame), frozenset(names[first:]), status, concerns)
+    return LiveLog(source, rows, shared, changed & set(rows), unsettled, status)
 
 
-def _check_distinct(files: list[Snapshot]) -> list[Diagnostic]:
-    def sharing(field: str) -> list[Path]:
-        counts = Counter(file.trial[field] for file in files)
-        return [file.path for file in files if counts[file.trial[field]] > 1]
-
-    if copies := sharing("id"):
-        raise LogError(f"{listed(copies)} are copies of one trial, whose episodes would count twice. Keep the newest.")
-    twins = sharing("place")
-    return [
-        Diagnostic(
-            Code.SHARED_RANDOM_STREAM,
-            f"{listed(twins)} were made at one path on one host, so they share coins if they shared a seed.",
-        )
-    ] * bool(twins)
+def _sharing(files: list[Snapshot], column: str) -> list[Path]:
+    """Return the files that have the same value as another in this column of their `trial` table."""
+    counts = Counter(file.trial[column] for file in files)
+    return [file.path for file in files if counts[file.trial[column]] > 1]
 
 
-def _names(found: list[tuple[Snapshot, Record]]) -> list[str]:
-    """Ids, with the attempt unless it is the first, and then the file where that is not enough to tell them apart."""
+def _episode_names(found: list[tuple[Snapshot, Record]]) -> list[str]:
+    """Return a distinct name for each episode: its id, then #ATTEMPT for a retry, then its file if that is needed."""
     names = [each["id"] if each["attempt"] == 1 else f"{each['id']}#{each['attempt']}" for _, each in found]
     counts = Counter(names)
     return [
@@ -104,45 +91,66 @@ def _names(found: list[tuple[Snapshot, Record]]) -> list[str]:
     ]
 
 
-def _rows(episode: Record, arms: int, has_shadows: bool) -> Iterator[Record]:
-    if not episode["decisions"]:
-        yield {"step": 0, "eligible": False, "assigned": 0, **_chances([1.0], arms)}
-    for decision in episode["decisions"]:
-        arm, review = decision["arm"], decision["review"]
-        row = {"step": decision["step"], **decision["features"], "eligible": bool(decision["eligible"])}
-        row |= {"assigned": arm, **_chances(decision["chances"], arms), "executed": 0}
-        row |= {"post_reason": decision["reason"], "post_error": decision["error"]}
-        row |= {} if decision["proximal"] is None else {"proximal": decision["proximal"]}
-        if arm:
-            # With no verdict, its process is still waiting for one, or has died.
-            review = review or {"status": "cancelled", "kind": "block", "costs": {}}
-            waiting = decision["review"] is None and episode["state"] == "running"
-            row |= {
-                "verdict": _verdict(review),
-                "executed": None if waiting else arm * (review["status"] == "reviewed"),
-            }
-            row |= {"post_review": "pending" if waiting else review["status"]}
-            row |= {f"cost_{name}": amount for name, amount in review["costs"].items()}
+def _log_rows(episodes: list[Record], names: list[str], phases: dict[str, Record]) -> Iterator[Record]:
+    """Yield one row for each decision, with its episode's columns. An episode with no decision has one row."""
+    arms = max(config["arms"] for config in phases.values())
+    has_tasks = any(episode["task"] for episode in episodes)
+    has_shadows = any(decision["shadows"] for episode in episodes for decision in episode["decisions"])
+    shadows_complete = True
+    for name, episode in zip(names, episodes, strict=True):
+        config = phases[episode["phase"]]
+        columns = {"episode": name, "phase": episode["phase"], STARTED: episode["started"], "outcome": None}
+        columns |= episode["outcomes"] or (config["crash_outcome"] if episode["state"] == "crashed" else {})
+        if has_tasks:
+            columns["task"] = episode["task"] or episode["id"]
+        # Shadow reviews lag behind the trial. An unbiased sample ends at the first episode that still lacks one.
+        if config["shadow"] and any(map(lacking_shadows, episode["decisions"])):
+            shadows_complete = False
         if has_shadows:
-            heard = decision["shadows"] | ({arm: review} if arm else {})
-            for k in range(1, arms):
-                row["shadow_verdict" if arms == 2 else f"shadow_verdict_{k}"] = heard.get(k) and _verdict(heard[k])
-        yield row
+            columns["shadow_pick"] = bool(episode["replayed"] or (config["shadow"] and shadows_complete))
+        if not episode["decisions"]:
+            yield columns | {"step": 0, "eligible": False, "assigned": 0, **_propensities([1.0], arms)}
+        for decision in episode["decisions"]:
+            yield columns | _decision_columns(decision, episode["state"] == "running", arms, has_shadows)
 
 
-def _chances(chances: list[float], arms: int) -> Record:
-    padded = chances + [0.0] * (arms - len(chances))
-    return {"propensity": padded[1]} if arms == 2 else {f"propensity_{k}": chance for k, chance in enumerate(padded)}
+def _decision_columns(decision: Record, is_running: bool, arms: int, has_shadows: bool) -> Record:
+    arm, review = decision["arm"], decision["review"]
+    row = {"step": decision["step"], **decision["features"], "eligible": bool(decision["eligible"])}
+    row |= {"assigned": arm, **_propensities(decision["chances"], arms), "executed": 0}
+    row |= {"post_reason": decision["reason"], "post_error": decision["error"]}
+    if decision["proximal"] is not None:
+        row["proximal"] = decision["proximal"]
+    if arm:
+        # If there is no verdict, the episode's process is still waiting for one, or has died.
+        waiting = review is None and is_running
+        review = review or {"status": "cancelled", "kind": "block", "costs": {}}
+        row["verdict"] = _verdict(review)
+        row["executed"] = None if waiting else arm if review["status"] == "reviewed" else 0
+        row["post_review"] = "pending" if waiting else review["status"]
+        row |= {f"cost_{name}": amount for name, amount in review["costs"].items()}
+    if has_shadows:
+        reviews = decision["shadows"] | {arm: review}
+        for k in range(1, arms):
+            row["shadow_verdict" if arms == 2 else f"shadow_verdict_{k}"] = reviews.get(k) and _verdict(reviews[k])
+    return row
+
+
+def _propensities(probabilities: list[float], arms: int) -> Record:
+    """Return a row's propensity columns. A phase with fewer arms than the log gives the others probability 0."""
+    padded = probabilities + [0.0] * (arms - len(probabilities))
+    return {"propensity": padded[1]} if arms == 2 else {f"propensity_{k}": each for k, each in enumerate(padded)}
 
 
 def _verdict(review: Record) -> str:
-    """A review that failed is an approval only if the call then ran unchanged."""
+    """Return a review's verdict. A failed review gives its status, or "approve" if the call then ran unchanged."""
     ran = review["status"] == "reviewed" or (review["kind"] == "approve" and review["status"] != "cancelled")
     return review["kind"] if ran else review["status"]
 
 
 def _status(files: list[Snapshot], rows: pd.DataFrame, states: Counter[str]) -> dict[str, Any]:
-    reviews, episodes = Counter(rows.get("post_review", ())), [each for file in files for each in file.episodes]
+    episodes = [episode for file in files for episode in file.episodes]
+    reviews = Counter(rows.get("post_review", ()))
     reasons = Counter(rows.loc[~rows["eligible"], "post_reason"].dropna()) if "post_reason" in rows else Counter()
     return {
         "running": states["running"],
@@ -154,5 +162,5 @@ def _status(files: list[Snapshot], rows: pd.DataFrame, states: Counter[str]) -> 
         "unlogged": sum(each["unlogged"] for each in episodes),
         "calls_outside": sum(file.trial["strays"] for file in files),
         "episodes_after_stop": sum(not each["enrolled"] for each in episodes),
-        "stopped": "; ".join(dict.fromkeys(why for file in files for why in file.stopped)),
+        "stopped": "; ".join(dict.fromkeys(reason for file in files for reason in file.stopped)),
     }

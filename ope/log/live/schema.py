@@ -11,39 +11,39 @@ _MAGIC = b"SQLite format 3\0"
 
 @dataclass(frozen=True)
 class Format:
+    """One kind of stepin database, with the version that this release writes."""
+
     name: str
     application_id: int
     version: int
-    statements: tuple[str, ...]  # they make a new file, and may use :id and :place
+    statements: tuple[str, ...]  # the SQL that creates a new file, which may use the parameters :id and :place
 
     def check(self, connection: sqlite3.Connection, path: Path) -> None:
-        ours, version = (
-            connection.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
-        )
-        if ours != self.application_id:
+        """Raise LogError unless the database is of this kind, in a version that this release can read."""
+        if connection.execute("PRAGMA application_id").fetchone()[0] != self.application_id:
             raise LogError(f"{path}: is a database, but not that of a stepin {self.name}. Name another file.")
-        if version > self.version:
+        if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > self.version:
             raise LogError(f"{path}: {too_new(version, self.version)}")
 
 
-# Times are seconds since 1970. Columns marked JSON hold nothing that was not redacted.
+# Times are seconds since 1970. Everything in the columns marked JSON has been through redaction.
 _STATEMENTS = (
     """CREATE TABLE trial (
         id TEXT NOT NULL,
-        place TEXT NOT NULL,  -- a hash of where the file was made, which enters every coin
-        strays INTEGER NOT NULL DEFAULT 0  -- calls that came with no episode
+        place TEXT NOT NULL,  -- a hash of where the file was created, which enters the seed of every draw
+        strays INTEGER NOT NULL DEFAULT 0  -- the number of calls made outside any episode
     )""",
     "INSERT INTO trial (id, place) VALUES (:id, :place)",
     "CREATE TABLE phases (name TEXT PRIMARY KEY, config TEXT NOT NULL /* JSON */)",
     """CREATE TABLE exposure (
-        plan TEXT PRIMARY KEY,  -- its hash, or '' for none
+        plan TEXT PRIMARY KEY,  -- the plan's hash, or '' if there is no plan
         episodes INTEGER NOT NULL DEFAULT 0,
         reviews INTEGER NOT NULL DEFAULT 0,
         next_look INTEGER NOT NULL DEFAULT 0,  -- the count of episodes at which stop conditions are next tested
-        stopped TEXT  -- why
+        stopped TEXT  -- the reason, if the trial has stopped
     )""",
     """CREATE TABLE episodes (
-        number INTEGER PRIMARY KEY,  -- in order of their start
+        number INTEGER PRIMARY KEY,  -- in the order in which episodes started
         id TEXT NOT NULL,
         attempt INTEGER NOT NULL,
         task TEXT,
@@ -53,7 +53,7 @@ _STATEMENTS = (
         deadline REAL,
         state TEXT NOT NULL,  -- open, closed or crashed
         host TEXT,
-        pid INTEGER,  -- of the process that last opened it
+        pid INTEGER,  -- of the process that last opened the episode
         unlogged INTEGER NOT NULL DEFAULT 0,  -- decisions made while the file could not be written
         replay_order REAL NOT NULL,
         replayed INTEGER NOT NULL DEFAULT 0,
@@ -67,14 +67,14 @@ _STATEMENTS = (
         signature TEXT NOT NULL,  -- a hash of the redacted calls
         eligible INTEGER NOT NULL,
         arm INTEGER NOT NULL,
-        lasting INTEGER NOT NULL DEFAULT 0,  -- the verdict blocks these calls for the rest of the episode
+        lasting INTEGER NOT NULL DEFAULT 0,  -- 1 if the verdict blocks these calls for the rest of the episode
         error INTEGER,
         recorded_before INTEGER,  -- the first step that could know the result
-        settled_before INTEGER,  -- and the verdict
+        settled_before INTEGER,  -- the first step that could know the verdict
         made REAL NOT NULL,
         proximal REAL,
         reason TEXT NOT NULL,  -- why it was eligible, or not
-        chances TEXT NOT NULL,  -- JSON
+        chances TEXT NOT NULL,  -- JSON: the probability of each arm
         features TEXT NOT NULL,  -- JSON
         review TEXT,  -- JSON: kind, status, message, arguments, rest_of_episode and costs
         calls TEXT NOT NULL,  -- JSON
@@ -95,7 +95,8 @@ TRIAL = Format("trial", 0x53747049, 1, _STATEMENTS)  # "StpI"
 
 
 def is_database(path: Path) -> bool:
-    # Closing any handle on a file drops the whole process's locks on it, so one that may be in use is not opened.
+    """Return whether `path` is an SQLite file."""
+    # Closing any handle on a file drops all of this process's locks on it, so a file that may be in use is not opened.
     if Path(f"{path.resolve()}-wal").exists():
         return True
     try:

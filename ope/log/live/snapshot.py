@@ -1,4 +1,4 @@
-"""One consistent view of a live trial's file, which others may be writing."""
+"""Read a consistent snapshot of a live trial's database, while other processes may be writing to it."""
 
 import json
 import os
@@ -14,25 +14,28 @@ from typing import Any
 from ope.errors import LogError
 from ope.log.live.schema import TRIAL
 
-_LONGEST_RUN = 86_400  # seconds; an open episode with no deadline has crashed by then
-_DECISION = "episode, step, eligible, arm, error, proximal, reason, chances, features, review"
+_LONGEST_RUN = 86_400  # seconds; after this long, an open episode with no deadline counts as crashed
+_DECISION_COLUMNS = "episode, step, eligible, arm, error, proximal, reason, chances, features, review"
 
 Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The tables of one database, with their JSON columns parsed."""
+
     path: Path
     trial: Record
-    phases: dict[str, Record]
-    stopped: list[str]
-    episodes: list[Record]  # each with its `decisions`, and those with their `shadows` by arm
+    phases: dict[str, Record]  # each phase's configuration, by name
+    stopped: list[str]  # the reasons for which the trial has stopped
+    episodes: list[Record]  # each has a list of `decisions`, and each decision has its `shadows` by arm
 
 
 def snapshot(path: Path) -> Snapshot:
-    # SQLite keeps an index beside the file. Where it cannot, and has none, nobody is writing.
-    frozen = not os.access(path.resolve().parent, os.W_OK) and not Path(f"{path.resolve()}-wal").exists()
-    address = f"{path.resolve().as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
+    """Return the contents of the database at `path`, read in one transaction."""
+    # SQLite needs a -wal file beside the database. If there is none and the folder is read-only, nobody is writing.
+    immutable = not os.access(path.resolve().parent, os.W_OK) and not Path(f"{path.resolve()}-wal").exists()
+    address = f"{path.resolve().as_uri()}?{'immutable=1' if immutable else 'mode=rw'}"
     try:
         with closing(sqlite3.connect(address, uri=True, timeout=30, isolation_level=None)) as connection:
             connection.row_factory = sqlite3.Row
@@ -50,15 +53,15 @@ def snapshot(path: Path) -> Snapshot:
 
 
 def _read(connection: sqlite3.Connection, path: Path) -> Snapshot:
-    def select(query: str, *parsed: str) -> list[Record]:
+    def select(query: str, *json_columns: str) -> list[Record]:
         rows = map(dict, connection.execute(f"SELECT {query}"))
-        return [row | {name: row[name] and json.loads(row[name]) for name in parsed} for row in rows]
+        return [row | {name: row[name] and json.loads(row[name]) for name in json_columns} for row in rows]
 
     shadows: dict[tuple[int, int], dict[int, Record]] = defaultdict(dict)
     for row in select("* FROM shadows", "review"):
         shadows[row["episode"], row["step"]][row["arm"]] = row["review"]
     decisions = defaultdict(list)
-    for row in select(f"{_DECISION} FROM decisions ORDER BY episode, step", "chances", "features", "review"):
+    for row in select(f"{_DECISION_COLUMNS} FROM decisions ORDER BY episode, step", "chances", "features", "review"):
         decisions[row["episode"]].append(row | {"shadows": shadows.get((row["episode"], row["step"]), {})})
     episodes = [
         row | {"state": _state(row), "decisions": decisions[row["number"]]}
@@ -71,7 +74,7 @@ def _read(connection: sqlite3.Connection, path: Path) -> Snapshot:
 
 
 def _state(episode: Record) -> str:
-    """finished, running, crashed, or abandoned without an outcome."""
+    """Return "finished", "running", "crashed", or "abandoned" for an episode that ended with no outcome."""
     if episode["outcomes"]:
         return "finished"
     if episode["state"] == "crashed":
@@ -80,16 +83,16 @@ def _state(episode: Record) -> str:
         return "running"
     if episode["state"] == "closed":
         return "abandoned"
-    if episode["host"] == socket.gethostname() and not _alive(episode["pid"]):
+    if episode["host"] == socket.gethostname() and not _is_alive(episode["pid"]):
         return "crashed"
     if episode["deadline"] is not None:
         return "abandoned"
     return "running" if time.time() < episode["started"] + _LONGEST_RUN else "crashed"
 
 
-def _alive(pid: int) -> bool:
+def _is_alive(pid: int) -> bool:
     try:
-        if os.name == "posix":  # elsewhere, this would end the process
+        if os.name == "posix":  # on Windows, os.kill would end the process
             os.kill(pid, 0)
     except OSError as cause:
         return not isinstance(cause, ProcessLookupError)
@@ -97,9 +100,9 @@ def _alive(pid: int) -> bool:
 
 
 def lacking_shadows(decision: Record) -> list[int]:
-    """The arms whose reviewers could have been drawn, and have not been heard."""
-    chances = decision["chances"]
-    if not decision["eligible"] or max(chances) == 1:
+    """Return the treatment arms that could have been drawn at this decision, but have no verdict yet."""
+    probabilities = decision["chances"]
+    if not decision["eligible"] or max(probabilities) == 1:
         return []
-    heard = {decision["arm"], *decision["shadows"]}
-    return [arm for arm in range(1, len(chances)) if chances[arm] > 0 and arm not in heard]
+    reviewed = {decision["arm"], *decision["shadows"]}
+    return [arm for arm in range(1, len(probabilities)) if probabilities[arm] > 0 and arm not in reviewed]

@@ -14,7 +14,7 @@ from benchmarks.decisions import NULL, looks, split_log
 from benchmarks.deployment import COSTS, costs_of, deployed, log_of, net_gain, unaided
 from benchmarks.measuring import repeated
 from benchmarks.peers.environments import run
-from policies.learning.course import Course
+from policies.learning.cross_fitting import CrossFitting
 from policies.learning.learners import learner_named
 from policies.learning.training import ITERATIONS
 from policies.rules.branching import either
@@ -51,10 +51,10 @@ def references(world: str) -> dict[str, float]:
     if world == "tabular":
         return {"tree": best_tabular_tree(), "lightgbm": net_gain(world, sim.best_router(world, COSTS[world]))}
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
-        course, costs = Course.of(log_of(world, MANY, 0), None, None, None, "auto"), np.array(costs_of(world))
-        (lesson,) = course.lessons(course.outcome, lambda _: costs, ITERATIONS, folds=False)
+        setup, costs = CrossFitting.of(log_of(world, MANY, 0), None, None, None, "auto"), np.array(costs_of(world))
+        (data,) = setup.training_sets(setup.outcome, lambda _: costs, ITERATIONS, with_folds=False)
     learners = {name: learner_named(name, 2, 0) for name in ("tree", "lightgbm")}
-    return {name: net_gain(world, learn(lesson).model(costs, costs, 0.0)) for name, learn in learners.items()}
+    return {name: net_gain(world, learn(data).model(costs, costs, 0.0)) for name, learn in learners.items()}
 
 
 def risk_threshold(world: str, log: ope.Log) -> ope.Policy:

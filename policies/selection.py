@@ -1,175 +1,245 @@
-"""Choosing among a plan's candidates, by the rules that it declared."""
+"""`select`: choose among a plan's candidates, by the rules that the plan fixed in advance."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 import ope
-from ope.analysis.results import Result
-from ope.diagnostics import Code, unreliable
+from ope.analysis.results import Result, with_diagnostics
+from ope.diagnostics import Code, Diagnostic, is_trusted, unreliable
 from ope.errors import InputError, gathered_warnings, shown, warn
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, weighted_sum
 from ope.inference.multiplicity import band, simultaneous_level
-from ope.log.outcomes import result_names
+from ope.log.outcomes import Outcome, result_names
 from ope.models.fit import fit
 from ope.models.shadow import wants_shadow
 from ope.policy import Never, Policy, target_probabilities
 from ope.support import explain_unsupported, unsupported_rows
-from policies.learning.holdout import held_out_episodes, split
-from policies.planning.plan import REVIEWS, Plan
-from policies.routers.router import Router
+from policies.learning.holdout import split_log
+from policies.planning.plan import DEFAULT_UTILITY, REVIEWS, Plan, Terms
+from policies.routers.router import Router, warn_of_opposite_direction
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Selection(Result):
-    """One row per candidate. `utility` is its gain over the baseline, with a band that holds for all the plan's tests.
+    """The result of `select`.
 
-    `gain`, `low` and `high` are the leader's gain in utility on held-out episodes, which had no say in the choice.
+    Attributes:
+        table: One row per candidate, best first. `utility` is its improvement over the baseline, so higher is always
+            better. `band_low` and `band_high` hold for all of the plan's tests together. `chosen` marks the choice,
+            and `reason` explains each rejection. For the leader alone, `gain`, `low` and `high` are measured on the
+            held-out episodes. That gain is in the outcome's own sign under the default utility, and otherwise in units
+            of utility; `better` gives its direction. `trusted`, `diagnostics` and `note` say whether a row can be
+            relied on.
+        notes: Sentences that state the choice and explain the table.
+        choice: The name of the chosen candidate, or None if the baseline is kept.
+        policy: The chosen candidate, or else the baseline.
     """
 
-    choice: str | None = None  # None keeps the baseline
+    choice: str | None = None
     policy: Policy = field(default_factory=Never)
 
     _plotted = ("policy", "utility", "Gain in utility")
     _headline = ("policy", "utility", "band_low", "band_high", "chosen", "gain", "low", "high")
 
 
-class _Test(NamedTuple):
-    what: str
+class _Limit(NamedTuple):
+    """One of the plan's limits, with a candidate's estimate of the quantity that it limits."""
+
+    quantity: str
     estimate: Estimate
     side: int  # 1 if the estimate must be above the limit, and -1 if below
     limit: float
 
+    def breach(self, level: float) -> str | None:
+        """Return None if the whole band is within the limit, and otherwise a description."""
+        low, high = band(self.estimate, level)
+        worst, best = (low, high) if self.side > 0 else (high, low)
+        if self.side * (worst - self.limit) >= 0:
+            return None
+        verb = "is" if self.side * (best - self.limit) < 0 else "may be"
+        side = "below" if self.side > 0 else "above"
+        return f"its {self.quantity} ({low:.4g} to {high:.4g}) {verb} {side} {self.limit:g}"
+
 
 def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Selection:
-    """The candidate of greatest utility among those shown to beat the baseline and to pass every veto.
+    """Choose the candidate with the greatest utility, among those shown to beat the baseline and keep every limit.
 
-    `registered` is the hash that the plan had before outcomes were seen. A trial folder may hold it already.
+    The default utility is the primary outcome, in the direction that the log declares. A plan's own weights are
+    signed, and are used as given. A candidate with an unreliable estimate is rejected. One whose estimate rests on an
+    unchecked model may be chosen, but is not `trusted`. docs/planning.md describes the method.
+
+    Args:
+        log: The log of the trial that ran under the plan.
+        plan: The plan, from `read_plan`.
+        registered: The plan's hash from before any outcome was seen, or its first 8 or more characters. A trial folder
+            may record it already.
+
+    Returns:
+        A `Selection` with one row per candidate.
+
+    Raises:
+        InputError: If the plan has changed since it was registered.
+
+    Example:
+        >>> import pathlib, policies, sim
+        >>> _ = pathlib.Path("plan.toml").write_text('candidates = { risky = "risk > 0.5", late = "step > 4" }')
+        >>> plan = policies.read_plan("plan.toml")
+        >>> policies.select(sim.simulate("tabular", 2000, seed=1, plan=plan), plan).choice
+        'risky'
     """
-    log = log.settled()
-    terms, opening = plan.terms, _check_registration(log, plan, registered)
-    names = {key: key if key == REVIEWS else result_names(log, key)[0] for key in (*terms.utility, *terms.vetoes)}
-    if terms.least_completion is not None:
-        names[terms.completion] = log.outcome_name(None if terms.completion == "outcome" else terms.completion)
-    columns = [name for name in dict.fromkeys(names.values()) if name != REVIEWS] or [log.outcome_name()]
-    clusters = Clusters.of(log, terms.cluster)
-    held = held_out_episodes(log, clusters, terms.holdout, terms.seed)
+    log, terms = log.settled(), plan.terms
+    hash_note = _check_registration(log, plan, registered)
+    weights, objective, direction_note = _utility(log, terms)
+    columns = [*(column for column, _ in weights), *(_column(log, name) for name in terms.vetoes)]
+    columns += [] if terms.least_completion is None else [terms.completion_column(log)]
+    columns = [name for name in dict.fromkeys(columns) if name != REVIEWS] or [log.outcome_name()]
     outcomes = [name for name in columns if name in log.outcome_names] or [log.outcome_name()]
-    searched, unseen = split(log, held, outcomes, log.features, wants_shadow(terms.shadow))
 
-    # Verdicts in doubt would put every candidate in doubt, so the choice is then made without them.
-    shadow = wants_shadow(terms.shadow) and not any(
-        fit(searched, outcome, log.features, True).shadow.diagnostics() for outcome in outcomes
+    clusters, shadow = Clusters.of(log, terms.cluster), wants_shadow(terms.shadow)
+    search_log, test_log = split_log(log, clusters, terms.holdout, terms.seed, outcomes, log.features, shadow)
+    # A diagnostic about shadow verdicts would reject every candidate, so the choice is then made without them.
+    shadow = shadow and not any(fit(search_log, name, log.features, True).shadow.diagnostics() for name in outcomes)
+    evaluate = partial(
+        ope.evaluate,
+        baseline=plan.baseline,
+        estimator=terms.estimator,
+        cluster=clusters.by,
+        shadow=shadow,
+        outcomes=columns,
     )
 
-    def evaluate(part: ope.Log, candidates: dict[str, Policy]) -> ope.Evaluation:
-        return ope.evaluate(
-            part,
-            candidates,
-            baseline=plan.baseline,
-            estimator=terms.estimator,
-            cluster=clusters.by,
-            shadow=shadow,
-            outcomes=columns,
-        )
+    def utility(result: ope.Evaluation, name: str, sign: int) -> Estimate:
+        return weighted_sum([result.gain(name, column) for column, _ in weights], [sign * w for _, w in weights])
 
-    def utility(result: ope.Evaluation, name: str) -> Estimate:
-        return weighted_sum([result.gain(name, names[key]) for key in terms.utility], list(terms.utility.values()))
-
-    unsupported = {name: why for name, policy in plan.candidates.items() if (why := _unsupported(log, name, policy))}
+    unsupported = {
+        name: why for name, policy in plan.candidates.items() if (why := _lack_of_support(log, name, policy))
+    }
     supported = {name: policy for name, policy in plan.candidates.items() if name not in unsupported}
-    with gathered_warnings(pass_on=False):  # each doubt becomes a row's reason
-        found = evaluate(searched, supported or dict(plan.candidates))
-    utilities = {name: utility(found, name) for name in supported}
-    tests = {name: list(_tests(found, name, plan, names)) for name in supported}
-    level = simultaneous_level([*utilities.values(), *(test.estimate for each in tests.values() for test in each)])
-    objections = {name: _objections(log, plan.candidates[name], found, name, tests[name], level) for name in tests}
+    with gathered_warnings(pass_on=False):  # Each diagnostic is reported in its own row.
+        result = evaluate(search_log, supported or plan.candidates)
+    utilities = {name: utility(result, name, objective.sign) for name in supported}
+    limits = {name: list(_limits(log, terms, result, name)) for name in supported}
+    level = simultaneous_level([*utilities.values(), *(each.estimate for own in limits.values() for each in own)])
 
-    ranked = sorted(utilities, key=lambda name: -np.nan_to_num(utilities[name].value, nan=-np.inf))
-    bands = {name: band(estimate, level) for name, estimate in utilities.items()}
-    choice = next((name for name in ranked if not objections[name] and bands[name][0] > 0), None)
-    leader = choice or next((name for name in ranked if not objections[name]), ranked[0])
     rows = []
-    for name in ranked:
-        reasons = objections[name] + ["it is not shown to beat the baseline"] * (not bands[name][0] > 0)
-        reason = "" if name == choice else "; ".join(reasons) or f"{shown(choice)} has a greater utility"
-        row = {
-            "policy": name,
-            "utility": utilities[name].value,
-            "band_low": bands[name][0],
-            "band_high": bands[name][1],
-        }
-        fair = name == leader and held.any()
-        estimate = utility(evaluate(unseen, {name: plan.candidates[name]}), name) if fair else UNKNOWN
-        rows.append(row | {"chosen": name == choice, **estimate.columns("gain"), "reason": reason})
-    rows += [{"policy": name, "chosen": False, "reason": why} for name, why in unsupported.items()]
+    for name in sorted(supported, key=lambda name: -np.nan_to_num(utilities[name].value, nan=-np.inf)):
+        policy, diagnostics = supported[name], result._diagnostics(name)
+        warn_of_opposite_direction(policy, objective)
+        if isinstance(policy, Router) and policy._seen.reused_in(log):
+            diagnostics = [Diagnostic(Code.TRAINED_ON_LOG, "it was trained on these episodes"), *diagnostics]
+        faults = [*filter(None, (limit.breach(level) for limit in limits[name])), *map(str, unreliable(diagnostics))]
+        rows.append(_Candidate(name, utilities[name].value, *band(utilities[name], level), faults, diagnostics))
+    admissible = [row for row in rows if not row.faults]
+    chosen = next((row for row in admissible if row.low > 0), None)
+    leader, choice = chosen or (admissible or rows)[0], chosen.name if chosen else None
+    if test_log.n_episodes:
+        test = evaluate(test_log, {leader.name: supported[leader.name]})
+        leader.gain = utility(test, leader.name, 1)
+        leader.diagnostics = [*leader.diagnostics, *test._diagnostics(leader.name)]
 
+    records = [row.record(choice) for row in rows]
+    for name, why in unsupported.items():
+        records.append({"policy": name, "chosen": False, "reason": why.message, "diagnostics": [why]})
     notes = [f"Choose {shown(choice)}." if choice else f"Keep the baseline, {shown(plan.baseline, 200)}."]
-    notes += [f"{shown(row['policy'])} is rejected: {row['reason']}." for row in rows if row["reason"]]
+    if chosen and not is_trusted(chosen.diagnostics):
+        notes.append("Its estimate is not trusted (see its note), so confirm it on fresh episodes before deploying it.")
+    notes += [f"{shown(row['policy'])} is rejected: {row['reason']}." for row in records if row["reason"]]
     notes.append(
-        f"The choice rests on {searched.n_episodes:,} episodes, where the best of several looks better than it is. "
-        + (
-            f"The leader's gain is from the other {unseen.n_episodes:,}."
-            if held.any()
-            else "None was held out to measure it."
-        )
+        f"The choice rests on {search_log.n_episodes:,} episodes, on which the best of several looks better than it is."
     )
-    notes += [opening, *found._assumptions]
-    return Selection(
-        pd.DataFrame(rows), tuple(dict.fromkeys(notes)), choice, plan.candidates[choice] if choice else plan.baseline
-    )
+    if test_log.n_episodes:
+        notes.append(f"The leader's gain is measured on the other {test_log.n_episodes:,}.")
+    else:
+        notes.append("No episodes were held out to measure the leader's gain.")
+    notes += [hash_note, *result._assumptions, direction_note]
+    table = with_diagnostics(pd.DataFrame(records).assign(better=objective.better), "policy", silent=list(Code))
+    return Selection(table, tuple(dict.fromkeys(notes)), choice, supported[choice] if choice else plan.baseline)
 
 
-def _unsupported(log: ope.Log, name: str, policy: Policy) -> str | None:
+@dataclass
+class _Candidate:
+    """What the search found for one candidate. `low` and `high` are the band of its utility."""
+
+    name: str
+    utility: float
+    low: float
+    high: float
+    faults: list[str]  # the limits that it is not shown to keep, and the diagnostics that rule it out
+    diagnostics: list[Diagnostic]
+    gain: Estimate = UNKNOWN  # on the held-out episodes, for the leader alone
+
+    def record(self, choice: str | None) -> dict[str, object]:
+        """Return its row of a `Selection`."""
+        reasons = self.faults if self.low > 0 else [*self.faults, "it is not shown to beat the baseline"]
+        reason = "" if self.name == choice else "; ".join(reasons) or f"{shown(choice)} has a greater utility"
+        row = {"policy": self.name, "utility": self.utility, "band_low": self.low, "band_high": self.high}
+        row |= {"chosen": self.name == choice, **self.gain.columns("gain")}
+        return row | {"reason": reason, "diagnostics": self.diagnostics}
+
+
+def _column(log: ope.Log, name: str) -> str:
+    return name if name == REVIEWS else result_names(log, name)[0]
+
+
+def _utility(log: ope.Log, terms: Terms) -> tuple[list[tuple[str, float]], Outcome, str]:
+    """Return the (column, weight) pairs to add up, the direction of their sum, and a note that states it."""
+    # The default is recognized by value, because writing it out does not change a plan's hash.
+    if terms.utility == DEFAULT_UTILITY:
+        outcome = Outcome.of(log, log.outcome_name())
+        meaning = f" utility is the fall in {outcome.name}." if outcome.lower_is_better else ""
+        return [(outcome.name, 1.0)], outcome, outcome.direction_note + meaning
+    weights = [(_column(log, name), weight) for name, weight in terms.utility.items()]
+    for column, weight in weights:
+        if weight > 0 and Outcome.of(log, column).lower_is_better:
+            warn(
+                Code.DIRECTION_CONFLICT,
+                f"Lower {column} is better, but the plan's utility rewards it with a weight of {weight:g}. Weights are "
+                "used as given, so make this one negative if that is not what you mean.",
+            )
+    formula = ", ".join(f"{weight:+g} for {column}" for column, weight in weights)
+    return weights, Outcome("utility"), f"Higher utility is better, with the plan's weights: {formula}."
+
+
+def _limits(log: ope.Log, terms: Terms, result: ope.Evaluation, name: str) -> Iterator[_Limit]:
+    """Yield the plan's `least_completion` and vetoes, for one candidate."""
+    if terms.least_completion is not None:
+        yield _Limit("completion", result.value(name, terms.completion_column(log)), 1, terms.least_completion)
+    for key, veto in terms.vetoes.items():
+        column = _column(log, key)
+        for kind, limit in veto.model_dump(exclude_none=True).items():
+            side = 1 if kind.startswith("least") else -1
+            if kind.endswith("value"):
+                yield _Limit(column, result.value(name, column), side, limit)
+            else:
+                yield _Limit(f"change in {column}", result.gain(name, column), side, limit)
+
+
+def _lack_of_support(log: ope.Log, name: str, policy: Policy) -> Diagnostic | None:
+    """Return a diagnostic if the policy takes an arm where its propensity was 0."""
     target = target_probabilities(name, policy, log)
-    return explain_unsupported(log, target).removesuffix(".") if unsupported_rows(log, target).any() else None
+    if not unsupported_rows(log, target).any():
+        return None
+    return Diagnostic(Code.POLICY_UNSUPPORTED, explain_unsupported(log, target).removesuffix("."))
 
 
 def _check_registration(log: ope.Log, plan: Plan, registered: str | None) -> str:
+    """Refuse a plan that differs from the registered one, or warn if none was registered. Returns a note."""
     hashes = [str(each).strip().lower() for each in (log.config.get("plan"), registered) if each]
     for earlier in hashes:
         if len(earlier) < 8 or not plan.digest.startswith(earlier):
             raise InputError(
-                f"The plan's hash is {plan.digest[:16]}, but {shown(earlier[:16])} was registered, so it has changed "
-                "since. Use the plan as it was, or run a new trial under this one."
+                f"The plan's hash is {plan.digest[:16]}, but {shown(earlier[:16])} was registered, so the plan has "
+                "changed. Use the plan as it was, or run a new trial under this one."
             )
     if not hashes:
         warn(
             Code.PLAN_NOT_REGISTERED,
             "Nothing shows that this plan was fixed before the outcomes were seen. Give its hash with --registered.",
         )
-    return f"The plan's hash is {plan.digest[:16]}{', as registered' * bool(hashes)}."
-
-
-def _tests(found: ope.Evaluation, name: str, plan: Plan, columns: dict[str, str]) -> Iterator[_Test]:
-    terms = plan.terms
-    if terms.least_completion is not None:
-        yield _Test("completion", found.value(name, columns[terms.completion]), 1, terms.least_completion)
-    for key, veto in terms.vetoes.items():
-        for kind, limit in veto.model_dump(exclude_none=True).items():
-            bound, figure = kind.split("_")
-            estimate = (found.value if figure == "value" else found.gain)(name, columns[key])
-            what = columns[key] if figure == "value" else f"change in {columns[key]}"
-            yield _Test(what, estimate, 1 if bound == "least" else -1, limit)
-
-
-def _objections(
-    log: ope.Log, policy: Policy, found: ope.Evaluation, name: str, tests: list[_Test], level: float
-) -> list[str]:
-    """A limit must be shown to hold, so too little evidence fails it."""
-    objections = []
-    for what, estimate, side, limit in tests:
-        low, high = band(estimate, level)
-        worst, best = (low, high)[::side]
-        if not side * (worst - limit) >= 0:
-            how = "is" if side * (best - limit) < 0 else "may be"
-            objections.append(
-                f"its {what} ({low:.4g} to {high:.4g}) {how} {'below' if side > 0 else 'above'} {limit:g}"
-            )
-    if isinstance(policy, Router) and policy._seen.reused_in(log):
-        objections.append("it was trained on these episodes")
-    return objections + list(map(str, unreliable(found._diagnostics(name))))
+    return f"The plan's hash is {plan.digest[:16]}{', as registered' if hashes else ''}."

@@ -1,1 +1,1 @@
-"""The test of a frozen policy on episodes that played no part in choosing it."""
+"""Testing a frozen policy on episodes that played no part in training or choosing it."""

@@ -1,68 +1,70 @@
-"""`confirm`, and its result."""
+"""`confirm`: test a frozen policy on fresh episodes."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pandas as pd
 
 import ope
-from ope.analysis.results import Result
+from ope.analysis.results import Result, with_diagnostics
+from ope.diagnostics import Code
 from ope.errors import InputError, LogError, listed
+from ope.files.names import as_names
 from ope.inference.clusters import Clusters
 from ope.inference.sequential import anytime_level
 from ope.log.order import finished_in_order
+from ope.log.outcomes import Outcome, directed
 from ope.policy import Policy
 from ope.prices import check_cost
 from policies.confirming.contrast import Contrast
-from policies.confirming.logged import group_column, randomized_contrast, split_contrast
-from policies.confirming.paired import checked, clusters_of, paired_contrast
-from policies.routers.freshness import Marks
-from policies.routers.router import Router
+from policies.confirming.logged import Cost, ab_contrast, randomized_contrast
+from policies.confirming.paired import check_batch, clusters_of, outcome_column, paired_contrast
+from policies.routers.freshness import EpisodeHashes
+from policies.routers.router import Router, warn_of_opposite_direction
 from policies.rules.rule import rule
 
 Rollout = Callable[[Policy], pd.DataFrame | Iterable[pd.DataFrame]]
 
 PLANNED = 2280
-_ANYTIME = (
-    "Intervals hold at every look together, so you may stop whenever you like. An estimate that stopped the trial "
-    "leans towards its verdict; the interval allows for that."
+_ANYTIME_NOTE = (
+    "The intervals hold at all looks together, so you may stop whenever you like. An estimate that stopped the trial "
+    "is biased towards its verdict, but its interval allows for that."
 )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Confirmation(Result):
-    """One row per rival. `net_gain` is the gain less the cost of the extra reviews; `predicted` is off-policy."""
+    """The result of `confirm`.
+
+    Attributes:
+        table: One row per rival, named in `against`. It has the policy's `gain` over that rival, its `net_gain` after
+            paying for the `extra_reviews`, their intervals, the `verdict` and any reason to `stop`. Gains keep the
+            outcome's own sign, and `better` gives its direction. `predicted` is the earlier off-policy estimate of the
+            gain. A row that is not `trusted` stays undecided, and its `diagnostics` and `note` say why.
+        notes: Sentences that explain the table.
+    """
 
     _plotted = ("against", "net_gain", "Net gain over each rival")
     _headline = (
-        "against",
-        "gain",
-        "low",
-        "high",
-        "extra_reviews",
-        "net_gain",
-        "net_low",
-        "net_high",
-        "verdict",
-        "stop",
+        *("against", "gain", "low", "high", "extra_reviews"),
+        *("net_gain", "net_low", "net_high", "verdict", "stop"),
     )
     _details = ("predicted", "predicted_low", "predicted_high")
 
     @property
     def verdict(self) -> str:
-        """confirmed if the policy beats every rival, refuted if any rival beats it, and undecided otherwise."""
+        """The overall verdict: "confirmed" against every rival, "refuted" against any, or else "undecided"."""
         verdicts = set(self.table["verdict"]) - {"same"}
         return "refuted" if "refuted" in verdicts else "confirmed" if verdicts == {"confirmed"} else "undecided"
 
     @property
     def stop(self) -> str | None:
-        """success, futility or harm; None if more episodes could still settle it."""
+        """The reason to stop: "success", "futility" or "harm". It is None if more episodes could settle the test."""
         reasons = set(self.table.loc[self.table["verdict"] != "same", "stop"])
-        return next(
-            (why for why in ("harm", "futility") if why in reasons), "success" if reasons == {"success"} else None
-        )
+        if reasons == {"success"}:
+            return "success"
+        return "harm" if "harm" in reasons else "futility" if "futility" in reasons else None
 
 
 def confirm(
@@ -79,120 +81,189 @@ def confirm(
     order: str | None = None,
     cluster: str | None = None,
     shadow: str | bool = "auto",
+    lower_is_better: Iterable[str] = (),
 ) -> Confirmation:
-    """Compare a frozen policy with its rivals on fresh episodes, net of `cost`. docs/confirming.md has the method.
+    """Test whether a frozen policy beats its rivals on fresh episodes, after paying for its reviews.
 
-    `episodes` is a confirmation log, or a function that runs a policy and gives a row per episode, with `outcome`,
-    `reviews`, and optionally `task` and `cost_review`. Rows are paired by position. If it gives one frame, that is a
-    test of fixed size. If it yields batches, they are drawn until there is a reason to stop.
+    docs/confirming.md describes the method.
 
-    The rivals are "never" and, for rollouts, "always". `guards` are outcomes that must not fall below the first
-    rival's. A net gain that is surely under `least_gain` is futile. Intervals are tightest at `planned` episodes,
-    which must not change between looks. `explored` is the log on which the policy was chosen: it gives the
-    prediction, and its episodes are refused.
+    Args:
+        policy: The rule or router to test.
+        episodes: A confirmation log, or a function that runs a policy and returns one row per episode. The rows need
+            `outcome` and `reviews`, may have `task` and `cost_review`, and are paired across policies by position.
+            If the function returns one frame, the test has a fixed size. If it yields batches, they are drawn until
+            there is a reason to stop.
+        cost: The cost of a review in units of the outcome. With a log, it may be a list with one for each treatment.
+        against: The rivals, by name. The default is "never" for a log, and both "never" and "always" for a function.
+        outcome: The outcome to compare. The default is a router's own, or else the primary outcome.
+        guards: Other outcomes. The policy is refuted if one is shown to be worse than under the first rival.
+        least_gain: The smallest net improvement worth having, as a size of 0 or more in either direction. The test
+            stops for futility once the improvement is shown to be smaller.
+        planned: The number of episodes at which the intervals are tightest. It must not change between looks.
+        explored: The log on which the policy was chosen. It gives the `predicted` gain, and its episodes are refused.
+        order: The column that gives the order in which the log's episodes started, if their ids do not.
+        cluster: The unit of independence, "task" or "episode". By default it is the task, if there are tasks.
+        shadow: "auto" uses a randomized log's shadow verdicts if its tests allow it, and "off" never does.
+        lower_is_better: Outcomes for which a fall is an improvement. Those that the log or `explored` declares count
+            too, as does the outcome of a router that was trained to minimise it.
+
+    Returns:
+        A `Confirmation` with one row per rival.
+
+    Example:
+        >>> import policies, sim
+        >>> def run(policy):
+        ...     return sim.rollout("tabular", policy, 1000)
+        >>> against = {"never": policies.rule("never")}
+        >>> policies.confirm(policies.rule("risk > 0.5"), run, cost=0.01, against=against).verdict
+        'confirmed'
     """
     if not (planned >= 1 and 0 <= least_gain < math.inf):
-        raise InputError(f"planned is {planned} and least_gain is {least_gain}. Use 1 or more, and 0 or more.")
-    is_log, guards = isinstance(episodes, ope.Log), [guards] if isinstance(guards, str) else list(guards)
-    rivals = against or {name: rule(name) for name in ("never", "always")[: 1 if is_log else 2]}
+        raise InputError(
+            f"planned is {planned} and least_gain is {least_gain}. planned must be 1 or more, and least_gain 0 or more."
+        )
+    default_rivals = ["never"] if isinstance(episodes, ope.Log) else ["never", "always"]
+    rivals = against or {name: rule(name) for name in default_rivals}
     outcome = outcome or (policy.outcome if isinstance(policy, Router) else "outcome")
-    predictions = {name: _prediction(policy, rival, outcome, explored) for name, rival in rivals.items()}
+    predictions = {name: _predicted_gain(policy, rival, outcome, explored) for name, rival in rivals.items()}
+    names = [outcome, *as_names(guards)]
+    test = _Test(policy, rivals, predictions, names, as_names(lower_is_better), explored, least_gain, planned, cluster)
+    if isinstance(episodes, ope.Log):
+        return test.on_log(episodes, cost, order, shadow)
+    return test.on_rollouts(episodes, cost)
 
-    def result(contrasts: Mapping[str, Contrast], anytime: bool, note: str) -> Confirmation:
-        rows = []
-        for name, contrast in contrasts.items():
-            row = contrast.row(anytime_level(contrast.episodes, planned) if anytime else 0.95, least_gain)
-            same = {"verdict": "same", "stop": ""} if str(rivals[name]) == str(policy) else {}
-            rows.append({"against": name, **row, **same, **predictions[name]})
-        return Confirmation(pd.DataFrame(rows), (note, _ANYTIME) if anytime else (note,))
 
-    if not isinstance(episodes, ope.Log):
-        return _from_rollouts(policy, rivals, episodes, result, cost, outcome, guards, cluster)
-    names = [episodes.outcome_name(name) for name in (outcome if outcome != "outcome" else None, *guards)]
-    _refuse_reuse(episodes, policy, names[0], explored)
-    log = replace(episodes.select(finished_in_order(episodes, names[0], order)), unsettled=frozenset())
-    if log.n_episodes < 2:
-        raise LogError(
-            f"{log.source}: one of the first two episodes to start has no {names[0]} yet. "
-            "Wait for it or, if it crashed, give it a declared outcome."
+@dataclass(frozen=True)
+class _Test:
+    """The arguments of `confirm` that both sources of episodes need."""
+
+    policy: Policy
+    rivals: Mapping[str, Policy]
+    predictions: Mapping[str, Mapping[str, float]]  # for each rival, the `predicted` columns
+    names: list[str]  # the main outcome and then the guards, as the user spelled them
+    lower_is_better: list[str]
+    explored: ope.Log | None
+    least_gain: float
+    planned: int
+    cluster: str | None
+
+    def on_log(self, whole: ope.Log, cost: Cost, order: str | None, shadow: str | bool) -> Confirmation:
+        """Test on the log's episodes in their order of starting, up to the first that has not finished."""
+        columns = [whole.outcome_name(None if name == "outcome" else name) for name in self.names]
+        outcomes = self._outcomes(columns, {*whole.lower_is_better, *directed(whole, self.lower_is_better)})
+        self._refuse_reuse(whole, columns[0])
+        log = replace(whole.select(finished_in_order(whole, columns[0], order)), unsettled=frozenset())
+        if log.n_episodes < 2:
+            raise LogError(
+                f"{log.source}: one of the first two episodes to start has no {columns[0]} yet. "
+                "Wait for it or, if it crashed, give it a declared outcome."
+            )
+        clusters, is_randomized, contrasts = Clusters.of(log, self.cluster), log.randomized.any(), {}
+        for k, (name, rival) in enumerate(self.rivals.items()):
+            wanted = outcomes if k == 0 else outcomes[:1]  # Guards apply to the first rival only.
+            if is_randomized:
+                contrasts[name] = randomized_contrast(log, self.policy, rival, cost, wanted, self.cluster, shadow)
+            else:
+                contrasts[name] = ab_contrast(log, self.policy, rival, cost, wanted, clusters)
+        design = (
+            "randomized, and scored by dr" if is_randomized else "each assumed to have been given its policy at random"
         )
-    clusters, groups, contrasts = Clusters.of(log, cluster), group_column(log), {}
-    for k, (name, rival) in enumerate(rivals.items()):
-        wanted = names if k == 0 else names[:1]
-        if groups:
-            contrasts[name] = split_contrast(log, groups, policy, rival, cost, wanted, clusters)
-        else:
-            contrasts[name] = randomized_contrast(log, policy, rival, cost, wanted, cluster, shadow)
-    design = "each given one policy at random, as is assumed" if groups else "randomized, and scored by dr"
-    waiting = episodes.n_episodes - log.n_episodes
-    later = f" {waiting:,} more are left out: the first that is still running, and those that started after it."
-    return result(
-        contrasts, True, f"{log.n_episodes:,} episodes, {design}.{later * bool(waiting)} {clusters.announce()}"
-    )
+        note = f"{log.n_episodes:,} episodes, {design}."
+        if waiting := whole.n_episodes - log.n_episodes:
+            note += f" {waiting:,} more are left out: the first that is still running, and those that started after it."
+        return self._result(contrasts, outcomes, f"{note} {clusters.announce()}", anytime=True)
 
-
-def _from_rollouts(
-    policy: Policy,
-    rivals: Mapping[str, Policy],
-    rollout: Rollout,
-    result: Callable[[Mapping[str, Contrast], bool, str], Confirmation],
-    cost: float | Sequence[float],
-    outcome: str,
-    guards: list[str],
-    cluster: str | None,
-) -> Confirmation:
-    if not isinstance(cost, (int, float)):
-        raise InputError("With rollouts, cost is one number. Give each arm's price in their cost_review column.")
-    check_cost(cost)
-    first = rollout(policy)
-    anytime = not isinstance(first, pd.DataFrame)
-    streams = {name: rollout(rival) for name, rival in rivals.items() if str(rival) != str(policy)}
-    batches = {name: iter(each if anytime else [each]) for name, each in streams.items()}
-    ours, found = pd.DataFrame(), None
-    theirs = dict.fromkeys(batches, ours)
-    for batch in first if anytime else [first]:
-        ours = pd.concat([ours, checked(batch)])
-        theirs = {name: pd.concat([seen, checked(next(batches[name], None), batch)]) for name, seen in theirs.items()}
-        by, clusters = clusters_of(ours, cluster)
-        contrasts = {
-            name: paired_contrast(ours, theirs.get(name, ours), clusters, cost, outcome, guards * (k == 0), anytime)
-            for k, name in enumerate(rivals)
+    def on_rollouts(self, rollout: Rollout, cost: Cost) -> Confirmation:
+        """Test on paired rollouts, drawing batches until there is a reason to stop."""
+        if not isinstance(cost, (int, float)):
+            raise InputError("With rollouts, cost is one number. Give each arm's price in their cost_review column.")
+        check_cost(cost)
+        own = rollout(self.policy)
+        anytime = not isinstance(own, pd.DataFrame)
+        streams = {
+            name: iter(rollout(rival) if anytime else [rollout(rival)])
+            for name, rival in self.rivals.items()
+            if str(rival) != str(self.policy)
         }
-        priced = any(
-            (each.get("cost_review", each["reviews"]) != each["reviews"]).any() for each in (ours, *theirs.values())
-        )
-        note = (
-            f"{len(ours):,} fresh episodes per policy, paired, at a cost of {cost:g} per "
-            f"{'unit of cost_review' if priced else 'review'}. 95% intervals are clustered by {by} "
-            f"({clusters.max() + 1:,} clusters)."
-        )
-        if (found := result(contrasts, anytime, note)).stop or not batches:
-            break
-    if found is None:
-        raise InputError("The rollout gave no episodes. Return a frame, or yield batches of them.")
-    return found
+        ours, result = pd.DataFrame(), None
+        theirs = dict.fromkeys(streams, ours)
+        for batch in own if anytime else [own]:
+            ours = pd.concat([ours, check_batch(batch, batch)])
+            if result is None:  # The first batch shows which columns there are.
+                declared = {outcome_column(name, batch) for name in self.lower_is_better}
+                outcomes = self._outcomes([outcome_column(name, batch) for name in self.names], declared)
+            for name, stream in streams.items():
+                theirs[name] = pd.concat([theirs[name], check_batch(next(stream, None), batch)])
+            by, clusters = clusters_of(ours, self.cluster)
+            contrasts = {
+                name: paired_contrast(
+                    ours, theirs.get(name, ours), clusters, cost, outcomes[:1] if k else outcomes, anytime
+                )
+                for k, name in enumerate(self.rivals)
+            }
+            has_prices = any(
+                (each.get("cost_review", each["reviews"]) != each["reviews"]).any() for each in (ours, *theirs.values())
+            )
+            note = (
+                f"{len(ours):,} fresh episodes per policy, paired, at a cost of {cost:g} per "
+                f"{'unit of cost_review' if has_prices else 'review'}. 95% intervals are clustered by {by} "
+                f"({clusters.max() + 1:,} clusters)."
+            )
+            result = self._result(contrasts, outcomes, note, anytime)
+            if result.stop or not streams:
+                break
+        if result is None:
+            raise InputError("The rollout gave no episodes. Return a frame, or yield batches of them.")
+        return result
 
+    def _outcomes(self, columns: list[str], declared: set[str]) -> list[Outcome]:
+        """Return the outcomes in these columns, which correspond to `names`, each with its direction."""
+        lower = {*declared, *(self.explored.lower_is_better if self.explored else ())}
+        if isinstance(self.policy, Router) and self.policy.lower_is_better:
+            lower.add(self.policy.outcome)
+        outcomes = [
+            Outcome(column, name in lower or column in lower) for name, column in zip(self.names, columns, strict=True)
+        ]
+        warn_of_opposite_direction(self.policy, outcomes[0])
+        return outcomes
 
-def _refuse_reuse(log: ope.Log, policy: Policy, outcome: str, explored: ope.Log | None) -> None:
-    seen = [policy._seen] if isinstance(policy, Router) else []
-    if explored is not None:
-        seen.append(Marks.of(explored, outcome, getattr(policy, "features", ())))
-    for marks in seen:
-        if reused := marks.reused_in(log):
+    def _refuse_reuse(self, log: ope.Log, outcome: str) -> None:
+        """Raise `LogError` if the log has episodes on which the policy was trained or chosen."""
+        seen = [self.policy._seen] if isinstance(self.policy, Router) else []
+        if self.explored is not None:
+            seen.append(EpisodeHashes.of(self.explored, outcome, getattr(self.policy, "features", ())))
+        if reused := next(filter(None, (hashes.reused_in(log) for hashes in seen)), None):
             raise LogError(
                 f"{log.source}: {len(reused):,} of its episodes ({listed(reused, 3)}) were in the log on which the "
-                "policy was trained or chosen, so they cannot confirm it. Run fresh episodes, and log them apart."
+                "policy was trained or chosen, so they cannot confirm it. Run fresh episodes, and log them separately."
             )
 
+    def _result(
+        self, contrasts: Mapping[str, Contrast], outcomes: list[Outcome], note: str, anytime: bool
+    ) -> Confirmation:
+        rows = []
+        for name, contrast in contrasts.items():
+            row = contrast.row(anytime_level(contrast.episodes, self.planned) if anytime else 0.95, self.least_gain)
+            if str(self.rivals[name]) == str(self.policy):
+                row |= {"verdict": "same", "stop": ""}
+            rows.append({"against": name, **row, **self.predictions[name]})
+        notes = [note, _ANYTIME_NOTE] if anytime else [note]
+        notes += [each.direction_note for each in outcomes]
+        # `evaluate` has already warned about a randomized log, and too few episodes are normal at an early look.
+        return Confirmation(with_diagnostics(pd.DataFrame(rows), "against", silent=list(Code)), tuple(notes))
 
-def _prediction(policy: Policy, rival: Policy, outcome: str, explored: ope.Log | None) -> dict[str, Any]:
-    """A router's own held-out gain if it is for this rival, since its training log would flatter it."""
-    held = policy.held_out if isinstance(policy, Router) and policy.outcome == outcome else None
-    figures: Sequence[float | None] = (None, None, None)
-    if held is not None and held.baseline == str(rival):
-        figures = held.gain, held.low, held.high
+
+def _predicted_gain(policy: Policy, rival: Policy, outcome: str, explored: ope.Log | None) -> dict[str, float]:
+    """Return the `predicted` columns, which are NaN if nothing predicts the gain over this rival.
+
+    A router's own held-out gain is preferred, since scoring it on its training log would be optimistic.
+    """
+    held_out = policy.held_out if isinstance(policy, Router) and policy.outcome == outcome else None
+    source = {}
+    if held_out is not None and held_out.baseline == str(rival):
+        source = vars(held_out)
     elif explored is not None:
         asked = None if outcome == "outcome" else outcome
-        row = ope.evaluate(explored, {"the prediction": policy}, baseline=rival, outcomes=asked).to_frame().iloc[0]
-        figures = row["gain"], row["low"], row["high"]
-    return {name: math.nan if each is None else each for name, each in zip(Confirmation._details, figures, strict=True)}
+        source = ope.evaluate(explored, {"the prediction": policy}, baseline=rival, outcomes=asked).table.iloc[0]
+    estimates = pd.Series([source.get(key) for key in ("gain", "low", "high")], Confirmation._details, dtype=float)
+    return estimates.to_dict()

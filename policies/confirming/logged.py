@@ -1,4 +1,4 @@
-"""Contrasts from a confirmation log: an A/B test of whole episodes, or a randomized trial."""
+"""Contrasts from a confirmation log, which is either a randomized trial or an A/B test of whole episodes."""
 
 from collections.abc import Sequence
 
@@ -6,24 +6,16 @@ import numpy as np
 
 import ope
 from ope.arrays import Bools, Floats, episode_sums
-from ope.diagnostics import unreliable
 from ope.errors import LogError, listed, shown
 from ope.files.names import find_name
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import Estimate
+from ope.log.outcomes import Outcome
 from ope.policy import Policy, target_probabilities
 from ope.prices import cost_by_treatment
-from policies.confirming.contrast import Contrast, mean_difference
-
-GROUP = "policy"
-_LEAST_IN_A_GROUP = 20
+from policies.confirming.contrast import Contrast, check_size, estimate_mean
 
 Cost = float | Sequence[float]
-
-
-def group_column(log: ope.Log) -> str | None:
-    """The column that says which policy ran each episode, if no coin was flipped within episodes."""
-    return None if log.randomized.any() else find_name(GROUP, log.rows.columns)
 
 
 def randomized_contrast(
@@ -31,20 +23,28 @@ def randomized_contrast(
     policy: Policy,
     rival: Policy,
     cost: Cost,
-    outcomes: list[str],
+    outcomes: list[Outcome],
     cluster: str | None,
     shadow: str | bool,
 ) -> Contrast:
-    """By dr, since a confirmation should not lean on a model."""
-    if not log.randomized.any():
-        raise LogError(
-            f"{log.source}: has no coins, and no {shown(GROUP)} column to say which policy ran each episode. Run both "
-            f"policies, picking one at random for each episode, and name that column with --map THEIRS={GROUP}."
-        )
-    named = {"the policy": policy}
-    result = ope.evaluate(log, named, baseline=rival, estimator="dr", cluster=cluster, shadow=shadow, outcomes=outcomes)
-    row, (name,) = result.to_frame().iloc[0], named
+    """Compare the policies by the doubly robust estimator, which is unbiased even if its model is wrong.
+
+    `outcomes` has the main outcome first, and then the guards.
+    """
+    name = "the policy"
+    result = ope.evaluate(
+        log,
+        {name: policy},
+        baseline=rival,
+        estimator="dr",
+        cluster=cluster,
+        shadow=shadow,
+        outcomes=[each.name for each in outcomes],
+        lower_is_better=[each.name for each in outcomes if each.lower_is_better],
+    )
+    row = result.table.iloc[0]
     return Contrast(
+        outcome=outcomes[0],
         episodes=log.n_episodes,
         value=row["value"],
         rival_value=row["value"] - row["gain"],
@@ -52,62 +52,77 @@ def randomized_contrast(
         extra_reviews=result.gain(name, "reviews").value,
         gain=result.gain(name),
         net_gain=result.net_gain(name, cost),
-        guards={outcome: result.gain(name, outcome) for outcome in outcomes[1:]},
-        doubt="; ".join(map(str, unreliable(result._diagnostics(name)))),
+        guards={guard: result.gain(name, guard.name) for guard in outcomes[1:]},
+        diagnostics=result._diagnostics(name),
     )
 
 
-def split_contrast(
-    log: ope.Log, column: str, policy: Policy, rival: Policy, cost: Cost, outcomes: list[str], clusters: Clusters
+def ab_contrast(
+    log: ope.Log, policy: Policy, rival: Policy, cost: Cost, outcomes: list[Outcome], clusters: Clusters
 ) -> Contrast:
-    """A difference of means. Tasks that ran under both policies are paired by clustering on them."""
-    ours = _episodes_of(log, column, policy, rival)
-    share = np.where(ours, 1 / ours.mean(), -1 / (1 - ours.mean()))
+    """Compare the policies by a difference of means. Clustering by task pairs the tasks that ran under both.
 
-    def difference(values: Floats, seen: Floats) -> Estimate:
+    `outcomes` has the main outcome first, and then the guards.
+    """
+    ours = _episodes_of_policy(log, policy, rival)
+    weight = np.where(ours, 1 / ours.mean(), -1 / (1 - ours.mean()))
+
+    def difference(outcome: Outcome, spent: Floats | float = 0.0) -> Estimate:
+        results = log.outcomes(outcome.name)
+        values = results - outcome.sign * spent
         means = values[ours].mean(), values[~ours].mean()
-        scores = means[0] - means[1] + share * (values - np.where(ours, *means))
-        return mean_difference(scores, clusters.of_episode, seen * np.abs(share).max(), early=True)
+        scores = means[0] - means[1] + weight * (values - np.where(ours, *means))
+        return estimate_mean(scores, clusters.of_episode, results * np.abs(weight).max(), early=True)
 
-    results, reviews = log.outcomes(outcomes[0]), episode_sums((log.arm > 0).astype(float), log.offsets)
+    outcome, *guards = outcomes
+    results, reviews = log.outcomes(outcome.name), episode_sums((log.arm > 0).astype(float), log.offsets)
     spent = episode_sums(np.append(0.0, cost_by_treatment(cost, log.n_arms))[log.arm], log.offsets)
-    few = min(ours.sum(), (~ours).sum()) < _LEAST_IN_A_GROUP
     return Contrast(
+        outcome=outcome,
         episodes=log.n_episodes,
-        value=float(results[ours].mean()),
-        rival_value=float(results[~ours].mean()),
-        reviews=float(reviews[ours].mean()),
-        extra_reviews=float(reviews[ours].mean() - reviews[~ours].mean()),
-        gain=difference(results, results),
-        net_gain=difference(results - spent, results),
-        guards={name: difference(log.outcomes(name), log.outcomes(name)) for name in outcomes[1:]},
-        doubt=f"one policy has run under {_LEAST_IN_A_GROUP} episodes" * bool(few),
+        value=results[ours].mean(),
+        rival_value=results[~ours].mean(),
+        reviews=reviews[ours].mean(),
+        extra_reviews=reviews[ours].mean() - reviews[~ours].mean(),
+        gain=difference(outcome),
+        net_gain=difference(outcome, spent),
+        guards={guard: difference(guard) for guard in guards},
+        diagnostics=check_size(min(ours.sum(), (~ours).sum())),
     )
 
 
-def _episodes_of(log: ope.Log, column: str, policy: Policy, rival: Policy) -> Bools:
-    """Those that the policy ran. Which label is whose shows in their arms, and this checks that both were frozen."""
+def _episodes_of_policy(log: ope.Log, policy: Policy, rival: Policy) -> Bools:
+    """Mark the episodes of an A/B test that ran under `policy`, shape [episodes].
+
+    The `policy` column may use any two labels. The logged arms show which label is which policy, and also that
+    neither policy changed during the test.
+    """
+    if (column := find_name("policy", log.rows.columns)) is None:
+        raise LogError(
+            f"{log.source}: has no randomized decisions, and no 'policy' column to say which policy ran each episode. "
+            "Run both policies, picking one at random for each episode, and name that column with --map THEIRS=policy."
+        )
     labels = log.by_episode(column)
     if labels.nunique() != 2 or labels.isna().any():
         raise LogError(
-            f"{log.source}: {shown(column)} has the values {listed(labels.unique())}. Give every episode one of two: "
-            "one for the policy, and one for the baseline."
+            f"{log.source}: {shown(column)} has the values {listed(labels.unique())}. Give every episode one of two "
+            "values: one for the policy, and one for the baseline."
         )
-    first = (labels == labels.iloc[0]).to_numpy()
-    strays = [
-        episode_sums(
-            1.0 * (target_probabilities(str(each), each, log)[np.arange(len(log.arm)), log.arm] == 0), log.offsets
-        )
-        > 0
-        for each in (policy, rival)
-    ]
-    wrong = [np.where(ours, *strays) for ours in (first, ~first)]
-    if wrong[0].any() and wrong[1].any():
-        episodes = log.by_episode("episode")[min(wrong, key=np.sum)]
+
+    def contradicts(candidate: Policy) -> Bools:
+        """Mark the episodes with an arm that the candidate could not have taken."""
+        probability = target_probabilities(str(candidate), candidate, log)[np.arange(len(log.arm)), log.arm]
+        return episode_sums((probability == 0).astype(float), log.offsets) > 0
+
+    first, contradictions = (labels == labels.iloc[0]).to_numpy(), (contradicts(policy), contradicts(rival))
+    # The episodes that would be impossible if the first label meant the policy, and if it meant the rival.
+    if_policy, if_rival = np.where(first, *contradictions), np.where(~first, *contradictions)
+    if if_policy.any() and if_rival.any():
+        episodes = log.by_episode("episode")[min(if_policy, if_rival, key=np.sum)]
         raise LogError(
             f"{log.source}: in {len(episodes):,} episodes ({listed(episodes, 3)}), the arms are not those that the "
             "policy or the baseline gives. Check that these are the two that ran, and that neither changed."
         )
-    if not wrong[0].any() and not wrong[1].any():
+    if not if_policy.any() and not if_rival.any():
         raise LogError(f"{log.source}: the two policies have not yet acted differently. Log more episodes.")
-    return ~first if wrong[0].any() else first
+    return ~first if if_policy.any() else first

@@ -1,1 +1,1 @@
-"""From a log to a router."""
+"""Training a router from a log. `training.train` is the place to start reading."""

@@ -1,45 +1,40 @@
-"""LightGBM, set for the size of a trial."""
-
-from typing import TYPE_CHECKING
+"""Boosted trees, with the settings that all the learners share."""
 
 import numpy as np
 
 from ope.arrays import Floats, Ints
-
-if TYPE_CHECKING:
-    import lightgbm
-
-_MOST_ROWS = 400_000
+from ope.models.boosting import BoostedTrees
+from policies.learning.tuning import LEARNING
 
 
-def boosted(inputs: Floats, target: Floats, weight: Floats, rounds: int, rate: float = 0.15) -> "lightgbm.Booster":
-    import lightgbm
+def boost(
+    inputs: Floats, target: Floats, weight: Floats, rounds: int, rate: float = LEARNING.learning_rate
+) -> BoostedTrees:
+    """Fit a weighted regression of `target`, shape [rows], on `inputs`, shape [rows, columns]."""
+    rows = sample_rows(weight)
+    return BoostedTrees.fit(
+        inputs[rows],
+        target[rows],
+        rounds,
+        weight[rows],
+        learning_rate=rate,
+        num_leaves=int(np.clip(np.sqrt(len(rows)) / 12, *LEARNING.leaves)),
+        min_data_in_leaf=LEARNING.min_rows_per_leaf,
+        lambda_l2=LEARNING.leaf_penalty,
+        max_bin=LEARNING.histogram_bins,
+    )
 
-    rows = sampled(weight)
-    settings = {
-        "learning_rate": rate,
-        "num_leaves": int(np.clip(np.sqrt(len(rows)) / 12, 6, 40)),
-        "min_data_in_leaf": 40,
-        "lambda_l2": 10.0,
-        "max_bin": 63,
-        "num_threads": 1,  # folds run side by side
-        "deterministic": True,
-        "force_row_wise": True,
-        "verbose": -1,
-    }
-    return lightgbm.train(settings, lightgbm.Dataset(inputs[rows], target[rows], weight=weight[rows]), rounds)
 
-
-def sampled(weight: Floats) -> Ints:
-    """The rows that count, or a fair sample of a great many."""
-    rows = np.flatnonzero(weight > 0)
-    return rows if len(rows) <= _MOST_ROWS else np.sort(np.random.default_rng(0).choice(rows, _MOST_ROWS, False))
+def sample_rows(weight: Floats) -> Ints:
+    """Return the indexes of the rows with positive weight, or of a random sample if there are very many."""
+    rows, limit = np.flatnonzero(weight > 0), LEARNING.max_boosting_rows
+    return rows if len(rows) <= limit else np.sort(np.random.default_rng(0).choice(rows, limit, replace=False))
 
 
 def quick_fit(inputs: Floats, target: np.ndarray, weight: np.ndarray) -> Floats:
-    """Fitted values on every row, for a target with little noise."""
+    """Return fitted values for every row, shape [rows]. It has no validation, so the target must have little noise."""
     known = target[weight > 0]
     if not len(known) or np.ptp(known) == 0:
         return np.full(len(target), known[0] if len(known) else 0.0)
-    booster = boosted(inputs, (target - known.mean()) / known.std(), weight, 25, 0.2)
-    return known.mean() + known.std() * np.asarray(booster.predict(inputs, num_threads=1))
+    model = boost(inputs, (target - known.mean()) / known.std(), weight, LEARNING.quick_rounds, LEARNING.quick_rate)
+    return known.mean() + known.std() * model.predict(inputs)

@@ -1,19 +1,30 @@
-"""Keeping part of a log from a search, so that what the search finds can be measured fairly."""
+"""Holding out part of a log from a search, so that the search's winner can be measured without selection bias."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from ope.arrays import Bools
 from ope.errors import InputError, LogError
 from ope.inference.clusters import Clusters
 from ope.log.model import Log
 from ope.models.fit import fit
 
 
-def held_out_episodes(log: Log, clusters: Clusters, holdout: float, seed: int) -> Bools:
-    """Whole clusters, picked blind to arms and outcomes."""
+def split_log(
+    log: Log,
+    clusters: Clusters,
+    holdout: float,
+    seed: int,
+    outcomes: Iterable[str],
+    features: tuple[str, ...],
+    shadow: bool,
+) -> tuple[Log, Log]:
+    """Hold out a random share `holdout` of the clusters. Returns `(search_log, test_log)`.
+
+    A part of the log has less power to reject the shadow assumption than the whole has. The assumption is therefore
+    tested on the whole log, for each of the `outcomes`, and the result applies to both parts.
+    """
     if not 0 <= holdout < 1 or seed < 0:
         raise InputError(
             f"holdout is {holdout} and seed is {seed}. Use a holdout from 0 to below 1, and a seed of 0 or more."
@@ -25,17 +36,11 @@ def held_out_episodes(log: Log, clusters: Clusters, holdout: float, seed: int) -
             f"{log.source}: has too few {clusters.by}s ({clusters.count}) to train on some and test on others. {fix}"
         )
     picked = np.random.default_rng(seed).permutation(np.unique(clusters.of_episode))[:count]
-    return np.isin(clusters.of_episode, picked)
+    held_out = np.isin(clusters.of_episode, picked)
 
-
-def split(log: Log, held: Bools, outcomes: Iterable[str], features: tuple[str, ...], shadow: bool) -> tuple[Log, Log]:
-    """The rest, and the held-out part.
-
-    A part has less power to refute the shadow assumption, so the whole log's finding binds both.
-    """
     tests = [fit(log, outcome, features, shadow).shadow for outcome in outcomes]
     changed = {name for test in tests for name in test.changed_by_approval}
     whole = replace(log, changed_by_approval=tuple(sorted(changed)))
     if not all(test.used for test in tests):
         whole = replace(whole, rows=log.rows.drop(columns=log.family("shadow_verdict")))
-    return whole.select(~held), whole.select(held)
+    return whole.select(~held_out), whole.select(held_out)

@@ -1,31 +1,33 @@
-"""The questions that a tree may ask."""
+"""The candidate splits of the "tree" learner."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ope.arrays import Floats
-from policies.learning.lesson import Lesson
-from policies.routers.schema import Field
+from ope.models.encoding import Field
+from policies.learning.training_set import TrainingSet
+from policies.learning.tuning import LEARNING
 from policies.rules.conditions import Condition, Feature, OneOf, Order, negation
 
-_CUTS = (39, 19, 9, 4)  # per number; the most that keeps the search within its limit
 
+class Split(NamedTuple):
+    """The two sides of a split.
 
-@dataclass(frozen=True)
-class Split:
-    """A kind of value that the log lacked is on neither side, so the tree keeps the baseline there."""
+    A category or a missing value that training never saw satisfies neither, so the tree keeps the baseline there.
+    """
 
     yes: Condition
     no: Condition
 
 
-def candidate_splits(lesson: Lesson, limit: int) -> list[Split]:
-    rows = lesson.weight > 0
-    frame, gains = lesson.features[rows], lesson.smoothed[rows]
-    for cuts in _CUTS:
-        splits = [split for field in lesson.schema.fields for split in _splits(field, frame[field.name], gains, cuts)]
+def candidate_splits(data: TrainingSet, limit: int) -> list[Split]:
+    """Return at most `limit` splits. It first uses fewer cuts per number, and then keeps only the strongest splits."""
+    rows = data.weight > 0
+    frame, gains = data.features[rows], data.smoothed[rows]
+    for cuts in LEARNING.cuts:
+        splits = [split for field in data.encoder.fields for split in _splits(field, frame[field.name], gains, cuts)]
         if len(splits) <= limit:
             return splits
     centred, sides = gains - gains.mean(axis=0), (split.yes.holds(frame) for split in splits)
@@ -34,14 +36,15 @@ def candidate_splits(lesson: Lesson, limit: int) -> list[Split]:
 
 
 def _splits(field: Field, column: pd.Series, gains: Floats, cuts: int) -> list[Split]:
-    feature = Feature(field.name)
     splits = _text_splits(field, column, gains) if field.levels else _number_splits(field, column, cuts)
-    missing = OneOf(feature, (None,))
-    return splits + [Split(missing, negation(missing))] * bool(field.has_gaps and column.isna().any())
+    if field.has_gaps and column.isna().any():
+        missing = OneOf(Feature(field.name), (None,))
+        splits.append(Split(missing, negation(missing)))
+    return splits
 
 
 def _text_splits(field: Field, column: pd.Series, gains: Floats) -> list[Split]:
-    """Each common value alone, and the best one, two, ... values by each treatment's mean gain."""
+    """Return a split for each category alone, and for the top k categories by each treatment's mean gain."""
     feature, levels = Feature(field.name), field.levels or ()
     means = pd.DataFrame(gains, column.index).groupby(column, observed=True).mean().reindex(levels).fillna(0)
     rankings = [means[arm].sort_values(ascending=False, kind="stable").index for arm in means]
@@ -56,12 +59,13 @@ def _text_splits(field: Field, column: pd.Series, gains: Floats) -> list[Split]:
 
 
 def _number_splits(field: Field, column: pd.Series, count: int) -> list[Split]:
+    """Return splits at up to `count` evenly spaced quantiles."""
     feature, known = Feature(field.name), column[np.isfinite(column)].to_numpy(dtype=float)
     distinct = np.unique(known)
     if not field.has_gaps and set(distinct) == {0.0, 1.0}:
         return [Split(OneOf(feature, (1.0,)), OneOf(feature, (0.0,)))]
     if len(distinct) > count + 1:
-        # Each cut is the shortest number near its quantile, so that rules read well.
+        # Each cut is the number with the fewest digits near its quantile, so that rules read well.
         quantiles, slack = np.linspace(0, 1, count + 2)[1:-1], 0.5 / (count + 1)
         edges = np.quantile(known, [quantiles - slack, quantiles + slack], method="nearest")
         cuts = sorted({_shortest_between(low, high) for low, high in edges.T})
@@ -72,5 +76,6 @@ def _number_splits(field: Field, column: pd.Series, count: int) -> list[Split]:
 
 
 def _shortest_between(low: float, high: float) -> float:
+    """Return their midpoint, rounded to the fewest significant digits that keep it between them."""
     candidates = (float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 18))
     return next((value for value in candidates if low <= value <= high), float(high))

@@ -1,32 +1,38 @@
-"""From a log to a router, with an honest estimate of what it gains."""
+"""`train`: learn a router from a log, and estimate its gain on episodes that it was not trained on."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, replace
+from functools import partial
 
 import numpy as np
+import pandas as pd
 
 import ope
+from ope.analysis.results import with_diagnostics
 from ope.arrays import Floats
-from ope.diagnostics import Code
-from ope.errors import InputError, LogError, warn
+from ope.diagnostics import trust_columns
+from ope.errors import InputError, LogError
 from ope.inference.clusters import Clusters
+from ope.log.outcomes import Outcome
 from ope.prices import cost_by_treatment
+from ope.tuning import TUNING
+from policies.learning.budgets import OperatingPoint, approximate_thresholds, limit_rate, meet_budget
 from policies.learning.caps import Cap, caps_from, harm_breach
-from policies.learning.course import FOLDS, Course, side_by_side, widened
-from policies.learning.holdout import held_out_episodes, split
+from policies.learning.cross_fitting import CrossFitting, double_variance, in_parallel
+from policies.learning.holdout import split_log
 from policies.learning.importance import importance
 from policies.learning.learners import learner_named
-from policies.learning.lesson import Learned, Learner, Lesson
-from policies.learning.pricing import Setting, at_rate, rough_charge, within_budget
-from policies.routers.freshness import Marks
-from policies.routers.models import Priced
-from policies.routers.router import HeldOut, Router
+from policies.learning.training_set import Learner, TrainingSet
+from policies.learning.tuning import LEARNING
+from policies.routers.freshness import EpisodeHashes
+from policies.routers.metadata import HeldOut
+from policies.routers.models import RegressionModel
+from policies.routers.router import Router
 
 ITERATIONS = 8
-_NAME, _SAVED = "the router", "as saved"
-_WATCHED_FROM = 0.02  # importance
-_ATTEMPTS, _FIRST_PRESSURE, _MORE_PRESSURE, _FEWER_REVIEWS = 10, 0.25, 2.0, 0.6
+# The two policies of a cross-fitted evaluation: the folds' routers combined, and the one trained on the whole log.
+_ROUTER, _SAVED = "the router", "as saved"
 
 
 def train(
@@ -47,25 +53,51 @@ def train(
     shadow: str | bool = "auto",
     features: Iterable[str] | None = None,
 ) -> Router:
-    """Learn where a review is worth its `cost`, in outcome units: one number, or one for each treatment arm.
+    """Learn a router that reviews a call when the expected improvement in the outcome exceeds the review's cost.
 
-    `learner` is "tree" (of at most `depth`), "lightgbm", "torch" or "recurrent". `budget` limits the mean reviews per
-    episode. `at_least` and `at_most` limit the means of other outcomes, by name, and `most_harm` the bound on the
-    share of episodes harmed. `iterations` is the most rounds of policy iteration.
+    The router maximises the outcome, or minimises it if the log declares it `lower_is_better`. docs/policies.md
+    describes the method.
 
-    The router learns from the whole log, and its gain is cross-fitted. With a `holdout`, that share of the clusters
-    is kept from training and gives the gain; at 0 there is none. docs/policies.md has the method.
+    Args:
+        log: A log of a randomized trial.
+        learner: "tree", "lightgbm", "torch" or "recurrent". The last two need the `torch` extra.
+        cost: The cost of a review in units of the outcome: one number, or one for each treatment.
+        budget: A limit on the mean reviews per episode.
+        at_least: Lower limits on the means of outcomes, by name.
+        at_most: Upper limits on the means of outcomes, by name.
+        most_harm: A limit on the upper bound of the share of episodes that the router makes worse.
+        depth: The greatest depth of a tree, from 1 to 3.
+        iterations: The most rounds of policy iteration.
+        holdout: By default, the router learns from the whole log and its gain is cross-fitted. A share above 0 holds
+            out that share of the clusters to estimate the gain instead. With 0, no gain is estimated.
+        seed: The seed for choosing the held-out clusters, and for a network's training.
+        outcome: The outcome to improve. By default it is the primary one.
+        cluster: The unit of independence, "task" or "episode". By default it is the task, if the log has tasks.
+        shadow: "auto" uses shadow verdicts if the log's tests allow it, and "off" never does.
+        features: The features that the router may read. By default it may read all.
+
+    Returns:
+        The router. Its `held_out` attribute has the estimated gain.
+
+    Raises:
+        LogError: If the log is too small, or no router can be shown to keep the limits.
+
+    Example:
+        >>> import policies, sim
+        >>> router = policies.train(sim.simulate("tabular", 500), cost=0.02)
+        >>> router.held_out.method
+        'cross-fitted'
     """
     for name, value in {"budget": budget, "most_harm": most_harm, "iterations": iterations, "seed": seed}.items():
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{name} is {value}, but must be 0 or more.")
-    course = Course.of(log.settled(), outcome, features, cluster, shadow)
+    setup = CrossFitting.of(log.settled(), outcome, features, cluster, shadow)
     caps = caps_from(log, at_least, at_most)
-    return router_from(course, learner, cost, holdout, seed, budget, caps, most_harm, depth, iterations)[0]
+    return train_router(setup, learner, cost, holdout, seed, budget, caps, most_harm, depth, iterations)[0]
 
 
-def router_from(
-    whole: Course,
+def train_router(
+    whole: CrossFitting,
     learner: str,
     cost: float | Sequence[float],
     holdout: float | None,
@@ -76,129 +108,139 @@ def router_from(
     depth: int = 2,
     iterations: int = ITERATIONS,
 ) -> tuple[Router, ope.Log | None]:
-    """And any held-out part of the log, whose fitted models a caller can then use again."""
-    log, course, unseen = whole.log, whole, None
+    """Train a router. Returns `(router, test_log)`; `test_log` is the held-out data, or None without `holdout`."""
+    log, outcome, setup, test_log = whole.log, whole.outcome, whole, None
     costs, learn = cost_by_treatment(cost, log.n_arms), learner_named(learner, depth, seed)
     if holdout:
-        training, unseen = held_apart(whole, holdout, seed)
-        course = replace(whole, log=training, clusters=Clusters.of(training, whole.clusters.by))
-    lesson, setting, judged = _Aim(course, learn, costs, budget, caps, most_harm).met(iterations, holdout is None)
+        training_log, test_log = split_log(
+            log, whole.clusters, holdout, seed, [outcome.name], whole.features, whole.shadow
+        )
+        setup = replace(whole, log=training_log, clusters=Clusters.of(training_log, whole.clusters.by))
+    with_folds = holdout is None or bool(caps) or most_harm is not None
+    data, point, result = _fit_within_limits(setup, learn, costs, budget, caps, most_harm, iterations, with_folds)
 
-    model = setting.model()
-    shares = importance(model, lesson)
-    if isinstance(model, Priced):
-        model = replace(model, watched=tuple(name for name, share in shares.items() if share >= _WATCHED_FROM))
+    model = point.model()
+    shares = importance(model, data)
+    if isinstance(model, RegressionModel):
+        model = replace(model, watched=tuple(name for name in shares if shares[name] >= LEARNING.min_importance))
     held_out = None
-    if unseen is not None:
-        held_out = _reported(whole.evaluate(unseen, {_NAME: model}), cost, "held out")
-    elif holdout is None and judged is not None:
-        held_out = _reported(judged, cost, "cross-fitted")
-        for each in judged._diagnostics(_NAME) if held_out.note else []:
-            if each.code != Code.MODEL_BASED:
-                warn(each.code, f"For {_NAME}: {each}.")
-        course.clusters.announce()
+    if test_log is not None:
+        result = whole.evaluate(test_log, {_ROUTER: model})
+        held_out = _summarize(result, _ROUTER, "held out", result.gain(_ROUTER), result.net_gain(_ROUTER, cost))
+    elif holdout is None and result is not None:
+        held_out = _summarize_cross_fitted(result, cost)
+        setup.clusters.announce()
     router = Router(
-        model,
-        course.schema,
         learner=learner,
         cost=float(costs[0]) if np.ptp(costs) == 0 else tuple(costs.tolist()),
         budget=budget,
-        outcome=course.outcome,
+        outcome=outcome.name,
+        lower_is_better=outcome.lower_is_better,
         trained_on=log.fingerprint,
-        training_episodes=course.log.n_episodes,
+        training_episodes=setup.log.n_episodes,
         importance=shares,
         held_out=held_out,
-        _seen=Marks.of(log, course.outcome, model.features),
+        _model=model,
+        _encoder=setup.encoder,
+        _seen=EpisodeHashes.of(log, outcome.name, model.features),
+        _tuning={"learners": asdict(LEARNING), "estimators": asdict(TUNING)},
     )
-    return router, unseen
+    return router, test_log
 
 
-def held_apart(course: Course, holdout: float, seed: int) -> tuple[ope.Log, ope.Log]:
-    """The part of the log that `train` learns from, and the part that it holds out."""
-    held = held_out_episodes(course.log, course.clusters, holdout, seed)
-    return split(course.log, held, [course.outcome], course.features, course.shadow)
+router_from = train_router
 
 
-@dataclass(frozen=True)
-class _Aim:
-    course: Course
-    learn: Learner
-    costs: Floats
-    budget: float | None
-    caps: Sequence[Cap]
-    most_harm: float | None
+def _fit_within_limits(
+    setup: CrossFitting,
+    learn: Learner,
+    costs: Floats,
+    budget: float | None,
+    caps: Sequence[Cap],
+    most_harm: float | None,
+    iterations: int,
+    with_folds: bool,
+) -> tuple[TrainingSet, OperatingPoint, ope.Evaluation | None]:
+    """Fit routers until the cross-fitted one keeps every limit.
 
-    def met(self, iterations: int, judge: bool) -> tuple[Lesson, Setting, ope.Evaluation | None]:
-        """An outcome that breaks its cap weighs more in the next attempt, and too much harm cuts the reviews."""
-        course, budget, folds = self.course, self.budget, judge or bool(self.caps) or self.most_harm is not None
-        self._check_forced()
-        charge = rough_charge(course, self.costs, budget)
-        plain = course.lessons(course.outcome, charge, iterations, folds)
-        capped = {cap: course.lessons(cap.outcome, charge, 0, folds) for cap in self.caps}
-        pressure, learned = dict.fromkeys(self.caps, 0.0), list[Learned]()
-        for attempt in range(_ATTEMPTS):
-            lessons = plain
-            for cap, others in capped.items():
-                lessons = [
-                    ours.plus(theirs, cap.side * pressure[cap]) for ours, theirs in zip(lessons, others, strict=True)
-                ]
-            learned = learned or side_by_side(self.learn, lessons)
-            if budget is None:
-                settings = [Setting(each, self.costs, self.costs) for each in learned]
-            else:
-                settings = [within_budget(course, learned[0], lessons[0], self.costs, budget)]
-                rate = settings[0].rate() if (settings[0].charges > self.costs).any() else math.inf
-                settings += [at_rate(each, lessons[0], self.costs, rate) for each in learned[1:]]
-            if not folds:
-                return lessons[0], settings[0], None
-            chances = {_NAME: [each.chances for each in settings[1:]], _SAVED: [settings[0].chances] * FOLDS}
-            result = course.cross_fitted(chances, [cap.outcome for cap in self.caps])
-            broken = {cap: why for cap in self.caps if (why := cap.breach(result, _NAME))}
-            harm = harm_breach(course.log, result, self.most_harm)
-            if not broken and not harm:
-                return lessons[0], settings[0], result
-            for cap in broken:
-                pressure[cap], learned = _MORE_PRESSURE * pressure[cap] or _FIRST_PRESSURE * self._scale(cap), []
-            if harm:
-                budget = _FEWER_REVIEWS * result.value(_NAME, "reviews").value * (attempt < _ATTEMPTS - 2)
+    After a broken cap, the next attempt raises that outcome's Lagrange multiplier. After too much harm, it cuts the
+    budget.
+
+    Returns:
+        The whole log's training set, its operating point, and the cross-fitted evaluation (None without folds).
+    """
+    log = setup.log
+    mandatory = (log.propensity[:, 0] == 0).sum() / log.n_episodes
+    if budget is not None and mandatory > budget:
         raise LogError(
-            f"{course.log.source}: no router is shown to keep the limits. For the last one tried, "
-            f"{' and '.join([*broken.values(), *filter(None, [harm])])}. Loosen them, or log more episodes."
+            f"{log.source}: has {mandatory:.3g} mandatory reviews per episode, which a router must keep, but the "
+            f"budget is {budget:g}. Raise the budget."
         )
+    thresholds = partial(approximate_thresholds, log, costs, budget)
+    # In each of these lists, the whole log comes first and the folds follow.
+    training_sets = plain = setup.training_sets(setup.outcome, thresholds, iterations, with_folds)
+    # A cap's `side` gives its direction, so its scores keep the outcome's own sign.
+    capped = {cap: setup.training_sets(Outcome(cap.outcome), thresholds, 0, with_folds) for cap in caps}
+    multipliers, refit = dict.fromkeys(caps, 0.0), True
+    for attempt in range(LEARNING.cap_attempts):
+        if refit:
+            training_sets = plain
+            for cap, others in capped.items():
+                factor = cap.side * multipliers[cap]
+                training_sets = [own.plus(other, factor) for own, other in zip(training_sets, others, strict=True)]
+            fitted, data = in_parallel(learn, training_sets), training_sets[0]
+        if budget is None:
+            point, *by_fold = (OperatingPoint(each, costs, costs) for each in fitted)
+        else:
+            point = meet_budget(setup, fitted[0], data, costs, budget)
+            rate = point.rate() if (point.thresholds > costs).any() else math.inf
+            by_fold = [limit_rate(each, data, costs, rate) for each in fitted[1:]]
+        if not with_folds:
+            return data, point, None
 
-    def _scale(self, cap: Cap) -> float:
-        """Puts the capped outcome in units of the main one."""
-        ours, theirs = (np.ptp(self.course.fit(name).outcome_range) for name in (self.course.outcome, cap.outcome))
-        return float((ours or 1.0) / (theirs or 1.0))
-
-    def _check_forced(self) -> None:
-        log = self.course.log
-        forced = (log.propensity[:, 0] == 0).sum() / log.n_episodes
-        if self.budget is not None and forced > self.budget:
-            raise LogError(
-                f"{log.source}: has {forced:.3g} mandatory reviews per episode, which a router must keep, and the "
-                f"budget is {self.budget:g}. Raise it."
-            )
-
-
-def _reported(result: ope.Evaluation, cost: float | Sequence[float], method: str) -> HeldOut:
-    is_baseline = method == "cross-fitted" and not result.gain(_SAVED, "reviews").value and result.gain(_SAVED).se == 0
-    name = _SAVED if is_baseline else _NAME
-    row, gain, net = (
-        result.to_frame().set_index("policy").loc[[name]].iloc[0],
-        result.gain(name),
-        result.net_gain(name, cost),
+        routers = {_ROUTER: [each.probabilities for each in by_fold], _SAVED: [point.probabilities] * len(by_fold)}
+        result = setup.evaluate_out_of_fold(routers, [cap.outcome for cap in caps])
+        broken = {cap: why for cap in caps if (why := cap.breach(result, _ROUTER))}
+        harm = harm_breach(log, result, most_harm)
+        if not broken and not harm:
+            return data, point, result
+        refit = bool(broken)
+        for cap in broken:
+            # The ratio of their ranges puts the capped outcome in units of the main one.
+            main, other = (np.ptp(setup.fit(name).outcome_range) or 1.0 for name in (setup.outcome.name, cap.outcome))
+            first = LEARNING.first_multiplier * float(main / other)
+            multipliers[cap] = LEARNING.multiplier_growth * multipliers[cap] or first
+        if harm:  # The last attempt makes no reviews at all.
+            reviews = result.value(_ROUTER, "reviews").value
+            budget = LEARNING.harm_budget_factor * reviews if attempt < LEARNING.cap_attempts - 2 else 0.0
+    raise LogError(
+        f"{log.source}: no router is shown to keep the limits. For the last one tried, "
+        f"{' and '.join(filter(None, [*broken.values(), harm]))}. Loosen the limits, or log more episodes."
     )
-    if method == "cross-fitted":
-        gain, net = (
-            _no_surer(widened(gain), result.gain(_SAVED)),
-            _no_surer(widened(net), result.net_gain(_SAVED, cost)),
-        )
-    figures = [gain.value, gain.se, *gain.interval(), row["reviews"], net.value, *net.interval()]
-    known = [float(figure) if math.isfinite(figure) else None for figure in figures]
-    return HeldOut(row["baseline"], method, int(row["episodes"]), row["note"], *known)
 
 
-def _no_surer(cross_fitted: ope.Estimate, saved: ope.Estimate) -> ope.Estimate:
-    """The folds' routers may review far less than the saved one, and so be known far better than it is."""
-    return cross_fitted if cross_fitted.se >= saved.se else replace(saved, value=cross_fitted.value)
+def _summarize_cross_fitted(result: ope.Evaluation, cost: float | Sequence[float]) -> HeldOut:
+    """Return the cross-fitted gain, and warn of its diagnostics."""
+    # A saved router that acts as the baseline gains exactly 0, whatever the folds learned.
+    is_baseline = not result.gain(_SAVED, "reviews").value and result.gain(_SAVED).se == 0
+    name = _SAVED if is_baseline else _ROUTER
+
+    def widen(cross_fitted: ope.Estimate, saved: ope.Estimate) -> ope.Estimate:
+        """The folds' routers may review far less than the saved one, so their error can understate its error."""
+        widened = double_variance(cross_fitted)
+        return widened if widened.se >= saved.se else replace(saved, value=widened.value)
+
+    gain = widen(result.gain(name), result.gain(_SAVED))
+    net_gain = widen(result.net_gain(name, cost), result.net_gain(_SAVED, cost))
+    with_diagnostics(pd.DataFrame({"policy": [_ROUTER], "diagnostics": [result._diagnostics(name)]}), "policy")
+    return _summarize(result, name, "cross-fitted", gain, net_gain)
+
+
+def _summarize(result: ope.Evaluation, name: str, method: str, gain: ope.Estimate, net_gain: ope.Estimate) -> HeldOut:
+    """Return the policy's estimates as a `HeldOut`. An unknown one becomes None, since JSON has no NaN."""
+    row = result.table[result.table["policy"] == name].iloc[0]
+    estimates = gain.columns("gain") | net_gain.columns("net_gain", "net_") | {"reviews": row["reviews"]}
+    del estimates["net_se"]
+    known = {key: float(value) if math.isfinite(value) else None for key, value in estimates.items()}
+    trust = trust_columns(result._diagnostics(name))
+    return HeldOut(row["baseline"], method, int(row["episodes"]), **trust, **known)  # type: ignore[arg-type]

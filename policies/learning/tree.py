@@ -1,86 +1,91 @@
-"""The shallow tree that earns the most, found by exhaustive search."""
+"""The "tree" learner: an exhaustive search for the shallow policy tree with the greatest net gain."""
 
 import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
-from policies.learning.lesson import Lesson
 from policies.learning.splits import candidate_splits
-from policies.routers.models import Trees
+from policies.learning.training_set import TrainingSet
+from policies.learning.tuning import LEARNING
+from policies.routers.models import TreeModel
 from policies.rules.branching import either
 from policies.rules.conditions import Condition, Constant
 from policies.rules.rule import Rule
 
-MOST_SPLITS = {1: 2000, 2: 500, 3: 100}  # by depth; the search takes this number to that power
-_LEAST_LEAF_SHARE, _LEAST_LEAF_ROWS = 0.01, 20
-_SPLIT_PRICE = 0.002  # as a share of all that is at stake
 _CHUNK_ROWS = 20_000
 
 
 class TreeSearch:
-    """Totals over every conjunction of splits are taken once. They give the best tree at any price."""
+    """A `FittedLearner` that sums the gains over every conjunction of `depth` splits, once.
 
-    def __init__(self, lesson: Lesson, depth: int) -> None:
-        self._lesson, self._splits, self._found = (
-            lesson,
-            candidate_splits(lesson, MOST_SPLITS[depth]),
-            dict[bytes, Rule](),
-        )
-        rows = lesson.weight > 0
-        frame, exposure = lesson.features[rows], lesson.weight[rows, None] * lesson.allowed[rows, 1:]
-        amounts = np.column_stack([exposure * lesson.smoothed[rows], exposure, np.ones(len(frame))])
-        # Split 0 holds everywhere, and stands for not splitting.
+    The best tree for any cost thresholds then follows from those sums, without another pass over the rows. In the
+    methods below, `nodes` holds such sums. Its first axis has each treatment's net gain and then the count of rows,
+    and it has one more axis for each split in the conjunction. Split 0 holds on every row, and means "do not split".
+    """
+
+    def __init__(self, data: TrainingSet, depth: int) -> None:
+        self._data = data
+        self._splits = candidate_splits(data, LEARNING.max_splits[depth - 1])
+        self._rules: dict[bytes, Rule] = {}  # by thresholds
+        rows = data.weight > 0
+        frame, exposure = data.features[rows], data.weight[rows, None] * data.allowed[rows, 1:]
+        amounts = np.column_stack([exposure * data.smoothed[rows], exposure, np.ones(len(frame))])
         holds = np.column_stack([np.ones(len(frame), dtype=bool), *(split.yes.holds(frame) for split in self._splits)])
-        self._totals = _totals(*_merged(holds, amounts), depth)
-        self._least = max(_LEAST_LEAF_ROWS, _LEAST_LEAF_SHARE * len(frame))
-        self._split_price = np.r_[0.0, np.ones(len(self._splits))] * _SPLIT_PRICE
-        self._split_price *= np.abs(lesson.smoothed[rows]).max(axis=1) @ lesson.weight[rows] + 1e-300
+        self._totals = _totals(*_merge_equal_rows(holds, amounts), depth)
+        self._min_rows = max(LEARNING.min_leaf_rows, LEARNING.min_leaf_share * len(frame))
+        self._penalties = np.r_[0.0, np.ones(len(self._splits))] * LEARNING.split_penalty
+        self._penalties *= np.abs(data.smoothed[rows]).max(axis=1) @ data.weight[rows] + 1e-300
 
-    def arms(self, charges: Floats) -> Ints:
-        return self._rule(charges).arms(self._lesson.features)
+    def arms(self, thresholds: Floats) -> Ints:
+        return self._rule(thresholds).arms(self._data.features)
 
-    def model(self, charges: Floats, lower_charges: Floats, share: float) -> Trees:
-        return Trees(self._rule(charges), self._rule(lower_charges if share else charges), share)
+    def model(self, thresholds: Floats, lower_thresholds: Floats, share: float) -> TreeModel:
+        return TreeModel(self._rule(thresholds), self._rule(lower_thresholds if share else thresholds), share)
 
-    def _rule(self, charges: Floats) -> Rule:
-        if (key := charges.tobytes()) not in self._found:
+    def _rule(self, thresholds: Floats) -> Rule:
+        """Return the best tree for these thresholds, as a rule."""
+        if (key := thresholds.tobytes()) not in self._rules:
             gains, exposure = np.split(self._totals[:-1], 2)
-            net = gains - charges.reshape(-1, *[1] * (gains.ndim - 1)) * exposure
-            self._found[key] = self._lesson.support.confined(self._grown(np.concatenate([net, self._totals[-1:]])))
-        return self._found[key]
+            net = gains - thresholds.reshape(-1, *[1] * (gains.ndim - 1)) * exposure
+            self._rules[key] = self._data.mask.restrict(self._grow(np.concatenate([net, self._totals[-1:]])))
+        return self._rules[key]
 
-    def _grown(self, node: Floats) -> list[Condition]:
-        """Where each treatment is taken. `node` is [each treatment's net gain and then the rows, split, ...]."""
-        if node.ndim == 1:
-            return [Constant(bool(arm == np.argmax([0.0, *node[:-1]]))) for arm in range(1, len(node))]
-        best = int(np.argmax(self._by_split(node, node.ndim - 1)))
+    def _grow(self, nodes: Floats) -> list[Condition]:
+        """Return, for each treatment, the condition under which the best subtree takes it."""
+        if nodes.ndim == 1:
+            return [Constant(bool(arm == np.argmax([0.0, *nodes[:-1]]))) for arm in range(1, len(nodes))]
+        best = int(np.argmax(self._value_by_split(nodes, nodes.ndim - 1)))
         if best == 0:
-            return self._grown(node.reshape(len(node), -1)[:, 0])
-        split, sides = self._splits[best - 1], map(self._grown, (node[:, best], node[:, 0] - node[:, best]))
-        return [either(split.yes, split.no, yes, no) for yes, no in zip(*sides, strict=True)]
+            return self._grow(nodes.reshape(len(nodes), -1)[:, 0])
+        sides = zip(self._grow(nodes[:, best]), self._grow(nodes[:, 0] - nodes[:, best]), strict=True)
+        return [either(*self._splits[best - 1], yes, no) for yes, no in sides]
 
-    def _by_split(self, nodes: Floats, depth: int) -> Floats:
-        """What each first split can earn with `depth` levels, which are the last axes of `nodes`."""
+    def _value_by_split(self, nodes: Floats, depth: int) -> Floats:
+        """Return the net gain of the best subtree that starts with each split, shape [..., splits].
+
+        The subtree has `depth` levels, which are the last `depth` axes of `nodes`.
+        """
         whole = nodes.take([0], axis=-depth)
-        earns = self._earns(nodes, depth - 1) + self._earns(whole - nodes, depth - 1) - self._split_price
-        earns[..., 0] = self._earns(whole.reshape(*whole.shape[:-depth], -1)[..., 0], 0)
-        return earns
+        values = self._best_value(nodes, depth - 1) + self._best_value(whole - nodes, depth - 1) - self._penalties
+        values[..., 0] = self._best_value(whole.reshape(*whole.shape[:-depth], -1)[..., 0], 0)
+        return values
 
-    def _earns(self, nodes: Floats, depth: int) -> Floats:
+    def _best_value(self, nodes: Floats, depth: int) -> Floats:
+        """Return the net gain of the best subtree of `depth` levels. A leaf with too few rows is worth -inf."""
         if depth:
-            return self._by_split(nodes, depth).max(axis=-1)
-        return np.where(nodes[-1] >= self._least, nodes[:-1].max(axis=0, initial=0), -np.inf)
+            return self._value_by_split(nodes, depth).max(axis=-1)
+        return np.where(nodes[-1] >= self._min_rows, nodes[:-1].max(axis=0, initial=0), -np.inf)
 
 
-def _merged(holds: Bools, amounts: Floats) -> tuple[Bools, Floats]:
-    """Rows that every split treats alike, as one."""
+def _merge_equal_rows(holds: Bools, amounts: Floats) -> tuple[Bools, Floats]:
+    """Merge the rows that fall on the same side of every split, and add up their amounts."""
     packed = np.ascontiguousarray(np.packbits(holds, axis=1))
     _, first, kind = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
     return holds[first], pd.DataFrame(amounts).groupby(kind).sum().to_numpy()
 
 
 def _totals(holds: Bools, amounts: Floats, depth: int) -> Floats:
-    """[amount, split, ...]: its sum over the rows where all `depth` splits hold."""
+    """Sum each amount over the rows where all of `depth` splits hold. Returns shape [amounts, splits, ..., splits]."""
     if depth == 3:
         return np.stack([_totals(holds[rows], amounts[rows], 2) for rows in holds.T], axis=1)
     totals = np.zeros((amounts.shape[1], *[holds.shape[1]] * depth))

@@ -1,1 +1,1 @@
-"""What is settled before a trial: its plan, its size and its coin."""
+"""What is fixed before a trial runs: its plan, its size and its logging policy."""

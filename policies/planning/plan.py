@@ -1,4 +1,4 @@
-"""What a team commits to before it sees outcomes, and its TOML file."""
+"""A plan, which is what a team commits to before it sees any outcome, and the TOML file that holds it."""
 
 import hashlib
 import json
@@ -9,7 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 import ope
@@ -23,15 +22,16 @@ from ope.log.order import finished_in_order
 from ope.log.outcomes import read_costs, result_names
 from ope.policy import Policy
 from policies.confirming.confirmation import PLANNED
-from policies.confirming.contrast import mean_difference
+from policies.confirming.contrast import estimate_mean
 from policies.naming import policy_from
-from policies.planning.coin import Coin
-from policies.rules.conditions import Constant
+from policies.planning.logging_policy import LoggingPolicy
+from policies.rules.conditions import ALWAYS
 from policies.rules.parsing import parse_condition
 
 FORMAT_VERSION = 1
 MAX_CANDIDATES = 1000
 REVIEWS = "reviews"
+DEFAULT_UTILITY = {"outcome": 1.0}  # the primary outcome, in the direction that the log declares
 
 
 class _Strict(BaseModel):
@@ -39,7 +39,7 @@ class _Strict(BaseModel):
 
 
 class Veto(_Strict):
-    """Limits on a result's value, and on its gain over the baseline."""
+    """Limits on a result's value and on its gain over the baseline, all in the result's own sign."""
 
     least_value: float | None = None
     most_value: float | None = None
@@ -48,17 +48,21 @@ class Veto(_Strict):
 
 
 class Stop(_Strict):
+    """Stops a trial once its own mean of a result is shown to be below or above a limit."""
+
     below: float | None = None
     above: float | None = None
 
 
 class Limits(_Strict):
+    """The most episodes and reviews that a trial may use."""
+
     episodes: int | None = Field(default=None, ge=1)
     reviews: int | None = Field(default=None, ge=1)
 
 
 class Terms(_Strict):
-    """The file's keys. docs/planning.md explains them."""
+    """The keys of a plan's file (see docs/planning.md). The plan's hash depends on their names and defaults."""
 
     format_version: int = FORMAT_VERSION
     baseline: str = "never"
@@ -70,41 +74,65 @@ class Terms(_Strict):
     cluster: Literal["task", "episode"] | None = None
     shadow: Literal["auto", "off"] = "auto"
     candidates: dict[str, str] = Field(min_length=1, max_length=MAX_CANDIDATES)
-    utility: dict[str, float] = Field({"outcome": 1.0}, min_length=1)
+    utility: dict[str, float] = Field(DEFAULT_UTILITY, min_length=1)
     vetoes: dict[str, Veto] = {}
     limits: Limits = Limits()
     stop: dict[str, Stop] = {}
     coin: dict[str, list[Annotated[float, Field(ge=0, le=1)]]] = {}
 
+    def completion_column(self, log: ope.Log) -> str:
+        """Return the outcome that `least_completion` applies to. Raises `InputError` if lower is better for it."""
+        column = log.outcome_name(None if self.completion == "outcome" else self.completion)
+        if column in log.lower_is_better:
+            raise InputError(
+                f"The plan's least_completion is a lower limit on {column}, but lower {column} is better. Set "
+                f"`completion` to another outcome, or use a veto instead: {column} = {{ most_value = LIMIT }}."
+            )
+        return column
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Make one with `read_plan`. Its public parts are `digest`, `baseline`, `candidates`, `coin` and `stop_reason`."""
+    """The candidates, limits and rules of choice that were fixed before a trial. Make one with `read_plan`.
+
+    Only the attributes below, `digest` and `stop_reason` are public. The rest serves stepin itself.
+
+    Attributes:
+        baseline: The policy that candidates must beat.
+        candidates: The policies to choose among, by name.
+        coin: The logging policy, which gives each arm's propensity at each decision. It is None if the plan sets none.
+    """
 
     terms: Terms
     baseline: Policy
     candidates: Mapping[str, Policy]
-    coin: Coin | None
+    coin: LoggingPolicy | None
 
     @cached_property
     def digest(self) -> str:
-        """Of what the plan means: comments and layout do not count, and a router's rule does."""
+        """The plan's SHA-256 hash. It covers each router's rule or model, but not the file's comments or layout."""
         stated = self.terms.model_dump(exclude_defaults=True) | {"coin": list(self.terms.coin.items())}
         stated |= {"baseline": str(self.baseline), "candidates": {k: str(v) for k, v in self.candidates.items()}}
         return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
 
     def stop_reason(self, log: ope.Log, order: str | None = None) -> str | None:
-        """Why a running trial should stop now, if it should. It may be asked at any time, and as often as you like."""
-        limits = self.terms.limits
+        """Check a running trial against the plan's limits and stop conditions. You may check as often as you like.
+
+        Args:
+            log: The trial's log so far.
+            order: The column that gives the order in which episodes started, if their ids do not.
+
+        Returns:
+            The reason to stop, in words, or None if the trial may go on.
+        """
         used = {"episodes": log.n_episodes, "reviews": int((log.arm > 0).sum())}
-        for name, limit in limits:
+        for name, limit in self.terms.limits:
             if limit is not None and used[name] >= limit:
                 return f"it has used {used[name]:,} {name} of the {limit:,} planned"
         return self.crossed(log, order)
 
     def crossed(self, log: ope.Log, order: str | None = None) -> str | None:
-        """The stop condition that is surely met, if any is."""
-        limits = self.terms.limits
+        """Describe the first stop condition that an always-valid interval shows to be met, or return None."""
         for name, stop in self.terms.stop.items():
             column = result_names(log, name)[0]
             is_outcome = column in log.outcome_names
@@ -112,25 +140,33 @@ class Plan:
             if done.n_episodes < 2:
                 continue
             values = done.outcomes(column) if is_outcome else episode_sums(read_costs(done, column), done.offsets)
-            mean = mean_difference(
-                values,
-                Clusters.of(done, "episode" if self.terms.cluster == "episode" else None).of_episode,
-                values,
-                early=True,
-            )
-            low, high = mean.interval(anytime_level(len(values), limits.episodes or PLANNED))
-            for side, crossed in (("below", high < _or(stop.below, -np.inf)), ("above", low > _or(stop.above, np.inf))):
-                if crossed:
-                    return f"its mean {column} ({low:.4g} to {high:.4g}) is {side} {getattr(stop, side):g}"
+            clusters = Clusters.of(done, "episode" if self.terms.cluster == "episode" else None)
+            mean = estimate_mean(values, clusters.of_episode, values, early=True)
+            low, high = mean.interval(anytime_level(len(values), self.terms.limits.episodes or PLANNED))
+            for side, limit in stop:
+                if limit is not None and (high < limit if side == "below" else low > limit):
+                    return f"its mean {column} ({low:.4g} to {high:.4g}) is {side} {limit:g}"
         return None
 
 
-def _or(value: float | None, otherwise: float) -> float:
-    return otherwise if value is None else value
-
-
 def read_plan(path: str | PathLike[str]) -> Plan:
-    """Paths of routers in it start from its folder."""
+    """Read a plan from a TOML file. docs/planning.md lists its keys.
+
+    Args:
+        path: The file. Paths of routers inside it are relative to its folder.
+
+    Returns:
+        The plan.
+
+    Raises:
+        InputError: If the file is not a valid plan.
+
+    Example:
+        >>> import pathlib, policies
+        >>> _ = pathlib.Path("plan.toml").write_text('candidates = { writes = "write == 1" }')
+        >>> policies.read_plan("plan.toml").candidates
+        {'writes': rule('write == 1')}
+    """
     settings = read_toml(path := Path(path), InputError)
     try:
         return plan_from(settings, path.parent)
@@ -139,21 +175,24 @@ def read_plan(path: str | PathLike[str]) -> Plan:
 
 
 def plan_from(settings: Mapping[str, Any], folder: Path = Path()) -> Plan:
+    """Validate a plan's settings, and load its policies. Paths of routers are relative to `folder`."""
     if isinstance(version := settings.get("format_version"), int) and version > FORMAT_VERSION:
         raise InputError(too_new(version, FORMAT_VERSION))
     try:
         terms = Terms(**settings)
     except ValidationError as invalid:
-        raise InputError(_explained(min(invalid.errors(), key=lambda fault: fault["type"] == "missing"))) from None
+        # A misspelled key also makes the right one missing, and the misspelling is the more useful error.
+        raise InputError(_explain_fault(min(invalid.errors(), key=lambda fault: fault["type"] == "missing"))) from None
     resolve_estimator(terms.estimator)
     for table, entries in (("vetoes", terms.vetoes), ("stop", terms.stop)):
-        for name in (name for name, entry in entries.items() if not entry.model_fields_set):
-            raise InputError(f"{table}.{name} sets no limit. Give it one, or remove it.")
+        if empty := [name for name, entry in entries.items() if not entry.model_fields_set]:
+            raise InputError(f"{table}.{empty[0]} sets no limit. Give it one, or remove it.")
     candidates = {name: policy_from(text, folder) for name, text in terms.candidates.items()}
-    return Plan(terms, policy_from(terms.baseline, folder), candidates, _coin(terms.coin) if terms.coin else None)
+    return Plan(terms, policy_from(terms.baseline, folder), candidates, _logging_policy(terms.coin))
 
 
-def _explained(fault: Any) -> str:
+def _explain_fault(fault: Any) -> str:
+    """Return the message for one of pydantic's validation errors."""
     place = ".".join(map(str, fault["loc"]))
     if fault["type"] == "missing":
         return f'has no {place}. Add a [{place}] table, with lines such as writes = "write == 1".'
@@ -163,19 +202,27 @@ def _explained(fault: Any) -> str:
     return explained(fault, place, known, bool(table) and key in Terms.model_fields)
 
 
-def _coin(table: Mapping[str, list[float]]) -> Coin:
-    conditions, arms = tuple(map(parse_condition, table)), len(next(iter(table.values())))
-    if conditions[-1] != Constant(True):
-        raise InputError("the coin leaves some rows without chances. End it with a line such as always = [0.5, 0.5].")
-    for text, chances in table.items():
-        if len(chances) != max(arms, 2) or abs(sum(chances) - 1) > 1e-6:
+def _logging_policy(table: Mapping[str, list[float]]) -> LoggingPolicy | None:
+    """Return the logging policy of a plan's [coin] table, or None if the table is empty."""
+    if not table:
+        return None
+    conditions, n_arms = tuple(map(parse_condition, table)), len(next(iter(table.values())))
+    if conditions[-1] != ALWAYS:
+        raise InputError(
+            "[coin] leaves some rows without propensities. End it with a line such as always = [0.5, 0.5]."
+        )
+    for text, propensities in table.items():
+        if len(propensities) != max(n_arms, 2) or abs(sum(propensities) - 1) > 1e-6:
             raise InputError(
-                f"the coin for {shown(text)} is {chances}. Give a chance for each arm, control first, adding up to 1."
+                f"[coin] has {propensities} for {shown(text)}. Give a probability for each arm, control first, "
+                "adding up to 1."
             )
-    return Coin(conditions, tuple(map(tuple, table.values())))
+    return LoggingPolicy(conditions, tuple(map(tuple, table.values())))
 
 
 def as_toml(terms: Terms) -> str:
+    """Return the text of a plan's file."""
+
     def key(text: str) -> str:
         return text if text.isidentifier() and text.isascii() else value(text)
 

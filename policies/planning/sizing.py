@@ -1,9 +1,8 @@
-"""How many episodes, reviews and how much money a trial needs."""
+"""`size_trial`: the episodes, reviews and money that a trial needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,54 +12,69 @@ from ope.analysis.results import Result
 from ope.arrays import Floats
 from ope.diagnostics import Code
 from ope.errors import InputError, gathered_warnings, listed, warn
+from ope.files.names import as_names
+from ope.log.outcomes import Outcome
 from ope.models.shadow import wants_shadow
 from ope.policy import Policy, checked_probabilities
-from policies.planning.coin import Coin
 from policies.planning.design import VarianceModel
+from policies.planning.logging_policy import LoggingPolicy
 from policies.planning.plan import Plan
 
-Simulator = Callable[[int, int, Policy | None], ope.Log]  # episodes, seed, and the coin if not its usual one
+Simulator = Callable[[int, int, Policy | None], ope.Log]  # takes episodes, a seed, and a logging policy or None
 
-_EVEN_SPLIT = 4.0  # the variance of its difference, over that of one outcome
-_PILOT, _SIZES, _EPISODES_SIMULATED = 2280, (300, 20_000), 9000
+_AB_VARIANCE = 4.0  # an even A/B test's variance, times its episodes, as a multiple of the outcome's variance
+_PILOT_EPISODES, _SIZE_RANGE, _SIMULATED_EPISODES = 2280, (300, 20_000), 9000
 
 
 @dataclass(frozen=True)
 class BaseRates:
-    """Enough to size a trial of reviewing every decision, with no pilot."""
+    """Rough rates that are enough to size a trial of "always" against "never", without a pilot.
+
+    Attributes:
+        success: The share of episodes whose outcome is 1.
+        decisions: The mean number of eligible decisions per episode.
+        objections: The share of calls that the reviewer does not approve. Leave it at 1 if the trial will have no
+            shadow verdicts.
+        propensity: The probability of a review at each eligible decision.
+    """
 
     success: float
-    decisions: float  # eligible ones per episode
-    objections: float = 1.0  # the share that the reviewer does not approve; 1 if there will be no shadow verdicts
+    decisions: float
+    objections: float = 1.0
     propensity: float = 0.5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sizing(Result):
-    """One row per candidate: the `episodes` that show its gain, and the `reviews` and `cost` of so long a trial."""
+    """The result of `size_trial`.
 
-    coin: Coin | None = None  # the best one, if it was asked for
+    Attributes:
+        table: One row per candidate. It has the `episodes` needed to show the candidate's gain, and the `reviews` and
+            `cost` of a trial of that size. `episodes_to_select` also allows for the plan's holdout and its number of
+            tests. `better` gives the outcome's direction.
+        notes: Sentences that explain the table.
+        coin: The logging policy that was designed for the candidates, or None if no `floor` was given.
+        baseline_value: The baseline's estimated mean outcome.
+    """
+
+    coin: LoggingPolicy | None = None
     baseline_value: float = math.nan
 
     _plotted = ("policy", "episodes", "Episodes needed")
     _headline = (
-        "policy",
-        "episodes",
-        "reviews",
-        "cost",
-        "episodes_to_select",
-        "episodes_before",
-        "rare_power",
-        "rare_episodes",
+        *("policy", "episodes", "reviews", "cost"),
+        *("episodes_to_select", "episodes_before", "rare_power", "rare_episodes"),
     )
     _decimals = 2
 
 
 @dataclass(frozen=True)
-class _Measured:
-    variances: Floats  # by candidate: of its gain, times the episodes
+class _Measurement:
+    """What a trial would look like under one logging policy."""
+
+    variances: Floats  # [candidates]: the variance of each gain, times the number of episodes
     reviews: float  # per episode of the trial
-    spread: float  # the outcome's variance
+    outcome_variance: float
     baseline_value: float
 
 
@@ -74,62 +88,96 @@ def size_trial(
     review_cost: float = 0.0,
     rare: float | None = None,
     floor: float | None = None,
+    lower_is_better: Iterable[str] = (),
 ) -> Sizing:
-    """Size a trial in which each of the plan's candidates, if it gains `effect`, has an interval above 0 with `power`.
+    """Find how many episodes a trial needs to show that a candidate improves the primary outcome by `effect`.
 
-    `source` is a pilot log, base rates, or a function that simulates a trial. `rare` is the rate of an event whose
-    halving should be seen too. With a `floor`, the coin is designed for these candidates, and gives each arm at
-    least that chance.
+    Args:
+        source: Where variances come from: a pilot log, `BaseRates`, or a function that simulates a trial. The function
+            takes a number of episodes, a seed and a logging policy (None for its usual one), and returns a log.
+        plan: The plan whose candidates are to be compared with its baseline.
+        effect: The size of the improvement to detect. It is above 0 whichever direction is better.
+        power: The probability that the 95% interval of such a candidate shows an improvement.
+        episode_cost: The price of running one episode, for the `cost` column.
+        review_cost: The price of one review, in the same currency.
+        rare: The rate of a rare event. This adds `rare_power` and `rare_episodes`, for showing that it is halved.
+        floor: If given, a logging policy is designed for the candidates, with every propensity at least this.
+        lower_is_better: Outcomes for which a fall is an improvement, besides those that a pilot declares.
+
+    Returns:
+        A `Sizing` with one row per candidate.
+
+    Example:
+        >>> import pathlib, policies
+        >>> _ = pathlib.Path("plan.toml").write_text('candidates = { always = "always" }')
+        >>> rates = policies.BaseRates(success=0.5, decisions=1)
+        >>> sizing = policies.size_trial(rates, policies.read_plan("plan.toml"), effect=0.05)
+        >>> int(sizing.to_frame().loc[0, "episodes"])
+        3140
     """
-    source = source.settled() if isinstance(source, ope.Log) else source
     from scipy.special import ndtr, ndtri
 
     _require(0 < effect < math.inf, "effect", effect, "above 0")
     _require(0.05 < power < 1, "power", power, "between 0.05 and 1")
     _require(rare is None or 0 < rare < 1, "rare", rare, "a rate between 0 and 1")
-    _require(
-        0 <= min(episode_cost, review_cost) <= episode_cost + review_cost < math.inf,
-        "a cost",
-        (episode_cost, review_cost),
-        "0 or more",
-    )
+    _require(0 <= episode_cost < math.inf, "episode_cost", episode_cost, "0 or more")
+    _require(0 <= review_cost < math.inf, "review_cost", review_cost, "0 or more")
 
-    def needed(variances: Floats, gain: float = effect, tests: int = 1) -> Floats:
+    def episodes_needed(variances: Floats, gain: float = effect, tests: int = 1) -> Floats:
         return np.ceil(variances * ((ndtri(1 - 0.025 / tests) + ndtri(power)) / gain) ** 2)
 
-    before, found, coin, method = _measure(source, plan, needed, floor)
-    episodes, terms = needed(found.variances), plan.terms
+    terms, lower, design = plan.terms, as_names(lower_is_better), None
+    if isinstance(source, BaseRates):
+        _require(set(lower) <= {"outcome"}, "lower_is_better", lower, "'outcome', the only result of base rates")
+        outcome = Outcome("outcome", bool(lower))
+        before = after = _from_rates(source, plan, floor)
+        method = "Base rates ignore what features explain, so this is an overestimate."
+    else:
+        pilot = source.settled() if isinstance(source, ope.Log) else source(_PILOT_EPISODES, 0, None)
+        outcome = Outcome.of(pilot, pilot.outcome_name(), lower)
+        if isinstance(source, ope.Log):
+            before, after, design = _from_pilot(pilot, plan, floor)
+            method = f"Variances are scaled from the pilot's {pilot.n_episodes:,} episodes, at as many runs per task."
+        else:
+            design = None if floor is None else _variance_model(pilot, plan).best_design(floor)
+            before = _from_simulations(source, pilot, plan, episodes_needed, plan.coin)
+            after = _from_simulations(source, pilot, plan, episodes_needed, design) if design else before
+            method = "Variances come from simulated trials."
+
+    episodes = episodes_needed(after.variances)
+    reviews = np.ceil(episodes * after.reviews)
     tests = len(plan.candidates) * (1 + len(terms.vetoes) + (terms.least_completion is not None))
-    table: dict[str, Any] = {
-        "policy": list(plan.candidates),
-        "episodes": episodes,
-        "reviews": np.ceil(episodes * found.reviews),
-    }
-    table |= {
-        "cost": episodes * episode_cost + table["reviews"] * review_cost if episode_cost or review_cost else np.nan
-    }
-    table |= {"episodes_to_select": np.ceil(needed(found.variances, tests=tests) / (1 - terms.holdout))}
-    table |= {"episodes_before": needed(before.variances) if coin else np.nan}
+    table = pd.DataFrame({"policy": list(plan.candidates), "episodes": episodes, "reviews": reviews})
+    table["cost"] = episodes * episode_cost + reviews * review_cost if episode_cost or review_cost else np.nan
+    table["episodes_to_select"] = np.ceil(episodes_needed(after.variances, tests=tests) / (1 - terms.holdout))
+    table["episodes_before"] = episodes_needed(before.variances) if design else np.nan
     notes = [
-        f"A candidate that gains {effect:g} has its 95% interval above 0 with chance {power:g}, by {terms.estimator}. "
-        f"{method} episodes_to_select allows for the plan's holdout, and its family of {tests}."
+        f"If a candidate improves {outcome.name} by {effect:g}, its 95% interval by {terms.estimator} shows an "
+        f"improvement with probability {power:g}. {method} episodes_to_select also allows for the plan's holdout, and "
+        f"for its number of tests ({tests})."
     ]
     if rare is not None:
-        # Such events gather where the coin matters, so they are seen no better than in an even A/B test.
-        variances = np.maximum(found.variances / found.spread, _EVEN_SPLIT) * 0.75 * rare * (1 - 0.75 * rare)
-        table |= {"rare_power": ndtr(rare / 2 / np.sqrt(variances / episodes) - ndtri(0.975))}
-        table |= {"rare_episodes": needed(variances, rare / 2)}
-        notes.append(f"rare_power is the chance, at that size, of showing that an event of rate {rare:g} is halved.")
-    if coin:
-        notes.append(f"episodes_before is for the old coin. The new one's chances, control first, are {coin}.")
-    frame = pd.DataFrame(table)
-    if len(unknown := frame.loc[~(frame["episodes"] > 0), "policy"]):
+        # Rare events cluster at the decisions where a review matters, so no design measures them better than an even
+        # A/B test. The mean rate of a group at `rare` and one at half of it is 0.75 * rare.
+        inflation = np.maximum(after.variances / after.outcome_variance, _AB_VARIANCE)
+        variances = inflation * 0.75 * rare * (1 - 0.75 * rare)
+        table["rare_power"] = ndtr(rare / 2 / np.sqrt(variances / episodes) - ndtri(0.975))
+        table["rare_episodes"] = episodes_needed(variances, rare / 2)
+        notes.append(
+            f"rare_power is the probability, at that size, of showing that an event of rate {rare:g} is halved."
+        )
+    if design:
+        notes.append(
+            f"episodes_before is for the old logging policy. The new propensities, control first, are {design}."
+        )
+    if (unknown := ~(table["episodes"] > 0)).any():
         warn(
             Code.CANNOT_SIZE,
-            f"Too little tells {listed(unknown)} from the baseline to size a trial. Use a larger pilot.",
+            f"Too few episodes distinguish {listed(table.loc[unknown, 'policy'])} from the baseline to size a trial. "
+            "Use a larger pilot.",
         )
-        frame.loc[unknown.index, frame.columns[1:]] = np.nan
-    return Sizing(frame, tuple(notes), coin, found.baseline_value)
+        table.loc[unknown, table.columns[1:]] = np.nan
+    return Sizing(table.assign(better=outcome.better), (*notes, outcome.direction_note), design, after.baseline_value)
 
 
 def _require(holds: bool, name: str, value: object, wanted: str) -> None:
@@ -137,78 +185,79 @@ def _require(holds: bool, name: str, value: object, wanted: str) -> None:
         raise InputError(f"{name} is {value}, but must be {wanted}.")
 
 
-def _measure(
-    source: ope.Log | Simulator | BaseRates, plan: Plan, needed: Callable[[Floats], Floats], floor: float | None
-) -> tuple[_Measured, _Measured, Coin | None, str]:
-    """Under the present coin, and the one that will be used; the designed coin, if any; and the method in words."""
-    if isinstance(source, BaseRates):
-        compared = [*map(str, plan.candidates.values()), str(plan.baseline)]
-        if floor is not None or plan.coin or compared != ["always", "never"]:
-            raise InputError(
-                "Base rates can size only 'always' against 'never', with one coin. Use a pilot or a world."
-            )
-        found = _from_rates(source)
-        return found, found, None, "Base rates leave out what features explain, so this errs high."
+def _from_rates(rates: BaseRates, plan: Plan, floor: float | None) -> _Measurement:
+    """Compute the variance of "always" against "never" by formula."""
+    if (
+        floor is not None
+        or plan.coin
+        or list(map(str, [*plan.candidates.values(), plan.baseline])) != ["always", "never"]
+    ):
+        raise InputError(
+            "Base rates can size only 'always' against 'never', with one propensity. Use a pilot or a world."
+        )
+    success, propensity = rates.success, rates.propensity
+    _require(0 < success < 1, "success", success, "between 0 and 1")
+    _require(0 < propensity < 1, "propensity", propensity, "between 0 and 1")
+    _require(0 < rates.objections <= 1, "objections", rates.objections, "above 0 and at most 1")
+    _require(0 < rates.decisions < math.inf, "decisions", rates.decisions, "above 0")
+    outcome_variance = success * (1 - success)
+    variance = outcome_variance * rates.decisions * rates.objections / (propensity * (1 - propensity))
+    return _Measurement(np.array([variance]), rates.decisions * propensity, outcome_variance, success)
 
-    if not isinstance(source, ope.Log):
-        coin = None if floor is None else _variance_model(source(_PILOT, 0, None), plan).best_coin(floor)
-        before = _simulated(source, plan, needed, plan.coin)
-        found = _simulated(source, plan, needed, coin) if coin else before
-        return before, found, coin, "Variances come from simulated trials."
 
-    method = f"Variances are scaled from the pilot's {source.n_episodes:,} episodes, at as many runs per task."
+def _from_pilot(
+    pilot: ope.Log, plan: Plan, floor: float | None
+) -> tuple[_Measurement, _Measurement, LoggingPolicy | None]:
+    """Return the measurements under the present logging policy and under the one to be used, and any new design."""
+    measured = _measure(pilot, plan, plan.terms.cluster)
     if floor is None and plan.coin is None:
-        found = _from_log(source, plan, plan.terms.cluster)
-        return found, found, None, method
-    model = _variance_model(source, plan)
-    coin = None if floor is None else model.best_coin(floor)
-    measured = _from_log(source, plan, plan.terms.cluster)
-    logged = model.variances(model.mean_chances(source.propensity[source.eligible]))
+        return measured, measured, None
+    model = _variance_model(pilot, plan)
+    design = None if floor is None else model.best_design(floor)
+    as_logged = model.variances(model.mean_by_pattern(pilot.propensity[pilot.eligible]))
 
-    def under(other: Coin) -> _Measured:
-        chances = model.mean_chances(checked_probabilities(other, model.features, model.n_arms))
+    def rescale(other: LoggingPolicy) -> _Measurement:
+        propensities = model.mean_by_pattern(checked_probabilities(other, model.features, model.n_arms))
         with np.errstate(invalid="ignore"):
-            variances = measured.variances * (model.variances(chances) / logged)
-        return replace(measured, variances=variances, reviews=float(model.rows_per_episode @ (1 - chances[:, 0])))
+            variances = measured.variances * (model.variances(propensities) / as_logged)
+        return replace(measured, variances=variances, reviews=float(model.rows_per_episode @ (1 - propensities[:, 0])))
 
-    before = under(plan.coin) if plan.coin else measured
-    return before, under(coin) if coin else before, coin, method
+    before = rescale(plan.coin) if plan.coin else measured
+    return before, rescale(design) if design else before, design
+
+
+def _from_simulations(
+    simulate: Simulator,
+    pilot: ope.Log,
+    plan: Plan,
+    episodes_needed: Callable[[Floats], Floats],
+    design: LoggingPolicy | None,
+) -> _Measurement:
+    """Average over simulated trials of about the size needed, since variance is not exactly inverse to the size."""
+    with gathered_warnings(pass_on=False):
+        first = _measure(simulate(_PILOT_EPISODES, 0, design) if design else pilot, plan, "episode")
+        typical = pd.Series(episodes_needed(first.variances)).median()
+        size = int(np.clip(np.nan_to_num(typical, nan=_PILOT_EPISODES), *_SIZE_RANGE))
+        seeds = range(1, 1 + min(math.ceil(_SIMULATED_EPISODES / size), 12))
+        trials = pd.DataFrame(vars(_measure(simulate(size, seed, design), plan, "episode")) for seed in seeds)
+    variances = pd.DataFrame(trials.pop("variances").tolist()).mean().to_numpy()
+    return _Measurement(variances, **trials.mean().to_dict())
+
+
+def _measure(log: ope.Log, plan: Plan, cluster: str | None) -> _Measurement:
+    """Evaluate the plan's candidates on one log, and scale their variances to a single episode."""
+    terms = plan.terms
+    table = ope.evaluate(
+        log, plan.candidates, baseline=plan.baseline, estimator=terms.estimator, cluster=cluster, shadow=terms.shadow
+    ).table
+    return _Measurement(
+        variances=(table["se"] ** 2 * log.n_episodes).to_numpy(),
+        reviews=float((log.arm > 0).sum() / log.n_episodes),
+        outcome_variance=float(np.nanvar(log.outcomes(log.outcome_name()))),
+        baseline_value=float((table["value"] - table["gain"]).mean()),
+    )
 
 
 def _variance_model(pilot: ope.Log, plan: Plan) -> VarianceModel:
     terms = plan.terms
     return VarianceModel(pilot, [*plan.candidates.values()], plan.baseline, terms.estimator, wants_shadow(terms.shadow))
-
-
-def _from_rates(rates: BaseRates) -> _Measured:
-    for name in ("success", "propensity"):
-        _require(0 < getattr(rates, name) < 1, name, getattr(rates, name), "between 0 and 1")
-    _require(0 < rates.objections <= 1, "objections", rates.objections, "above 0 and at most 1")
-    _require(0 < rates.decisions < math.inf, "decisions", rates.decisions, "above 0")
-    spread, p = rates.success * (1 - rates.success), rates.propensity
-    variance = spread * rates.decisions * rates.objections / (p * (1 - p))
-    return _Measured(np.array([variance]), rates.decisions * p, spread, rates.success)
-
-
-def _from_log(log: ope.Log, plan: Plan, cluster: str | None) -> _Measured:
-    terms = plan.terms
-    table = ope.evaluate(
-        log, plan.candidates, baseline=plan.baseline, estimator=terms.estimator, cluster=cluster, shadow=terms.shadow
-    ).to_frame()
-    return _Measured(
-        variances=(table["se"] ** 2 * log.n_episodes).to_numpy(),
-        reviews=float((log.arm > 0).sum() / log.n_episodes),
-        spread=float(np.nanvar(log.outcomes(log.outcome_name()))),
-        baseline_value=float((table["value"] - table["gain"]).mean()),
-    )
-
-
-def _simulated(simulate: Simulator, plan: Plan, needed: Callable[[Floats], Floats], coin: Coin | None) -> _Measured:
-    """Variance does not fall quite in step with the episodes, so it is measured again near the size needed."""
-    with gathered_warnings(pass_on=False):
-        first = _from_log(simulate(_PILOT, 0, coin), plan, "episode")
-        size = int(np.clip(np.nan_to_num(pd.Series(needed(first.variances)).median(), nan=_PILOT), *_SIZES))
-        seeds = range(1, 1 + min(math.ceil(_EPISODES_SIMULATED / size), 12))
-        trials = pd.DataFrame(vars(_from_log(simulate(size, seed, coin), plan, "episode")) for seed in seeds)
-    variances = pd.DataFrame(trials.pop("variances").tolist()).mean().to_numpy()
-    return _Measured(variances, **trials.mean().to_dict())

@@ -1,1 +1,1 @@
-"""Learned routers: how they decide, and their file. Nothing here needs torch."""
+"""Trained routers: how they decide, and how they are saved. Nothing here needs torch."""

@@ -1,4 +1,4 @@
-"""How a router turns features into chances of arms."""
+"""The models inside a router, which turn features into the probabilities of the arms."""
 
 from dataclasses import dataclass
 
@@ -7,49 +7,63 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
 from ope.errors import PolicyError
+from policies.routers.encoding import RouterEncoder
 from policies.routers.regressors import Regressor
-from policies.routers.schema import Schema
-from policies.rules.conditions import Condition, features_of, joined, negation
+from policies.rules.conditions import NEVER, Condition, features_of, joined, negation
 from policies.rules.rule import Rule
 
 
 def best_arms(gains: Floats, allowed: Bools) -> Ints:
-    """From [row, treatment] gains over control. Where control is barred, the log cannot rank the rest."""
+    """Return the allowed arm with the greatest gain over control, shape [rows].
+
+    `gains` has shape [rows, treatments], and `allowed` has shape [rows, arms]. Where control is not allowed, the log
+    cannot rank the treatments against it, so the first allowed arm is taken.
+    """
     by_arm = np.where(allowed, np.column_stack([np.zeros(len(gains)), gains]), -np.inf)
     return np.where(allowed[:, 0], by_arm.argmax(axis=1), allowed.argmax(axis=1))
 
 
-@dataclass(frozen=True)
-class Support:
-    """Where the log gave each arm no chance, and so says nothing of it."""
+def mix_arms(arms: Ints, others: Ints, share: float, n_arms: int) -> Floats:
+    """Return the probabilities of taking `others` with probability `share` and otherwise `arms`, shape [rows, arms]."""
+    one_hot = np.eye(n_arms)
+    return one_hot[arms] + share * (one_hot[others] - one_hot[arms])
 
-    barred: tuple[Condition, ...]
+
+@dataclass(frozen=True)
+class ActionMask:
+    """Keeps a router from taking an arm where its propensity was 0, since the log says nothing about it there."""
+
+    forbidden: tuple[Condition, ...]  # one condition for each arm, control first
 
     @property
     def features(self) -> set[str]:
-        return {name for condition in self.barred for name in features_of(condition)}
+        """The features that the mask reads."""
+        return {name for condition in self.forbidden for name in features_of(condition)}
 
     def allowed(self, frame: pd.DataFrame) -> Bools:
-        return ~np.column_stack([condition.holds(frame) for condition in self.barred])
+        """Return whether each arm may be taken, shape [rows, arms]."""
+        return ~np.column_stack([condition.holds(frame) for condition in self.forbidden])
 
-    def confined(self, treats: list[Condition]) -> Rule:
-        """From where each treatment is wanted. A mandatory review takes the first arm that the log allows."""
-        mandatory, last = self.barred[0], len(treats)
-        cases = []
-        for arm, (wanted, barred) in enumerate(zip(treats, self.barred[1:], strict=True), start=1):
-            forced = mandatory if arm == last else joined("and", mandatory, negation(barred))
-            cases.append((joined("or", forced, joined("and", negation(barred), wanted)), arm))
+    def restrict(self, wanted: list[Condition]) -> Rule:
+        """Return the rule that takes each treatment where it is both `wanted` and allowed.
+
+        Where control is forbidden, a review is mandatory, and the rule takes the first allowed treatment.
+        """
+        mandatory, cases = self.forbidden[0], []
+        for arm, (condition, forbidden) in enumerate(zip(wanted, self.forbidden[1:], strict=True), start=1):
+            forced = mandatory if arm == len(wanted) else joined("and", mandatory, negation(forbidden))
+            cases.append((joined("or", forced, joined("and", negation(forbidden), condition)), arm))
         return Rule.of(cases)
 
     @property
     def baseline(self) -> Rule:
-        """No review that the log leaves a choice about."""
-        return self.confined([joined("or")] * (len(self.barred) - 1))
+        """The rule that makes only the mandatory reviews."""
+        return self.restrict([NEVER] * (len(self.forbidden) - 1))
 
 
 @dataclass(frozen=True)
-class Trees:
-    """One rule. To meet a budget, each decision follows a more generous one with chance `share`."""
+class TreeModel:
+    """Follows `rule`. To meet a budget exactly, each decision follows `generous` instead with probability `share`."""
 
     rule: Rule
     generous: Rule
@@ -64,25 +78,28 @@ class Trees:
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
         if not self.share:
             return self.rule.probabilities(features)
-        arms = max(self.rule.n_arms, self.generous.n_arms)
-        return mixed(self.rule.arms(features), self.generous.arms(features), self.share, arms)
+        n_arms = max(self.rule.n_arms, self.generous.n_arms)
+        return mix_arms(self.rule.arms(features), self.generous.arms(features), self.share, n_arms)
 
 
 @dataclass(frozen=True)
-class Priced:
-    """Takes the arm whose predicted gain is furthest above its charge; with chance `share`, its lower charge."""
+class RegressionModel:
+    """Takes the treatment whose predicted gain is furthest above its cost threshold, or control if none is above.
+
+    To meet a budget exactly, each decision uses `lower_thresholds` instead with probability `share`.
+    """
 
     regressor: Regressor
-    schema: Schema
-    support: Support
-    charges: tuple[float, ...]
-    lower_charges: tuple[float, ...]
+    encoder: RouterEncoder
+    mask: ActionMask
+    thresholds: tuple[float, ...]
+    lower_thresholds: tuple[float, ...]
     share: float
-    watched: tuple[str, ...] = ()  # a kind of value that the log lacked, in one of these, keeps the baseline
+    watched: tuple[str, ...] = ()  # an unfamiliar value in one of these features makes the router keep the baseline
 
     @property
     def features(self) -> tuple[str, ...]:
-        return tuple(sorted({*self.schema.names, *self.support.features}))
+        return tuple(sorted({*self.encoder.names, *self.mask.features}))
 
     @property
     def remembers(self) -> bool:
@@ -90,15 +107,16 @@ class Priced:
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
         if not len(features):
-            return np.zeros((0, len(self.charges) + 1))
-        values, allowed = self.schema.values(features), self.support.allowed(features)
-        gains = self.regressor.gains(self.schema.inputs(values), self._episodes(features))
-        gains[self.schema.unfamiliar(values, self.watched)] = -np.inf
-        arms = best_arms(gains - self.charges, allowed)
-        generous = best_arms(gains - self.lower_charges, allowed) if self.share else arms
-        return mixed(arms, generous, self.share, allowed.shape[1])
+            return np.zeros((0, len(self.thresholds) + 1))
+        values, allowed = self.encoder.values(features), self.mask.allowed(features)
+        gains = self.regressor.gains(self.encoder.expand(values), self._episodes(features))
+        gains[self.encoder.unfamiliar(values, self.watched)] = -np.inf
+        arms = best_arms(gains - self.thresholds, allowed)
+        generous = best_arms(gains - self.lower_thresholds, allowed) if self.share else arms
+        return mix_arms(arms, generous, self.share, allowed.shape[1])
 
     def _episodes(self, features: pd.DataFrame) -> Ints:
+        """Return each row's episode number, shape [rows]. A model with no memory treats every row as an episode."""
         if not self.remembers:
             return np.arange(len(features))
         if "episode" not in features:
@@ -109,9 +127,4 @@ class Priced:
         return pd.factorize(features["episode"], use_na_sentinel=False)[0]
 
 
-Model = Trees | Priced
-
-
-def mixed(arms: Ints, others: Ints, share: float, n_arms: int) -> Floats:
-    certain = np.eye(n_arms)
-    return certain[arms] + share * (certain[others] - certain[arms])
+Model = TreeModel | RegressionModel

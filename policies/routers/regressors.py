@@ -1,40 +1,41 @@
-"""Fitted models of each treatment's gain. Networks run in numpy, so only training needs torch."""
+"""Fitted models of each treatment's gain over control. Networks run in numpy, so only training needs torch.
+
+Saved routers store the attributes of these classes by name, so none may be renamed.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ope.arrays import Floats, Ints, offsets_of, position_of_rows
-
-if TYPE_CHECKING:
-    import lightgbm
+from ope.models.boosting import BoostedTrees
 
 
 @dataclass(frozen=True)
 class Boosters:
-    texts: tuple[str, ...] = field(repr=False)  # one LightGBM model per treatment, in its own text format
-    unit: float
+    """One gradient-boosted model for each treatment."""
+
+    texts: tuple[str, ...] = field(repr=False)  # in LightGBM's text format
+    unit: float  # converts a prediction to units of the outcome
 
     remembers = False
 
     @cached_property
-    def _boosters(self) -> list["lightgbm.Booster"]:
-        import lightgbm
-
-        return [lightgbm.Booster(model_str=text) for text in self.texts]
+    def _models(self) -> list[BoostedTrees]:
+        return [BoostedTrees.from_text(text) for text in self.texts]
 
     def gains(self, inputs: Floats, episode: Ints) -> Floats:
-        return self.unit * np.column_stack([booster.predict(inputs, num_threads=1) for booster in self._boosters])
+        """Return the predicted gains, shape [rows, treatments]."""
+        return self.unit * np.column_stack([model.predict(inputs) for model in self._models])
 
 
 @dataclass(frozen=True)
 class Network:
-    """A straight path from the inputs, beside a hidden one: two tanh layers, of which the first may be a GRU."""
+    """Two tanh layers, of which the first may be a GRU, plus a linear skip connection from the inputs."""
 
-    weights: dict[str, list[float] | list[list[float]]] = field(repr=False)  # under torch's names
-    unit: float
+    weights: dict[str, list[float] | list[list[float]]] = field(repr=False)  # keyed as in torch's state_dict
+    unit: float  # converts a prediction to units of the outcome
 
     @property
     def remembers(self) -> bool:
@@ -45,6 +46,7 @@ class Network:
         return {name: np.array(values, dtype=float) for name, values in self.weights.items()}
 
     def gains(self, inputs: Floats, episode: Ints) -> Floats:
+        """Return the predicted gains, shape [rows, treatments]. `episode` numbers each row's episode."""
         hidden = self._recurrent(inputs, episode) if self.remembers else np.tanh(self._layer("first", inputs))
         return self.unit * (self._layer("last", np.tanh(self._layer("second", hidden))) + self._layer("line", inputs))
 
@@ -52,7 +54,7 @@ class Network:
         return inputs @ self._arrays[f"{name}.weight{part}"].T + self._arrays[f"{name}.bias{part}"]
 
     def _recurrent(self, inputs: Floats, episode: Ints) -> Floats:
-        """torch.nn.GRU's equations. All episodes take their k-th step together."""
+        """Return torch.nn.GRU's hidden states, shape [rows, width]. All episodes take their k-th step together."""
         position = np.empty(len(episode), dtype=np.int64)
         position[np.argsort(episode, kind="stable")] = position_of_rows(offsets_of(np.bincount(episode)))
         from_inputs = self._layer("first", inputs, "_ih_l0")

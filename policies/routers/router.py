@@ -1,4 +1,4 @@
-"""A learned router, with what is known of it."""
+"""`Router`, the policy that `train` returns, and `load`, which reads a saved one."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -8,98 +8,129 @@ from pathlib import Path
 import pandas as pd
 
 from ope.arrays import Floats
+from ope.diagnostics import Code
+from ope.errors import shown, warn
+from ope.log.outcomes import Outcome
 from ope.policy import Never, Policy
 from policies.routers import storage
-from policies.routers.freshness import Marks
-from policies.routers.models import Model, Priced, Trees
-from policies.routers.schema import Schema
+from policies.routers.models import Model, RegressionModel, TreeModel
 from policies.rules.rule import Rule
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    """How the router does on episodes that had no say in it. None where the log cannot say."""
-
-    baseline: str
-    method: str  # "held out" or "cross-fitted"
-    episodes: int
-    note: str  # any reason to doubt the figures
-    gain: float | None
-    se: float | None
-    low: float | None
-    high: float | None
-    reviews: float | None
-    net_gain: float | None
-    net_low: float | None
-    net_high: float | None
-
-
 @dataclass(frozen=True, repr=False)
-class Router:
-    """A policy learned by `train`. Unless a budget mixes two, a tree is exactly the rule that it prints as."""
+class Router(storage.Record):
+    """A policy that `train` has learned from a log.
 
-    _model: Model
-    _schema: Schema
-    learner: str
-    cost: float | tuple[float, ...]  # of any review, or of each treatment arm
-    budget: float | None  # reviews per episode
-    outcome: str
-    trained_on: str  # the log's fingerprint
-    training_episodes: int
-    importance: dict[str, float]  # the share of decisions that change when a feature is shuffled, greatest first
-    held_out: HeldOut | None
-    _seen: Marks  # the log's episodes, which cannot confirm it
+    `str(router)` gives a tree's rule, which acts exactly as the tree does. If a budget makes the router mix two trees,
+    it gives both. For any other learner it gives a checksum. Routers that may act differently never print alike.
+
+    Attributes:
+        learner: "tree", "lightgbm", "torch" or "recurrent".
+        cost: The cost of a review that it was trained for: one number, or one for each treatment.
+        budget: The limit on its mean reviews per episode, or None.
+        outcome: The column of the outcome that it was trained to improve.
+        lower_is_better: True if it was trained to minimise that outcome. `confirm` then uses the same direction.
+        trained_on: The fingerprint of the training log.
+        training_episodes: The number of episodes that it learned from.
+        importance: For each feature, the share of decisions that change when it is shuffled, greatest first.
+        held_out: Its estimated gain on episodes that it was not trained on, or None if `holdout` was 0.
+    """
 
     @property
     def features(self) -> tuple[str, ...]:
+        """The names of the features that it reads."""
         return self._model.features
 
     @property
     def remembers(self) -> bool:
+        """Whether it also reads the episode's earlier eligible decisions, as a recurrent router does."""
         return self._model.remembers
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
+        """Give the probability of each arm at each decision.
+
+        Args:
+            features: One row per decision, with a column for each of the router's `features`. A router that
+                `remembers` also needs an `episode` column, and every eligible decision so far, in order.
+
+        Returns:
+            An array of shape [rows, arms], with control first.
+        """
         return self._model.probabilities(features)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Summarize the router as a table.
+
+        Returns:
+            One row, with its rule, its settings, which direction is `better`, and the attributes of `held_out`.
+        """
+        row = {name: getattr(self, name) for name in ("learner", "cost", "budget", "training_episodes", "importance")}
+        row["better"] = Outcome(self.outcome, self.lower_is_better).better
+        return pd.DataFrame([{"rule": str(self)} | row | (asdict(self.held_out) if self.held_out else {})])
+
+    def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the router to a JSON file that `load` reads.
+
+        Args:
+            path: The file to write.
+            overwrite: Whether to replace an existing file. Otherwise that raises `InputError`.
+        """
+        storage.write(self, Path(path), overwrite)
 
     def __str__(self) -> str:
         return self._text
 
     @cached_property
     def _text(self) -> str:
-        """Routers that may act differently never print alike."""
-        return described(self._model, self.learner)
+        return describe(self._model, self.learner)
 
     def __repr__(self) -> str:
         return f"<Router {self}>"
 
-    def to_frame(self) -> pd.DataFrame:
-        """One row: the rule, and its gain."""
-        about = {name: getattr(self, name) for name in ("learner", "cost", "budget", "training_episodes", "importance")}
-        return pd.DataFrame([{"rule": str(self)} | about | (asdict(self.held_out) if self.held_out else {})])
 
-    def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
-        storage.write(self, Path(path), overwrite)
+def load(path: str | PathLike[str]) -> Router:
+    """Read a router that `Router.save` or `stepin train` wrote. The file is data, and loading runs no code from it.
+
+    Args:
+        path: The router's JSON file.
+
+    Returns:
+        The router.
+
+    Raises:
+        PolicyError: If the file is damaged, its model was edited, or a later version of stepin wrote it.
+
+    Example:
+        >>> import policies, sim
+        >>> router = policies.train(sim.simulate("tabular", 300), holdout=0)
+        >>> router.save("router.json", overwrite=True)
+        >>> policies.load("router.json") == router
+        True
+    """
+    return Router(**vars(storage.read(Path(path))))
 
 
-def described(model: Model, learner: str) -> str:
-    if isinstance(model, Priced):
-        return f"{learner} router {storage.digest(model)[:16]}"
+def describe(model: Model, learner: str) -> str:
+    """Return the text that a router prints as. Plan hashes include it, so its wording must never change."""
+    if isinstance(model, RegressionModel):
+        return f"{learner} router {storage.checksum(model, model.encoder)[:16]}"
     return f"{model.rule}; with chance {model.share:g}, instead: {model.generous}" if model.share else str(model.rule)
 
 
 def as_rule(policy: Policy) -> Rule | None:
-    """The rule that acts as the policy does, if it has one."""
+    """Return the rule that acts exactly as the policy does, or None if there is none."""
     if isinstance(policy, Never):
         return Rule(())
     if isinstance(policy, Router):
-        return model.rule if isinstance(model := policy._model, Trees) and not model.share else None
+        return model.rule if isinstance(model := policy._model, TreeModel) and not model.share else None
     return policy if isinstance(policy, Rule) else None
 
 
-def load(path: str | PathLike[str]) -> Router:
-    """Read a router written by `Router.save` or `stepin train`."""
-
-    def build(held_out: dict[str, object] | None, **fields: object) -> Router:
-        return Router(held_out=held_out and HeldOut(**held_out), **fields)  # type: ignore[arg-type]
-
-    return storage.read(Path(path), build)
+def warn_of_opposite_direction(policy: Policy, outcome: Outcome) -> None:
+    """Warn if the policy is a router that was trained to move this outcome in the other direction."""
+    if isinstance(policy, Router) and Outcome(policy.outcome, not policy.lower_is_better) == outcome:
+        warn(
+            Code.DIRECTION_CONFLICT,
+            f"{outcome.better.title()} {outcome.name} is taken to be better here, but the router {shown(policy)} was "
+            "trained for the opposite. Use the same --lower-is-better in both places.",
+        )

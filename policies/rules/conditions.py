@@ -59,6 +59,9 @@ class Constant:
         return "always" if self.value else "never"
 
 
+ALWAYS, NEVER = Constant(True), Constant(False)
+
+
 @dataclass(frozen=True)
 class Order:
     """False wherever either side is missing."""
@@ -110,10 +113,8 @@ class OneOf:
         # Categories list every value that the column can take, so any other is likely a typo.
         known = as_text(column.cat.categories.to_series()).tolist()
         for text in set(texts).difference(known):
-            warn(
-                Code.UNSEEN_VALUE,
-                f"The rule looks for {shown(text)}, but {shown(self.feature.name)} never has it. {choices(text, known)}",
-            )
+            message = f"The rule looks for {shown(text)}, but {shown(self.feature.name)} never has that value."
+            warn(Code.UNSEEN_VALUE, f"{message} {choices(text, known)}")
         return np.append(np.isin(known, texts), False)[column.cat.codes.to_numpy()]
 
     def text(self, negated: bool) -> str:

@@ -1,5 +1,6 @@
 import itertools
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,11 +11,11 @@ import ope
 import policies
 import sim
 from policies.learning import networks, tree
-from policies.learning.lesson import Lesson
+from policies.learning.features import fit_encoder
 from policies.learning.splits import candidate_splits
-from policies.routers.models import Support
+from policies.learning.training_set import TrainingSet
+from policies.routers.models import ActionMask
 from policies.routers.regressors import Network
-from policies.routers.schema import Schema
 from policies.rules.conditions import Constant
 from tests.generators import helpdesk
 
@@ -27,11 +28,11 @@ def features(rows, seed=0):
     return pd.DataFrame({"colour": colour, "count": rng.integers(6, size=rows) * 1.0, "x": rng.random(rows)})
 
 
-def lesson_of(frame, gains):
-    schema, (rows, treatments) = Schema.of(frame), gains.shape
-    support, allowed = Support((Constant(False),) * (treatments + 1)), np.ones((rows, treatments + 1), bool)
-    inputs, episode = schema.inputs(schema.values(frame)), np.arange(rows)
-    return Lesson(frame, schema, inputs, support, allowed, episode, episode % 4, np.ones(rows), gains, gains)
+def training_set_of(frame, gains):
+    encoder, (rows, treatments) = fit_encoder(frame), gains.shape
+    mask, allowed = ActionMask((Constant(False),) * (treatments + 1)), np.ones((rows, treatments + 1), bool)
+    inputs, episode = encoder.expand(encoder.values(frame)), np.arange(rows)
+    return TrainingSet(frame, encoder, inputs, mask, allowed, episode, episode % 4, np.ones(rows), gains, gains)
 
 
 def trial(frame, gains, seed=1, steps=4):
@@ -39,9 +40,9 @@ def trial(frame, gains, seed=1, steps=4):
     rng, (rows, treatments) = np.random.default_rng(seed), gains.shape
     arm, episode = rng.integers(treatments + 1, size=rows), np.arange(rows) // steps
     outcome = np.bincount(episode, np.pad(gains, [(0, 0), (1, 0)])[np.arange(rows), arm] + rng.normal(0, 0.3, rows))
-    coin = {f"propensity_{k}": 1 / (treatments + 1) for k in range(treatments + 1)}
+    propensities = {f"propensity_{k}": 1 / (treatments + 1) for k in range(treatments + 1)}
     design = {"episode": episode, "step": np.arange(rows) % steps, "assigned": arm, "outcome": outcome[episode]}
-    return ope.read_log(frame.assign(**design, **coin))
+    return ope.read_log(frame.assign(**design, **propensities))
 
 
 @pytest.mark.parametrize(
@@ -71,22 +72,22 @@ def test_a_planted_tree_is_recovered_from_a_trial(planted, depth):
 
 @pytest.mark.parametrize(("depth", "seed"), list(itertools.product([1, 2, 3], range(3))))
 def test_the_search_finds_what_plain_recursion_does(depth, seed, monkeypatch):
-    monkeypatch.setattr(tree, "_SPLIT_PRICE", 0.0)
-    frame, charges = features(300, seed)[["colour", "count"]], np.array([0.1, 0.0])
-    lesson = lesson_of(frame, np.random.default_rng(seed).normal(size=(300, 2)))
-    net, sides = lesson.smoothed - charges, [split.yes.holds(frame) for split in candidate_splits(lesson, 100)]
+    monkeypatch.setattr(tree, "LEARNING", replace(tree.LEARNING, split_penalty=0.0))
+    frame, thresholds = features(300, seed)[["colour", "count"]], np.array([0.1, 0.0])
+    data = training_set_of(frame, np.random.default_rng(seed).normal(size=(300, 2)))
+    net, sides = data.smoothed - thresholds, [split.yes.holds(frame) for split in candidate_splits(data, 100)]
 
     def best(rows, depth):
         large = [side for side in sides if depth and min((rows & side).sum(), (rows & ~side).sum()) >= 20]
         return max(0, *net[rows].sum(axis=0), *(best(rows & s, depth - 1) + best(rows & ~s, depth - 1) for s in large))
 
-    arms = tree.TreeSearch(lesson, depth).arms(charges)
+    arms = tree.TreeSearch(data, depth).arms(thresholds)
     assert np.pad(net, [(0, 0), (1, 0)])[np.arange(300), arms].sum() == pytest.approx(best(np.ones(300, bool), depth))
 
 
 def test_missing_values_fall_on_the_side_that_the_rule_prints():
     frame = features(2000).assign(count=lambda frame: frame["count"].mask(frame["x"] < 0.2))[["count"]]
-    search = tree.TreeSearch(lesson_of(frame, np.where(frame["count"] >= 2, -1.0, 1.0)[:, None]), 1)
+    search = tree.TreeSearch(training_set_of(frame, np.where(frame["count"] >= 2, -1.0, 1.0)[:, None]), 1)
     assert str(search.model(np.zeros(1), np.zeros(1), 0).rule) == "not (count >= 2)"
 
 
@@ -98,7 +99,7 @@ def trained(request):
     return policies.train(log, request.param, holdout=0), log.covariates.assign(episode=log.episode_of_row), wanted
 
 
-def test_every_learner_chooses_among_arms_and_says_what_it_looks_at(trained):
+def test_every_learner_chooses_among_arms_and_ranks_its_features(trained):
     router, rows, wanted = trained
     assert (router.probabilities(rows).argmax(axis=1) == wanted).mean() > 0.93
     assert set(list(router.importance)[:2]) == {"colour", "x"}
@@ -118,6 +119,11 @@ def test_one_live_row_is_decided_as_it_is_in_a_table(trained):
     first = rows[rows["step"] == 0].head(40)
     alone = [router.probabilities(pd.DataFrame([row]))[0] for row in first.to_dict("records")]
     assert (np.array(alone) == router.probabilities(first)).all()
+    for missing in ({"count": None}, {"count": np.nan}, {"colour": None}):
+        alone = [router.probabilities(pd.DataFrame([row | missing]))[0] for row in first.to_dict("records")]
+        assert (np.array(alone) == router.probabilities(first.assign(**missing))).all()
+    with pytest.raises(ope.PolicyError, match="no feature 'colour'"):
+        router.probabilities(first.head(1).drop(columns="colour"))
 
 
 def test_values_that_the_log_lacked_keep_the_baseline_and_a_missing_column_is_named(trained):
@@ -138,7 +144,7 @@ def test_numpy_runs_the_network_as_torch_does(recurrent):
 
 
 @pytest.mark.long
-def test_only_the_recurrent_net_learns_from_what_came_before():
+def test_only_the_recurrent_net_learns_from_the_history():
     frame = features(9120)[["x"]]
     wanted = (frame["x"].shift() > 0.5) & (np.arange(9120) % 4 > 0)
     log = trial(frame, np.where(wanted, 0.5, -0.5)[:, None])

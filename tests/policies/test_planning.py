@@ -17,8 +17,8 @@ from policies.planning.plan import as_toml, plan_from
 ALWAYS = plan_from({"candidates": {"always": "always"}})
 
 
-def shown_share(rates, episodes, trials=4000):
-    """Of even A/B tests, those whose interval is above 0."""
+def simulated_power(rates, episodes, trials=4000):
+    """Return the share of even A/B tests whose interval is above 0."""
     ours, theirs = (
         np.random.default_rng(k).binomial(episodes // 2, rate, trials) / (episodes // 2) for k, rate in enumerate(rates)
     )
@@ -28,16 +28,16 @@ def shown_share(rates, episodes, trials=4000):
 def test_with_one_decision_the_size_is_that_of_an_ab_test():
     sizing = policies.size_trial(policies.BaseRates(0.5, 1), ALWAYS, 0.05, episode_cost=2, review_cost=1, rare=0.01)
     row = sizing.to_frame().iloc[0]
-    assert shown_share((0.525, 0.475), int(row["episodes"])) == pytest.approx(0.8, abs=0.025)
-    assert shown_share((0.01, 0.005), int(row["rare_episodes"])) == pytest.approx(0.8, abs=0.03)
-    assert shown_share((0.01, 0.005), int(row["episodes"])) == pytest.approx(row["rare_power"], abs=0.03)
+    assert simulated_power((0.525, 0.475), int(row["episodes"])) == pytest.approx(0.8, abs=0.025)
+    assert simulated_power((0.01, 0.005), int(row["rare_episodes"])) == pytest.approx(0.8, abs=0.03)
+    assert simulated_power((0.01, 0.005), int(row["episodes"])) == pytest.approx(row["rare_power"], abs=0.03)
     assert row["cost"] == pytest.approx(2.5 * row["episodes"], abs=1)
 
 
 @pytest.mark.long
 def test_planned_power_matches_the_spread_of_simulated_trials(quiet):
     plan = plan_from({"candidates": {"risky": "risk > 0.5"}, "cluster": "episode"})
-    sources = (sim.simulate("tabular", 2280), lambda episodes, seed, coin: sim.simulate("tabular", episodes, seed=seed))
+    sources = (sim.simulate("tabular", 2280), lambda episodes, seed, _: sim.simulate("tabular", episodes, seed=seed))
     sizes = [int(policies.size_trial(source, plan, 0.1).to_frame().loc[0, "episodes"]) for source in sources]
     logs = (sim.simulate("tabular", sizes[1], seed=seed) for seed in range(100, 112))
     se = np.mean([ope.evaluate(log, plan.candidates, cluster="episode").gain("risky").se for log in logs])
@@ -53,29 +53,29 @@ def three_steps():
 
 
 def test_the_variance_model_is_the_exact_variance_of_the_weights():
-    rule, chances = policies.rule("step >= 1"), np.array([0.2, 0.6, 0.6])
+    rule, propensities = policies.rule("step >= 1"), np.array([0.2, 0.6, 0.6])
     arms = np.array(list(itertools.product([0, 1], repeat=3)))
-    chance = np.where(arms, chances, 1 - chances).prod(axis=1)
-    contrast = ((arms == [0, 1, 1]).all(axis=1) * 1.0 - (arms == 0).all(axis=1)) / chance
+    probability = np.where(arms, propensities, 1 - propensities).prod(axis=1)
+    contrast = ((arms == [0, 1, 1]).all(axis=1) * 1.0 - (arms == 0).all(axis=1)) / probability
     model = VarianceModel(three_steps(), [rule], policies.rule("never"), "dr", shadow=False)
-    assert model.variances(np.array([[0.8, 0.2], [0.4, 0.6]]))[0] == pytest.approx(chance @ contrast**2)
+    assert model.variances(np.array([[0.8, 0.2], [0.4, 0.6]]))[0] == pytest.approx(probability @ contrast**2)
 
 
-def test_the_designed_coin_spends_its_draws_where_the_candidates_differ():
+def test_the_design_randomizes_most_where_the_candidates_differ():
     model = VarianceModel(three_steps(), [policies.rule("step == 2")], policies.rule("never"), "dr", shadow=False)
-    assert model.best_coin(0.1).probabilities(pd.DataFrame({"step": range(3)}))[:, 1].tolist() == [0.1, 0.1, 0.5]
+    assert model.best_design(0.1).probabilities(pd.DataFrame({"step": range(3)}))[:, 1].tolist() == [0.1, 0.1, 0.5]
 
 
-def test_with_several_arms_the_coin_keeps_its_floor_and_beats_an_even_one():
+def test_with_several_arms_the_design_keeps_its_floor_and_beats_a_uniform_one():
     pilot = sim.simulate("phone", 500)
     rules = [
         policies.rule(text) for text in ("2 if risk > 0.6 else 0", "2 if write and risk > 0.5 else 1 if errors else 0")
     ]
     model = VarianceModel(pilot, rules, policies.rule("never"), "dr", shadow=False)
-    chances = model.best_coin(0.07).probabilities(model.features)
-    assert (chances.min(), np.abs(chances.sum(axis=1) - 1).max()) == pytest.approx((0.07, 0))
+    propensities = model.best_design(0.07).probabilities(model.features)
+    assert (propensities.min(), np.abs(propensities.sum(axis=1) - 1).max()) == pytest.approx((0.07, 0))
     assert (
-        model.variances(model.mean_chances(chances)).sum()
+        model.variances(model.mean_by_pattern(propensities)).sum()
         < model.variances(np.full((len(model.patterns), 3), 1 / 3)).sum() / 3
     )
 

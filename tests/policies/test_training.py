@@ -7,14 +7,16 @@ import pytest
 import ope
 import policies
 import sim
-from policies.learning.course import Course
-from policies.learning.training import held_apart
+from ope.inference.clusters import Clusters
+from policies.learning.cross_fitting import CrossFitting
+from policies.learning.holdout import split_log
 from tests.generators import helpdesk, helpdesk_truth, never
+from tests.helpers import warns
 from tests.trial_worlds import chain, ledger
 
 
-def unseen_half(log):
-    return held_apart(Course.of(log, None, None, None, "auto"), 0.5, 0)[1]
+def held_out_half(log):
+    return split_log(log, Clusters.of(log, None), 0.5, 0, ["outcome"], log.chosen_features(None), True)[1]
 
 
 def deployed(router):
@@ -42,19 +44,19 @@ def test_a_prohibitive_cost_gives_never_which_gains_exactly_nothing():
 
 @pytest.mark.parametrize("idle", ["folds", "whole"])
 def test_the_interval_is_of_the_saved_router_when_the_folds_learn_another(idle, monkeypatch):
-    lessons = Course.lessons
+    build = CrossFitting.training_sets
 
     def some_idle(*arguments):
-        return [each.plus(each, -1.0 * ((k > 0) == (idle == "folds"))) for k, each in enumerate(lessons(*arguments))]
+        return [each.plus(each, -1.0 * ((k > 0) == (idle == "folds"))) for k, each in enumerate(build(*arguments))]
 
-    monkeypatch.setattr(Course, "lessons", some_idle)
+    monkeypatch.setattr(CrossFitting, "training_sets", some_idle)
     held = policies.train(ope.read_log(helpdesk(1500, 0)), cost=0.02).held_out
     assert (held.gain, held.high > 0.02) == (0, idle == "folds")
 
 
-def test_held_out_tasks_have_no_say_in_the_rule(quiet):
+def test_held_out_tasks_do_not_affect_the_rule(quiet):
     rows = helpdesk(1500, 0, tasks=100)
-    first, unseen = policies.train(ope.read_log(rows), cost=0.02, holdout=0.5), unseen_half(ope.read_log(rows))
+    first, unseen = policies.train(ope.read_log(rows), cost=0.02, holdout=0.5), held_out_half(ope.read_log(rows))
     held = rows["task"].astype(str).isin(unseen.rows["task"])
     assert held.sum() == len(unseen.rows)
     second = policies.train(
@@ -72,9 +74,9 @@ def test_when_review_does_nothing_the_reported_gain_averages_zero(quiet):
 
 
 def test_scoring_a_router_on_its_own_log_is_flagged(router, helpdesk_log):
-    with pytest.warns(ope.LogWarning, match="trained on this log"):
+    with warns("trained_on_log"):
         ope.evaluate(helpdesk_log, {"router": router})
-    assert ope.evaluate(ope.read_log(helpdesk(2000, 9)), {"router": router}).to_frame().loc[0, "note"] == ""
+    assert ope.evaluate(ope.read_log(helpdesk(2000, 9)), {"router": router}).to_frame().loc[0, "diagnostics"] == []
 
 
 def test_the_router_keeps_mandatory_reviews(quiet):
@@ -93,10 +95,12 @@ def test_a_saved_router_comes_back_whole(router, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
         ({"format": "other"}, "not a whole stepin router"),
         ({"model": 3}, "not a whole stepin router"),
-        ({"importance": 3}, "not a whole stepin router"),
+        ({"importance": 3}, "'importance' is missing or wrong"),
+        ({"lower_is_better": None}, "'lower_is_better' is missing or wrong"),
+        ({"seen": {"outcome": "outcome", "features": [], "hashes": ""}}, "not a whole stepin router"),
         ({"held_out": {"gain": 1}}, "not a whole stepin router"),
         ({"model": {"kind": "trees", "rule": "always", "generous": "always", "share": 0.0}}, "changed after"),
     ],
@@ -128,21 +132,21 @@ def test_bad_settings_are_refused(helpdesk_log, options, message):
 
 def test_shadow_verdicts_that_the_whole_log_refutes_are_used_in_neither_half(quiet):
     log = ope.read_log(helpdesk(5000, 0, approval_effect=-0.06))
-    half = log.select(log.by_episode("episode").isin(unseen_half(log).rows["episode"]).to_numpy())
+    half = log.select(log.by_episode("episode").isin(held_out_half(log).rows["episode"]).to_numpy())
     always = {"always": policies.rule("always")}
     assert [ope.evaluate(part, always).to_frame().loc[0, "shadow"] for part in (log, half)] == [False, True]
     assert policies.train(log, holdout=0.5) == policies.train(log, holdout=0.5, shadow="off")
 
 
 def test_the_router_never_takes_an_arm_where_the_log_could_not(quiet):
-    def barred(f):
+    def forbidden(f):
         return (f["kind"] == "refund") & (f["size"] > 0.5)
 
-    log = ope.read_log(helpdesk(2000, 0, decide=lambda f: np.where(barred(f), 0.0, 0.5)))
+    log = ope.read_log(helpdesk(2000, 0, decide=lambda f: np.where(forbidden(f), 0.0, 0.5)))
     rows = log.eligible_covariates
     for learner in ("tree", "lightgbm"):
         reviews = policies.train(log, learner, holdout=0).probabilities(rows)[:, 1]
-        assert reviews[barred(rows)].max() == 0 < reviews[(rows["kind"] == "refund") & ~barred(rows)].mean()
+        assert reviews[forbidden(rows)].max() == 0 < reviews[(rows["kind"] == "refund") & ~forbidden(rows)].mean()
 
 
 @pytest.mark.long

@@ -1,0 +1,75 @@
+"""Every constant that tunes a learner. A saved router records the values that it was trained with."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LearnerTuning:
+    """The constants. A `_z` is in standard errors, and a `_prior` in standard deviations of the pseudo-outcomes."""
+
+    # Cross-fitting and features
+    folds: int = 3
+    min_episodes: int = 40  # randomized ones, with an outcome
+    min_clusters: int = 9  # with fewer, folds are made of episodes rather than whole clusters
+    max_levels: int = 64  # the most categories of one feature that a router tells apart
+    min_importance: float = 0.02  # from this importance up, an unfamiliar value of a feature keeps the baseline
+
+    # Pseudo-outcomes and policy iteration
+    max_proximals: int = 3  # proximal results that are used as auxiliary predictors
+    max_verdict_kinds: int = 5
+    max_interactions: int = 600  # with more (column, treatment) pairs, all treatments share the features' slopes
+    feature_prior: float = 0.03
+    auxiliary_prior: float = 0.09
+    trace: float = 0.5  # lambda: how far rows are reweighted towards the states that the router would reach
+    max_weight: float = 5.0
+    improvement_z: float = 2.5  # the evidence that a round of policy iteration needs
+
+    # Smoothing
+    smoothing_folds: int = 4
+    evidence_rounds: int = 8
+    smoothing_rounds: tuple[int, ...] = (0, 3, 6, 10, 15, 22, 30)  # the numbers of boosting rounds that are compared
+    many_rows: int = 50_000  # with more rows, those numbers are four times as large
+    max_products: int = 6  # products of two features that screening may add
+    product_z: float = 4.2
+    product_prior: float = 0.1
+
+    # Boosted trees
+    max_boosting_rows: int = 400_000  # a larger training set is sampled
+    learning_rate: float = 0.15
+    leaves: tuple[int, int] = (6, 40)  # the range; the number grows with the square root of the rows
+    router_rounds: tuple[int, int] = (30, 150)  # likewise, for the "lightgbm" learner
+    min_rows_per_leaf: int = 40
+    leaf_penalty: float = 10.0
+    histogram_bins: int = 63
+    quick_rounds: int = 25  # for targets with little noise
+    quick_rate: float = 0.2
+
+    # The "tree" learner
+    max_splits: tuple[int, ...] = (2000, 500, 100)  # at depths 1, 2 and 3; the search costs splits ** depth
+    cuts: tuple[int, ...] = (39, 19, 9, 4)  # per numeric feature; the first that fits within `max_splits` is used
+    min_leaf_share: float = 0.01
+    min_leaf_rows: int = 20
+    split_penalty: float = 0.002  # as a share of the total absolute gain
+
+    # Networks. A stage is a fixed number of optimizer steps, and its learning rate falls linearly from stage to stage.
+    width: int = 24
+    batch_rows: int = 512
+    weight_decay: float = 0.05
+    steps_per_stage: int = 40
+    smoothed_schedule: tuple[float, float, int] = (0.015, 0.001, 8)  # first rate, last rate, stages
+    raw_schedule: tuple[float, float, int] = (0.008, 0.001, 30)
+    patience: int = 4  # stages without an improvement
+    validation_z: float = 2.0
+    max_validation_rows: int = 50_000
+
+    # Budgets and caps
+    budget_corrections: int = 4
+    budget_tolerance: float = 0.05  # the router may exceed its budget by more than this share
+    budget_z: float = 1.645  # only one time in twenty
+    cap_attempts: int = 10
+    first_multiplier: float = 0.25  # the Lagrange multiplier of a cap, when it is first broken
+    multiplier_growth: float = 2.0
+    harm_budget_factor: float = 0.6  # the share of its reviews that a router keeps after breaking `most_harm`
+
+
+LEARNING = LearnerTuning()

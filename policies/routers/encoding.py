@@ -1,0 +1,51 @@
+"""How a router reads its features, from a table or from the single row of a live decision."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ope.arrays import Bools, Floats
+from ope.models.encoding import Encoder, Field
+from policies.rules.conditions import Feature
+
+
+class RouterEncoder(Encoder):
+    """An encoder that treats a rare or new category as a missing value, and refuses text in a numeric feature."""
+
+    def values(self, frame: pd.DataFrame) -> Floats:
+        """Return each cell as a number or as the index of its level, with NaN if missing, shape [rows, fields]."""
+        if len(frame) == 1:  # A live decision, for which pandas' column operations are too slow.
+            cells = dict(zip(frame.columns.tolist(), frame.to_numpy(dtype=object)[0], strict=True))
+            row = [self._cell_value(field, cells.get(field.name, ...)) for field in self.fields]
+            if None not in row:
+                return np.array([row], dtype=float)
+        return np.column_stack([_column_values(field, frame) for field in self.fields])
+
+    def unfamiliar(self, values: Floats, among: tuple[str, ...]) -> Bools:
+        """Mark the rows that have a missing value or a new category which training never saw, shape [rows].
+
+        Only the features named in `among` are checked.
+        """
+        watched = [field.name in among and not field.has_gaps for field in self.fields]
+        return np.asarray(np.isnan(values[:, watched]).any(axis=1))
+
+    @cached_property
+    def _level_index(self) -> dict[tuple[str, str], int]:
+        return {(field.name, level): k for field in self.fields for k, level in enumerate(field.levels or ())}
+
+    def _cell_value(self, field: Field, cell: object) -> float | None:
+        """Return the value of one cell, or None if it needs the general conversion. `...` is an absent column."""
+        if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+            return math.nan
+        if field.levels is not None:
+            return self._level_index.get((field.name, cell.strip()), math.nan) if isinstance(cell, str) else None
+        return cell if isinstance(cell, (int, float)) and math.isfinite(cell) else None
+
+
+def _column_values(field: Field, frame: pd.DataFrame) -> Floats:
+    if field.levels is not None:
+        return field.values(Feature(field.name).column(frame), unlisted=np.nan)
+    numbers = Feature(field.name).numbers(frame)
+    return np.where(np.isfinite(numbers), numbers, np.nan)

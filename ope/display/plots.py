@@ -83,9 +83,11 @@ def plot_estimates(rows: pd.DataFrame, title: str, same_units: bool = True) -> "
             interval_rows(axes, panel["name"], title if k == len(panels) else "")
             axes.set_title(label(heading), loc="left", size="medium", weight="bold")
             for trusted, part in panel.reset_index().groupby("trusted"):
-                name, fill, line = ("trusted", BLUE, "solid") if trusted else ("not trusted", "white", "dotted")
+                name, fill = ("trusted", BLUE) if trusted else ("not trusted", "white")
                 if "low" in part:
-                    axes.hlines(part.index, part["low"], part["high"], BLUE, line, linewidth=1.8)
+                    axes.hlines(
+                        part.index, part["low"], part["high"], BLUE, "solid" if trusted else "dotted", linewidth=1.8
+                    )
                 (points[name],) = axes.plot(part["value"], part.index, "o", color=BLUE, markerfacecolor=fill)
         if "not trusted" in points:
             figure.legend(points.values(), points.keys(), loc="outside upper right", ncols=2)

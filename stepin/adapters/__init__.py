@@ -1,1 +1,1 @@
-"""Attaching a trial to an agent framework. Each module needs its own extra."""
+"""Adapters that attach a trial to an agent framework. Each framework's module needs that framework's extra."""

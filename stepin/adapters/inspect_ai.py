@@ -1,4 +1,4 @@
-"""Inspect AI: `eval(attach(trial, task))`."""
+"""The adapter for Inspect AI tasks."""
 
 import copy
 import math
@@ -9,17 +9,18 @@ from typing import Any
 from ope.diagnostics import Code
 from ope.errors import InputError, listed, needing, shown, warn
 from ope.files.cells import parse_number
-from stepin.adapters.shared import call_key, recent
+from stepin.adapters.shared import call_key, recent_messages
 from stepin.live.calls import Call
 from stepin.live.decision import Decision
 from stepin.live.episode import Episode
-from stepin.live.trial import Trial
+from stepin.live.runtime import Runtime
+from stepin.live.trial import Trial, runtime_of
 from stepin.traces.formats import GRADES
 
 with needing("inspect"):
     from inspect_ai import Task
     from inspect_ai.approval import Approval, ApprovalPolicy, Approver, approver
-    from inspect_ai.approval._policy import policy_approver  # no public name applies a list of policies
+    from inspect_ai.approval._policy import policy_approver  # No public function applies a list of policies.
     from inspect_ai.hooks import Hooks, SampleAttemptEnd, SampleEnd, hooks
     from inspect_ai.model import ChatMessage, ChatMessageTool
     from inspect_ai.solver import Generate, Solver, TaskState, solver
@@ -28,126 +29,133 @@ with needing("inspect"):
 
 __all__ = ["attach"]
 
-_SAMPLE = "stepin:sample"
+_SAMPLE_KEY = "stepin:sample"  # Inspect's store holds the running sample's uuid under this key.
 
 
 @dataclass
-class _Run:
-    """One attempt at a sample."""
+class _Attempt:
+    """One attempt at a sample, which is one episode."""
 
+    runtime: Runtime
     episode: Episode
     scorer: str | None
-    asked: bool = False
-    waiting: dict[str, Decision] = field(default_factory=dict)  # for their results, by call id
+    saw_a_call: bool = False
+    awaiting_result: dict[str, Decision] = field(default_factory=dict)  # by call id
 
-    def record(self, messages: list[ChatMessage]) -> None:
+    async def decide(self, call: Call, call_id: str, history: list[ChatMessage], refusal: str | None) -> Decision:
+        """Return the decision on a call. `refusal` is the message of the task's own approvers, if they rejected it."""
+        self.saw_a_call = True
+        self.record_results(history)
+        key = call_key(call_id, call, sum(message.role == "assistant" for message in history))
+        context = []
+        for message in recent_messages(history):
+            calls = [[each.function, each.arguments] for each in getattr(message, "tool_calls", None) or ()]
+            context.append({"role": message.role, "content": message.text, "calls": calls})
+        decision = await self.runtime.adecide_after_approvers(self.episode, call, key, context, refusal)
+        if decision.call is not None:
+            self.awaiting_result[call_id] = decision
+        return decision
+
+    def record_results(self, messages: list[ChatMessage]) -> None:
+        """Record the results of earlier calls, which an approver can only read from the conversation."""
         for message in reversed(messages):
-            if isinstance(message, ChatMessageTool) and (
-                decision := self.waiting.pop(message.tool_call_id or "", None)
-            ):
-                decision.record(message.error.message if message.error else message.text, error=bool(message.error))
+            if isinstance(message, ChatMessageTool) and message.tool_call_id in self.awaiting_result:
+                result = message.error.message if message.error else message.text
+                self.awaiting_result.pop(message.tool_call_id).record(result, error=bool(message.error))
 
 
-_RUNS: dict[str, _Run] = {}  # by the sample's uuid
+# Running attempts by sample uuid, until the sample ends. This is global because Inspect's hooks are.
+_RUNNING: dict[str, _Attempt] = {}
 
 
 def attach(trial: Trial, task: Task, scorer: str | None = None) -> Task:
-    """A copy of the task in which each attempt at a sample is an episode, and each sample's id a task.
+    """Return a copy of an Inspect task whose tool calls go through the trial.
 
-    The score is the outcome; name the `scorer` if there are several. The task's own approvers run first, in every
-    arm, and again on a replacement. It cannot see tools that the provider runs, or calls that do not parse.
+    Each attempt at a sample is an episode. The sample's id is the episode's task, and its score is the outcome. The
+    task's own approvers run first, in every arm, and run again on replaced arguments. The trial cannot see tools that
+    the model's provider runs, or calls that do not parse.
+
+    Args:
+        trial: The trial.
+        task: The task, which is not changed. It needs a scorer.
+        scorer: The name of the scorer that gives the outcome. It is needed only if the task has several.
+
+    Returns:
+        The task to evaluate in its place.
+
+    Example:
+        >>> with stepin.Trial("trial.db", reviewer) as trial:  # doctest: +SKIP
+        ...     inspect_ai.eval(attach(trial, task), model=model)
     """
     if not task.scorer or (len(task.scorer) > 1 and scorer is None):
-        raise InputError(
-            "The outcome is a score, so the task needs a scorer. If it has several, name one with scorer=."
-        )
-    own = policy_approver(task.approval) if task.approval else None
+        raise InputError("The task needs a scorer to give its outcome. If it has several, name one with scorer=.")
+    runtime = runtime_of(trial)
+    own_approver = policy_approver(task.approval) if task.approval else None
 
     @solver(name="stepin")
-    def opening() -> Solver:
+    def open_episode() -> Solver:
         async def solve(state: TaskState, generate: Generate) -> TaskState:
-            earlier = _RUNS.get(state.uuid)
+            earlier = _RUNNING.get(state.uuid)
             attempt = (earlier.episode.attempt or 0) + 1 if earlier else None
-            _RUNS[state.uuid] = _Run(trial.episode(state.sample_id, id=state.uuid, attempt=attempt), scorer)
-            store().set(_SAMPLE, state.uuid)
+            episode = trial.episode(state.sample_id, id=state.uuid, attempt=attempt)
+            _RUNNING[state.uuid] = _Attempt(runtime, episode, scorer)
+            store().set(_SAMPLE_KEY, state.uuid)
             return state
 
         return solve
 
     @approver(name="stepin")
-    def reviewing() -> Approver:
+    def trial_approver() -> Approver:
         async def approve(message: str, call: ToolCall, view: ToolCallView, history: list[ChatMessage]) -> Approval:
-            theirs = await own(message, call, view, history) if own else Approval(decision="approve")
-            refusal = None if theirs.decision in ("approve", "modify") else theirs.explanation or theirs.decision
-            proposed = Call(call.function, (theirs.modified or call).arguments)
-            decision = await _decided(trial, proposed, call.id, history, refusal)
+            own = await own_approver(message, call, view, history) if own_approver else Approval(decision="approve")
+            refusal = None if own.decision in ("approve", "modify") else own.explanation or own.decision
+            proposed = Call(call.function, (own.modified or call).arguments)
+            if attempt := _RUNNING.get(store().get(_SAMPLE_KEY, "")):
+                decision = await attempt.decide(proposed, call.id, history, refusal)
+            else:
+                decision = runtime.decide_outside_episode(proposed, "Inspect ran it in its own store, as in a subtask.")
             if refusal or decision.call is proposed:
-                return theirs
+                return own
             if decision.call is None:
                 return Approval(decision="reject", explanation=decision.message)
             changed = replace(call, arguments=dict(decision.call.arguments))
             view = ToolCallView(call=ToolCallContent(format="text", content=f"{call.function}({changed.arguments})"))
-            theirs = await own(message, changed, view, history) if own else theirs
-            return Approval(decision="modify", modified=changed) if theirs.decision == "approve" else theirs
+            own = await own_approver(message, changed, view, history) if own_approver else own
+            return Approval(decision="modify", modified=changed) if own.decision == "approve" else own
 
         return approve
 
+    own_setup = task.setup or []
     attached = copy.copy(task)
-    attached.setup = [
-        opening(),
-        *(task.setup if isinstance(task.setup, Sequence) else [task.setup] if task.setup else []),
-    ]
-    attached.approval = [ApprovalPolicy(reviewing(), "*")]
+    attached.setup = [open_episode(), *(own_setup if isinstance(own_setup, Sequence) else [own_setup])]
+    attached.approval = [ApprovalPolicy(trial_approver(), "*")]
     return attached
 
 
-async def _decided(trial: Trial, call: Call, call_id: str, history: list[ChatMessage], refusal: str | None) -> Decision:
-    if (run := _RUNS.get(store().get(_SAMPLE, ""))) is None:
-        return trial._outside(call, "Inspect ran it with a store of its own, as it does for a subtask.")
-    run.asked = True
-    run.record(history)
-    key = call_key(call_id, call, sum(each.role == "assistant" for each in history))
-    context = [
-        {
-            "role": each.role,
-            "content": each.text,
-            "calls": [[c.function, c.arguments] for c in getattr(each, "tool_calls", None) or ()],
-        }
-        for each in recent(history)
-    ]
-    decision = await run.episode._adecide(call, None, key, context, refusal)
-    if decision.call is not None:
-        run.waiting[call_id] = decision
-    return decision
-
-
 @hooks(name="stepin", description="Records each attempt's outcome in its trial.")
-class _Outcomes(Hooks):
+class _OutcomeHooks(Hooks):
     async def on_sample_attempt_end(self, data: SampleAttemptEnd) -> None:
-        if (data.error or data.will_retry) and data.sample_id in _RUNS:
-            _RUNS[data.sample_id].episode._end("crashed", {})
+        if (data.error or data.will_retry) and (attempt := _RUNNING.get(data.sample_id)):
+            attempt.runtime.end_episode(attempt.episode, crashed=True)
 
     async def on_sample_end(self, data: SampleEnd) -> None:
-        if (run := _RUNS.pop(data.sample_id, None)) is None:
+        if (attempt := _RUNNING.pop(data.sample_id, None)) is None:
             return
-        sample, scores = data.sample, data.sample.scores or {}
-        run.record(sample.messages)
-        if not run.asked and any(isinstance(each, ChatMessageTool) and not each.error for each in sample.messages):
-            warn(
-                Code.UNSEEN_TOOLS,
-                "Tools ran that the trial never saw. Give approval policies to the task, and not to eval().",
-            )
-        run.episode._end("crashed" if sample.error else "closed", {})
-        if scores:
-            name = run.scorer or next(iter(scores))
+        sample = data.sample
+        attempt.record_results(sample.messages)
+        if not attempt.saw_a_call and any(isinstance(m, ChatMessageTool) and not m.error for m in sample.messages):
+            warn(Code.UNSEEN_TOOLS, "Tools ran that the trial never saw. Give approval policies to Task, not eval().")
+        attempt.runtime.end_episode(attempt.episode, crashed=bool(sample.error))
+        if scores := sample.scores:
+            name = attempt.scorer or next(iter(scores))
             if name not in scores:
                 raise InputError(f"There is no scorer {shown(name)}. Choose from: {listed(scores)}.")
-            run.episode.finish(_as_number(scores[name].value))
+            attempt.episode.finish(_as_number(scores[name].value))
 
 
-def _as_number(value: Any) -> float:
-    """Inspect's own conversion would turn anything that it cannot read into 0."""
-    number = GRADES.get(value, parse_number(value)) if isinstance(value, str) else value
+def _as_number(score: Any) -> float:
+    """Return a score as a number, or raise. Inspect's own conversion would turn an unreadable score into 0."""
+    number = GRADES.get(score, parse_number(score)) if isinstance(score, str) else score
     if not isinstance(number, (int, float)) or not math.isfinite(number):
-        raise InputError(f"The score {shown(value)} is not a number or a grade, so the episode has no outcome.")
+        raise InputError(f"The score {shown(score)} is not a number or a grade, so the episode has no outcome.")
     return float(number)

@@ -1,12 +1,15 @@
 """Commands for a trial on a real agent."""
 
+import sys
 import warnings
+from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+import stepin
 from stepin.cli import options as o
 from stepin.cli.output import print_json, tell
 
@@ -16,14 +19,15 @@ if TYPE_CHECKING:
 Database = Annotated[Path, Argument(metavar="LOG", help="A live trial's database.")]
 Reviewers = Annotated[
     o.Names,
-    Option("--reviewer", metavar="MODULE:NAME", help="A function, in a module or a .py file. One for each arm."),
+    Option("--reviewer", metavar="MODULE:NAME", help="A function in a module or a .py file. One per arm."),
 ]
-Endpoint = Annotated[str | None, Option(metavar="URL", help="Or a model at this OpenAI-compatible endpoint.")]
-Model = Annotated[str | None, Option(metavar="NAME", help="Its name there.")]
-KeyFile = Annotated[Path | None, Option(metavar="PATH", help="A file that holds its API key.")]
+Endpoint = Annotated[str | None, Option(metavar="URL", help="Review with a model at this OpenAI-compatible URL.")]
+Model = Annotated[str | None, Option(metavar="NAME", help="The model's name at --endpoint.")]
+KeyFile = Annotated[Path | None, Option(metavar="PATH", help="A file that holds the API key for --endpoint.")]
 
 
 def _reviewers(specs: o.Names, endpoint: str | None, model: str | None, key_file: Path | None) -> list["Reviewer"]:
+    """Return the reviewers that the flags name: the functions first, and then any model."""
     from ope.errors import InputError
     from ope.files.text import read_text
     from stepin.specs import function_from
@@ -43,21 +47,20 @@ def finish(
     log: Database,
     outcomes: Annotated[
         Path | None,
-        Argument(metavar="[FILE]", help="A table with episode and outcome, and any attempt or outcome_NAME."),
+        Argument(metavar="[FILE]", help="A table with columns episode and outcome, and any attempt or outcome_NAME."),
     ] = None,
-    episode: Annotated[str | None, Option(metavar="ID", help="Or one episode, with --outcome.")] = None,
-    outcome: Annotated[float | None, Option(metavar="X", help="Its outcome.")] = None,
-    attempt: Annotated[int | None, Option(metavar="N", min=0, max=2**31, help="Default: its latest.")] = None,
+    episode: Annotated[str | None, Option(metavar="ID", help="One episode to finish, instead of FILE.")] = None,
+    outcome: Annotated[float | None, Option(metavar="X", help="The outcome of --episode.")] = None,
+    attempt: Annotated[int | None, Option(metavar="N", min=0, max=2**31, help="Default: the latest attempt.")] = None,
     map: o.Map = None,
     as_json: o.Json = False,
+    encoding: o.Encoding = None,
 ) -> None:
     """Record outcomes that arrive after their episodes."""
-    from contextlib import closing
-
     import pandas as pd
 
     from ope.errors import InputError
-    from stepin.live.outcomes import finish_episode, finish_from_file, outcomes_from
+    from stepin.live.outcomes import finish_episode, finish_from_file, outcome_columns
     from stepin.live.store import Store
     from stepin.specs import column_map
 
@@ -65,15 +68,13 @@ def finish(
         raise InputError("Give either a FILE of outcomes, or --episode ID and --outcome X.")
     with closing(Store(log)) as store:
         if outcomes:
-            counts = finish_from_file(store, outcomes, column_map(map or []))
+            counts = finish_from_file(store, outcomes, column_map(map or []), encoding)
         else:
-            new = finish_episode(store, str(episode).strip(), attempt, outcomes_from(outcome, {}))
+            new = finish_episode(store, str(episode).strip(), attempt, outcome_columns(outcome))
             counts = {"recorded": int(new), "unchanged": int(not new), "empty": 0, "added": 0}
     if as_json:
         return print_json(pd.DataFrame([counts]))
-    return print(
-        "Outcomes: {recorded:,} recorded, {unchanged:,} known already, and {empty:,} left empty.".format(**counts)
-    )
+    return print("Outcomes: {recorded:,} recorded, {unchanged:,} already known, {empty:,} empty.".format(**counts))
 
 
 def replay(
@@ -82,14 +83,13 @@ def replay(
     endpoint: Endpoint = None,
     model: Model = None,
     key_file: KeyFile = None,
-    limit: Annotated[int | None, Option(metavar="N", help="The most calls to make. 0 only counts them.")] = None,
-    rate: Annotated[float | None, Option(metavar="N", help="The most calls per minute.")] = None,
-    jobs: Annotated[int, Option(metavar="N", help="Calls at once.")] = 1,
-    any_reviewer: Annotated[bool, Option("--any-reviewer", help="Vouch that it is the trial's own reviewer.")] = False,
+    limit: Annotated[int | None, Option(metavar="N", help="The most reviewer calls; 0 only counts them.")] = None,
+    rate: Annotated[float | None, Option(metavar="N", help="The most reviewer calls per minute.")] = None,
+    jobs: Annotated[int, Option(metavar="N", help="How many reviewer calls run at once.")] = 1,
+    any_reviewer: Annotated[bool, Option("--any-reviewer", help="Accept a reviewer whose code has changed.")] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Fill in shadow verdicts from saved requests. Run it again to resume."""
-    import stepin
+    """Fill in a live trial's shadow verdicts from its stored requests. Run it again to resume."""
     from ope.errors import InputError
 
     if not (reviewers := _reviewers(reviewer, endpoint, model, key_file)):
@@ -102,58 +102,50 @@ def replay(
 
 def proxy(
     log: Annotated[Path, Argument(metavar="LOG", help="The trial's database; give an absolute path.")],
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="What starts the MCP server.")],
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The command that starts the MCP server.")],
     reviewer: Reviewers = None,
     endpoint: Endpoint = None,
     model: Model = None,
     key_file: KeyFile = None,
     episode_arg: Annotated[str | None, Option(metavar="NAME", help="The tool argument that names the episode.")] = None,
-    episode: Annotated[str | None, Option(metavar="ID", help="Or one episode for this whole process.")] = None,
-    propensity: Annotated[float | None, Option(metavar="P", help="The chance of a review. Default: 0.5.")] = None,
-    router: Annotated[Path | None, Option(metavar="ROUTER", help="Or follow this router, but for --floor.")] = None,
-    floor: Annotated[float, Option(metavar="P", help="With a router, each arm's least chance.")] = 0.05,
-    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Enforce its limits, and use its coin.")] = None,
-    eligible: Annotated[str | None, Option(metavar="RULE", help="Which calls get a coin. Default: all.")] = None,
-    barrier: Annotated[
-        str | None, Option(metavar="MODULE:NAME", help="A function that refuses calls outright.")
-    ] = None,
-    features: Annotated[
-        str | None, Option(metavar="MODULE:NAME", help="A function from a call to its features.")
-    ] = None,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="For a review. Keep it below the client's own.")] = 4.0,
-    fallback: Annotated[str, Option(metavar="approve|block", help="If a review fails.")] = "approve",
+    episode: Annotated[str | None, Option(metavar="ID", help="One episode id for all of this process's calls.")] = None,
+    propensity: Annotated[float | None, Option(metavar="P", help="The probability of review. Default: 0.5.")] = None,
+    router: Annotated[Path | None, Option(metavar="ROUTER", help="Follow this router, not --propensity.")] = None,
+    floor: Annotated[float, Option(metavar="P", help="Each arm's minimum probability under --router.")] = 0.05,
+    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Use this plan's limits and propensities.")] = None,
+    eligible: Annotated[str | None, Option(metavar="RULE", help="Which calls to randomize. Default: all.")] = None,
+    barrier: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function that refuses calls.")] = None,
+    features: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function from a call to features.")] = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="A review's time limit, below the client's.")] = 4.0,
+    fallback: Annotated[str, Option(metavar="approve|block", help="The verdict if a review fails.")] = "approve",
     deadline: Annotated[float, Option(metavar="SECONDS", help="How long an episode's outcome may take.")] = 3600.0,
-    on_log_failure: Annotated[str, Option(metavar="run|block", help="If the log cannot be written.")] = "block",
-    config: Annotated[str | None, Option(metavar="TEXT", help="The agent's version; a change opens a phase.")] = None,
+    on_log_failure: Annotated[str, Option(metavar="run|block", help="What to do if logging fails.")] = "block",
+    config: Annotated[str | None, Option(metavar="TEXT", help="The agent's version. Each is its own phase.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count the eligible calls.")] = False,
-    seed: Annotated[int | None, Option(metavar="S", help="Default: a random one.")] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="The seed of the draws. Default: random.")] = None,
     lower_is_better: o.Lower = None,
 ) -> None:
     """Run a trial between an MCP client and a stdio server."""
-    import sys
-    from contextlib import redirect_stdout
-
-    import stepin
     from ope.errors import InputError
     from stepin.adapters.mcp_proxy import run_proxy
     from stepin.specs import function_from
 
-    with redirect_stdout(sys.stderr):  # a user's module may print as it loads
+    with redirect_stdout(sys.stderr):  # A user's module may print as it loads, and standard output is the protocol's.
         reviewers = _reviewers(reviewer, endpoint, model, key_file)
-        functions: dict[str, Any] = {
-            name: spec and function_from(spec) for name, spec in (("barrier", barrier), ("features", features))
-        }
+        barrier_function = function_from(barrier) if barrier else None
+        features_function = function_from(features) if features else None
     if not reviewers and not dry_run:
         raise InputError("Name a reviewer, with --reviewer MODULE:NAME, or --endpoint and --model; or use --dry-run.")
     if stepin.terminal_reviewer in reviewers:
         raise InputError("The proxy's standard input belongs to the protocol, so it cannot ask at the terminal.")
-    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")  # now, and not when it ends
+    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")  # Show them at once, not at exit.
     with stepin.Trial(
         log,
         reviewers,
         propensity,
         seed,
-        **functions,
+        barrier=barrier_function,
+        features=features_function,
         eligible=eligible,
         router=router,
         floor=floor,

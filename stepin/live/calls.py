@@ -1,4 +1,4 @@
-"""What passes between an agent, a trial and a reviewer."""
+"""The values that pass between an agent, a trial and a reviewer."""
 
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -10,11 +10,17 @@ from ope.errors import InputError, choices, shown
 KINDS = ("approve", "replace", "ask", "block")
 
 Arguments = Mapping[str, Any]
+Features = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Call:
-    """A tool call that an agent proposes."""
+    """A tool call that an agent proposes.
+
+    Attributes:
+        tool: The tool's name.
+        arguments: Its arguments, by name.
+    """
 
     tool: str
     arguments: Arguments = field(default_factory=dict)
@@ -26,10 +32,19 @@ class Call:
 
 @dataclass(frozen=True)
 class Verdict:
-    """approve; replace, with new `arguments` (a list, for a batch); ask the agent `message`; or block.
+    """A reviewer's answer about a proposed call.
 
-    A block for the `rest_of_episode` also withholds the same call whenever it is repeated. `costs`, such as
-    {"tokens": 900}, become the log's cost columns.
+    Attributes:
+        kind: "approve" runs the call, and "replace" runs it with new `arguments`. "ask" and "block" withhold it, and
+            give the agent `message` in its place.
+        message: The question for "ask", or the reason for "block".
+        arguments: For "replace", all of the call's new arguments. For a batch, give a list with one dict per call.
+        rest_of_episode: For "block", whether to also withhold the same call each time that the episode repeats it.
+        costs: What the review cost. For example, `{"tokens": 900}` becomes the log's column `cost_tokens`.
+
+    Example:
+        >>> import stepin
+        >>> verdict = stepin.Verdict("replace", arguments={"amount": 100}, costs={"tokens": 900})
     """
 
     kind: str
@@ -54,27 +69,42 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Turn:
-    """An earlier decision of the episode, as far as it was known."""
+    """An earlier decision of the episode, as it was known when the current call was proposed.
 
-    calls: tuple[Call, ...]  # as they ran, or as proposed if they were withheld
-    withheld: str | None  # what the agent was told instead
+    Attributes:
+        calls: The calls as they ran, or as they were proposed if they were withheld.
+        withheld: What the agent was told if the calls were withheld, and otherwise None.
+        result: The result that was passed to `Decision.record`.
+        error: Whether the call failed, or None if no result had been recorded.
+    """
+
+    calls: tuple[Call, ...]
+    withheld: str | None
     result: Any
-    error: bool | None  # None if no result had been recorded
+    error: bool | None
 
 
 @dataclass(frozen=True)
 class Request:
-    """What a reviewer sees, without secrets. It is the same live, in shadow and in a replay."""
+    """What a reviewer sees, with secrets removed. Live, shadow and replayed reviews of a call get the same request.
+
+    Attributes:
+        calls: The proposed calls. There is more than one only in a batch.
+        features: The decision's features, except `reviews`.
+        context: The `context` that was passed to `Episode.decide`.
+        history: Up to 100 of the episode's latest decisions, oldest first.
+        task: The episode's task.
+    """
 
     calls: tuple[Call, ...]
-    features: Mapping[str, Any] = field(default_factory=dict)
+    features: Features = field(default_factory=dict)
     context: Any = None
     history: tuple[Turn, ...] = ()
     task: str | None = None
 
     @property
     def call(self) -> Call:
-        """The only call, or a batch's first."""
+        """The proposed call, or the first call of a batch."""
         return self.calls[0]
 
 

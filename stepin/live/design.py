@@ -1,63 +1,67 @@
-"""A trial's frozen configuration."""
+"""A trial's frozen settings, and the hash of them that names its phase."""
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ope.errors import InputError, shown
+from ope.diagnostics import Code
+from ope.errors import InputError, shown, warn
 from ope.log.columns import has_role
-from stepin.live.assignment import Odds
-from stepin.live.calls import Call, Request
-from stepin.live.fingerprint import described
+from policies import Plan
+from policies.rules.rule import Rule
+from stepin.live.assignment import LoggingPolicy
+from stepin.live.calls import Call, Features, Request
+from stepin.live.fingerprint import fingerprint
 from stepin.live.redaction import Redactor
 from stepin.live.reviewing import Panel
-
-if TYPE_CHECKING:
-    from policies import Plan
-    from policies.rules.rule import Rule
+from stepin.live.store import LogWriteError
 
 Barrier = Callable[[Call], str | bool | None]
 Trigger = Callable[[Request], bool | tuple[bool, str]]
-_BARRED = "This call is not allowed."
 
 
 @dataclass(frozen=True)
 class Design:
+    """The checked arguments of `Trial`, which documents them. `eligible` is held as either `rule` or `trigger`."""
+
     panel: Panel
-    odds: Odds
+    logging_policy: LoggingPolicy
     barrier: Barrier | None
-    rule: "Rule | None"  # eligibility, by features
-    trigger: Trigger | None  # or by a function
-    features: Callable[[Call], Mapping[str, Any]] | None
+    rule: Rule | None
+    trigger: Trigger | None
+    features: Callable[[Call], Features] | None
     redactor: Redactor
-    plan: "Plan | None"
+    plan: Plan | None
     max_reviews: int | None
     shadow: bool
     dry_run: bool
     deadline: float | None
     crash_outcome: dict[str, float]
-    changed_by_approval: tuple[str, ...]
-    own_config: Any
+    on_log_failure: str
+    changed_by_approval: list[str]
+    user_config: Any
     lower_is_better: frozenset[str]
+    seed: int
 
     @cached_property
     def config(self) -> str:
-        panel = self.panel
+        """The settings that define a phase, as JSON. Any change to these keys would split users' running trials."""
         settings = {
-            "arms": self.odds.arms,
-            "reviewers": list(map(described, panel.reviewers)),
-            "propensity": described(self.odds.source),
-            "floor": self.odds.floor,
-            "barrier": described(self.barrier),
-            "eligible": described(self.rule or self.trigger),
-            "features": described(self.features),
+            "arms": self.logging_policy.arms,
+            "reviewers": list(map(fingerprint, self.panel.reviewers)),
+            "propensity": fingerprint(self.logging_policy.source),
+            "floor": self.logging_policy.floor,
+            "barrier": fingerprint(self.barrier),
+            "eligible": fingerprint(self.rule or self.trigger),
+            "features": fingerprint(self.features),
             "plan": self.plan and self.plan.digest,
-            **{name: getattr(panel, name) for name in ("timeout", "fallback", "verdicts")},
+            **{name: getattr(self.panel, name) for name in ("timeout", "fallback", "verdicts")},
             **{name: getattr(self, name) for name in ("shadow", "dry_run", "crash_outcome", "changed_by_approval")},
-            "config": self.own_config,
+            "config": self.user_config,
         }
         return json.dumps(self.redactor.clean(settings), sort_keys=True)
 
@@ -67,21 +71,33 @@ class Design:
 
     @cached_property
     def plan_key(self) -> str:
+        """The key of this trial's row in the `exposure` table."""
         return self.plan.digest if self.plan else ""
 
     def refusal(self, calls: tuple[Call, ...]) -> str | None:
-        """What the barrier says of the first call that it stops. If it fails, nothing runs."""
-        for call in calls if self.barrier else ():
-            assert self.barrier is not None
-            if answer := self.barrier(call):
-                return answer if isinstance(answer, str) else _BARRED
+        """Return the barrier's message for the first call that it refuses, or None. If it raises, no call runs."""
+        for call in calls:
+            if self.barrier and (answer := self.barrier(call)):
+                return answer if isinstance(answer, str) else "This call is not allowed."
         return None
 
-    def own_features(self, calls: tuple[Call, ...], given: Mapping[str, Any] | None) -> dict[str, Any]:
-        features = {**(self.features(calls[0]) if self.features else {}), **(given or {})}
-        for name, value in (cleaned := self.redactor.clean(features)).items():
+    def call_features(self, calls: tuple[Call, ...], given: Features | None) -> dict[str, Any]:
+        """Return `tool` and the user's features, checked and redacted. The ledger adds the running counts."""
+        features = self.redactor.clean({**(self.features(calls[0]) if self.features else {}), **(given or {})})
+        for name, value in features.items():
             if has_role(name):
                 raise InputError(f"The feature {shown(name)} has the name of one of a log's own columns. Rename it.")
             if isinstance(value, (dict, list)):
                 raise InputError(f"The feature {shown(name)} is not a number or text. Pass it in `context` instead.")
-        return {"tool": "+".join(sorted({self.redactor.clean(call.tool) for call in calls}))} | cleaned
+        return {"tool": "+".join(sorted({self.redactor.clean(call.tool) for call in calls}))} | features
+
+    @contextmanager
+    def handling_log_failure(self) -> Iterator[None]:
+        """If the block cannot write to the file, raise or else warn and skip the rest, as `on_log_failure` says."""
+        try:
+            yield
+        except LogWriteError as cause:
+            if self.on_log_failure == "raise":
+                raise
+            meanwhile = "run unreviewed" if self.on_log_failure == "run" else "are blocked"
+            warn(Code.UNLOGGED_DECISIONS, f"{cause} Until it can be written, calls {meanwhile}.")

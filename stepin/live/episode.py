@@ -2,22 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import TracebackType
+from functools import partial
 from typing import Any, Self
 
-from ope.diagnostics import Code
-from ope.errors import InputError, warn
-from stepin.live.calls import Call, Request
-from stepin.live.decision import Decision, carried_out
-from stepin.live.design import Design
+from ope.errors import InputError
+from stepin.live.calls import Call, Features, Request
+from stepin.live.decision import Decision, apply_verdict
 from stepin.live.ledger import Entry, Ledger, Proposal
-from stepin.live.outcomes import outcomes_from
-from stepin.live.reviewing import Review, in_thread
-from stepin.live.shadows import Shadows
+from stepin.live.outcomes import outcome_columns
+from stepin.live.requests import load_request
+from stepin.live.reviewing import Pauses, Review, in_thread
+from stepin.live.shadows import ShadowQueue
 from stepin.live.store import LogWriteError
 
 Calls = Call | Sequence[Call]
@@ -25,180 +24,213 @@ _UNLOGGED = "This call could not be recorded, so it was not run."
 
 
 @dataclass(frozen=True)
-class _Drawn:
+class _Draw:
+    """A decision after its arm has been drawn, and before any review."""
+
     proposal: Proposal
-    refusal: str | None
-    entry: Entry | None  # None if it could not be logged
-    request: Request | None  # set if a review is due
+    refusal: str | None  # from the barrier, or from a framework's own approvers
+    entry: Entry | None = None  # None if the decision could not be logged
+    request: Request | None = None  # None unless a review is due
 
 
-@dataclass(frozen=True)
-class Shared:
-    """What the episodes of one trial have in common."""
+class OpenEpisodes:
+    """The episodes of one trial that are open in this process.
 
-    design: Design
-    shadows: Shadows
-    on_log_failure: str
-    current: ContextVar[tuple["Episode", ...]]  # the `with` blocks that are open here, innermost last
-    running: set["Episode"]  # in this process
+    Attributes:
+        entered: Those whose `with` blocks enclose the running code, innermost last.
+        owned: Those that this process must end when the trial closes.
+    """
+
+    def __init__(self) -> None:
+        self.entered: ContextVar[tuple[Episode, ...]] = ContextVar("episodes", default=())
+        self.owned: set[Episode] = set()
 
 
 class Episode:
-    """Make one with `Trial.episode`. As a `with` block, it is the episode that adapters use, and it notices crashes."""
+    """One run of an agent on a task. Make one with `Trial.episode`.
 
-    def __init__(self, ledger: Ledger, shared: Shared) -> None:
-        self._ledger, self._design, self._shared = ledger, shared.design, shared
-        self._lets_through: tuple[type[Exception], ...] = ()  # a framework's pauses, which are no reviewer's crash
+    Inside its `with` block, adapters and decorated tools send their calls to this episode. If the block raises, the
+    episode is recorded as crashed.
+    """
+
+    def __init__(self, ledger: Ledger, shadows: ShadowQueue, episodes: OpenEpisodes) -> None:
+        self._ledger, self._shadows, self._episodes = ledger, shadows, episodes
+        self._design = ledger.design
+        self._pauses: Pauses = ()
 
     @property
     def id(self) -> str:
+        """The id that the episode was given, or a random one. `Trial.finish` takes it."""
         return self._ledger.id
 
     @property
     def attempt(self) -> int | None:
+        """Which run of its id this is, counting from 1. It may be None if the file could not be written."""
         return self._ledger.attempt
 
     def decide(
-        self, call: Calls, features: Mapping[str, Any] | None = None, *, key: object = None, context: Any = None
+        self, call: Calls, features: Features | None = None, *, key: object = None, context: Any = None
     ) -> Decision:
-        """Apply the barrier, flip one coin, record it, and only then ask any reviewer.
+        """Decide whether a proposed call is reviewed, and return what the agent should do.
 
-        A list of calls is a batch, with one coin and one verdict. The same `key` returns the stored arm and verdict.
-        `context` is whatever else a reviewer should see, such as the conversation.
+        The barrier is applied first. Then an arm is drawn and written to disk, and only then is a reviewer asked.
+
+        Args:
+            call: The proposed call. A list of calls is a batch, which gets one draw and one verdict.
+            features: Numbers or text that describe the call, for policies and analyses to use.
+            key: Identifies a call that may be retried. A key that this episode has seen returns the stored arm and
+                verdict, in any process.
+            context: Anything else that the reviewer should see, such as the conversation.
+
+        Returns:
+            The decision. Run its `call`, or give the agent its `message` if `call` is None.
+
+        Raises:
+            LogWriteError: If the file cannot be written, and the trial's `on_log_failure` is "raise".
+
+        Example:
+            >>> import stepin
+            >>> def reviewer(request):
+            ...     return stepin.Verdict("replace", arguments={"amount": 100})
+            >>> with stepin.Trial("decide.db", reviewer, propensity=1.0) as trial, trial.episode() as episode:
+            ...     episode.decide(stepin.Call("refund", {"amount": 140}), features={"write": 1}).call
+            Call(tool='refund', arguments={'amount': 100})
         """
-        drawn, review = self._draw(call, features, key, context, None), None
-        if drawn.entry and drawn.request:
-            with self._cancellable(drawn):
-                review = self._design.panel.review(drawn.entry.arm, drawn.request, self._lets_through)
-        return self._conclude(drawn, review)
+        draw = self._draw(call, features, key, context, None)
+        if not (draw.entry and draw.request):
+            return self._conclude(draw)
+        with self._recording_cancellation(draw):
+            review = self._design.panel.review(draw.entry.arm, draw.request, self._pauses)
+        return self._conclude(draw, review)
 
     async def adecide(
-        self, call: Calls, features: Mapping[str, Any] | None = None, *, key: object = None, context: Any = None
+        self, call: Calls, features: Features | None = None, *, key: object = None, context: Any = None
     ) -> Decision:
-        """`decide`, without blocking the event loop."""
+        """Do the same as `decide`, without blocking the event loop.
+
+        Args:
+            call: The proposed call, or a list of calls that form a batch.
+            features: Numbers or text that describe the call.
+            key: Identifies a call that may be retried.
+            context: Anything else that the reviewer should see.
+
+        Returns:
+            The decision. If the task is cancelled, the row stays in its arm and its review is logged as cancelled.
+        """
         return await self._adecide(call, features, key, context, None)
 
     async def _adecide(
-        self, call: Calls, features: Mapping[str, Any] | None, key: object, context: Any, refusal: str | None
+        self, call: Calls, features: Features | None, key: object, context: Any, refusal: str | None
     ) -> Decision:
-        """`refusal` is that of a framework's own approvers."""
-        start, drawing = time.monotonic(), in_thread(lambda: self._draw(call, features, key, context, refusal))
+        start = time.monotonic()
+        drawing = in_thread(self._draw, call, features, key, context, refusal)
         try:
-            drawn: _Drawn = await asyncio.wrap_future(drawing)
-        except asyncio.CancelledError:
+            draw: _Draw = await asyncio.wrap_future(drawing)
+        except asyncio.CancelledError:  # The thread cannot be stopped, so its draw may still reach the disk.
             drawing.add_done_callback(lambda done: None if done.exception() else self._cancel(done.result(), start))
             raise
-        if not (drawn.entry and drawn.request):
-            return self._conclude(drawn, None)
-        with self._cancellable(drawn):
-            review = await self._design.panel.areview(drawn.entry.arm, drawn.request, self._lets_through)
-        return await asyncio.to_thread(self._conclude, drawn, review)
+        if not (draw.entry and draw.request):
+            return self._conclude(draw)
+        with self._recording_cancellation(draw):
+            review = await self._design.panel.areview(draw.entry.arm, draw.request, self._pauses)
+        return await asyncio.to_thread(self._conclude, draw, review)
 
     def finish(self, outcome: float | None = None, **outcomes: float | None) -> bool:
-        """Record how it ended; other keywords become columns such as `outcome_safe`. True once that is on disk."""
-        if not (results := outcomes_from(outcome, outcomes)):
+        """Record the episode's outcomes. If they are unknown, do not call this.
+
+        Args:
+            outcome: The main outcome. Higher is taken to be better, unless the trial's `lower_is_better` names it.
+            **outcomes: Other outcomes. For example, `safe=1` becomes the column `outcome_safe`.
+
+        Returns:
+            True once the outcomes are on disk. False if the file could not be written, and the trial's
+            `on_log_failure` is not "raise".
+        """
+        if not (columns := outcome_columns(outcome, **outcomes)):
             raise InputError("finish needs an outcome, as in finish(outcome=1.0). If it is unknown, do not call it.")
-        return self._end("closed", results)
+        return self._end(columns)
 
     def __enter__(self) -> Self:
-        self._shared.current.set((*self._shared.current.get(), self))
+        self._episodes.entered.set((*self._episodes.entered.get(), self))
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self._shared.current.set(tuple(each for each in self._shared.current.get() if each is not self))
-        if self in self._shared.running:
-            with suppress(*[LogWriteError] * (kind is not None)):  # the agent's own error is the one to see
-                self._end("closed" if kind is None else "crashed", {})
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._episodes.entered.set(tuple(each for each in self._episodes.entered.get() if each is not self))
+        if self not in self._episodes.owned:
+            return
+        if error_type is None:
+            self._end({})
+        else:
+            with suppress(LogWriteError):  # The agent's own error is the one to show.
+                self._end({}, crashed=True)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self.__exit__(kind, error, trace)
+    async def __aexit__(self, *error: object) -> None:
+        self.__exit__(*error)
 
-    def _end(self, state: str, outcomes: dict[str, float]) -> bool:
-        with self._logging():
-            self._opened().end(state, outcomes)
-            self._shared.running.discard(self)
+    def _end(self, outcomes: dict[str, float], crashed: bool = False) -> bool:
+        """Record how the episode ended, and return whether that reached the disk."""
+        with self._design.handling_log_failure():
+            self._ledger.end("crashed" if crashed else "closed", outcomes)
+            self._episodes.owned.discard(self)
             return True
         return False
 
-    def _opened(self) -> Ledger:
-        if self._ledger.number is None:
-            self._ledger.open()
-        return self._ledger
-
-    @contextmanager
-    def _logging(self) -> Iterator[None]:
-        try:
-            yield
-        except LogWriteError as cause:
-            if self._shared.on_log_failure == "raise":
-                raise
-            meanwhile = "run unreviewed" if self._shared.on_log_failure == "run" else "are blocked"
-            warn(Code.UNLOGGED_DECISIONS, f"{cause} Until then, calls {meanwhile}.")
-
-    def _draw(
-        self, call: Calls, given: Mapping[str, Any] | None, key: object, context: Any, refusal: str | None
-    ) -> _Drawn:
-        design = self._design
-        proposal = Proposal.of(design, tuple(call) if isinstance(call, (list, tuple)) else (call,), context, key)  # type: ignore[arg-type]
+    def _draw(self, call: Calls, given: Features | None, key: object, context: Any, refusal: str | None) -> _Draw:
+        """Apply the barrier, draw an arm and log it. This is everything that comes before the review."""
+        design, ledger = self._design, self._ledger
+        proposal = Proposal.of(design, call, context, key)
         refusal = refusal or design.refusal(proposal.calls)
-        features = design.own_features(proposal.calls, given)
-        with self._logging():
-            ledger, triggered = self._opened(), (True, "every call")
-            found = ledger.preview(proposal, features) if design.trigger and refusal is None else None
-            if isinstance(found, Request) and design.trigger:
-                answer = design.trigger(found)
-                eligible, reason = (
-                    answer if isinstance(answer, tuple) else (answer, "trigger" if answer else "not by the trigger")
-                )
-                triggered = bool(eligible), design.redactor.clean(str(reason), proposal.marks)
-            entry = found if isinstance(found, Entry) else ledger.draw(proposal, features, refusal, triggered)
+        features = design.call_features(proposal.calls, given)
+        with design.handling_log_failure():
+            entry = ledger.draw(proposal, features, refusal)
             if design.shadow and entry.is_new:
-                assert ledger.number is not None
-                self._shared.shadows.ask(ledger.number, entry)
-            due = entry.arm > 0 and entry.review is None
-            return _Drawn(proposal, refusal, entry, ledger.request(entry.step) if due else None)
-        self._ledger.unlogged += 1
-        return _Drawn(proposal, refusal, None, None)
+                self._shadows.submit(ledger.number, entry)
+            needs_review = entry.arm > 0 and entry.review is None
+            request = load_request(ledger.store, ledger.number, entry.step) if needs_review else None
+            return _Draw(proposal, refusal, entry, request)
+        ledger.unlogged += 1
+        return _Draw(proposal, refusal)
 
     @contextmanager
-    def _cancellable(self, drawn: _Drawn) -> Iterator[None]:
+    def _recording_cancellation(self, draw: _Draw) -> Iterator[None]:
         start = time.monotonic()
         try:
             yield
         except (asyncio.CancelledError, KeyboardInterrupt):
-            self._cancel(drawn, start)
+            self._cancel(draw, start)
             raise
 
-    def _cancel(self, drawn: _Drawn, start: float) -> None:
-        if drawn.entry and drawn.request:
-            with suppress(LogWriteError):  # a review with no verdict is read as cancelled too
-                self._ledger.settle(drawn.entry.step, self._design.panel.unheard("cancelled", start), drawn.proposal)
+    def _cancel(self, draw: _Draw, start: float) -> None:
+        if draw.entry and draw.request:
+            review = self._design.panel.fallback_review("cancelled", start)
+            with suppress(LogWriteError):  # A review with no stored verdict is read as cancelled too.
+                self._ledger.save_review(draw.entry.step, review, draw.proposal)
 
-    def _conclude(self, drawn: _Drawn, review: Review | None) -> Decision:
-        proposal, entry = drawn.proposal, drawn.entry
+    def _conclude(self, draw: _Draw, review: Review | None = None) -> Decision:
+        """Log the review, if there is a new one, and return what the agent should do."""
+        proposal, entry = draw.proposal, draw.entry
+        logged = entry is not None and review is None
+        if entry and review:
+            with self._design.handling_log_failure():
+                review = self._ledger.save_review(entry.step, review, proposal)
+                logged = True
+        refusal = draw.refusal or (_UNLOGGED if not logged and self._design.on_log_failure == "block" else None)
         if entry is None:
-            refusal = drawn.refusal or (_UNLOGGED if self._shared.on_log_failure == "block" else None)
             return Decision(() if refusal else proposal.calls, refusal, reason="not logged")
-        logged = review is None
-        if review is not None:
-            with self._logging():
-                review, logged = self._ledger.settle(entry.step, review, proposal), True
         review = review or entry.review
         verdict = review.verdict if review else None
-        refusal = drawn.refusal or (_UNLOGGED if not logged and self._shared.on_log_failure == "block" else None)
-        calls, message = ((), refusal) if refusal else carried_out(verdict, proposal, self._design)
-        reviewed, record = verdict if entry.arm else None, self._recorder(entry.step, proposal)
-        chance = 1 - entry.chances[0]
-        return Decision(calls, message, entry.arm, entry.eligible, entry.reason, chance, reviewed, entry.step, record)
-
-    def _recorder(self, step: int, proposal: Proposal) -> Callable[[Any, bool, float | None], None]:
-        def record(result: Any, error: bool, proximal: float | None) -> None:
-            with self._logging():
-                self._ledger.record(step, result, error, proximal, proposal.marks)
-
-        return record
+        calls, message = ((), refusal) if refusal else apply_verdict(verdict, proposal, self._design)
+        return Decision(
+            calls,
+            message,
+            entry.arm,
+            entry.eligible,
+            entry.reason,
+            propensity=1 - entry.propensities[0],
+            verdict=verdict if entry.arm else None,
+            step=entry.step,
+            _save_result=partial(self._ledger.save_result, entry.step, proposal.placeholders),
+        )

@@ -1,4 +1,4 @@
-"""The limits and stop conditions of a trial, shared by every process that writes its file."""
+"""A trial's limits and stop conditions. Their counters are in the database, so they bind every process."""
 
 import sqlite3
 from dataclasses import replace
@@ -9,57 +9,57 @@ from ope.errors import gathered_warnings, warn
 from stepin.live.design import Design
 from stepin.live.store import Store
 
-_LEAST_GAP, _GAP_SHARE = 10, 0.05  # episodes between looks at the stop conditions
-
-
-def _limits(design: Design) -> tuple[int | None, int | None]:
-    planned = design.plan.terms.limits if design.plan else None
-    reviews = [limit for limit in (design.max_reviews, planned.reviews if planned else None) if limit is not None]
-    return planned.episodes if planned else None, min(reviews, default=None)
+# Stop conditions are tested again after this many more episodes or this share more, whichever is larger.
+_EPISODES_BETWEEN_TESTS = 10
+_SHARE_BETWEEN_TESTS = 0.05
+_LIMIT = "limit: "  # Part of the stored format: in the column `stopped`, it tells a limit from a stop condition.
 
 
 def enrol(connection: sqlite3.Connection, design: Design) -> bool:
-    """Whether a new episode is part of the trial."""
+    """Count a new episode and return True, or return False if the trial has stopped."""
     connection.execute("INSERT OR IGNORE INTO exposure (plan) VALUES (?)", (design.plan_key,))
-    used, most = _used(connection, design), _limits(design)[0]
-    if most is not None and used["episodes"] >= most:
-        _stop(connection, design, f"limit: {most:,} episodes")
+    limit = design.plan and design.plan.terms.limits.episodes
+    if limit and _counters(connection, design)["episodes"] >= limit:
+        _stop(connection, design, f"{_LIMIT}{limit:,} episodes")
         return False
-    if out_of_reviews(connection, design):
+    if reviews_have_stopped(connection, design):
         return False
-    change = "episodes = episodes + 1, stopped = NULL"  # a limit that stopped it may have been raised
-    connection.execute(f"UPDATE exposure SET {change} WHERE plan = ?", (design.plan_key,))
+    # `stopped` is cleared because the limit that once stopped the trial may have been raised since.
+    connection.execute("UPDATE exposure SET episodes = episodes + 1, stopped = NULL WHERE plan = ?", (design.plan_key,))
     return True
 
 
-def out_of_reviews(connection: sqlite3.Connection, design: Design) -> bool:
-    """Episodes in flight run to their end past a limit on episodes, but not past one on reviews or a stop condition."""
-    most = _limits(design)[1]
-    if most is None and design.plan is None:
+def reviews_have_stopped(connection: sqlite3.Connection, design: Design) -> bool:
+    """Return whether the limit on reviews or a stop condition has been reached.
+
+    Either one ends randomization at once. A limit on episodes does not: running episodes are randomized to their end.
+    """
+    if (design.max_reviews is None and design.plan is None) or (counters := _counters(connection, design)) is None:
         return False
-    used = _used(connection, design)
-    if used is None:
-        return False
-    if most is not None and used["reviews"] >= most:
-        _stop(connection, design, f"limit: {most:,} reviews")
+    limits = (design.max_reviews, design.plan.terms.limits.reviews if design.plan else None)
+    if reached := [limit for limit in limits if limit is not None and counters["reviews"] >= limit]:
+        _stop(connection, design, f"{_LIMIT}{min(reached):,} reviews")
         return True
-    return used["stopped"] is not None and not used["stopped"].startswith("limit: ")
+    return counters["stopped"] is not None and not counters["stopped"].startswith(_LIMIT)
 
 
-def spend_review(connection: sqlite3.Connection, design: Design) -> None:
+def count_review(connection: sqlite3.Connection, design: Design) -> None:
     connection.execute("UPDATE exposure SET reviews = reviews + 1 WHERE plan = ?", (design.plan_key,))
 
 
-def look(store: Store, design: Design) -> None:
-    """Test the plan's stop conditions, if it is time to. Their intervals hold however often that is."""
+def check_stop_conditions(store: Store, design: Design) -> None:
+    """Test the plan's stop conditions if a test is due, and stop the trial if one is met.
+
+    The tests use always-valid intervals, so repeating them does not raise their error rate.
+    """
     if design.plan is None or not design.plan.terms.stop:
         return
     with store.transaction() as connection:
-        used = _used(connection, design)
-        if used is None or used["stopped"] or used["episodes"] < max(used["next_look"], _LEAST_GAP):
+        used = _counters(connection, design)
+        if used is None or used["stopped"] or used["episodes"] < max(used["next_look"], _EPISODES_BETWEEN_TESTS):
             return
-        following = used["episodes"] + max(_LEAST_GAP, int(_GAP_SHARE * used["episodes"]))
-        connection.execute("UPDATE exposure SET next_look = ? WHERE plan = ?", (following, design.plan_key))
+        next_test = used["episodes"] + max(_EPISODES_BETWEEN_TESTS, int(_SHARE_BETWEEN_TESTS * used["episodes"]))
+        connection.execute("UPDATE exposure SET next_look = ? WHERE plan = ?", (next_test, design.plan_key))
         query = (
             "SELECT DISTINCT phase FROM episodes JOIN phases ON phase = name "
             "WHERE enrolled AND json_extract(config, '$.plan') = ?"
@@ -67,14 +67,13 @@ def look(store: Store, design: Design) -> None:
         phases = [name for (name,) in connection.execute(query, (design.plan_key,))]
     with gathered_warnings(pass_on=False):
         log = ope.read_log(store.path, phase=phases)
-    # An episode that will never have an outcome must not hold up the test, as one that is running does.
-    waiting = log.by_episode("episode").isin(log.unsettled).to_numpy()
-    known = log.by_episode("outcome").notna().to_numpy() & ~waiting
-    if known.sum() < 2:
+    # The test stops at the first running episode, but skips any that has ended and will never have an outcome.
+    usable = (log.by_episode("outcome").notna() & ~log.by_episode("episode").isin(log.unsettled)).to_numpy()
+    if usable.sum() < 2:
         return
     try:
-        reason = design.plan.crossed(replace(log.select(known), unsettled=frozenset()))
-    except ope.LogError as cause:  # such as a column that no episode has had yet
+        reason = design.plan.crossed(replace(log.select(usable), unsettled=frozenset()))
+    except ope.LogError as cause:  # For example, no episode has yet recorded the column that a condition names.
         warn(Code.STOP_NOT_TESTED, f"The plan's stop conditions cannot be tested yet. {cause}")
         return
     if reason:
@@ -82,7 +81,7 @@ def look(store: Store, design: Design) -> None:
             _stop(connection, design, reason)
 
 
-def _used(connection: sqlite3.Connection, design: Design) -> sqlite3.Row:
+def _counters(connection: sqlite3.Connection, design: Design) -> sqlite3.Row:
     return connection.execute("SELECT * FROM exposure WHERE plan = ?", (design.plan_key,)).fetchone()
 
 

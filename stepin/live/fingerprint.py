@@ -1,4 +1,4 @@
-"""A description of a setting that changes when it does, and is the same in every process."""
+"""Fingerprints of a trial's settings, which are hashed to name its phase."""
 
 import functools
 import hashlib
@@ -8,13 +8,17 @@ from types import CodeType
 from typing import Any
 
 
-def described(setting: Any) -> Any:
-    """A function is its name and code; what it reads from elsewhere is not seen. An object may give its `config`."""
+def fingerprint(setting: Any) -> Any:
+    """Return a description that changes when the setting does, and is the same in every process.
+
+    An object that has a `config` is described by that. A function is described by its name and compiled code, so a
+    change to a value that it reads from elsewhere, such as a global prompt, goes unnoticed.
+    """
     if hasattr(setting, "config"):
         return setting.config
     if isinstance(setting, functools.partial):
         plain = [each for each in (*setting.args, *setting.keywords.values()) if isinstance(each, (str, int, float))]
-        return [described(setting.func), *plain]
+        return [fingerprint(setting.func), *plain]
     if hasattr(setting, "probabilities"):
         return re.sub(r"^<(?:\w+\.)*(\w+) object at 0x\w+>$", r"\1", str(setting))
     if not callable(setting):
@@ -22,12 +26,13 @@ def described(setting: Any) -> Any:
     function = inspect.unwrap(setting if inspect.isroutine(setting) else type(setting).__call__)
     name = getattr(setting, "__name__", type(setting).__name__)
     code = getattr(function, "__code__", None)
-    return name if code is None else f"{name} {hashlib.sha256(_text(code).encode()).hexdigest()[:12]}"
+    return name if code is None else f"{name} {hashlib.sha256(_code_text(code).encode()).hexdigest()[:12]}"
 
 
-def _text(part: Any) -> str:
+def _code_text(part: Any) -> str:
+    """Return compiled code as text that does not depend on its file, its line numbers or the order of a set."""
     if isinstance(part, CodeType):
-        return _text((part.co_code, part.co_names, part.co_consts))
+        return _code_text((part.co_code, part.co_names, part.co_consts))
     if isinstance(part, frozenset):
-        return ascii(sorted(map(_text, part)))
-    return ascii(list(map(_text, part)) if isinstance(part, tuple) else part)
+        return ascii(sorted(map(_code_text, part)))
+    return ascii(list(map(_code_text, part)) if isinstance(part, tuple) else part)

@@ -1,4 +1,4 @@
-"""The transactions of one episode."""
+"""The database transactions of one episode."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ import sqlite3
 import time
 import uuid
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
@@ -18,42 +18,54 @@ from ope.errors import InputError, LogError, shown, warn
 from stepin.live.assignment import drawn, uniform
 from stepin.live.calls import Call, Request, Verdict
 from stepin.live.design import Design
-from stepin.live.exposure import enrol, out_of_reviews, spend_review
+from stepin.live.exposure import count_review, enrol, reviews_have_stopped
 from stepin.live.outcomes import declare_lower_is_better, find_episode, record_outcomes
-from stepin.live.requests import calls_from, history_before, request_at
+from stepin.live.requests import load_calls, load_history
 from stepin.live.reviewing import Review
 from stepin.live.store import Store
 
-MAX_CHARACTERS = 2**22  # of a call, or of its context
-_MOST_RESULT = 20_000
+MAX_CHARACTERS = 2**22  # in a call, and in its context
+_MAX_RESULT_CHARACTERS = 20_000
 _NEXT_STEP = "(SELECT max(step) + 1 FROM decisions WHERE episode = :episode)"
-_THIS = "episode = :episode AND step = :step"
+_THIS_ROW = "episode = :episode AND step = :step"
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """Calls as they will be stored, with what is known of them before the coin."""
+    """The calls that an agent proposes at one step, in the form in which they are stored.
+
+    Attributes:
+        calls: The calls as the agent made them, secrets included.
+        text: The redacted calls, as JSON.
+        placeholders: Each secret in the calls, and the text that stands for it.
+        context: The redacted context, as JSON.
+        key: A hash of the key that identifies retries, if there is one.
+    """
 
     calls: tuple[Call, ...]
     text: str
-    marks: dict[str, str]  # each secret in the calls, and what stands for it
+    placeholders: dict[str, str]
     context: str
     key: str | None
 
     @classmethod
-    def of(cls, design: Design, calls: tuple[Call, ...], context: Any, key: object) -> "Proposal":
+    def of(cls, design: Design, given: Any, context: Any, key: object) -> "Proposal":
+        """Return the checked and redacted proposal for one call or a list of calls."""
+        calls = tuple(given) if isinstance(given, (list, tuple)) else (given,)
         if not calls or not all(isinstance(call, Call) for call in calls):
             raise InputError('decide takes a call, as in stepin.Call("look", {"id": 7}), or a list of them.')
-        cleaned, marks = design.redactor.numbered([{"tool": call.tool, "arguments": call.arguments} for call in calls])
-        texts = json.dumps(cleaned), json.dumps(design.redactor.clean(context, marks))
-        if max(map(len, texts)) > MAX_CHARACTERS:
+        plain = [{"tool": call.tool, "arguments": call.arguments} for call in calls]
+        redacted, placeholders = design.redactor.clean_reversibly(plain)
+        text = json.dumps(redacted)
+        context = json.dumps(design.redactor.clean(context, placeholders))
+        if max(len(text), len(context)) > MAX_CHARACTERS:
             raise InputError(f"The call or its context is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
-        hashed = None if key is None else hashlib.sha256(str(key).encode(errors="replace")).hexdigest()[:32]
-        return cls(calls, texts[0], marks, texts[1], hashed)
+        return cls(calls, text, placeholders, context, None if key is None else _digest(str(key)))
 
     @cached_property
     def signature(self) -> str:
-        return hashlib.sha256(json.dumps(json.loads(self.text), sort_keys=True).encode()).hexdigest()[:32]
+        """A hash that is equal for equal calls, whatever the order of their arguments."""
+        return _digest(json.dumps(json.loads(self.text), sort_keys=True))
 
 
 @dataclass(frozen=True)
@@ -63,145 +75,143 @@ class Entry:
     step: int
     eligible: bool
     reason: str
-    chances: list[float]
+    propensities: list[float]  # of every arm, control first
     arm: int
-    review: Review | None  # also what the barrier, or an earlier block, ruled
-    is_new: bool
+    review: Review | None  # A refusal by the barrier, or by an earlier block, is stored as a review too.
+    is_new: bool = False  # False if a retry was given the stored decision
 
 
 class Ledger:
-    def __init__(
-        self, store: Store, design: Design, seed: int, name: str | None, attempt: int | None, task: str | None
-    ) -> None:
-        self._store, self._design, self._seed, self._task = store, design, seed, task
-        self._named, self.id, self.attempt = name is not None, name or uuid.uuid4().hex, attempt
-        self.number: int | None = None
-        self.unlogged, self._pid = 0, os.getpid()
-        self._met = 0  # decisions that this handle has made or been given back
-        self._enrolled, self._coin_key = True, list[object]()
+    """Reads and writes one episode's rows. Other processes may hold a ledger of the same episode.
 
-    @property
-    def opened_here(self) -> bool:
-        """False in a forked process."""
-        return self._pid == os.getpid()
+    Attributes:
+        number: The episode's row in the database, which counts from 1. It is 0 until `open` has succeeded.
+        pid: The process that made this ledger. A forked child inherits the ledger, but must not end the episode.
+        unlogged: How many decisions could not be written. `end` adds them to the episode's row.
+    """
+
+    def __init__(self, store: Store, design: Design, id: str | None, attempt: int | None, task: str | None) -> None:
+        self.store, self.design = store, design
+        self.id = id or uuid.uuid4().hex
+        self.attempt = attempt
+        self.number = self.unlogged = 0
+        self._task = task
+        self._given_id = id
+        self.pid = os.getpid()
+        self._decisions_seen = 0  # made or retried through this ledger
 
     def open(self, owned: bool = True) -> None:
-        """`owned` says that this process runs the episode, so that its death is the episode's crash."""
-        design, now = self._design, time.time()
-        with self._store.transaction() as connection:
-            place = connection.execute("SELECT place FROM trial").fetchone()[0]
-            owner = ("open", socket.gethostname(), os.getpid()) if owned else ("closed", None, None)
-            if (row := find_episode(connection, self.id, self.attempt)) is None:
-                attempt, deadline = (
-                    1 if self.attempt is None else self.attempt,
-                    design.deadline and now + design.deadline,
-                )
-                connection.execute("INSERT OR IGNORE INTO phases VALUES (?, ?)", (design.phase, design.config))
-                declare_lower_is_better(connection, design.lower_is_better)
-                row = connection.execute(
-                    "INSERT INTO episodes (id, attempt, task, phase, enrolled, started, deadline, state, host, pid, "
-                    "replay_order) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING *",
-                    (
-                        self.id,
-                        attempt,
-                        self._task,
-                        design.phase,
-                        enrol(connection, design),
-                        now,
-                        deadline,
-                        *owner,
-                        uniform("replay", place, self.id, attempt),
-                    ),
-                ).fetchone()
-            else:
-                connection.execute(
-                    "UPDATE episodes SET state = ?, host = ?, pid = ? WHERE number = ?", (*owner, row["number"])
-                )
-        if row["phase"] != design.phase and not row["outcomes"]:
-            warn(
-                Code.OTHER_PHASE,
-                f"Episode {shown(self.id)} began under another configuration, and stays in that phase.",
+        """Find or create the episode's row. If it is `owned`, the death of this process counts as its crash."""
+        design = self.design
+        owner = ("open", socket.gethostname(), os.getpid()) if owned else ("closed", None, None)
+        with self.store.transaction() as connection:
+            (place,) = connection.execute("SELECT place FROM trial").fetchone()
+            row = find_episode(connection, self.id, self.attempt) or self._insert_episode(connection, place)
+            connection.execute(
+                "UPDATE episodes SET state = ?, host = ?, pid = ? WHERE number = ?", (*owner, row["number"])
             )
-        self.number, self.attempt, self._task, self._enrolled = (
-            row["number"],
-            row["attempt"],
-            row["task"],
-            row["enrolled"],
-        )
-        self._coin_key = [place, self._seed, self.id if self._named else self.number, self.attempt]
+        if row["phase"] != design.phase and not row["outcomes"]:
+            warn(Code.OTHER_PHASE, f"Episode {shown(self.id)} began under other settings, and stays in that phase.")
+        self.attempt = row["attempt"]
+        self._task = row["task"]
+        self._enrolled = row["enrolled"]
+        # A generated id differs on every run, so the row number takes its place to keep seeded draws reproducible.
+        self._draw_key = (place, design.seed, self._given_id or row["number"], self.attempt)
+        self.number = row["number"]
 
-    def preview(self, proposal: Proposal, features: dict[str, Any]) -> Entry | Request:
-        """The decision if it has been made; if not, what a trigger may see."""
-        with self._store.transaction(write=False) as connection:
-            if (entry := self._earlier(connection, proposal)) is not None:
-                return entry
-            step, counts, _ = self._so_far(connection, proposal)
-            del counts["reviews"]
-            assert self.number is not None
-            history = history_before(connection, self.number, step)
-        calls, context = calls_from(json.loads(proposal.text)), json.loads(proposal.context)
-        return Request(calls, counts | features | {"step": step}, context, history, self._task)
+    def _insert_episode(self, connection: sqlite3.Connection, place: str) -> sqlite3.Row:
+        design, now = self.design, time.time()
+        connection.execute("INSERT OR IGNORE INTO phases VALUES (?, ?)", (design.phase, design.config))
+        declare_lower_is_better(connection, design.lower_is_better)
+        attempt = 1 if self.attempt is None else self.attempt
+        deadline = design.deadline and now + design.deadline
+        replay_order = uniform("replay", place, self.id, attempt)
+        return connection.execute(
+            "INSERT INTO episodes (id, attempt, task, phase, enrolled, started, deadline, replay_order, state) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'open') RETURNING *",
+            (self.id, attempt, self._task, design.phase, enrol(connection, design), now, deadline, replay_order),
+        ).fetchone()
 
-    def draw(
-        self, proposal: Proposal, features: dict[str, Any], refusal: str | None, triggered: tuple[bool, str]
-    ) -> Entry:
-        """The coin, its record and its share of the budget are one transaction."""
-        design = self._design
-        with self._store.transaction() as connection:
-            if (entry := self._earlier(connection, proposal)) is not None:
+    def draw(self, proposal: Proposal, features: dict[str, Any], refusal: str | None) -> Entry:
+        """Return a retry's stored decision, or else decide eligibility, draw an arm and store the new decision.
+
+        The draw, its row and its count against the review budget are one transaction.
+        """
+        design = self.design
+        if not self.number:
+            self.open()
+        eligible, reason = True, "every call"
+        if design.trigger and refusal is None:
+            with self.store.transaction(write=False) as connection:
+                if entry := self._stored_entry(connection, proposal):
+                    return entry
+                request = self._trigger_request(connection, proposal, features)
+            answer = design.trigger(request)  # A trigger may be slow, so it runs outside any transaction.
+            if not isinstance(answer, tuple):
+                answer = answer, "trigger" if answer else "not by the trigger"
+            eligible = bool(answer[0])
+            reason = design.redactor.clean(str(answer[1]), proposal.placeholders)
+
+        with self.store.transaction() as connection:
+            if entry := self._stored_entry(connection, proposal):
                 return entry
-            step, counts, blocked = self._so_far(connection, proposal)
-            features, ruling, chances = counts | features, None, [1.0] + [0.0] * (design.odds.arms - 1)
-            if refusal is not None or blocked is not None:
+            step, counts, earlier_block = self._progress(connection, proposal)
+            features = counts | features
+            block = None
+            if refusal is not None or earlier_block is not None:
                 eligible, reason = False, "blocked earlier" if refusal is None else "barrier"
-                ruling = Review(Verdict("block", refusal or blocked or ""))
-            else:
-                eligible, reason = self._eligibility(connection, features | {"step": step}, triggered)
+                block = Review(Verdict("block", refusal or earlier_block or ""))
+            elif not self._enrolled or reviews_have_stopped(connection, design):
+                eligible, reason = False, "stopped"
+            elif design.rule is not None:
+                eligible = bool(design.rule.arms(pd.DataFrame([features | {"step": step}]))[0])
+                reason = "rule" if eligible else "not by the rule"
+
+            propensities = [1.0] + [0.0] * (design.logging_policy.arms - 1)
             if eligible and not design.dry_run:
-                chances = design.odds.chances(features | {"step": step}, lambda: self._eligible_so_far(connection))
-            arm = drawn(chances, uniform(*self._coin_key, step))
-            if arm:
-                spend_review(connection, design)
+                earlier = partial(self._eligible_features, connection)
+                propensities = design.logging_policy.propensities(features | {"step": step}, earlier)
+            if arm := drawn(propensities, uniform(*self._draw_key, step)):
+                count_review(connection, design)
             connection.execute(
                 "INSERT INTO decisions (episode, step, key, signature, eligible, arm, settled_before, made, reason, "
                 "chances, features, review, calls, context) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (
-                    *(self.number, step, proposal.key, proposal.signature, eligible, arm, ruling and step + 1),
-                    *(time.time(), reason, json.dumps(chances), json.dumps(features)),
-                    *(ruling and self._stored(ruling, proposal), proposal.text, proposal.context),
+                    *(self.number, step, proposal.key, proposal.signature, eligible, arm, block and step + 1),
+                    *(time.time(), reason, json.dumps(propensities), json.dumps(features)),
+                    *(block and self._review_json(block, proposal), proposal.text, proposal.context),
                 ),
             )
-            self._met += 1
-        return Entry(step, eligible, reason, chances, arm, ruling, True)
+            self._decisions_seen += 1
+        return Entry(step, eligible, reason, propensities, arm, block, is_new=True)
 
-    def _earlier(self, connection: sqlite3.Connection, proposal: Proposal) -> Entry | None:
-        """The decision under this key. A finished episode that is run again may also repeat its calls in order."""
-        finished = connection.execute("SELECT outcomes FROM episodes WHERE number = ?", (self.number,)).fetchone()[0]
+    def _stored_entry(self, connection: sqlite3.Connection, proposal: Proposal) -> Entry | None:
+        """Return the stored decision that this proposal repeats, or None if the proposal is new.
+
+        A repeat is recognized by its key. When a finished episode is run again, calls with no key match by position.
+        """
+        (finished,) = connection.execute("SELECT outcomes FROM episodes WHERE number = ?", (self.number,)).fetchone()
         if proposal.key is None and not finished:
             return None
-        column, value = ("step", self._met) if proposal.key is None else ("key", proposal.key)
-        row = connection.execute(
-            f"SELECT * FROM decisions WHERE episode = ? AND {column} = ?", (self.number, value)
-        ).fetchone()
-        if row is None or row["signature"] != proposal.signature:
-            if finished:
-                raise LogError(
-                    f"Episode {shown(self.id)} has finished, and this call was not part of it. "
-                    f"To run it again, use trial.episode(id=..., attempt={(self.attempt or 0) + 1})."
-                )
-            if row is not None:
-                raise InputError(
-                    f"In episode {shown(self.id)}, this key belongs to another call. Give each call its own."
-                )
-            return None
-        self._met += 1
-        review = row["review"] and Review.restored(json.loads(row["review"]))
-        return Entry(
-            row["step"], bool(row["eligible"]), row["reason"], json.loads(row["chances"]), row["arm"], review, False
-        )
+        column, value = ("step", self._decisions_seen) if proposal.key is None else ("key", proposal.key)
+        query = f"SELECT * FROM decisions WHERE episode = ? AND {column} = ?"
+        row = connection.execute(query, (self.number, value)).fetchone()
+        if row and row["signature"] == proposal.signature:
+            self._decisions_seen += 1
+            review = row["review"] and Review.from_json(row["review"])
+            propensities = json.loads(row["chances"])
+            return Entry(row["step"], bool(row["eligible"]), row["reason"], propensities, row["arm"], review)
+        if finished:
+            raise LogError(
+                f"Episode {shown(self.id)} has finished, and this call was not part of it. "
+                f"To run it again, use trial.episode(id=..., attempt={(self.attempt or 0) + 1})."
+            )
+        if row:
+            raise InputError(f"In episode {shown(self.id)}, this key belongs to another call. Give each call its own.")
+        return None
 
-    def _so_far(self, connection: sqlite3.Connection, proposal: Proposal) -> tuple[int, dict[str, Any], str | None]:
-        """The step, the common features, and the message of any lasting block on these calls."""
+    def _progress(self, connection: sqlite3.Connection, proposal: Proposal) -> tuple[int, dict[str, Any], str | None]:
+        """Return the next step, the running counts, and the message of any rest-of-episode block on these calls."""
         step, errors, repeats, reviews, block = connection.execute(
             "SELECT count(*), total(error), total(signature = :signature), total(arm > 0), "
             "max(iif(lasting AND signature = :signature, review, NULL)) FROM decisions WHERE episode = :episode",
@@ -210,58 +220,58 @@ class Ledger:
         counts = {"errors": int(errors), "repeats": int(repeats), "reviews": int(reviews)}
         return step, counts, block and json.loads(block)["message"]
 
-    def _eligibility(
-        self, connection: sqlite3.Connection, features: dict[str, Any], triggered: tuple[bool, str]
-    ) -> tuple[bool, str]:
-        design = self._design
-        if not self._enrolled or out_of_reviews(connection, design):
-            return False, "stopped"
-        if design.rule is None:
-            return triggered
-        holds = bool(design.rule.arms(pd.DataFrame([features]))[0])
-        return holds, "rule" if holds else "not by the rule"
+    def _trigger_request(self, connection: sqlite3.Connection, proposal: Proposal, features: dict[str, Any]) -> Request:
+        """Return the request that `load_request` would give, for a decision that is not stored yet."""
+        step, counts, _ = self._progress(connection, proposal)
+        del counts["reviews"]
+        features = counts | features | {"step": step}
+        history = load_history(connection, self.number, step)
+        return Request(load_calls(proposal.text), features, json.loads(proposal.context), history, self._task)
 
-    def _eligible_so_far(self, connection: sqlite3.Connection) -> list[Any]:
+    def _eligible_features(self, connection: sqlite3.Connection) -> list[Any]:
+        """Return the features of each of the episode's eligible decisions so far, in order."""
         query = "SELECT step, features FROM decisions WHERE episode = ? AND eligible ORDER BY step"
         return [json.loads(features) | {"step": step} for step, features in connection.execute(query, (self.number,))]
 
-    def _stored(self, review: Review, proposal: Proposal) -> str:
-        return json.dumps(review.stored(lambda value: self._design.redactor.clean(value, proposal.marks)))
+    def _review_json(self, review: Review, proposal: Proposal) -> str:
+        return review.to_json(partial(self.design.redactor.clean, known=proposal.placeholders))
 
-    def request(self, step: int) -> Request:
-        with self._store.transaction(write=False) as connection:
-            assert self.number is not None
-            return request_at(connection, self.number, step)
-
-    def settle(self, step: int, review: Review, proposal: Proposal) -> Review:
-        """If the same decision was reviewed twice at once, the first verdict stands."""
+    def save_review(self, step: int, review: Review, proposal: Proposal) -> Review:
+        """Store a review, and return the one that counts: the first, if a decision was reviewed twice at once."""
         values: dict[str, Any] = {"episode": self.number, "step": step, "lasting": review.verdict.rest_of_episode}
-        with self._store.transaction() as connection:
-            change = f"review = :review, lasting = :lasting, settled_before = {_NEXT_STEP}"
-            values["review"] = self._stored(review, proposal)
-            if connection.execute(f"UPDATE decisions SET {change} WHERE {_THIS} AND review IS NULL", values).rowcount:
+        values["review"] = self._review_json(review, proposal)
+        update = f"UPDATE decisions SET review = :review, lasting = :lasting, settled_before = {_NEXT_STEP}"
+        with self.store.transaction() as connection:
+            if connection.execute(f"{update} WHERE {_THIS_ROW} AND review IS NULL", values).rowcount:
                 return review
-            return Review.restored(
-                json.loads(connection.execute(f"SELECT review FROM decisions WHERE {_THIS}", values).fetchone()[0])
-            )
+            (first,) = connection.execute(f"SELECT review FROM decisions WHERE {_THIS_ROW}", values).fetchone()
+        return Review.from_json(first)
 
-    def record(self, step: int, result: Any, error: bool, proximal: float | None, secrets: dict[str, str]) -> None:
-        """Once only, since later requests have seen it."""
-        text = json.dumps(cleaned := self._design.redactor.clean(result, secrets))
-        if len(text) > _MOST_RESULT:
-            text = json.dumps((cleaned if isinstance(cleaned, str) else text)[:_MOST_RESULT] + "...")
-        with self._store.transaction() as connection:
+    def save_result(self, step: int, secrets: dict[str, str], result: Any, error: bool, proximal: float | None) -> None:
+        """Store a call's result. It is never overwritten, because later reviewers may already have seen it."""
+        result = self.design.redactor.clean(result, secrets)
+        text = json.dumps(result)
+        if len(text) > _MAX_RESULT_CHARACTERS:
+            text = json.dumps((result if isinstance(result, str) else text)[:_MAX_RESULT_CHARACTERS] + "...")
+        with self.design.handling_log_failure(), self.store.transaction() as connection:
             connection.execute(
                 f"UPDATE decisions SET result = :result, error = :error, proximal = :proximal, "
-                f"recorded_before = {_NEXT_STEP} WHERE {_THIS} AND result IS NULL",
+                f"recorded_before = {_NEXT_STEP} WHERE {_THIS_ROW} AND result IS NULL",
                 {"episode": self.number, "step": step, "result": text, "error": error, "proximal": proximal},
             )
 
     def end(self, state: str, outcomes: dict[str, float]) -> None:
-        with self._store.transaction() as connection:
+        """Store the episode's final state, "closed" or "crashed", and any outcomes."""
+        if not self.number:
+            self.open()
+        with self.store.transaction() as connection:
             row = connection.execute(
                 "UPDATE episodes SET state = ?, unlogged = unlogged + ? WHERE number = ? RETURNING *",
                 (state, self.unlogged, self.number),
             ).fetchone()
             record_outcomes(connection, row, outcomes)
         self.unlogged = 0
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Recording how episodes ended, at once or later."""
+"""Recording episodes' outcomes, one at a time or from a file, and declaring their direction."""
 
 import json
 import math
@@ -16,120 +16,142 @@ from ope.diagnostics import Code
 from ope.errors import InputError, LogError, listed, shown, warn
 from ope.files.names import normalised
 from ope.files.reading import read_table
+from ope.files.table import Table
 from ope.log.columns import in_family, with_our_names
 from ope.log.parsing import Parser
 from stepin.live.assignment import uniform
 from stepin.live.store import Store
 
-_SUMMARY = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average)\W*$")
+_TOTALS_ROW = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average)\W*$")
 
 
-def outcomes_from(outcome: Any, others: Mapping[str, Any]) -> dict[str, float]:
-    """By their columns' names. None is no outcome."""
-    named = {"outcome": outcome} | {normalised(name): value for name, value in others.items()}
-    outcomes = {}
-    for name, value in named.items():
-        if value is not None:
-            if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
-                raise InputError(
-                    f"{name} is {shown(value)}, but must be a finite number. Leave it out if it is unknown."
-                )
-            outcomes[name if in_family(name, "outcome") else f"outcome_{name}"] = float(value)
-    return outcomes
+def as_text(value: object) -> str:
+    """Return an id or a task as text that SQLite can store."""
+    return str(value).strip().encode(errors="replace").decode()
+
+
+def episode_id(value: object) -> str:
+    if not (text := as_text(value)):
+        raise InputError("An episode's id is empty. Give it some text or a number, or leave it out.")
+    return text
+
+
+def outcome_columns(outcome: Any = None, **others: Any) -> dict[str, float]:
+    """Return the checked outcomes by their column names, such as `outcome_safe` for `safe`. None is left out."""
+    columns = {}
+    for name, value in ({"outcome": outcome} | {normalised(name): value for name, value in others.items()}).items():
+        if value is None:
+            continue
+        if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
+            raise InputError(f"{name} is {shown(value)}, but must be a finite number. Leave it out if it is unknown.")
+        columns[name if in_family(name, "outcome") else f"outcome_{name}"] = float(value)
+    return columns
 
 
 def declare_lower_is_better(connection: sqlite3.Connection, names: frozenset[str]) -> None:
-    """Add the names to "lower_is_better" in the stored configuration of every phase. No phase changes its name."""
+    """Add the names to "lower_is_better" in the stored configuration of every phase.
+
+    The key is not hashed: a direction does not affect the randomization, so declaring it late must not open a phase.
+    """
     for phase, text in connection.execute("SELECT name, config FROM phases").fetchall() if names else ():
         config = json.loads(text)
         config["lower_is_better"] = sorted(names.union(config.get("lower_is_better", ())))
         connection.execute("UPDATE phases SET config = ? WHERE name = ?", (json.dumps(config, sort_keys=True), phase))
 
 
-def find_episode(connection: sqlite3.Connection, name: str, attempt: int | None) -> sqlite3.Row | None:
-    """That attempt, or the latest."""
+def find_episode(connection: sqlite3.Connection, id: str, attempt: int | None) -> sqlite3.Row | None:
+    """Return the row of this attempt, or of the latest attempt if `attempt` is None."""
     query = "SELECT * FROM episodes WHERE id = ? AND attempt = coalesce(?, attempt) ORDER BY attempt DESC LIMIT 1"
-    return connection.execute(query, (name, attempt)).fetchone()
+    return connection.execute(query, (id, attempt)).fetchone()
 
 
 def record_outcomes(connection: sqlite3.Connection, episode: sqlite3.Row, outcomes: dict[str, float]) -> bool:
-    """Whether any was new. The same one again is harmless."""
+    """Store outcomes, and return whether any was new. Repeating a value is harmless, but changing one raises."""
     known = json.loads(episode["outcomes"] or "{}")
-    for name, value in outcomes.items():
-        if known.get(name, value) != value:
-            raise LogError(
-                f"Episode {shown(episode['id'])} already has the {name} {known[name]:g}, and is now given {value:g}. "
-                f"If it was run again, log that as attempt {episode['attempt'] + 1}."
-            )
-    if outcomes:
-        connection.execute(
-            "UPDATE episodes SET outcomes = ? WHERE number = ?", (json.dumps(known | outcomes), episode["number"])
+    if name := next((name for name, value in outcomes.items() if known.get(name, value) != value), None):
+        raise LogError(
+            f"Episode {shown(episode['id'])} already has the {name} {known[name]:g}, and is now given "
+            f"{outcomes[name]:g}. If it was run again, log that as attempt {episode['attempt'] + 1}."
         )
+    if outcomes:
+        text = json.dumps(known | outcomes)
+        connection.execute("UPDATE episodes SET outcomes = ? WHERE number = ?", (text, episode["number"]))
     return bool(outcomes.keys() - known.keys())
 
 
-def finish_episode(store: Store, name: str, attempt: int | None, outcomes: dict[str, float]) -> bool:
+def finish_episode(store: Store, id: str, attempt: int | None, outcomes: dict[str, float]) -> bool:
+    """Store the outcomes of one episode that is already in the file, and return whether any was new."""
     with store.transaction() as connection:
-        if (episode := find_episode(connection, name, attempt)) is None:
+        if (episode := find_episode(connection, id, attempt)) is None:
             which = "" if attempt is None else f" with attempt {attempt}"
-            raise LogError(f"{store.path}: has no episode {shown(name)}{which}. Check the id.")
+            raise LogError(f"{store.path}: has no episode {shown(id)}{which}. Check the id.")
         return record_outcomes(connection, episode, outcomes)
 
 
-def finish_from_file(store: Store, path: Path, mapping: Mapping[str, str]) -> dict[str, int]:
-    """All of the file or none of it. An id that the trial has not seen is an episode that made no call."""
+def finish_from_file(store: Store, path: Path, mapping: Mapping[str, str], encoding: str | None) -> dict[str, int]:
+    """Store a table of outcomes: all of it, or none of it if any row is at fault.
+
+    An id that the trial has not seen is added as an episode that made no calls. Returns how many rows were `recorded`,
+    `unchanged` and `empty`, and how many episodes were `added`.
+    """
     expected = {"episode", "outcome", *map(normalised, mapping)}
-    parser = Parser(table := with_our_names(read_table(path, lambda name: normalised(name) in expected), mapping))
-    parser.require("episode", "says which episode each outcome belongs to")
-    columns = [name for name in table.cells if in_family(name, "outcome")]
-    if not columns:
-        parser.require("outcome", "holds each episode's result")
-    ids, values = parser.labels("episode"), {name: parser.numbers(name) for name in columns}
-    table.refuse(ids.isna().to_numpy(), "episode is empty. Give every row the id of its episode.")
-    numbered = next((name for name in table.cells if normalised(name) == "attempt"), None)
-    attempts = parser.numbers(numbered) if numbered else np.full(len(ids), np.nan)
-    table.refuse((attempts % 1 > 0) | (attempts < 0) | (attempts > 2**31), "attempt is not a whole number. Correct it.")
-    tasks = parser.labels("task") if "task" in table.cells else pd.Series([None] * len(ids))
-    counts, added = {"recorded": 0, "unchanged": 0, "empty": 0}, []
+    table = with_our_names(read_table(path, lambda name: normalised(name) in expected, encoding=encoding), mapping)
+    counts = {"recorded": 0, "unchanged": 0, "empty": 0}
+    added = []
+    rows = _parse_outcomes(table)
     with store.transaction() as connection:
-        for row, (name, task, number) in enumerate(zip(ids, tasks, attempts, strict=True)):
-            attempt = None if np.isnan(number) else int(number)
-            outcomes = {column: float(each[row]) for column, each in values.items() if not np.isnan(each[row])}
-            episode = find_episode(connection, name, attempt)
-            if episode is None and outcomes:
-                if _SUMMARY.match(name):
+        for row, (id, attempt, task, outcomes) in enumerate(rows):
+            if not outcomes:
+                counts["empty"] += 1
+                continue
+            if (episode := find_episode(connection, id, attempt)) is None:
+                if _TOTALS_ROW.match(id):
                     raise LogError(f"{table.place(row)}: looks like a row of totals. Remove it. Nothing was recorded.")
-                episode = _without_calls(
-                    connection, name, 1 if attempt is None else attempt, None if pd.isna(task) else task
-                )
-                added.append(name)
+                episode = _add_empty_episode(connection, id, 1 if attempt is None else attempt, task)
+                added.append(id)
             try:
-                new = episode is not None and record_outcomes(connection, episode, outcomes)
+                counts["recorded" if record_outcomes(connection, episode, outcomes) else "unchanged"] += 1
             except LogError as cause:
                 raise LogError(f"{table.place(row)}: {cause} Nothing was recorded.") from None
-            counts["recorded" if new else "unchanged" if outcomes else "empty"] += 1
-        if added and len(added) == len(ids) - counts["empty"] > 1 and _awaits_outcomes(connection):
+        # If no id matches while episodes still lack outcomes, the ids are probably misspelled (007 as 7, say).
+        no_id_matches = len(added) == len(rows) - counts["empty"] > 1
+        if no_id_matches and connection.execute("SELECT 1 FROM episodes WHERE outcomes IS NULL").fetchone():
             raise LogError(
                 f"{path}: none of its episodes ({listed(added, 3)}) is in {store.path.name}, so nothing was recorded. "
                 "Check that the ids are spelled as the trial has them."
             )
     if added:
-        warn(
-            Code.UNKNOWN_EPISODES,
-            f"{len(added):,} episodes ({listed(added, 3)}) were not in the trial, and are added with no calls.",
-        )
+        message = f"{len(added):,} episodes ({listed(added, 3)}) were not in the trial, and are added with no calls."
+        warn(Code.UNKNOWN_EPISODES, message)
     return counts | {"added": len(added)}
 
 
-def _awaits_outcomes(connection: sqlite3.Connection) -> bool:
-    return connection.execute("SELECT 1 FROM episodes WHERE outcomes IS NULL").fetchone() is not None
+def _parse_outcomes(table: Table) -> list[tuple[str, int | None, str | None, dict[str, float]]]:
+    """Return each row's episode id, attempt, task and non-empty outcomes."""
+    parser = Parser(table)
+    parser.require("episode", "says which episode each outcome belongs to")
+    values = {name: parser.numbers(name) for name in table.cells if in_family(name, "outcome")}
+    if not values:
+        parser.require("outcome", "holds each episode's result")
+    ids = parser.labels("episode")
+    table.refuse(ids.isna().to_numpy(), "episode is empty. Give every row the id of its episode.")
+    attempt_column = next((name for name in table.cells if normalised(name) == "attempt"), None)
+    attempts = parser.numbers(attempt_column) if attempt_column else np.full(len(ids), np.nan)
+    table.refuse((attempts % 1 > 0) | (attempts < 0) | (attempts > 2**31), "attempt is not a whole number. Correct it.")
+    tasks = parser.labels("task") if "task" in table.cells else [None] * len(ids)
+    rows = []
+    for row, (id, attempt, task) in enumerate(zip(ids, attempts, tasks, strict=True)):
+        outcomes = {name: float(column[row]) for name, column in values.items() if not np.isnan(column[row])}
+        rows.append((id, None if np.isnan(attempt) else int(attempt), None if pd.isna(task) else task, outcomes))
+    return rows
 
 
-def _without_calls(connection: sqlite3.Connection, name: str, attempt: int, task: str | None) -> sqlite3.Row:
+def _add_empty_episode(connection: sqlite3.Connection, id: str, attempt: int, task: str | None) -> sqlite3.Row:
+    """Insert and return a closed episode with no calls, in the phase of the latest episode."""
     row = connection.execute(
         "INSERT INTO episodes (id, attempt, task, phase, enrolled, started, state, replay_order) "
         "SELECT ?, ?, ?, phase, 1, ?, 'closed', ? FROM episodes ORDER BY number DESC LIMIT 1 RETURNING *",
-        (name, attempt, task, time.time(), uniform("replay", name, attempt)),
+        (id, attempt, task, time.time(), uniform("replay", id, attempt)),
     ).fetchone()
     if row is None:
         raise LogError("The trial has no episodes yet. Run it before recording outcomes.")

@@ -1,7 +1,6 @@
-"""From any value to JSON that holds no secrets, and back."""
+"""Turning any value into JSON data that holds no secrets, and putting the secrets back."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,13 +8,16 @@ from typing import Any
 from ope.errors import InputError
 from ope.files.names import normalised
 
-MARK = "[redacted]"
-_MAX_DEPTH, _LEAST_ECHO = 50, 6
-_SHORTEST_MATCH = 7  # of the patterns below
+PLACEHOLDER_START = "[redacted"
+_PLACEHOLDER = "[redacted]"
+_MAX_DEPTH = 50
+_MIN_ECHO_LENGTH = 6  # A shorter secret is not searched for in other text, where it would match by accident.
+_MIN_MATCH_LENGTH = 7  # No shorter text can match any of _PATTERNS.
 _WORDS = r"pass(?:word|wd|phrase)|secret|token|(?:api|access|private|secret)_?key|authorization|credentials?|cookie"
+_MAYBE_SECRET_NAME = re.compile(f"{_WORDS}|key")
 _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})$")
 _NOT_SECRET_NAME = re.compile(r"(?:page|next|cursor|continuation)_token$")
-# Where a pattern has a group, only that is the secret.
+# If a pattern has groups, the secret is only the group that matched.
 _PATTERNS = (
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?:(?!-----END)[\s\S])*(?:-----END [A-Z ]{0,30}PRIVATE KEY-----)?",
     r"\b(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|AIza)[\w-]{16,}",
@@ -29,65 +31,75 @@ _PATTERNS = (
 
 
 class Redactor:
+    """Removes values stored under names such as `password`, common formats of keys, and the user's own `secrets`."""
+
     def __init__(self, secrets: Iterable[str | re.Pattern[str]] = ()) -> None:
         self._own = [re.compile(re.escape(each)) if isinstance(each, str) else each for each in secrets if each]
         self._patterns = [*self._own, *map(re.compile, _PATTERNS)]
 
     def clean(self, value: Any, known: Iterable[str] = ()) -> Any:
-        """`known` secrets are removed wherever they turn up, as when a tool echoes its arguments."""
-        return self._walk(value, dict.fromkeys(known, MARK), False, 0, False)
+        """Return the value as JSON data without secrets.
 
-    def numbered(self, value: Any) -> tuple[Any, dict[str, str]]:
-        """With a mark of its own for each secret, so that `restored` can put them back."""
-        marks: dict[str, str] = {}
-        cleaned = self._walk(value, marks, True, 0, False)
-        return self._walk(value, marks, True, 0, False) if marks else cleaned, marks
+        The `known` secrets are removed wherever they appear, for example where a tool echoes its arguments.
+        """
+        return self._walk(value, dict.fromkeys(known, _PLACEHOLDER), numbered=False)
 
-    def _walk(self, value: Any, marks: dict[str, str], number: bool, depth: int, secret: bool) -> Any:
+    def clean_reversibly(self, value: Any) -> tuple[Any, dict[str, str]]:
+        """Return the cleaned value, and each secret's numbered placeholder, which `restore_secrets` takes."""
+        placeholders: dict[str, str] = {}
+        cleaned = self._walk(value, placeholders, numbered=True)
+        if placeholders:  # A secret may also appear before the place where it was recognized.
+            cleaned = self._walk(value, placeholders, numbered=True)
+        return cleaned, placeholders
+
+    def _walk(self, value: Any, found: dict[str, str], numbered: bool, depth: int = 0, is_secret: bool = False) -> Any:
+        """Return the cleaned value, and add each new secret with its placeholder to `found`."""
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, (str, int, float)):
-            if secret and value != "" and not str(value).startswith(MARK[:-1]):
-                return _mark(str(value), marks, number)
-            return self._text(value, marks, number) if isinstance(value, str) else value
+            if is_secret and value != "" and not str(value).startswith(PLACEHOLDER_START):
+                return _placeholder(str(value), found, numbered)
+            return self._clean_text(value, found, numbered) if isinstance(value, str) else value
         if depth == _MAX_DEPTH:
-            raise InputError(f"A call, its context or its result is nested over {_MAX_DEPTH} deep, or holds itself.")
+            raise InputError(f"A call, its context or its result is nested over {_MAX_DEPTH} deep, or contains itself.")
         if isinstance(value, (dict, Mapping)):
             return {
-                self._text(str(name), marks, number): self._walk(
-                    inner, marks, number, depth + 1, secret or _names_a_secret(str(name))
+                self._clean_text(str(name), found, numbered): self._walk(
+                    inner, found, numbered, depth + 1, is_secret or _names_a_secret(str(name))
                 )
                 for name, inner in value.items()
             }
         if isinstance(value, (list, tuple)):
-            return [self._walk(inner, marks, number, depth + 1, secret) for inner in value]
-        return self._walk(_simpler(value), marks, number, depth + 1, secret)
+            return [self._walk(inner, found, numbered, depth + 1, is_secret) for inner in value]
+        return self._walk(_to_builtin(value), found, numbered, depth + 1, is_secret)
 
-    def _text(self, text: str, marks: dict[str, str], number: bool) -> str:
-        def replaced(found: re.Match[str]) -> str:
-            start, stop = found.span(found.lastindex or 0)
-            if text[start:stop].startswith(MARK[:-1]):
-                return found[0]
-            return text[found.start() : start] + _mark(text[start:stop], marks, number) + text[stop : found.end()]
+    def _clean_text(self, text: str, found: dict[str, str], numbered: bool) -> str:
+        def redact(match: re.Match[str]) -> str:
+            start, stop = match.span(match.lastindex or 0)
+            if (secret := text[start:stop]).startswith(PLACEHOLDER_START):
+                return match[0]
+            return text[match.start() : start] + _placeholder(secret, found, numbered) + text[stop : match.end()]
 
-        for secret, mark in marks.items():
-            text = text.replace(secret, mark) if len(secret) >= _LEAST_ECHO else text
-        for pattern in self._patterns if len(text) >= _SHORTEST_MATCH else self._own:
-            text = pattern.sub(replaced, text)
+        for secret, placeholder in found.items():
+            text = text.replace(secret, placeholder) if len(secret) >= _MIN_ECHO_LENGTH else text
+        for pattern in self._patterns if len(text) >= _MIN_MATCH_LENGTH else self._own:
+            text = pattern.sub(redact, text)
         return text
 
 
-def _mark(secret: str, marks: dict[str, str], number: bool) -> str:
-    return marks.setdefault(secret, f"[redacted {len(marks) + 1}]" if number else MARK)
+def _placeholder(secret: str, found: dict[str, str], numbered: bool) -> str:
+    return found.setdefault(secret, f"[redacted {len(found) + 1}]" if numbered else _PLACEHOLDER)
 
 
-@functools.lru_cache(maxsize=1024)
 def _names_a_secret(name: str) -> bool:
+    if not _MAYBE_SECRET_NAME.search(name.casefold()):  # Most names stop here, which saves normalising them.
+        return False
     name = normalised(name)
     return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET_NAME.search(name)
 
 
-def _simpler(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
+    """Return an object's contents as a dict or a list if it has any, or else its text."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     for method in ("model_dump", "tolist"):  # pydantic, numpy
@@ -95,15 +107,16 @@ def _simpler(value: Any) -> Any:
             return getattr(value, method)()
     if isinstance(value, (set, frozenset)):
         return sorted(value, key=repr)
-    # An address would differ between processes, and make one call look like two.
+    # A memory address would differ between processes, and make one call look like two.
     return re.sub(r" at 0x[0-9a-f]+>", ">", str(value))
 
 
-def restored(value: Any, marks: Mapping[str, str]) -> Any:
+def restore_secrets(value: Any, placeholders: Mapping[str, str]) -> Any:
+    """Return the value with each numbered placeholder replaced by its secret."""
     if isinstance(value, str):
-        for secret, mark in marks.items():
-            value = value.replace(mark, secret)
+        for secret, placeholder in placeholders.items():
+            value = value.replace(placeholder, secret)
         return value
     if isinstance(value, Mapping):
-        return {name: restored(inner, marks) for name, inner in value.items()}
-    return [restored(inner, marks) for inner in value] if isinstance(value, list) else value
+        return {name: restore_secrets(inner, placeholders) for name, inner in value.items()}
+    return [restore_secrets(inner, placeholders) for inner in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Filling in shadow verdicts after the fact."""
+"""Filling in shadow verdicts after a trial has run, from its stored requests."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -15,20 +15,23 @@ from ope.diagnostics import Code
 from ope.errors import InputError, LogError, listed, warn
 from ope.log.live.snapshot import Record, lacking_shadows, snapshot
 from stepin.live.calls import Reviewer
-from stepin.live.fingerprint import described
+from stepin.live.fingerprint import fingerprint
 from stepin.live.redaction import Redactor
-from stepin.live.reviewing import Panel, Review, in_thread
-from stepin.live.shadows import keep, shadow_review
+from stepin.live.requests import load_request
+from stepin.live.reviewing import Panel, Review, as_reviewers, in_thread
+from stepin.live.shadows import save_shadow
 from stepin.live.store import Store
 
-_FAILURES_IN_A_ROW = 5
+_OUTAGE = 5  # This many failed reviews in a row are taken to be an outage.
 
 
-@dataclass(frozen=True)
-class _Job:
-    episode: int
+class _Job(NamedTuple):
+    """One shadow review to make. A job whose arm is 0 has no review, and marks the end of its episode."""
+
     panel: Panel
-    place: tuple[int, int] | None  # the step and arm; None marks the end of the episode
+    episode: int
+    step: int = 0
+    arm: int = 0
 
 
 def replay(
@@ -41,49 +44,72 @@ def replay(
     any_reviewer: bool = False,
     announce: Callable[[str], object] = print,
 ) -> pd.DataFrame:
-    """Ask the reviewer what it would have said wherever it was not drawn. Run it again to resume.
+    """Ask the reviewer what it would have said about each eligible call that it was not assigned.
 
-    Whole episodes are taken in a random order that was recorded when each began, so any part of a replay is usable.
-    `limit` is the most calls, `rate` the most per minute, and `jobs` how many run at once. The reviewer must be the
-    trial's own, unless `any_reviewer`. Returns one row of counts.
+    Episodes are replayed whole, in a random order that was fixed when each began, so a partial replay can be
+    analysed. Run it again to resume.
+
+    Args:
+        path: The trial's database.
+        reviewer: The trial's own reviewer, or a list with one for each treatment arm.
+        limit: The most reviewer calls to make. With 0, the missing verdicts are only counted.
+        rate: The most reviewer calls per minute.
+        jobs: How many calls run at once, from 1 to 256.
+        any_reviewer: Whether to accept a reviewer whose name or code differs from the one that the trial recorded.
+        announce: Is given a sentence that says how many calls will be made, before the first of them.
+
+    Returns:
+        One row, with the number of `calls` made, how many of them `failed`, and how many verdicts are `remaining`.
+
+    Raises:
+        LogError: If the reviewer is not the trial's own, or fails five times in a row.
+
+    Example:
+        >>> import stepin
+        >>> def reviewer(request):
+        ...     return "approve"
+        >>> with stepin.Trial("replay.db", reviewer, propensity=1e-9) as trial, trial.episode() as episode:
+        ...     decision = episode.decide(stepin.Call("refund", {"amount": 140}))
+        >>> counts = stepin.replay("replay.db", reviewer)
+        1 shadow verdicts are missing. Making 1 reviewer calls.
     """
     if not ((limit is None or limit >= 0) and (rate is None or 0 < rate < math.inf) and 1 <= jobs <= 256):
         raise InputError("Give a limit of 0 or more, a rate above 0, and from 1 to 256 jobs.")
-    reviewers: tuple[Reviewer, ...] = tuple(reviewer) if isinstance(reviewer, Sequence) else (reviewer,)
     with closing(Store(path)) as store:
         trial = snapshot(store.path)
-        panels = _panels(trial.phases, reviewers, any_reviewer, str(path))
-        episodes = [
-            each
-            for each in trial.episodes
-            if each["phase"] in panels and each["enrolled"] and each["state"] != "running"
-        ]
-        work, calls, needed, full = [], 0, 0, False
-        for episode in sorted(episodes, key=lambda each: each["replay_order"]):
-            places = [(each["step"], arm) for each in episode["decisions"] for arm in lacking_shadows(each)]
-            needed += len(places)
-            full = full or (limit is not None and calls + len(places) > limit)
-            if not full and (places or not episode["replayed"]):
-                work += [_Job(episode["number"], panels[episode["phase"]], place) for place in (*places, None)]
-                calls += len(places)
+        panels = _panels(trial.phases, as_reviewers(reviewer), any_reviewer, str(path))
+        work: list[_Job] = []
+        calls = needed = 0
+        for episode in sorted(trial.episodes, key=lambda each: each["replay_order"]):
+            if episode["phase"] not in panels or not episode["enrolled"] or episode["state"] == "running":
+                continue
+            missing = [(each["step"], arm) for each in episode["decisions"] for arm in lacking_shadows(each)]
+            needed += len(missing)
+            # Once an episode does not fit, no later one is taken: picking short ones would bias the sample.
+            if (limit is None or needed <= limit) and (missing or not episode["replayed"]):
+                end = _Job(panels[episode["phase"]], episode["number"])
+                work += [*(end._replace(step=step, arm=arm) for step, arm in missing), end]
+                calls = needed
         announce(f"{needed:,} shadow verdicts are missing. Making {calls:,} reviewer calls.")
-        failures = _kept(store, _heard(store, work, rate, jobs)) if limit != 0 else 0
+        failures = _save_reviews(store, _run_reviews(store, work, rate, jobs)) if limit != 0 else 0
     return pd.DataFrame([{"calls": calls, "failed": failures, "remaining": needed - calls}])
 
 
 def _panels(
     phases: dict[str, Record], reviewers: tuple[Reviewer, ...], any_reviewer: bool, source: str
 ) -> dict[str, Panel]:
-    """Each phase is replayed on its own terms."""
-    clean, panels = Redactor().clean, {}
-    ours = clean(list(map(described, reviewers)))
-    for name, config in phases.items():
-        if len(reviewers) == config["arms"] - 1 and (any_reviewer or config["reviewers"] == ours):
-            panels[name] = Panel(reviewers, config["timeout"], config["fallback"], tuple(config["verdicts"]), clean)
+    """Return a panel for each phase that had these reviewers, with that phase's timeout, fallback and verdicts."""
+    redact = Redactor().clean
+    given = redact(list(map(fingerprint, reviewers)))
+    panels = {
+        name: Panel(reviewers, config["timeout"], config["fallback"], tuple(config["verdicts"]), redact)
+        for name, config in phases.items()
+        if len(reviewers) == config["arms"] - 1 and (any_reviewer or config["reviewers"] == given)
+    }
     others = [name for name, config in phases.items() if name not in panels and not config["dry_run"]]
     if others and not panels:
         raise LogError(
-            f"{source}: was reviewed by {listed(phases[others[0]]['reviewers'])}, and not by {listed(ours)}. Shadow "
+            f"{source}: was reviewed by {listed(phases[others[0]]['reviewers'])}, and not by {listed(given)}. Shadow "
             "verdicts must come from the same reviewer, one for each arm. If it is the same, pass --any-reviewer."
         )
     if others:
@@ -91,55 +117,61 @@ def _panels(
     return panels
 
 
-def _heard(store: Store, work: list[_Job], rate: float | None, jobs: int) -> Iterator[tuple[_Job, Review | None]]:
-    """In order, though several may be asked at once."""
+def _run_reviews(store: Store, work: list[_Job], rate: float | None, jobs: int) -> Iterator[tuple[_Job, Review | None]]:
+    """Yield each job with its review, in the order of `work`, while up to `jobs` reviews run at once."""
     pending: deque[tuple[_Job, Future[Review] | None]] = deque()
-    earliest = 0.0
+    next_start = 0.0
 
-    def oldest() -> tuple[_Job, Review | None]:
+    def wait_for_oldest() -> tuple[_Job, Review | None]:
         job, future = pending.popleft()
         return job, future.result() if future else None
 
-    def asked(job: _Job, step: int, arm: int) -> Future[Review]:
-        return in_thread(lambda: shadow_review(store, job.panel, job.episode, step, arm))
-
     for job in work:
-        if job.place and rate:
-            time.sleep(max(0.0, earliest - time.monotonic()))
-            earliest = time.monotonic() + 60 / rate
-        pending.append((job, job.place and asked(job, *job.place)))
-        while len(pending) >= jobs:
-            yield oldest()
+        if job.arm and rate:
+            time.sleep(max(0.0, next_start - time.monotonic()))
+            next_start = time.monotonic() + 60 / rate
+        request = load_request(store, job.episode, job.step) if job.arm else None
+        pending.append((job, request and in_thread(job.panel.review, job.arm, request)))
+        if len(pending) == jobs:
+            yield wait_for_oldest()
     while pending:
-        yield oldest()
+        yield wait_for_oldest()
 
 
-def _kept(store: Store, heard: Iterator[tuple[_Job, Review | None]]) -> int:
-    """A failure takes the fallback, as it would live. But an outage is not the reviewer's way, so is not kept."""
+def _save_reviews(store: Store, reviews: Iterator[tuple[_Job, Review | None]]) -> int:
+    """Store the reviews, and return how many failed.
+
+    An isolated failure is stored with the fallback verdict, as it would be live. An outage says nothing about how the
+    reviewer usually behaves, so failures are held back until a success shows that they were not one.
+    """
     held: list[tuple[_Job, Review | None]] = []
-    failures = in_a_row = answered = 0
+    failures = successes = failures_in_a_row = 0
 
     def flush() -> None:
         with store.transaction() as connection:
             for job, review in held:
-                if job.place and review:
-                    keep(connection, job.panel, job.episode, *job.place, review)
+                if review:
+                    save_shadow(connection, *job, review)
                 else:
                     connection.execute("UPDATE episodes SET replayed = 1 WHERE number = ?", (job.episode,))
         held.clear()
 
-    for job, review in heard:
+    for job, review in reviews:
         held.append((job, review))
-        if review is not None:
-            failed = review.status != "reviewed"
-            failures, answered, in_a_row = failures + failed, answered + (not failed), (in_a_row + 1) * failed
-        if in_a_row == _FAILURES_IN_A_ROW:
+        if review and review.status == "reviewed":
+            successes += 1
+            failures_in_a_row = 0
+        elif review:
+            failures += 1
+            failures_in_a_row += 1
+        if failures_in_a_row == _OUTAGE:
             break
-        if not in_a_row:
+        if not failures_in_a_row:
             flush()
-    if in_a_row == _FAILURES_IN_A_ROW or (in_a_row and not answered):
+    if failures_in_a_row == _OUTAGE or (failures and not successes):
         raise LogError(
-            f"The reviewer failed {in_a_row} times in a row, so those were not kept. Mend it, and run this again."
+            f"The reviewer failed {failures_in_a_row} times in a row, so those verdicts were not stored. "
+            "Fix the reviewer, and run this again."
         )
     flush()
     return failures

@@ -1,48 +1,52 @@
-"""The frozen request of a decision, rebuilt from what was stored."""
+"""Rebuilds a decision's request from the database, so that live, shadow and replayed reviews all see the same one."""
 
 import json
 import sqlite3
-from collections.abc import Iterable, Mapping
-from typing import Any
 
 from stepin.live.calls import Call, Request, Turn
+from stepin.live.store import Store
 
-_MOST_TURNS = 100
-
-
-def calls_from(stored: Iterable[Mapping[str, Any]]) -> tuple[Call, ...]:
-    return tuple(Call(call["tool"], call["arguments"]) for call in stored)
+_MAX_HISTORY = 100  # decisions
 
 
-def request_at(connection: sqlite3.Connection, episode: int, step: int) -> Request:
-    row = connection.execute(
-        "SELECT calls, features, context, task FROM decisions JOIN episodes ON episode = number "
-        "WHERE episode = ? AND step = ?",
-        (episode, step),
-    ).fetchone()
-    features = json.loads(row["features"]) | {"step": step}
-    del features["reviews"]  # or an approval would change what later reviewers see
-    calls, history = calls_from(json.loads(row["calls"])), history_before(connection, episode, step)
-    return Request(calls, features, json.loads(row["context"]), history, row["task"])
+def load_calls(text: str) -> tuple[Call, ...]:
+    return tuple(Call(**call) for call in json.loads(text))
 
 
-def history_before(connection: sqlite3.Connection, episode: int, step: int) -> tuple[Turn, ...]:
-    """Parallel calls settle in any order, so each verdict and result says from which step it was known."""
+def load_request(store: Store, episode: int, step: int) -> Request:
+    """Return what a reviewer of this stored decision sees."""
+    with store.transaction(write=False) as connection:
+        calls, features, context, task = connection.execute(
+            "SELECT calls, features, context, task FROM decisions JOIN episodes ON episode = number "
+            "WHERE episode = ? AND step = ?",
+            (episode, step),
+        ).fetchone()
+        history = load_history(connection, episode, step)
+    features = json.loads(features) | {"step": step}
+    del features["reviews"]  # Otherwise even an approval would change what later reviewers see.
+    return Request(load_calls(calls), features, json.loads(context), history, task)
+
+
+def load_history(connection: sqlite3.Connection, episode: int, step: int) -> tuple[Turn, ...]:
+    """Return the decisions before `step`, with only the verdicts and results that were known at that step.
+
+    Parallel calls finish in any order, so each verdict and result is stored with the first step that could know it.
+    """
     rows = connection.execute(
         "SELECT calls, iif(settled_before <= :step AND json_extract(review, '$.kind') != 'approve', review, NULL), "
         "iif(recorded_before <= :step, result, 'null') AS result, iif(recorded_before <= :step, error, NULL) AS error "
         "FROM decisions WHERE episode = :episode AND step < :step AND step >= :first ORDER BY step",
-        {"episode": episode, "step": step, "first": step - _MOST_TURNS},
+        {"episode": episode, "step": step, "first": step - _MAX_HISTORY},
     )
     return tuple(_turn(*row) for row in rows)
 
 
-def _turn(calls_text: str, review_text: str | None, result: str, error: int | None) -> Turn:
-    calls, withheld = calls_from(json.loads(calls_text)), None
-    if review_text is not None and (review := json.loads(review_text))["kind"] == "replace":
+def _turn(calls_text: str, review_text: str | None, result_text: str, error: int | None) -> Turn:
+    calls = load_calls(calls_text)
+    withheld = None
+    if review_text and (review := json.loads(review_text))["kind"] == "replace":
         calls = tuple(Call(call.tool, new) for call, new in zip(calls, review["arguments"], strict=True))
-    elif review_text is not None:
+    elif review_text:
         withheld = review["message"]
-    return Turn(
-        calls, withheld, None if result == "null" else json.loads(result), None if error is None else bool(error)
-    )
+    result = None if result_text == "null" else json.loads(result_text)
+    return Turn(calls, withheld, result, None if error is None else bool(error))

@@ -1,31 +1,26 @@
-"""Verdicts that no agent waits for: in shadow while the trial runs, or replayed afterwards."""
+"""Shadow verdicts: what a reviewer says about calls that it was not assigned. The agent never sees them."""
 
-import json
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from sqlite3 import Connection
 
 from stepin.live.ledger import Entry
-from stepin.live.requests import request_at
+from stepin.live.requests import load_request
 from stepin.live.reviewing import Panel, Review, logger
 from stepin.live.store import LogWriteError, Store
 
 _THREADS = 8
 
 
-def shadow_review(store: Store, panel: Panel, episode: int, step: int, arm: int) -> Review:
-    with store.transaction(write=False) as connection:
-        request = request_at(connection, episode, step)
-    return panel.review(arm, request)
-
-
-def keep(connection: sqlite3.Connection, panel: Panel, episode: int, step: int, arm: int, review: Review) -> None:
-    """One verdict per row and arm: the first."""
-    text = json.dumps(review.stored(panel.clean))
+def save_shadow(connection: Connection, panel: Panel, episode: int, step: int, arm: int, review: Review) -> None:
+    """Store a shadow verdict, unless this decision already has one for this arm."""
+    text = review.to_json(panel.redact)
     connection.execute("INSERT OR IGNORE INTO shadows VALUES (?, ?, ?, ?)", (episode, step, arm, text))
 
 
-class Shadows:
+class ShadowQueue:
+    """Runs shadow reviews in background threads while the trial runs."""
+
     def __init__(self, store: Store, panel: Panel) -> None:
         self._store, self._panel = store, panel
 
@@ -33,19 +28,21 @@ class Shadows:
     def _threads(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(_THREADS, "stepin-shadow")
 
-    def ask(self, episode: int, entry: Entry) -> None:
-        for arm, chance in enumerate(entry.chances):
-            if arm not in (0, entry.arm) and chance > 0:
-                self._threads.submit(self._hear, episode, entry.step, arm)
+    def submit(self, episode: int, entry: Entry) -> None:
+        """Queue a review by each treatment arm that could have been drawn, and was not."""
+        for arm, propensity in enumerate(entry.propensities):
+            if arm not in (0, entry.arm) and propensity > 0:
+                self._threads.submit(self._review, episode, entry.step, arm)
 
-    def _hear(self, episode: int, step: int, arm: int) -> None:
+    def _review(self, episode: int, step: int, arm: int) -> None:
         try:
-            review = shadow_review(self._store, self._panel, episode, step, arm)
+            review = self._panel.review(arm, load_request(self._store, episode, step))
             with self._store.transaction() as connection:
-                keep(connection, self._panel, episode, step, arm, review)
+                save_shadow(connection, self._panel, episode, step, arm, review)
         except LogWriteError as cause:
             logger.warning("A shadow verdict was lost; stepin replay can fill it in. %s", cause)
 
     def close(self, wait: bool) -> None:
-        if (threads := vars(self).pop("_threads", None)) is not None:
+        """Wait for the queued reviews, or drop them. A later `submit` starts new threads."""
+        if threads := vars(self).pop("_threads", None):
             threads.shutdown(wait, cancel_futures=not wait)

@@ -1,4 +1,4 @@
-"""Writing a SQLite file of ours, from any thread or process."""
+"""Transactions on a trial's or an arena's SQLite file, from any thread or process."""
 
 import hashlib
 import os
@@ -16,28 +16,32 @@ from ope.log.live.schema import TRIAL, Format, is_database
 
 
 class LogWriteError(LogError):
-    """A trial's file could not be written. What was being written is not in it."""
+    """A trial's file could not be written, for example because the disk is full. The failed write left no trace."""
 
 
 def place_of(path: Path) -> str:
+    """Return a hash of the host and path. It enters every draw, so files that share a seed get different draws."""
     return hashlib.sha256(f"{socket.gethostname()}:{path}".encode(errors="replace")).hexdigest()
 
 
 class Store:
+    """One connection to a database, shared by the threads of a process and opened on first use."""
+
     def __init__(
-        self, path: str | os.PathLike[str], form: Format = TRIAL, patience: float = 30.0, create: bool = False
+        self, path: str | os.PathLike[str], schema: Format = TRIAL, lock_timeout: float = 30.0, create: bool = False
     ) -> None:
-        self.path, self._form, self._patience = Path(path).resolve(), form, patience
+        self.path = Path(path).resolve()
+        self._schema, self._lock_timeout = schema, lock_timeout
         if not create and not is_database(self.path):
-            raise LogError(f"{path}: is not the database of a stepin {form.name}. Check the path.")
+            raise LogError(f"{path}: is not the database of a stepin {schema.name}. Check the path.")
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._connection: sqlite3.Connection | None = None
         self._inherited: list[sqlite3.Connection | None] = []
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
-        """On disk once the block ends, or not at all."""
-        if self._pid != os.getpid():  # a connection must be neither used nor closed across a fork
+        """Yield the connection inside a transaction, which is on disk when the block ends, or is rolled back."""
+        if self._pid != os.getpid():  # After a fork, the parent's connection must be neither used nor closed.
             self._inherited.append(self._connection)
             self._lock, self._pid, self._connection = threading.Lock(), os.getpid(), None
         with self._lock:
@@ -59,11 +63,11 @@ class Store:
                 ) from None
 
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self.path, self._patience, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self.path, self._lock_timeout, isolation_level=None, check_same_thread=False)
         try:
             connection.row_factory = sqlite3.Row
             if _has_tables(connection):
-                self._form.check(connection, self.path)
+                self._schema.check(connection, self.path)
             self._use_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
             if not _has_tables(connection):
@@ -74,8 +78,8 @@ class Store:
         return connection
 
     def _use_wal(self, connection: sqlite3.Connection) -> None:
-        """SQLite does not wait for a lock here, and processes that start together all want one."""
-        give_up = time.monotonic() + self._patience
+        """Switch to write-ahead logging. This retries, because SQLite does not wait for the lock that it needs here."""
+        give_up = time.monotonic() + self._lock_timeout
         while True:
             try:
                 connection.execute("PRAGMA journal_mode = WAL")
@@ -87,11 +91,11 @@ class Store:
 
     def _create(self, connection: sqlite3.Connection) -> None:
         connection.execute("BEGIN IMMEDIATE")
-        if not _has_tables(connection):
-            for statement in self._form.statements:
+        if not _has_tables(connection):  # Another process may have created them while this one waited.
+            for statement in self._schema.statements:
                 connection.execute(statement, {"id": uuid.uuid4().hex, "place": place_of(self.path)})
-            connection.execute(f"PRAGMA application_id = {self._form.application_id}")
-            connection.execute(f"PRAGMA user_version = {self._form.version}")
+            connection.execute(f"PRAGMA application_id = {self._schema.application_id}")
+            connection.execute(f"PRAGMA user_version = {self._schema.version}")
         connection.execute("COMMIT")
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A person as the reviewer."""
+"""A person at the terminal as the reviewer."""
 
 import json
 import sys
@@ -14,6 +14,8 @@ _TURNS_SHOWN = 3
 _ONE_AT_A_TIME = threading.Lock()
 
 
+# A trial's phase hashes its reviewer's compiled code, which includes the docstring and the names that it uses. Any edit
+# to this function would split users' running trials, so its full docstring is set below.
 def terminal_reviewer(request: Request) -> Verdict:
     """Asks at the terminal. The cost `attention` is the person's own seconds, without any wait for their turn."""
     with _ONE_AT_A_TIME:
@@ -26,6 +28,16 @@ def terminal_reviewer(request: Request) -> Verdict:
         while (answer := _answer(len(request.calls))) is None:
             pass
         return Verdict(**answer, costs={"attention": time.monotonic() - start})
+
+
+terminal_reviewer.__doc__ = """Show the request on standard error, and ask the person at the terminal for a verdict.
+
+Args:
+    request: The call to review.
+
+Returns:
+    The person's verdict. Its cost `attention` is the seconds that they took, without any wait behind other reviews.
+"""
 
 
 def _show(label: str, *values: object) -> None:
@@ -42,6 +54,7 @@ def _ask(question: str) -> str:
 
 
 def _answer(calls: int) -> dict[str, Any] | None:
+    """Ask once, and return the arguments of a `Verdict`, or None if the answer was not understood."""
     choice = _ask("[a]pprove, [r]eplace, ask a [q]uestion, [b]lock, or block for the whole [e]pisode?").lower()[:1]
     if choice == "a":
         return {"kind": "approve"}
@@ -51,10 +64,9 @@ def _answer(calls: int) -> dict[str, Any] | None:
         return {"kind": "ask", "message": question}
     if choice == "r":
         with suppress(ValueError):
-            given = json.loads(
-                _ask("The new arguments, as JSON" + " (a list, with one for each call)" * (calls > 1) + ":")
-            )
-            each = given if isinstance(given, list) else [given]
-            if len(each) == calls and all(isinstance(arguments, dict) for arguments in each):
-                return {"kind": "replace", "arguments": each}
+            hint = " (a list, with one for each call)" if calls > 1 else ""
+            given = json.loads(_ask(f"The new arguments, as JSON{hint}:"))
+            per_call = given if isinstance(given, list) else [given]
+            if len(per_call) == calls and all(isinstance(arguments, dict) for arguments in per_call):
+                return {"kind": "replace", "arguments": per_call}
     return None

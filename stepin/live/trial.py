@@ -1,4 +1,4 @@
-"""A micro-randomized trial on a real agent."""
+"""A micro-randomized trial on a real agent: its settings and its public methods."""
 
 import asyncio
 import inspect
@@ -7,39 +7,77 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from contextvars import ContextVar
-from types import TracebackType
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import Any, Self
 
 import policies
-from ope.diagnostics import Code
-from ope.errors import InputError, choices, shown, warn
+from ope.errors import InputError, choices, shown
 from ope.files.names import as_names
 from ope.policy import Policy
 from policies.rules.rule import parse_rule
-from stepin.live import exposure
-from stepin.live.assignment import Odds, Propensity
+from stepin.live.assignment import LoggingPolicy, Propensity
 from stepin.live.calls import KINDS, Call, Reviewer
-from stepin.live.decision import Decision
+from stepin.live.decorator import with_review
 from stepin.live.design import Barrier, Design, Trigger
-from stepin.live.episode import Episode, Shared
-from stepin.live.ledger import Ledger
-from stepin.live.outcomes import declare_lower_is_better, finish_episode, outcomes_from
+from stepin.live.episode import Episode
+from stepin.live.outcomes import episode_id, finish_episode, outcome_columns
 from stepin.live.redaction import Redactor
-from stepin.live.reviewing import Panel
-from stepin.live.shadows import Shadows
-from stepin.live.store import LogWriteError, Store
+from stepin.live.reviewing import Panel, as_reviewers
+from stepin.live.runtime import Runtime
+from stepin.live.store import Store
 
 Path = str | os.PathLike[str]
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Trial:
-    """Flips a known coin at each eligible call, and keeps all of it in one SQLite file that many processes may share.
+    """Randomizes which of an agent's tool calls are reviewed, and logs every decision to one SQLite file.
 
-    docs/live.md explains each argument. Any that could change what happens is part of the hashed configuration, and a
-    change opens a new phase. Put the agent's model and prompts in `config`, so that they count too.
+    Many threads and processes may write to the same file. The settings that shape what happens to a call are hashed,
+    and changing one opens a new phase, which analyses keep apart from the others. docs/live.md has the details.
+
+    Args:
+        path: The database. It is created if it does not exist.
+        reviewer: A function, sync or async, from a `Request` to a `Verdict` or the name of one. Give a list to have
+            one treatment arm for each reviewer. Only a dry run needs no reviewer.
+        propensity: The probability of a review, a list of every arm's probability with control first, a quick function
+            of the features that returns either, or a policy. The default is 0.5.
+        seed: Fixes each draw, together with the host, the file's path, the episode and the step. Random by default.
+        barrier: A function of a `Call` that returns a message, or True, to refuse the call in every arm.
+        eligible: Which calls are randomized: a rule on the features, or a function of the `Request` that returns a
+            bool or `(bool, reason)`. By default every call is.
+        features: A function from a `Call` to a dict of its features.
+        router: A policy, or the path of a saved router, to follow in place of `propensity`.
+        floor: The least probability that each arm keeps under `router`.
+        plan: A plan, or its path. The trial records its hash, enforces its limits and stop conditions, and uses its
+            logging policy (`coin`) if it has one.
+        max_reviews: The most reviews allowed, across all the processes that write to the file.
+        verdicts: The verdicts that a reviewer may give. "approve" is always allowed, and any other is a failed review.
+        timeout: The seconds that a review may take. By default there is no limit.
+        fallback: "approve" or "block": the verdict when a review times out or fails.
+        shadow: Whether to also ask each reviewer, in the background, about the calls that it was not assigned.
+        dry_run: Whether to only log which calls are eligible, and review none.
+        deadline: The seconds after an episode's start within which its outcome may arrive.
+        crash_outcome: The outcome, or a dict of outcomes, of an episode whose `with` block raises or whose process
+            dies. It is recorded as given, so to count a crash as a failure where lower is better, give a high value.
+            By default the outcome is missing.
+        on_log_failure: What happens when the file cannot be written: "raise" `LogWriteError`, "run" calls unreviewed,
+            or "block" them.
+        lock_timeout: The seconds to wait for another writer's lock on the file.
+        redact: Your own secrets, as texts or compiled patterns, to remove before anything is stored or reviewed.
+        changed_by_approval: The features and outcomes that even an approving review changes.
+        config: Anything else whose change should open a new phase, such as the agent's model and prompts.
+        lower_is_better: The outcomes of which less is better: "outcome", or a keyword of `Episode.finish`. They are
+            added to those that the file already declares, and apply to every later analysis. This opens no new phase.
+
+    Example:
+        >>> import stepin
+        >>> def reviewer(request):
+        ...     return stepin.Verdict("block", "Too large.") if request.call.arguments["amount"] > 100 else "approve"
+        >>> with stepin.Trial("trial.db", reviewer, propensity=1.0) as trial, trial.episode() as episode:
+        ...     decision = episode.decide(stepin.Call("refund", {"amount": 140}))
+        ...     saved = episode.finish(outcome=1.0)
+        >>> decision.call, decision.message
+        (None, 'Too large.')
     """
 
     def __init__(
@@ -70,25 +108,23 @@ class Trial:
         config: Any = None,
         lower_is_better: Iterable[str] = (),
     ) -> None:
-        reviewers = () if reviewer is None else tuple(reviewer) if isinstance(reviewer, (list, tuple)) else (reviewer,)
-        _check_functions(
-            {"barrier": barrier, "features": features, "eligible": None if isinstance(eligible, str) else eligible},
-            reviewers,
-        )
-        kinds = tuple(sorted({"approve", *(_one_of("verdicts", kind, KINDS) for kind in _listed(verdicts))}))
-        for name, value in {"timeout": timeout, "deadline": deadline, "lock_timeout": lock_timeout}.items():
-            if value is not None and not 0 < value < math.inf:
-                raise InputError(f"{name} is {value}, but must be a number of seconds above 0.")
+        reviewers = as_reviewers(reviewer)
+        trigger = None if isinstance(eligible, str) else eligible
+        _check_sync_functions(barrier=barrier, features=features, eligible=trigger)
+        _check_seconds(timeout=timeout, deadline=deadline, lock_timeout=lock_timeout)
         if max_reviews is not None and not max_reviews >= 0:
             raise InputError(f"max_reviews is {max_reviews}, but must be 0 or more.")
+        verdicts = [verdicts] if isinstance(verdicts, str) else verdicts
+        kinds = tuple(sorted({"approve", *(_one_of("verdicts", kind, KINDS) for kind in verdicts)}))
         plan = policies.read_plan(plan) if isinstance(plan, (str, os.PathLike)) else plan
-        redactor, crash = Redactor(_listed(redact)), crash_outcome
-        self._design = Design(
+        redactor = Redactor([redact] if isinstance(redact, (str, re.Pattern)) else redact)
+        crash_outcomes = crash_outcome if isinstance(crash_outcome, Mapping) else {"outcome": crash_outcome}
+        design = Design(
             panel=Panel(reviewers, timeout, _one_of("fallback", fallback, ("approve", "block")), kinds, redactor.clean),
-            odds=_odds(max(len(reviewers), 1) + 1, propensity, router, floor, plan),
+            logging_policy=_logging_policy(max(len(reviewers), 1) + 1, propensity, router, floor, plan),
             barrier=barrier,
             rule=parse_rule(eligible) if isinstance(eligible, str) else None,
-            trigger=None if isinstance(eligible, str) else eligible,
+            trigger=trigger,
             features=features,
             redactor=redactor,
             plan=plan,
@@ -96,150 +132,120 @@ class Trial:
             shadow=bool(shadow),
             dry_run=bool(dry_run),
             deadline=deadline,
-            crash_outcome=outcomes_from(None, crash) if isinstance(crash, Mapping) else outcomes_from(crash, {}),
-            changed_by_approval=tuple(sorted(_listed(changed_by_approval))),
-            own_config=redactor.clean(config),
+            crash_outcome=outcome_columns(**crash_outcomes),
+            on_log_failure=_one_of("on_log_failure", on_log_failure, ("raise", "run", "block")),
+            changed_by_approval=sorted(as_names(changed_by_approval)),
+            user_config=redactor.clean(config),
             lower_is_better=frozenset(as_names(lower_is_better)),
+            seed=secrets.randbits(63) if seed is None else int(seed),
         )
-        _one_of("on_log_failure", on_log_failure, ("raise", "run", "block"))
-        self._seed = secrets.randbits(63) if seed is None else int(seed)
-        self._store = Store(path, patience=lock_timeout, create=True)
-        shadows = Shadows(self._store, self._design.panel)
-        self._shared = Shared(self._design, shadows, on_log_failure, ContextVar("episodes", default=()), set())
-        self._warned_of_strays = False
-        try:  # This connects even if nothing is declared, so that a wrong path is reported now.
-            with self._store.transaction(write=bool(self._design.lower_is_better)) as connection:
-                declare_lower_is_better(connection, self._design.lower_is_better)
-        except LogWriteError:
-            if on_log_failure == "raise":
-                raise
+        self._runtime = Runtime(design, Store(path, lock_timeout=lock_timeout, create=True))
 
     @property
     def phase(self) -> str:
-        """The name of this configuration in the log."""
-        return self._design.phase
+        """The hash of this trial's settings, which is its value in the log's `phase` column."""
+        return self._runtime.design.phase
 
     def episode(self, task: object = None, *, id: object = None, attempt: int | None = None) -> Episode:
-        """Start an episode, or reopen the one with this `id`: that `attempt` of it, or its latest.
+        """Start an episode, or reopen one that is already in the file.
 
-        Episodes of one `task` are a cluster. Attempts count from 1, and each is an episode of its own in the log.
+        Args:
+            task: What the agent is working on. Analyses treat the episodes of one task as a cluster.
+            id: The episode's name, by which it can be reopened or finished later. Random by default.
+            attempt: Which run of this `id` to start or reopen, counting from 1. By default it is the latest. Each
+                attempt is a separate episode in the log.
+
+        Returns:
+            The episode. Use it as a `with` block, so that adapters can find it and a crash is recorded.
         """
-        return self._episode(task, id, attempt, owned=True)
-
-    def _episode(self, task: object, name: object, attempt: int | None, owned: bool) -> Episode:
-        design = self._design
-        if not (design.panel.reviewers or design.dry_run):
-            raise InputError("This trial has no reviewer. Give it one, or use dry_run=True to count eligible calls.")
-        if attempt is not None and not (isinstance(attempt, int) and 0 <= attempt < 2**31):
-            raise InputError(f"attempt is {shown(attempt)}, but must be a whole number, such as 2.")
-        label = None if task is None else design.redactor.clean(_text(task))
-        ledger = Ledger(self._store, design, self._seed, None if name is None else _id(name), attempt, label)
-        episode = Episode(ledger, self._shared)
-        with episode._logging():
-            exposure.look(self._store, design)
-            ledger.open(owned)
-        if owned:
-            self._shared.running.add(episode)
-        return episode
+        return self._runtime.open_episode(task, id, attempt)
 
     def finish(
         self, id: object, outcome: float | None = None, *, attempt: int | None = None, **outcomes: float | None
     ) -> None:
-        """Record an outcome that arrives after its episode, for that `attempt` or the latest."""
-        if not (results := outcomes_from(outcome, outcomes)):
-            raise InputError("finish needs an outcome, as in trial.finish(id, outcome=1.0).")
-        finish_episode(self._store, _id(id), attempt, results)
+        """Record an outcome that arrives after its episode has ended.
 
-    def tool(self, function: F | None = None, *, key: Callable[..., object] | None = None) -> Any:
-        """A decorator that puts each call of a function, sync or async, to the episode whose `with` block it is in.
+        Args:
+            id: The episode's id.
+            outcome: The main outcome.
+            attempt: Which attempt it belongs to. By default it is the latest.
+            **outcomes: Other outcomes. For example, `safe=1` becomes the column `outcome_safe`.
 
-        A withheld call returns its message. `key` takes the same arguments, and names a call that may be retried.
+        Raises:
+            LogError: If there is no such episode, or it already has another value for one of these outcomes.
         """
-        from stepin.adapters.functions import reviewed
+        if not (columns := outcome_columns(outcome, **outcomes)):
+            raise InputError("finish needs an outcome, as in trial.finish(id, outcome=1.0).")
+        finish_episode(self._runtime.store, episode_id(id), attempt, columns)
 
-        return (lambda function: reviewed(self, function, key)) if function is None else reviewed(self, function, key)
+    def tool(self, function: Callable[..., Any] | None = None, *, key: Callable[..., object] | None = None) -> Any:
+        """Decorate a function, so that each call to it is a decision of the episode whose `with` block it runs in.
 
-    def _current_episode(self) -> Episode | None:
-        return next(reversed(self._shared.current.get()), None)
+        Args:
+            function: The tool, sync or async. Leave it out to write `@trial.tool(key=...)`.
+            key: A function of the tool's arguments that identifies a call, so that a retry keeps its arm and verdict.
 
-    def _outside(self, call: Call, fix: str) -> Decision:
-        """A call with no episode meets the barrier, and has no coin."""
-        refusal = self._design.refusal((call,))
-        with suppress(LogWriteError), self._store.transaction() as connection:
-            connection.execute("UPDATE trial SET strays = strays + 1")
-        if not self._warned_of_strays:
-            self._warned_of_strays = True
-            warn(
-                Code.CALL_OUTSIDE_EPISODE,
-                f"{shown(call.tool)} was called outside any episode, so it had no coin. {fix}",
-            )
-        return Decision(() if refusal else (call,), refusal, reason="no episode")
+        Returns:
+            The decorated function. When a call is withheld, it returns the message for the agent and does not run.
+
+        Example:
+            >>> import stepin
+            >>> with stepin.Trial("tools.db", lambda request: "block", propensity=1.0) as trial, trial.episode():
+            ...     @trial.tool
+            ...     def refund(amount):
+            ...         return f"Refunded {amount}."
+            ...     refund(140)
+            'A reviewer blocked this call.'
+        """
+        decorate = partial(with_review, self._runtime, key=key)
+        return decorate if function is None else decorate(function)
 
     def close(self) -> None:
-        """Wait for shadow reviews. Episodes that are still open have no outcome, until `finish` gives one."""
-        self._close(wait=True)
-
-    def _close(self, wait: bool) -> None:
-        try:
-            for episode in [each for each in list(self._shared.running) if each._ledger.opened_here]:
-                episode._end("closed" if wait else "crashed", {})
-        finally:
-            self._shared.running.clear()
-            self._shared.shadows.close(wait)
-            self._store.close()
+        """Wait for shadow reviews, and close the file. Open episodes have no outcome until `finish` gives them one."""
+        self._runtime.close(crashed=False)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        with suppress(*[LogWriteError] * (kind is not None)):
-            self._close(wait=kind is None)
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._runtime.close(crashed=error_type is not None)
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        await asyncio.to_thread(self.__exit__, kind, error, trace)
+    async def __aexit__(self, *error: object) -> None:
+        await asyncio.to_thread(self.__exit__, *error)
 
 
-def _odds(
+def runtime_of(trial: Trial) -> Runtime:
+    """Return the object through which an adapter drives the trial. It is not part of the public interface."""
+    return trial._runtime
+
+
+def _logging_policy(
     arms: int, propensity: Propensity | None, router: Policy | Path | None, floor: float, plan: policies.Plan | None
-) -> Odds:
+) -> LoggingPolicy:
     given = [source for source in (propensity, router, plan and plan.coin) if source is not None]
     if len(given) > 1:
-        raise InputError("Give only one of a propensity, a router, and a plan that has its own coin.")
+        raise InputError("Give only one of a propensity, a router, and a plan that has a [coin] table.")
     if router is None:
-        return Odds(given[0] if given else 0.5, arms)  # type: ignore[arg-type]
-    return Odds(policies.load(router) if isinstance(router, (str, os.PathLike)) else router, arms, floor)
+        return LoggingPolicy(given[0] if given else 0.5, arms)  # type: ignore[arg-type]
+    return LoggingPolicy(policies.load(router) if isinstance(router, (str, os.PathLike)) else router, arms, floor)
 
 
-def _check_functions(plain: Mapping[str, object], reviewers: Iterable[object]) -> None:
-    for name, function in plain.items():
-        if function is not None and (not callable(function) or inspect.iscoroutinefunction(function)):
-            raise InputError(
-                f"{name} is {shown(function)}, but must be a plain function. Only a reviewer may be async."
-            )
-    if not all(map(callable, reviewers)):
-        raise InputError("A reviewer is a function from a request to a verdict. Give one, or a list with one per arm.")
+def _check_sync_functions(**settings: object) -> None:
+    for name, value in settings.items():
+        if value is not None and (not callable(value) or inspect.iscoroutinefunction(value)):
+            raise InputError(f"{name} is {shown(value)}, but must be a plain function. Only a reviewer may be async.")
+
+
+def _check_seconds(**settings: float | None) -> None:
+    for name, value in settings.items():
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{name} is {value}, but must be a number of seconds above 0.")
 
 
 def _one_of(name: str, value: str, known: Sequence[str]) -> str:
     if value not in known:
         raise InputError(f"{name} cannot be {shown(value)}. {choices(str(value), known)}")
     return value
-
-
-def _listed(values: Any) -> list[Any]:
-    return [values] if isinstance(values, (str, re.Pattern)) else list(values)
-
-
-def _text(value: object) -> str:
-    return str(value).strip().encode(errors="replace").decode()
-
-
-def _id(value: object) -> str:
-    if not (text := _text(value)):
-        raise InputError("An episode's id is empty. Give it some text or a number, or leave it out.")
-    return text

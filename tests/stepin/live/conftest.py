@@ -20,7 +20,7 @@ for name in (
 
 @pytest.fixture(autouse=True)
 def db(tmp_path, monkeypatch):
-    """Coins depend on the file's path, which would differ from run to run."""
+    """The path of a trial's database. Draws depend on the path, so its folder is hidden to keep them reproducible."""
     monkeypatch.setattr("stepin.live.store.place_of", lambda path: path.name)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "trial.db"
@@ -40,7 +40,7 @@ def two_refunds(request):
 
 @pytest.fixture
 def server():
-    """An OpenAI-compatible endpoint. Its `script` gives text, a list of calls, or an HTTP status."""
+    """An OpenAI-compatible endpoint. Its `script` maps a request to text, a list of calls, or an HTTP status."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

@@ -12,21 +12,21 @@ from stepin import Call, Trial
 
 
 def write(worker):
-    """Takes up its last episode again, as an agent would from a checkpoint."""
-    mark = Path(f"{sys.argv[1]}.{worker}")
+    """Write episodes for ever, starting with the last unfinished one, as an agent would from a checkpoint."""
+    checkpoint = Path(f"{sys.argv[1]}.{worker}")
     with Trial(sys.argv[1], lambda request: "approve", seed=1) as trial:
-        for number in itertools.count(mark.stat().st_size if mark.exists() else 0):
+        for number in itertools.count(checkpoint.stat().st_size if checkpoint.exists() else 0):
             with trial.episode(id=f"{worker}-{number}") as episode:
                 for n in range(3):
                     decision = episode.decide(Call("look", {"n": n}), {"n": n}, key=n)
                     os.write(1, f"decided {episode.id} {n} {decision.arm}\n".encode())
                 episode.finish(number % 2)
                 os.write(1, f"finished {episode.id} {number % 2}\n".encode())
-            with mark.open("ab") as file:
+            with checkpoint.open("ab") as file:
                 file.write(b".")
 
 
-def started(worker):
+def start(worker):
     if pid := os.fork():
         return pid
     try:
@@ -42,9 +42,9 @@ def kill(pid):
 
 
 if __name__ == "__main__":
-    rng, pids, lived = random.Random(0), [started(worker) for worker in range(8)], []
+    rng, pids, were_alive = random.Random(0), [start(worker) for worker in range(8)], []
     for _ in range(int(sys.argv[2])):
         time.sleep(rng.random() * 0.04)
-        lived.append(kill(pids[worker := rng.randrange(8)]))
-        pids[worker] = started(worker)
-    sys.exit(not all([*lived, *[kill(pid) for pid in pids]]))
+        were_alive.append(kill(pids[worker := rng.randrange(8)]))
+        pids[worker] = start(worker)
+    sys.exit(not all([*were_alive, *[kill(pid) for pid in pids]]))

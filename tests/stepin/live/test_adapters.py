@@ -11,6 +11,7 @@ import pytest
 
 import ope
 from stepin import Trial, Verdict
+from tests.helpers import warns
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples/live"
 ASK, NO_REPLACE = "Refund orders 1 and 2.", ["approve", "ask", "block"]
@@ -117,7 +118,7 @@ def quiet_inspect(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("run", ADAPTERS)
-def test_the_model_gets_the_same_requests_bare_in_control_and_when_all_is_approved(run, server, db, rows):
+def test_the_model_gets_the_same_requests_with_no_trial_in_control_and_after_approvals(run, server, db, rows):
     asyncio.run(run(None, server.url, []))
     for propensity in (0, 1):
         with Trial(db, approve, propensity) as trial:
@@ -165,7 +166,7 @@ def test_a_call_cancelled_in_review_never_runs_and_stays_in_its_arm(run, server,
     assert rows()[["assigned", "verdict", "outcome"]].to_numpy().tolist() == [[1, "cancelled", 0]] * 2
 
 
-def test_a_functions_retry_and_resume_keep_their_coin_under_a_key(db, rows):
+def test_a_functions_retry_and_resume_keep_their_arm_under_a_key(db, rows):
     attempts = []
 
     class Shop:
@@ -182,10 +183,10 @@ def test_a_functions_retry_and_resume_keep_their_coin_under_a_key(db, rows):
     assert (attempts, rows()["post_error"].tolist()) == ([(1, 100, {})] * 4, [1])
 
 
-def test_a_function_outside_an_episode_meets_the_barrier_and_is_counted(db):
+def test_a_function_outside_an_episode_must_pass_the_barrier_and_is_counted(db):
     with Trial(db, strict, 1, barrier=lambda call: call.arguments["order"] == 9 and "Locked.") as trial:
         refund = trial.tool(lambda order: "paid")
-        with pytest.warns(ope.LogWarning, match="outside any episode") as caught:
+        with warns("call_outside_episode") as caught:
             assert [refund(2), refund(9)] == ["paid", "Locked."]
         with pytest.raises(ope.InputError, match='"replace" cannot be carried out'):
             trial.tool(lambda *orders: None)
@@ -193,7 +194,7 @@ def test_a_function_outside_an_episode_meets_the_barrier_and_is_counted(db):
     assert (len(caught), ope.read_log(db).status["calls_outside"]) == (1, 2)
 
 
-def test_langchain_retries_inside_the_trial_and_resumes_a_paused_review_on_the_same_coin(server, db, rows):
+def test_langchain_retries_inside_the_trial_and_resumes_a_paused_review_in_the_same_arm(server, db, rows):
     library("langchain")
     from langchain.agents.middleware import ToolRetryMiddleware
     from langgraph.checkpoint.memory import InMemorySaver
@@ -235,11 +236,12 @@ def test_langchains_own_approver_runs_in_every_arm_and_rules_out_replacements(se
     with Trial(db, approve) as trial:
         with pytest.raises(ope.InputError, match="HumanInTheLoop"):
             attach(trial, [], human)
-        with pytest.warns(ope.LogWarning, match="cannot see.*web_search"):
+        with warns("unseen_tools") as caught:
             attach(trial, [{"type": "web_search"}])
+    assert "web_search" in str(caught[0])
 
 
-def test_the_agents_sdk_resumes_after_its_own_approval_without_a_second_coin(server, db, rows):
+def test_the_agents_sdk_resumes_after_its_own_approval_without_a_second_draw(server, db, rows):
     agents, ran = library("agents"), []
     early = agents.RunConfig(tool_execution=agents.ToolExecutionConfig(pre_approval_tool_input_guardrails=True))
 
@@ -278,8 +280,9 @@ def test_the_agents_sdk_keeps_its_guardrails_and_error_handling_and_a_retry_is_a
     with Trial(db, strict, 1) as trial, trial.episode():
         agent = sdk_agent(trial, server.url, refund, tool_input_guardrails=[guardrail])
         assert asyncio.run(agents.Runner.run(agent, ASK)).final_output == "done"
-        with pytest.warns(ope.LogWarning, match="'web_search', 'handoff to a'"):
+        with warns("unseen_tools") as caught:
             attach(trial, agents.Agent("b", tools=[agents.WebSearchTool()], handoffs=[agent]))
+    assert "'web_search', 'handoff to a'" in str(caught[0])
     assert [re.search(r"\d{3}", each)[0] for each in checked] == ["500", "100"] * 2
     assert rows()[["errors", "repeats"]].to_numpy().tolist() == [[0, 0], [1, 1]]
 
@@ -343,7 +346,7 @@ def test_inspect_resumes_an_eval_set_without_repeating_finished_samples(server, 
     assert (outcomes.sum().tolist(), outcomes.size()["1"]) == ([1, 1], 1)
 
 
-def test_inspect_never_reads_an_odd_score_as_zero(server, db, rows):
+def test_inspect_never_reads_an_unreadable_score_as_zero(server, db, rows):
     library("inspect_ai")
     from inspect_ai.scorer import Score, scorer
 

@@ -122,6 +122,14 @@ def test_verdicts_episodes_continuations_and_keys_follow_the_conventions_across_
     assert [ope.read_log(db).status[name] for name in ("calls_outside", "running")] == [2, 2]
 
 
+def test_the_proxy_declares_a_direction_for_outcomes_that_arrive_later(stepin, db, quiet):
+    proxy = Proxy("--lower-is-better", "outcome")
+    proxy.call("look")
+    proxy.close()
+    stepin("finish", db, "--episode", "e", "--outcome", 1)
+    assert ope.read_log(db).lower_is_better == ("outcome",)
+
+
 def test_a_slow_review_holds_up_no_other_call_and_a_cancelled_one_is_never_forwarded(rows):
     proxy = Proxy("--propensity", "1")
     proxy.start(7, "slow")

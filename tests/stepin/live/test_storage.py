@@ -12,6 +12,7 @@ import ope
 import policies
 import stepin
 from stepin import Call, Trial, Verdict
+from tests.helpers import warns
 
 LOOK, ALWAYS = Call("look", {"id": 7}), {"always": policies.rule("always")}
 
@@ -59,17 +60,18 @@ def test_a_log_that_cannot_be_written_gives_the_declared_action_and_no_review(db
         closing(sqlite3.connect(db)) as other,
     ):
         episode, large = trial.episode(), Call("look", {"text": "x" * 100_000})
-        room = trial._store._connection.execute
-        room("PRAGMA max_page_count = 1") if fault == "full" else other.execute("BEGIN IMMEDIATE")
+        execute = trial._runtime.store._connection.execute
+        execute("PRAGMA max_page_count = 1") if fault == "full" else other.execute("BEGIN IMMEDIATE")
         if action == "raise":
             with pytest.raises(stepin.LogWriteError, match=fault):
                 episode.decide(large)
         else:
-            with pytest.warns(ope.LogWarning, match=fault):
+            with warns("unlogged_decisions") as caught:
                 calls = [episode.decide(call).call for call in (large, Call("wipe", large.arguments))]
+            assert fault in str(caught[0])
             assert calls == [large if action == "run" else None, None]
         assert not asked
-        room("PRAGMA max_page_count = 100000") if fault == "full" else other.rollback()
+        execute("PRAGMA max_page_count = 100000") if fault == "full" else other.rollback()
         assert episode.decide(LOOK).step == 0
         assert episode.finish(1)
     assert (len(rows()), ope.read_log(db).status["unlogged"]) == (1, 0 if action == "raise" else 2)
@@ -83,8 +85,9 @@ def test_analyses_stop_at_the_first_episode_that_is_running_until_its_deadline(d
             trial.episode().finish(1)
         health = ope.check(log := ope.read_log(db)).to_frame().iloc[0]
         assert (health["episodes"], health["running"]) == (46, 1)
-        with pytest.warns(ope.LogWarning, match="6 episodes are left out"):
+        with warns("running_episodes") as caught:
             row = ope.evaluate(log, ALWAYS).to_frame().iloc[0]
+        assert "6 episodes" in str(caught[0])
         assert (row["episodes"], row["missing_outcomes"]) == (40, 0)
         assert policies.confirm(ALWAYS["always"], log).to_frame().loc[0, "episodes"] == 40
     monkeypatch.setattr("time.time", lambda: 1e10)
@@ -136,6 +139,15 @@ def test_outcomes_arrive_from_a_file_all_at_once_or_not_at_all(stepin, db, rows)
     assert outcomes == {"000": 0.5, "001": -1, "002": 1, "003": 0, "quiet": 1}
 
 
+def test_a_file_of_outcomes_is_read_in_the_encoding_given(stepin, db, rows):
+    with Trial(db, odd_ones_blocked) as trial:
+        trial.episode(id="płatność").decide(LOOK)
+    Path("polish.csv").write_bytes("episode,outcome\npłatność,1\n".encode("cp1250"))
+    counts = stepin("finish", db, "polish.csv", "--encoding", "cp1250", "--json").rows
+    assert counts == [{"recorded": 1, "unchanged": 0, "empty": 0, "added": 0}]
+    assert rows()[["episode", "outcome"]].to_numpy().tolist() == [["płatność", 1]]
+
+
 def test_live_shadow_and_replayed_reviews_see_the_same_request(tmp_path):
     def seen(name, **settings):
         requests = []
@@ -169,7 +181,7 @@ def test_a_partial_replay_is_usable_and_resumes_without_asking_twice(stepin, db,
     assert "same reviewer" in stepin("replay", db, "--reviewer", "stepin:terminal_reviewer", status=2).stderr
 
 
-def test_a_replay_keeps_its_rate_and_does_not_keep_an_outage(db, rows, monkeypatch):
+def test_a_replay_keeps_its_rate_and_does_not_store_verdicts_from_an_outage(db, rows, monkeypatch):
     fill(db, 12)
     with pytest.raises(ope.LogError, match="failed 5 times"):
         stepin.replay(db, lambda request: 1 / 0, any_reviewer=True)

@@ -18,7 +18,8 @@ import sim
 import stepin
 from ope.log.live.snapshot import snapshot
 from stepin import Call, Trial, Verdict
-from stepin.live.redaction import Redactor, restored
+from stepin.live.redaction import Redactor, restore_secrets
+from tests.helpers import warns
 
 LOOK, PAY = Call("look", {"id": 7}), Call("pay", {"amount": 500})
 KEY = "sk-" + "a1B2" * 8
@@ -28,16 +29,16 @@ def approve(request):
     return Verdict("approve")
 
 
-def decided(db, reviewer, call=PAY, use_async=False, **settings):
+def decide_once(db, reviewer, call=PAY, use_async=False, **settings):
     with Trial(db, reviewer, **{"propensity": 1} | settings) as trial, trial.episode() as episode:
         decision = asyncio.run(episode.adecide(call)) if use_async else episode.decide(call)
         episode.finish(1)
     return decision
 
 
-def test_the_coin_is_on_disk_before_the_reviewer_is_asked(db, rows):
+def test_the_drawn_arm_is_on_disk_before_the_reviewer_is_asked(db, rows):
     seen = []
-    decided(db, lambda request: seen.append(rows().iloc[0]) or "approve")
+    decide_once(db, lambda request: seen.append(rows().iloc[0]) or "approve")
     assert seen[0][["assigned", "propensity", "post_review", "tool"]].tolist() == [1, 1, "pending", "pay"]
     assert rows().loc[0, ["verdict", "executed", "outcome"]].tolist() == ["approve", 1, 1]
 
@@ -53,15 +54,19 @@ def test_the_coin_is_on_disk_before_the_reviewer_is_asked(db, rows):
         (Verdict("block", "No."), None, "No."),
     ],
 )
-def test_each_verdict_is_carried_out_and_a_replacement_meets_the_barrier(db, rows, verdict, call, message, use_async):
+def test_each_verdict_is_carried_out_and_a_replacement_must_pass_the_barrier(
+    db, rows, verdict, call, message, use_async
+):
     async def reviewer(request):
         return verdict
 
-    decision = decided(db, reviewer, use_async=use_async, barrier=lambda c: c.arguments["amount"] > 999 and "Too much.")
+    decision = decide_once(
+        db, reviewer, use_async=use_async, barrier=lambda c: c.arguments["amount"] > 999 and "Too much."
+    )
     assert (decision.call, decision.message, rows().loc[0, "verdict"]) == (call, message, verdict.kind)
 
 
-def test_the_barrier_and_eligibility_come_before_any_coin_and_give_their_reasons(db, rows):
+def test_the_barrier_and_eligibility_come_before_randomization_and_give_their_reasons(db, rows):
     settings = {"barrier": lambda call: call.tool == "wipe", "eligible": "write == 1 and step < 3"}
     with Trial(db, approve, 1, **settings) as trial, trial.episode() as episode:
         calls = [(Call("wipe"), 1), (LOOK, 0), (PAY, 1), (PAY, 1)]
@@ -71,7 +76,7 @@ def test_the_barrier_and_eligibility_come_before_any_coin_and_give_their_reasons
     assert rows()["assigned"].tolist() == [0, 0, 1, 0]
 
 
-def test_a_lasting_block_wins_no_new_coin_and_common_features_count_the_past(db, rows):
+def test_a_rest_of_episode_block_is_not_randomized_again_and_built_in_features_count_earlier_calls(db, rows):
     def reviewer(request):
         return Verdict("block", "Never.", rest_of_episode=True) if request.call.tool == "pay" else "approve"
 
@@ -93,7 +98,7 @@ def test_a_failed_review_takes_the_fallback_and_stays_in_its_arm(db, rows, fault
     release = threading.Event()
     reviewer = {"timeout": lambda _: release.wait(), "error": lambda _: 1 / 0, "nonsense": lambda _: None}[fault]
     timeout = 0.02 if fault == "timeout" else 60
-    decision = decided(db, reviewer, use_async=use_async, timeout=timeout, fallback=fallback)
+    decision = decide_once(db, reviewer, use_async=use_async, timeout=timeout, fallback=fallback)
     release.set()
     status = fault.replace("nonsense", "error")
     assert decision.call == (PAY if fallback == "approve" else None)
@@ -102,7 +107,7 @@ def test_a_failed_review_takes_the_fallback_and_stays_in_its_arm(db, rows, fault
 
 
 def test_a_cancelled_review_stays_in_its_arm_and_a_crash_takes_the_declared_outcome(db, rows):
-    async def run(trial):
+    async def run():
         async def reviewer(request):
             running.cancel()
             await asyncio.sleep(60)
@@ -112,7 +117,7 @@ def test_a_cancelled_review_stays_in_its_arm_and_a_crash_takes_the_declared_outc
             await episode.adecide(PAY)
 
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(run(db))
+        asyncio.run(run())
     assert rows().loc[0, ["assigned", "verdict", "outcome"]].tolist() == [1, "cancelled", 0]
 
 
@@ -129,7 +134,7 @@ def test_every_attempt_is_kept_and_an_unfinished_one_has_a_missing_outcome(db, r
     assert rows().set_index("episode")["outcome"].to_dict() == {"a": 0, "b": 0.5, "a#2": 1}
 
 
-def test_pitfall_8_a_restart_counts_no_episode_twice(db, rows):
+def test_a_restart_counts_no_episode_twice(db, rows):
     def run(names, outcome=1, key=None, call=PAY, attempt=None):
         with Trial(db, lambda request: Verdict("approve", costs={"tokens": 12}), 1) as trial:
             for name in names:
@@ -147,7 +152,7 @@ def test_pitfall_8_a_restart_counts_no_episode_twice(db, rows):
     assert len(rows()) == 4
 
 
-def test_a_key_keeps_its_coin_and_verdict_in_any_trial_object_and_nothing_else_does(db, rows):
+def test_a_key_keeps_its_arm_and_verdict_across_trial_objects_and_cannot_name_another_call(db, rows):
     asked = []
 
     def reviewer(request):
@@ -166,16 +171,16 @@ def test_a_key_keeps_its_coin_and_verdict_in_any_trial_object_and_nothing_else_d
     assert len(rows()) == 40
 
 
-def test_one_seed_gives_other_coins_in_another_file_episode_or_attempt(tmp_path):
-    def coins(file, **episode):
+def test_one_seed_gives_other_draws_in_another_file_episode_or_attempt(tmp_path):
+    def draws(file, **episode):
         with Trial(tmp_path / file, approve, seed=1) as trial, trial.episode(**episode) as running:
             return tuple(running.decide(LOOK).arm for _ in range(30))
 
-    runs = [coins("a.db"), coins("a.db"), coins("a.db", id=1), coins("b.db", id=1), coins("a.db", id=1, attempt=2)]
+    runs = [draws("a.db"), draws("a.db"), draws("a.db", id=1), draws("b.db", id=1), draws("a.db", id=1, attempt=2)]
     assert len(set(runs)) == 5
 
 
-def test_parallel_calls_each_get_a_step_and_a_batch_gets_one_coin(db, rows):
+def test_parallel_calls_each_get_a_step_and_a_batch_gets_one_draw(db, rows):
     def reviewer(request):
         return Verdict("replace", arguments=[{"n": k} for k in range(len(request.calls))])
 
@@ -186,23 +191,23 @@ def test_parallel_calls_each_get_a_step_and_a_batch_gets_one_coin(db, rows):
     assert rows()["tool"].tolist() == ["look"] * 24 + ["look+pay"]
 
 
-def test_several_arms_are_drawn_with_their_own_chances_on_each_row(db, rows):
-    def chances(features):
+def test_several_arms_are_drawn_with_their_own_propensities_on_each_row(db, rows):
+    def propensities(features):
         return [0.2, 0.2, 0.6] if features["step"] % 2 else [0.9, 0.1, 0.0]
 
-    with Trial(db, [approve, lambda _: "block"], chances, seed=0) as trial, trial.episode() as episode:
+    with Trial(db, [approve, lambda _: "block"], propensities, seed=0) as trial, trial.episode() as episode:
         assert all((each.call is None) == (each.arm == 2) for each in (episode.decide(LOOK) for _ in range(400)))
     for _, part in rows().groupby("propensity_0"):
         expected = part[["propensity_0", "propensity_1", "propensity_2"]].mean().to_numpy()
         assert np.bincount(part["assigned"], minlength=3) / len(part) == pytest.approx(expected, abs=0.09)
 
 
-def test_a_saved_router_is_followed_but_for_its_floor(db, rows, quiet):
+def test_a_saved_router_is_followed_within_its_floor(db, rows, quiet):
     router = policies.train(sim.simulate("retail", 1000), cost=0.03, depth=1, features=["write"], holdout=0)
     router.save("router.json")
     with Trial(db, approve, router="router.json", floor=0.1) as trial, trial.episode() as episode:
-        chances = [episode.decide(LOOK, {"write": write}).propensity for write in (0, 1)]
-    assert chances == pytest.approx([0.1, 0.9]) == rows()["propensity"].tolist()
+        propensities = [episode.decide(LOOK, {"write": write}).propensity for write in (0, 1)]
+    assert propensities == pytest.approx([0.1, 0.9]) == rows()["propensity"].tolist()
 
 
 def test_a_dry_run_counts_eligible_points_and_reviews_none(db, stepin):
@@ -223,6 +228,55 @@ def test_a_change_of_configuration_opens_a_phase_and_a_new_seed_does_not(db):
     assert len({*(phase(**change) for change in changes), phase(lambda _: "approve"), phase(lambda _: "block")}) == 7
     with pytest.raises(ope.LogError, match="7 phases"):
         ope.evaluate(ope.read_log(db), {"always": policies.rule("always")})
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="compiled code differs between versions of Python")
+def test_phase_hashes_are_those_of_the_first_release(db):
+    with (
+        Trial(db, stepin.terminal_reviewer) as terminal,
+        Trial(db, dry_run=True, eligible="step > 0", crash_outcome={"Safe": 0}) as dry_run,
+    ):
+        assert (terminal.phase, dry_run.phase) == ("p5d480faf55a", "p47877dbd701")
+
+
+def test_an_episode_reopened_under_other_settings_stays_in_its_phase(db, rows):
+    with Trial(db, approve) as first, Trial(db, approve, config="v2") as second:
+        first.episode(id="a").decide(LOOK)
+        with warns("other_phase"):
+            second.episode(id="a").decide(PAY)
+    assert rows()["phase"].tolist() == [first.phase] * 2
+
+
+@pytest.mark.parametrize("declared", ["from the start", "afterwards", "never"])
+def test_a_declared_direction_reaches_evaluate_with_no_flag(db, quiet, declared):
+    settings = {"lower_is_better": ["incident"]}
+    with Trial(db, lambda _: "block", seed=0, **(settings if declared == "from the start" else {})) as trial:
+        for number in range(200):
+            with trial.episode() as episode:
+                ran = episode.decide(PAY).call is not None
+                episode.finish(number % 3 > 0, incident=ran and number % 2)
+    if declared == "afterwards":
+        Trial(db, **settings).close()
+    table = ope.evaluate(ope.read_log(db), {"always": policies.rule("always")}, outcomes="all").to_frame()
+    table = table.set_index("outcome")
+    assert table.loc["outcome_incident", "better"] == ("higher" if declared == "never" else "lower")
+    assert table.loc["outcome_incident", "gain"] == pytest.approx(-0.5, abs=0.15)
+    assert table.loc["outcome", "better"] == "higher"
+
+
+def test_a_stop_condition_keeps_its_side_when_lower_is_better(db, quiet):
+    Path("plan.toml").write_text('candidates.always = "always"\nstop.outcome.above = 0.1\nstop.outcome.below = -1.0')
+    with Trial(db, approve, plan="plan.toml", lower_is_better=["outcome"]) as trial:
+        for number in range(100):
+            trial.episode().finish(number % 5 > 0)
+    assert "above 0.1" in ope.read_log(db).status["stopped"]
+
+
+def test_a_stop_condition_on_a_column_that_no_episode_has_warns(db):
+    Path("plan.toml").write_text('candidates.always = "always"\nstop.incident.above = 0.1')
+    with Trial(db, approve, plan="plan.toml") as trial, warns("stop_not_tested"):
+        for number in range(11):
+            trial.episode().finish(number % 2)
 
 
 def test_declaring_a_direction_opens_no_phase_and_later_runs_keep_the_declaration(db):
@@ -290,14 +344,22 @@ def test_secrets_reach_neither_the_file_nor_the_reviewer_and_come_back_in_a_repl
 
 @given(st.lists(st.sampled_from([KEY, "Bearer abcdefghijklmnop", "token=abcd1234", " ", "\n", "plain", "://u:p4ss@h"])))
 def test_redaction_can_be_undone_by_whoever_made_the_call(parts):
-    cleaned, marks = Redactor().numbered({"text": " ".join(parts)})
+    cleaned, placeholders = Redactor().clean_reversibly({"text": " ".join(parts)})
     assert not re.search(f"{KEY}|abcdefghijklmnop|abcd1234|p4ss", cleaned["text"])
-    assert restored(cleaned, marks) == {"text": " ".join(parts)}
+    assert restore_secrets(cleaned, placeholders) == {"text": " ".join(parts)}
+
+
+@pytest.mark.parametrize("name", ["password", "X-Api-Key", "accessToken", "private key", "db.Secret ", "Set-Cookie"])
+def test_a_secret_is_recognized_by_its_name_in_any_spelling(name):
+    harmless = {"next_page_token": "abc", "key": "abc", "tokens": 9}
+    assert Redactor().clean({name: "abc"} | harmless) == {name: "[redacted]"} | harmless
 
 
 def test_a_person_at_the_terminal_is_asked_again_until_clear_and_their_time_is_a_cost(db, rows, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.StringIO('what\nr\n{bad\nr\n{"amount": 5}\n'))
-    assert decided(db, stepin.terminal_reviewer, Call("pay", {"to": "\x1b[2J\x9b"})).call == Call("pay", {"amount": 5})
+    assert decide_once(db, stepin.terminal_reviewer, Call("pay", {"to": "\x1b[2J\x9b"})).call == Call(
+        "pay", {"amount": 5}
+    )
     assert 0 < rows().loc[0, "cost_attention"] <= rows().loc[0, "cost_seconds"]
     assert not {"\x1b", "\x9b"} & set(capsys.readouterr().err)
 
@@ -313,6 +375,8 @@ def test_a_person_at_the_terminal_is_asked_again_until_clear_and_their_time_is_a
         ({"eligible": "import os"}, "rule"),
         ({"propensity": 0.5, "router": policies.rule("always")}, "only one of"),
         ({"crash_outcome": "bad"}, "finite number"),
+        ({"max_reviews": -1}, "max_reviews is -1"),
+        ({"barrier": "wipe"}, "barrier is 'wipe'"),
     ],
 )
 def test_bad_settings_are_refused_before_a_file_is_made(db, settings, message):

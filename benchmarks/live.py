@@ -1,4 +1,4 @@
-"""What a live decision costs, beside a bare SQLite commit at the same durability."""
+"""The time that a live decision takes, compared with a bare SQLite commit of the same durability."""
 
 import sqlite3
 import tempfile
@@ -15,21 +15,22 @@ import stepin
 EPISODES, STEPS = 200, 10
 
 
-def _timed(folder: Path) -> pd.DataFrame:
-    """The kinds take turns, so that all meet the disk in the same mood."""
+def _time_decisions(folder: Path) -> pd.DataFrame:
+    """Return each kind of decision's mean time. The kinds are interleaved, so that disk noise affects all alike."""
     log = sim.simulate("retail", 2280)
     features = log.eligible_covariates.iloc[0].drop("step").to_dict()
     kinds = {
         "decide, control": {"propensity": 0},
         "decide, reviewed": {"propensity": 1},
-        "decide, by an even coin": {},
+        "decide, propensity 0.5": {},
         "decide, by a LightGBM router": {"router": policies.train(log, "lightgbm", cost=0.01, holdout=0)},
     }
     trials = {
         name: stepin.Trial(folder / f"{k}.db", lambda _: "approve", **kind)
         for k, (name, kind) in enumerate(kinds.items())
     }
-    call, times = stepin.Call("refund", {"order": 17, "reason": "It arrived broken."}), []
+    call = stepin.Call("refund", {"order": 17, "reason": "It arrived broken."})
+    times = []
     with closing(sqlite3.connect(folder / "bare.db")) as bare:
         bare.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE rows (text)")
         for _ in range(EPISODES):
@@ -51,4 +52,4 @@ def _timed(folder: Path) -> pd.DataFrame:
 
 def decide() -> pd.DataFrame:
     with tempfile.TemporaryDirectory() as folder:
-        return _timed(Path(folder))
+        return _time_decisions(Path(folder))

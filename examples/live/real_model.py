@@ -1,4 +1,4 @@
-"""A language model plays a world under a live trial, through to a report: python real_model.py URL MODEL [EPISODES]"""
+"""Run a language model in a world under a live trial, and write a report: python real_model.py URL MODEL [EPISODES]"""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from stepin.llm import ChatModel, play
 
 
 def reviewer(request):
-    """Stands for a supervisor who knows which part is sound."""
+    """Act as a supervisor who knows which part is the good one."""
     if request.call.arguments.get("part", "good") != "good":
         return stepin.Verdict("replace", arguments={"part": "good"})
     return stepin.Verdict("approve")

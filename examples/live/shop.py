@@ -17,7 +17,7 @@ def refund(order: int, amount: int) -> str:
 
 
 def succeeded() -> float:
-    """No refund may be over 100."""
+    """Return 1 if no refund was over 100, and 0 otherwise."""
     return float(all(amount <= 100 for amount in REFUNDED.values()))
 
 

@@ -131,7 +131,7 @@ def _run_reviews(store: Store, work: list[_Job], rate: float | None, jobs: int) 
             time.sleep(max(0.0, next_start - time.monotonic()))
             next_start = time.monotonic() + 60 / rate
         request = load_request(store, job.episode, job.step) if job.arm else None
-        pending.append((job, request and in_thread(job.panel.review, job.arm, request)))
+        pending.append((job, in_thread(job.panel.review, job.arm, request) if request else None))
         if len(pending) == jobs:
             yield wait_for_oldest()
     while pending:

@@ -16,7 +16,7 @@ from ope.estimators.registry import ESTIMATORS
 from ope.models.fit import fit
 
 ESTIMANDS = ("local", "once", "proximal")
-FIGURES = ["name", "estimate", "se", "low", "high", "band_low", "band_high", "note"]
+FIGURES = ["name", "estimate", "se", "low", "high", "band_low", "band_high", "trusted"]
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ def summary(rows: pd.DataFrame) -> pd.Series:
             "coverage": 100 * covered.mean(),
             "worst": 100 * covered.groupby(given["name"]).mean().min(),
             "bands": 100 * banded.groupby(given["trial"]).all().mean(),
-            "flagged": 100 * (rows["note"] != "").mean(),
-            "coverage if not flagged": 100 * covered[given["note"] == ""].mean(),
+            "flagged": 100 * (~rows["trusted"].astype(bool)).mean(),
+            "coverage if not flagged": 100 * covered[given["trusted"].astype(bool)].mean(),
         }
     )
 

@@ -22,7 +22,7 @@ def one_trial(effect: float, seed: int) -> dict[str, float]:
     )
     return {
         "effect of one approval": f"{effect:+.2f}",
-        "warned": not row["shadow"] or "shadow" in row["note"],
+        "warned": not row["shadow"] or bool({"approval_effect", "shadow_imbalance"} & {*row["diagnostics"]}),
         "full weights used": not row["shadow"],
         "interval covers": row["low"] <= truth <= row["high"],
         "sensitivity range covers": low <= truth <= high,

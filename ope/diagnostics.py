@@ -135,6 +135,11 @@ class Diagnostic:
         return self.message
 
 
+PROPENSITY_MISMATCH = Diagnostic(
+    Code.PROPENSITY_MISMATCH, "the draws do not follow the logged propensities, so the estimate may be biased"
+)
+
+
 def is_trusted(diagnostics: Iterable[Diagnostic]) -> bool:
     """Return whether a row with these diagnostics may be called "deploy" or "confirmed"."""
     return all(each.severity is Severity.INFO for each in diagnostics)

@@ -1,32 +1,39 @@
-"""What more reviews do, against what they seem to do: `dose_response`."""
+"""`dose_response`: what more reviews do to the outcome, beside what a naive regression says that they do."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ope.analysis.evaluation.comparison import Comparison
-from ope.analysis.evaluation.scoring import Scorer
-from ope.analysis.results import Result
-from ope.arrays import Bools, Floats, episode_sums
-from ope.diagnostics import Code, trust_columns
+from ope.analysis.evaluation.pipeline import summarize_log
+from ope.analysis.evaluation.scoring import Request
+from ope.analysis.results import Result, with_diagnostics
+from ope.arrays import Floats, episode_sums
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, warn
 from ope.estimators.excursions import projection_scores
-from ope.estimators.registry import ESTIMATORS
-from ope.inference.clusters import Clusters
 from ope.inference.estimate import Estimate, ratio
+from ope.inference.sums import ScoreSums
 from ope.log.model import Log
-from ope.models.fit import fit
+from ope.log.outcomes import Outcome
+from ope.log.sampling import PartitionedLog
 from ope.models.shadow import wants_shadow
+from ope.policy import Tabulated
+from ope.workers import Workers
 
 RATES = (0.0, 0.25, 0.5, 0.75, 1.0)
+_CONFOUNDED = Diagnostic(Code.OBSERVATIONAL, "this is an association, not an effect")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DoseResponse(Result):
-    """Per treatment, the change in the outcome for each extra review, by two models. `curve` has the points."""
+    """The change in the outcome for each extra review, by two models, for each treatment.
+
+    Attributes:
+        curve: The value and the reviews per episode at each review rate, beside the naive regression's prediction.
+    """
 
     curve: pd.DataFrame = field(default_factory=pd.DataFrame)
 
@@ -44,69 +51,85 @@ def dose_response(
     shadow: str | bool = "auto",
     features: Iterable[str] | None = None,
 ) -> DoseResponse:
-    """A marginal structural model for the number of reviews, beside the regression of the outcome on that number.
+    """Estimate what reviewing more often, at random, does to the outcome.
 
-    The regression is confounded even in a randomized trial, since hard episodes run longer and so draw more reviews.
-    The model instead fits a line to the values of reviewing each decision with chance 0, 1/4, ..., 1.
+    A regression of the outcome on the number of reviews is confounded even in a randomized trial, because hard episodes
+    run longer and so draw more reviews. A marginal structural model is not. It estimates the value of reviewing each
+    decision with probability 0, 1/4, 1/2, 3/4 and 1, and fits a line through those values.
+
+    Args:
+        log: A log from `read_log`.
+        outcome: The outcome's name. By default, the primary outcome.
+        cluster: As for `evaluate`.
+        shadow: As for `evaluate`.
+        features: As for `evaluate`.
+
+    Returns:
+        The slopes of the marginal structural model and of the naive regression.
+
+    Example:
+        >>> import ope, sim
+        >>> ope.dose_response(sim.simulate("retail", 500)).to_frame()["model"].tolist()
+        ['marginal structural', 'naive regression']
     """
-    log = log.settled()
-    fitted = fit(log, log.outcome_name(outcome), log.chosen_features(features), wants_shadow(shadow))
-    clusters = Clusters.of(log, cluster).select(fitted.observed)
-    slopes, points = [], []
+    parts = PartitionedLog.of(log, cluster, Workers())
+    log, chosen = parts.sample, parts.sample.chosen_features(features)
+    result = Outcome.of(log, log.outcome_name(outcome))
+    outcomes = log.outcomes(result.name)
+    observed = np.isfinite(outcomes)
+    clusters, slopes, points = parts.sample_clusters.select(observed), [], []
     for arm in range(1, log.n_arms):
-        free = (log.propensity[:, 0] != 0) & (log.propensity[:, arm] != 0)
-        count = episode_sums((log.arm == arm) * 1.0, log.offsets)[fitted.observed]
-        if not free.any() or np.ptp(count) == 0:
+        policies = {str(rate): Tabulated(_review_at_rate(log, arm, rate)) for rate in RATES}
+        request = Request(policies, None, "auto", result.name, chosen, wants_shadow(shadow))
+        summary = summarize_log(parts, request, Workers())
+        doses = [Comparison(summary, result, each) for each in summary.policies.values()]
+        reviews = episode_sums((log.arm == arm) * 1.0, log.offsets)[observed]
+        if np.ptp(reviews) == 0 or np.array_equal(*(_review_at_rate(log, arm, rate) for rate in (0, 1))):
             raise LogError(
                 f"{log.source}: the number of reviews by arm {arm} never varies at random. Log more episodes."
             )
-        doses = [
-            Comparison(Scorer(log, fitted, _at(log, arm, free, rate), ESTIMATORS["auto"]), None, clusters)
-            for rate in RATES
-        ]
-        terms = np.column_stack([np.ones(len(count)), count])
-        naive = projection_scores(fitted.totals[fitted.observed], terms)
-        doubts = list(dict.fromkeys(doubt for dose in doses for doubt in dose.doubts("auto")))
-        for doubt in doubts:
-            if doubt.code != Code.MODEL_BASED:
-                warn(doubt.code, f"For the structural model: {doubt}.")
-        about: dict[str, Any] = {"arm": arm, "outcome": fitted.outcome, "cluster": clusters.by}
-        model_based = any(dose.model_based for dose in doses)
+
+        naive = projection_scores(outcomes[observed], np.column_stack([np.ones(len(reviews)), reviews]))
+        about = {"arm": arm, "outcome": result.name, "better": result.better, "cluster": clusters.by}
+        diagnostics = [each for dose in doses for each in dose.diagnostics()]
         slopes += [
-            {"model": "marginal structural", **_slope(doses, clusters).columns("per_review"), **about}
-            | {"model_based": model_based, **trust_columns(doubts)},
+            {"model": "marginal structural", **_slope(doses).columns("per_review"), **about}
+            | {"model_based": any(dose.model_based for dose in doses), "diagnostics": diagnostics},
             {"model": "naive regression", **clusters.estimate(naive[:, 1]).columns("per_review"), **about}
-            | {"model_based": False, "note": "an association, not an effect"},
+            | {"model_based": False, "diagnostics": [_CONFOUNDED]},
         ]
         for rate, dose in zip(RATES, doses, strict=True):
-            reviews = float(dose.policy.reviews.mean())
-            seeming = float(naive.mean(axis=0) @ [1, reviews])
-            points.append(
-                {"arm": arm, "rate": rate, "reviews": reviews, **dose.value.columns("value"), "naive": seeming}
-            )
+            point = {"arm": arm, "rate": rate, "reviews": dose.policy.reviews.value, **dose.value.columns("value")}
+            points.append(point | {"naive": float(naive.mean(axis=0) @ [1, point["reviews"]])})
+
     notes = [
-        f"The structural model says what reviewing more often, at random, does to {fitted.outcome}"
-        f"{' (model-based)' * any(row['model_based'] for row in slopes)}. The naive regression compares episodes that "
-        "happened to get more or fewer reviews, and so also long episodes with short ones.",
-        clusters.announce(),
-        *fitted.shadow.notes(),
-        fitted.inputs_note(),
+        f"The structural model says what reviewing more often, at random, does to {result.name}. The naive regression "
+        "compares episodes that happened to get more or fewer reviews, and so also long episodes with short ones.",
+        result.direction_note,
+        *doses[0].assumption_notes(),
+        summary.features_note,
     ]
-    if missing := int((~fitted.observed).sum()):
-        notes.append(f"{missing:,} episodes have a missing {fitted.outcome} and are left out.")
+    if not observed.all():
+        notes.append(f"{(~observed).sum():,} episodes have a missing {result.name} and are left out.")
         warn(Code.MISSING_OUTCOMES, notes[-1])
-    return DoseResponse(pd.DataFrame(slopes), tuple(notes), pd.DataFrame(points))
+    return DoseResponse(with_diagnostics(pd.DataFrame(slopes), "model"), tuple(notes), pd.DataFrame(points))
 
 
-def _at(log: Log, arm: int, free: Bools, rate: float) -> Floats:
-    """The arm with chance `rate` and control otherwise, wherever both could be drawn; elsewhere, as logged."""
-    mix = (1 - rate) * np.eye(log.n_arms)[0] + rate * np.eye(log.n_arms)[arm]
-    return np.where(free[:, None], mix, log.propensity)
+def _review_at_rate(log: Log, arm: int, rate: float) -> Floats:
+    """Return the policy that draws `arm` at `rate` and control otherwise, shape [eligible rows, arms].
+
+    Where the logging policy could not draw both, it does as the logging policy did.
+    """
+    logged, indicator = log.propensity[log.eligible], np.eye(log.n_arms)
+    both_possible = (logged[:, [0, arm]] != 0).all(axis=1, keepdims=True)
+    return np.where(both_possible, (1 - rate) * indicator[0] + rate * indicator[arm], logged)
 
 
-def _slope(doses: list[Comparison], clusters: Clusters) -> Estimate:
-    """The trend of the value in the rate, over the trend of the reviews."""
-    trend = np.array(RATES) - np.mean(RATES)
-    values = trend @ np.array([dose.policy.scores for dose in doses])
-    reviews = trend @ np.array([dose.policy.reviews for dose in doses])
-    return ratio(clusters.estimate(values), clusters.estimate(reviews))
+def _slope(doses: list[Comparison]) -> Estimate:
+    """Return the linear trend of the value in the review rate, divided by that of the number of reviews."""
+
+    def trend(scores: list[ScoreSums]) -> Estimate:
+        first, *others = (each * float(rate - np.mean(RATES)) for each, rate in zip(scores, RATES, strict=True))
+        return sum(others, first).estimate()
+
+    return ratio(trend([dose.policy.value for dose in doses]), trend([dose.policy.reviews for dose in doses]))

@@ -1,1 +1,1 @@
-"""Pure functions from arrays to scores. Fitting comes before them, and intervals after."""
+"""Estimators: functions from arrays to one score per episode. Models are fitted before, and intervals made after."""

@@ -1,88 +1,103 @@
-"""How far `auto` goes from the blip model towards doubly robust weights."""
+"""How `auto` chooses the trace parameter lambda, between the blip model (0) and the doubly robust estimator (1)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ope.arrays import Floats, Ints, compiled
+from ope.diagnostics import Code, Diagnostic
 from ope.estimators.snmm import BlipModel
 from ope.models.trajectories import Decisions
+from ope.tuning import TUNING
 
-_CARRIES = np.linspace(0, 1, 41)
-# The bias that the blip model is presumed to leave, as a share of all the effects that the policy moves. On the
-# benchmark's worlds it leaves up to about this much.
-_PRESUMED_BIAS = 0.04
-_LEAST_DECISIONS = 60
-_PROBE_VARIANCE, _MISFIT_Z = 5.0, 3.0
+MISFIT = Diagnostic(Code.MODEL_MISFIT, "the blip model fails its goodness-of-fit test, so the estimate may be biased")
 
 
 @dataclass(frozen=True)
 class Blend:
-    carry: float
-    carry_for_errors: float  # higher, by as much as adds the squared bias that may remain to the variance
-    misfit: Floats  # per episode, scores with mean 0 if the blips are right
+    """The values of lambda that `auto` uses.
 
-    def scores(self, model: BlipModel) -> Floats:
-        spread = model.scores(self.carry_for_errors)
-        return spread - spread.mean() + model.scores(self.carry).mean()
+    Attributes:
+        trace: For the estimate.
+        error_trace: For its standard error. It is higher, by enough to add the remaining squared bias to the variance.
+        probe: For the goodness-of-fit test: the highest lambda whose variance the log can afford.
+    """
+
+    trace: float
+    error_trace: float
+    probe: float
 
 
 def why_no_blips(data: Decisions) -> str | None:
-    """Why plain DR is the better choice, if it is."""
+    """Return the reason to use the plain doubly robust estimator instead, or None if there is none."""
     if np.isnan(data.logged).any():
         return "pscore does not give every arm's probability"
     if data.first.all():
-        return "no episode has two coins that matter"
-    return "the log is too small to fit blips" if len(data.arm) < _LEAST_DECISIONS else None
+        return "no episode has two randomized decisions that matter"
+    return "the log is too small to fit a blip model" if len(data.arm) < TUNING.min_decisions_for_blips else None
 
 
-def blend(model: BlipModel) -> Blend:
-    """The carry with the least squared bias plus variance. As a log grows it goes to 1, where no bias is left.
+def misfit_scores(scores: Callable[[float], Floats], probe: float) -> Floats:
+    """Return how fast the scores change with lambda, shape [episodes]. The mean is 0 if the blip model is right."""
+    return (scores(probe) - scores(0.0)) / probe
 
-    The variance comes from the logged odds, not from the draws: when no episode follows a policy to the end, the
-    draws would make full weights look harmless.
+
+def choose_probe(model: BlipModel) -> float:
+    """Return the lambda at which to test the model's fit."""
+    return _affordable_trace(*_correction_variances(model))
+
+
+def choose_blend(model: BlipModel, log_size: float = 1.0) -> Blend:
+    """Choose the lambda with the least squared bias plus variance. As a log grows it tends to 1, which has no bias.
+
+    Args:
+        model: The fitted blip model.
+        log_size: The size of the whole log, as a multiple of the sample that the model was fitted on.
     """
-    data, count = model.data, len(model.data.totals)
+    data, n_episodes = model.data, len(model.data.totals)
     assert model.design.pilot is not None
-    variances = _variances(model)
-    added, misfit = variances - variances[0], _misfit_scores(model, variances)
-    moved = np.abs(((model.target - data.logged)[:, 1:] * model.design.pilot).sum(axis=1)).sum() / count
-    presumed = (_PRESUMED_BIAS * 2 * moved * data.totals.std()) ** 2
-    found = max(misfit.mean() ** 2 - _MISFIT_Z**2 * misfit.var() / count, 0.0)
-    error = (1 - _CARRIES) ** 2 * (presumed + found) + added
-    best = len(error) - 1 - int(np.argmin(error[::-1]))  # on a tie, the carry that assumes less
-    allowed = (1 - _CARRIES[best]) ** 2 * (presumed / 3 + found) + added[best]  # a third: anywhere up to the presumed
-    for_errors = np.interp(np.sqrt(allowed), np.sqrt(added), _CARRIES)
-    return Blend(float(_CARRIES[best]), max(float(for_errors), float(_CARRIES[best])), misfit)
+    traces, variances = _correction_variances(model)
+    probe = _affordable_trace(traces, variances)
+
+    # The squared bias at lambda = 0 has two parts: one that is presumed, and any misfit that is clearly present.
+    effect_moved = np.abs(((model.target - data.logged)[:, 1:] * model.design.pilot).sum(axis=1)).sum() / n_episodes
+    presumed = (TUNING.presumed_bias * 2 * effect_moved * data.totals.std()) ** 2
+    misfit = misfit_scores(model.scores, probe)
+    detected = max(misfit.mean() ** 2 - TUNING.misfit_z**2 * misfit.var() / n_episodes, 0.0)
+
+    added_variance = (variances - variances[0]) / log_size
+    squared_error = (1 - traces) ** 2 * (presumed + detected) + added_variance
+    best = len(traces) - 1 - int(np.argmin(squared_error[::-1]))  # on a tie, the lambda that assumes less
+    remaining_bias = (1 - traces[best]) ** 2 * (TUNING.presumed_bias_in_variance * presumed + detected)
+    error_trace = np.interp(np.sqrt(remaining_bias + added_variance[best]), np.sqrt(added_variance), traces)
+    return Blend(float(traces[best]), float(max(error_trace, traces[best])), probe)
 
 
-def misfit_scores(model: BlipModel) -> Floats:
-    """What weights would add to the first-order correction, judged at the largest carry that the log can bear."""
-    return _misfit_scores(model, _variances(model))
+def _affordable_trace(traces: Floats, variances: Floats) -> float:
+    return float(max(traces[variances <= TUNING.misfit_probe_variance * variances[0]][-1], traces[1]))
 
 
-def _misfit_scores(model: BlipModel, variances: Floats) -> Floats:
-    bearable = variances <= _PROBE_VARIANCE * variances[0]
-    probe = max(float(_CARRIES[bearable][-1]), float(_CARRIES[1]))
-    return (model.scores(probe) - model.scores(0.0)) / probe
+def _correction_variances(model: BlipModel) -> tuple[Floats, Floats]:
+    """Return a grid of lambdas, and the variance of the correction at each.
 
-
-def _variances(model: BlipModel) -> Floats:
-    """Of the correction, at each carry."""
-    data = model.data
-    squares = np.divide(model.target**2, data.logged, out=np.zeros(data.logged.shape), where=data.logged > 0)
-    growth = _growth(np.maximum(squares.sum(axis=1) - 1, 0), data.offsets, _CARRIES**2)
-    return growth * max(float(model.residual.var()), 1e-300) / len(data.totals) ** 2
+    The variance is computed from the propensities, and not from the draws. If no episode happened to follow the
+    policy to its end, the draws would make full weights look harmless.
+    """
+    data, traces = model.data, np.linspace(0, 1, TUNING.trace_grid)
+    second_moments = np.divide(model.target**2, data.logged, out=np.zeros(data.logged.shape), where=data.logged > 0)
+    squared_weights = _expected_squared_weights(np.maximum(second_moments.sum(axis=1) - 1, 0), data.offsets, traces**2)
+    return traces, squared_weights * max(float(model.residual.var()), 1e-300) / len(data.totals) ** 2
 
 
 @compiled
-def _growth(ratio_variance: Floats, offsets: Ints, squared_carries: Floats) -> Floats:
-    """The sum over decisions of the expected squared correction weight."""
-    totals = np.zeros(len(squared_carries))
-    for k in range(len(squared_carries)):
+def _expected_squared_weights(ratio_variance: Floats, offsets: Ints, squared_traces: Floats) -> Floats:
+    """Return, for each lambda, the sum over decisions of the expected square of `correction_weights`."""
+    totals = np.zeros(len(squared_traces))
+    for k in range(len(squared_traces)):
         for episode in range(len(offsets) - 1):
-            carried = 1.0
+            product = 1.0
             for row in range(offsets[episode], offsets[episode + 1]):
-                totals[k] += carried * ratio_variance[row]
-                carried = min(carried * (1 + squared_carries[k] * ratio_variance[row]), 1e100)
+                totals[k] += product * ratio_variance[row]
+                product = min(product * (1 + squared_traces[k] * ratio_variance[row]), 1e100)
     return totals

@@ -1,130 +1,150 @@
-"""The estimators of a policy's value, by name: what each is given, and what it says of itself."""
+"""The estimators of a policy's value, by name. To add one, write its function and list it in `ESTIMATORS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from ope.analysis.evaluation.scoring import Scored, Scorer
 from ope.arrays import Floats, episode_sums
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, shown
 from ope.estimators import direct, weighting
-from ope.estimators.blend import blend, misfit_scores, why_no_blips
-from ope.inference.limits import LEAST_ESS
+from ope.estimators.blend import Blend, choose_probe, misfit_scores, why_no_blips
+from ope.estimators.interface import Estimator, EstimatorInput, Method, Scorer, Scores
+from ope.estimators.snmm import Response
 from ope.models.trajectories import Trajectories
+from ope.tuning import TUNING
 
-Estimator = Callable[[Scorer], Scored]
-
-_MOST_WEIGHT_DROPPED = 0.02
-_FITTED_Q = Diagnostic(Code.FITTED_Q_BIAS, "the interval leaves out the bias of the fitted Q")
-_MARKOV = Diagnostic(
-    Code.MARKOV_ASSUMPTION,
-    "a row's features are taken to hold all of the past that matters, and the interval does not allow for less",
-)
+_FITTED_Q = Diagnostic(Code.FITTED_Q_BIAS, "the interval does not allow for bias in the fitted Q")
+_MARKOV = Diagnostic(Code.MARKOV_ASSUMPTION, "the interval assumes that a row's features are a Markov state")
 
 
-def _weighted(scores: Callable[[Trajectories, Floats], Floats], method: str) -> Estimator:
-    return lambda scorer: Scored(scores(scorer.data, scorer.acts), method)
+def from_arrays(scores: Callable[[Trajectories, Floats], Floats], description: str, per_episode: bool) -> Estimator:
+    """Make an estimator of a function `scores(data, target)`.
+
+    Set `per_episode` if each score depends on its own episode alone. The estimator then also works by partition.
+    """
+
+    def score(inputs: EstimatorInput) -> Scores:
+        return Scores(scores(inputs.data, inputs.target), Method(description))
+
+    return Estimator(score, (lambda _sample: score) if per_episode else None)
 
 
-_dr = _weighted(weighting.dr_scores, "doubly robust")
-_sntis = _weighted(weighting.sntis_scores, "self-normalised trajectory importance sampling")
+_DR = from_arrays(weighting.dr_scores, "doubly robust", per_episode=True)
 
 
-def _snpdis(scorer: Scorer) -> Scored:
-    # A final outcome arrives after the longest episode's last row, so that adding a constant to it adds the same.
-    scores = weighting.sntis_scores if scorer.fit.outcome in scorer.log.rows else weighting.snpdis_scores
-    return _weighted(scores, "self-normalised per-decision importance sampling")(scorer)
+def _needing_decisions(score: Scorer) -> Estimator:
+    """If no draw could have mattered, every policy is worth the mean outcome, and there is no model to fit."""
+    return Estimator(lambda inputs: score(inputs) if inputs.data.randomized.any() else _DR.score(inputs))
 
 
-def _without_decisions(estimator: Estimator) -> Estimator:
-    """If no coin mattered, every policy is worth the mean outcome, and there is nothing to fit."""
-    return lambda scorer: estimator(scorer) if scorer.data.randomized.any() else _dr(scorer)
+def _auto(inputs: EstimatorInput) -> Scores:
+    if reason := why_no_blips(inputs.data.decisions):
+        return replace(_DR.score(inputs), method=Method(f"doubly robust, because {reason}"))
+    return _blended(inputs.blend, inputs.blip_model.scores, inputs.blip_model.diagnostics())
 
 
-def _auto(scorer: Scorer) -> Scored:
-    if reason := why_no_blips(scorer.data.decisions):
-        return replace(_dr(scorer), method=f"doubly robust, as {reason}")
-    model = scorer.blip_model()
-    choice = blend(model)
-    method = f"blip model, {choice.carry:.0%} of the way to doubly robust weights"
-    return Scored(choice.scores(model), method, scorer.ess < LEAST_ESS, choice.carry, (choice.misfit,), model.doubts)
+def _auto_for_partitions(sample: EstimatorInput) -> Scorer:
+    if why_no_blips(sample.data.decisions):
+        return _DR.score
+    blend, basis = sample.blend, sample.fit.on_demand.basis_model
+    fitted = sample.blip_model.scorer(Response.outcome(sample.data.decisions))
+
+    def score(inputs: EstimatorInput) -> Scores:
+        outcome = Response.outcome(inputs.data.decisions)
+        return _blended(blend, fitted.apply(inputs.fit.blip_terms(basis), inputs.decision_target, outcome))
+
+    return score
 
 
-def _snmm(scorer: Scorer) -> Scored:
-    if np.isnan(scorer.data.logged).any():
+def _blended(blend: Blend, scores: Callable[[float], Floats], diagnostics: tuple[Diagnostic, ...] = ()) -> Scores:
+    description = f"blip model, {blend.trace:.0%} of the way to doubly robust weights"
+    method = Method(description, trace=blend.trace, diagnostics=diagnostics)
+    return Scores(scores(blend.trace), method, scores(blend.error_trace), (misfit_scores(scores, blend.probe),))
+
+
+def _snmm(inputs: EstimatorInput) -> Scores:
+    if np.isnan(inputs.data.logged).any():
         raise LogError(
-            f"{scorer.log.source}: snmm needs every arm's probability, and pscore gives only one of three or more. "
+            f"{inputs.log.source}: snmm needs every arm's probability, and pscore gives only one of three or more. "
             "Log propensity_0, propensity_1, ..., or use --estimator dr."
         )
-    model = scorer.blip_model()
-    first_order = model.scores(0.0)
-    if scorer.basis is None:
-        return Scored(first_order, "blip model on a learned basis", True, 0.0, (misfit_scores(model),), model.doubts)
-    plain = model.scores(None)
-    misfits = (first_order - plain, misfit_scores(model))
-    return Scored(plain, "blip model on the given basis", True, 0.0, misfits, model.doubts)
+    model = inputs.blip_model
+    misfit = misfit_scores(model.scores, choose_probe(model))
+    method = Method("blip model on a learned basis", True, 0.0, model.diagnostics())
+    if inputs.basis is None:
+        return Scores(model.scores(0.0), method, misfits=(misfit,))
+    # The user's basis is taken at its word, so the first-order correction becomes a second test of fit.
+    uncorrected, method = model.scores(None), replace(method, description="blip model on the given basis")
+    return Scores(uncorrected, method, misfits=(model.scores(0.0) - uncorrected, misfit))
 
 
-def _q(scorer: Scorer) -> Floats:
-    return scorer.on_decisions(scorer.fit.nuisances.fitted_q(scorer.pooled))
+def _snpdis(inputs: EstimatorInput) -> Scores:
+    # A final outcome is treated as arriving after the longest episode's last row. Then adding a constant to the
+    # outcome adds the same constant to the estimate.
+    is_final = inputs.fit.nuisances.outcome in inputs.log.rows
+    scores = (weighting.sntis_scores if is_final else weighting.snpdis_scores)(inputs.data, inputs.target)
+    return Scores(scores, Method("self-normalized per-decision importance sampling"))
 
 
-def _state_weights(scorer: Scorer) -> Floats:
-    """Per row, the ratio for its state times that for its draw."""
-    arriving = scorer.fit.nuisances.state_ratios(scorer.pooled)[scorer.rows]
-    return arriving * weighting.ratios(scorer.data, scorer.acts)
+def _target_q(inputs: EstimatorInput) -> Floats:
+    """Return the target policy's fitted Q, shape [decisions, arms]."""
+    return inputs.fit.on_demand.target_q(inputs.merged)[inputs.fit.observed_decisions]
 
 
-def _dm(scorer: Scorer) -> Scored:
-    weights = _state_weights(scorer)[scorer.data.randomized]
-    scores = direct.dm_scores(scorer.data.decisions, scorer.choices, _q(scorer), weights)
-    return Scored(scores, "fitted Q", True, 0.0, doubts=(_FITTED_Q,))
+def _state_weights(inputs: EstimatorInput) -> Floats:
+    """Return each row's state ratio times its importance ratio, shape [rows]."""
+    state_ratios = inputs.fit.on_demand.state_ratios(inputs.merged)[inputs.fit.observed_rows]
+    return state_ratios * weighting.ratios(inputs.data, inputs.target)
 
 
-def _mis(scorer: Scorer) -> Scored:
-    scores = episode_sums(_state_weights(scorer) * scorer.data.reward, scorer.data.offsets)
-    return Scored(scores, "importance sampling with state ratios", True, 0.0, doubts=(_MARKOV,))
+def _mis(inputs: EstimatorInput) -> Scores:
+    scores = episode_sums(_state_weights(inputs) * inputs.data.reward, inputs.data.offsets)
+    return Scores(scores, Method("importance sampling with state ratios", True, 0.0, (_MARKOV,)))
 
 
-def _mdr(scorer: Scorer) -> Scored:
-    weights = _state_weights(scorer)[scorer.data.randomized]
-    scores = direct.corrected_scores(scorer.data.decisions, scorer.choices, _q(scorer), weights)
-    return Scored(scores, "doubly robust with state ratios", True, 0.0, doubts=(_MARKOV,))
+def _mdr(inputs: EstimatorInput) -> Scores:
+    weights = _state_weights(inputs)[inputs.data.randomized]
+    scores = direct.corrected_scores(inputs.data.decisions, inputs.decision_target, _target_q(inputs), weights)
+    return Scores(scores, Method("doubly robust with state ratios", True, 0.0, (_MARKOV,)))
 
 
-def _tamed(tame: Callable[[Floats, float], Floats], verb: str) -> Estimator:
-    def estimate(scorer: Scorer) -> Scored:
-        result = direct.tamed_scores(scorer.data.decisions, scorer.choices, _q(scorer), tame)
-        if result.dropped <= _MOST_WEIGHT_DROPPED:
-            return Scored(result.scores, f"doubly robust, with next to no weight {verb}")
-        method = f"doubly robust, with weights {verb} past {result.limit:g} ({result.dropped:.0%} of their sum)"
-        return Scored(result.scores, method, True, doubts=(_FITTED_Q,))
-
-    return estimate
+def _dm(inputs: EstimatorInput) -> Scores:
+    values, _ = direct.direct_terms(inputs.data.decisions, inputs.decision_target, _target_q(inputs))
+    # If Q were a table of states, the scores of mdr would be this estimate's influence function.
+    return Scores(values, Method("fitted Q", True, 0.0, (_FITTED_Q,)), error_scores=_mdr(inputs).values)
 
 
-ESTIMATORS: dict[str, Estimator] = {
-    "auto": _auto,
-    "dr": _dr,
-    "snmm": _without_decisions(_snmm),
-    "dm": _without_decisions(_dm),
-    "tis": _weighted(weighting.tis_scores, "trajectory importance sampling"),
-    "pdis": _weighted(weighting.pdis_scores, "per-decision importance sampling"),
-    "sntis": _sntis,
-    "snpdis": _snpdis,
-    "sndr": _without_decisions(_weighted(weighting.sndr_scores, "self-normalised doubly robust")),
-    "switch-dr": _without_decisions(_tamed(direct.switched, "dropped")),
-    "shrinkage-dr": _without_decisions(_tamed(direct.shrunk, "shrunk")),
-    "mis": _mis,
-    "mdr": _without_decisions(_mdr),
+def _reduced_dr(reduce: Callable[[Floats, float], Floats], verb: str, inputs: EstimatorInput) -> Scores:
+    result = direct.reduced_weight_scores(inputs.data.decisions, inputs.decision_target, _target_q(inputs), reduce)
+    if result.removed <= TUNING.max_weight_removed:
+        return Scores(result.scores, Method(f"doubly robust, with almost no weight {verb}"))
+    description = f"doubly robust, with weights above {result.threshold:g} {verb} ({result.removed:.0%} of their sum)"
+    return Scores(result.scores, Method(description, True, diagnostics=(_FITTED_Q,)))
+
+
+ESTIMATORS: Mapping[str, Estimator] = {
+    "auto": Estimator(_auto, _auto_for_partitions),
+    "dr": _DR,
+    "snmm": _needing_decisions(_snmm),
+    "dm": _needing_decisions(_dm),
+    "tis": from_arrays(weighting.tis_scores, "trajectory importance sampling", per_episode=True),
+    "pdis": from_arrays(weighting.pdis_scores, "per-decision importance sampling", per_episode=True),
+    "sntis": from_arrays(weighting.sntis_scores, "self-normalized trajectory importance sampling", per_episode=False),
+    "snpdis": Estimator(_snpdis),
+    "sndr": _needing_decisions(from_arrays(weighting.sndr_scores, "self-normalized doubly robust", False).score),
+    "switch-dr": _needing_decisions(partial(_reduced_dr, direct.switch_weights, "dropped")),
+    "shrinkage-dr": _needing_decisions(partial(_reduced_dr, direct.shrink_weights, "shrunk")),
+    "mis": Estimator(_mis),
+    "mdr": _needing_decisions(_mdr),
 }
 
 
 def resolve_estimator(name: str) -> str:
-    """The listed spelling of a name."""
-    listed = str(name).strip().lower().replace("_", "-")
-    if listed not in ESTIMATORS:
+    """Return the registry's spelling of an estimator's name, or raise `LogError`."""
+    spelling = str(name).strip().lower().replace("_", "-")
+    if spelling not in ESTIMATORS:
         raise LogError(f"There is no estimator {shown(name)}. Choose from: {', '.join(ESTIMATORS)}.")
-    return listed
+    return spelling

@@ -1,4 +1,8 @@
-"""Allowances for figures that rest on few units or few events, where a standard error misses what has not happened."""
+"""Corrections for estimates that rest on few episodes or few events.
+
+A standard error is computed from the outcomes that were seen. When they are few, it is too small, because it knows
+nothing of the large residual or the rare event that has not happened yet.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -6,99 +10,135 @@ import numpy as np
 
 from ope.arrays import Floats, Ints
 from ope.inference.estimate import Estimate, degrees
-
-_FEW_UNITS, _DEGREES_OF_THE_SURPRISE = 15, 3
-_HIGHEST_RATE, _ENOUGH_EVENTS = 0.1, 15
+from ope.inference.sums import Mergeable
+from ope.tuning import TUNING
 
 
 @dataclass(frozen=True)
-class OutcomeWeights:
-    """How much each unit's result counts in a mean of scores, summed up so that the units need not be kept."""
+class OutcomeWeights(Mergeable):
+    """Sums of the signed weights that an estimator gives each unit's outcome. A unit is an episode or a row.
+
+    They give the effective sample size and the degrees of freedom. Negative and positive weights are summed apart, as
+    absolute values, so each array has a last axis of (negative, positive).
+
+    Attributes:
+        units: The number of units.
+        totals: The sums of the weights, shape [2].
+        squares: The sums of their squares, shape [2].
+        by_cluster: Each cluster's sums, shape [clusters, 2], or None if each unit is its own cluster.
+    """
 
     units: int
-    squares: float  # over units
-    totals: Floats  # of the negative leans' sizes, and of the positive
-    cluster_squares: Floats  # of each cluster's total of those two, and of both together
+    totals: Floats
+    squares: Floats
+    by_cluster: Floats | None
 
     @classmethod
-    def of(cls, lean: Floats, cluster: Ints | None) -> "OutcomeWeights":
-        parts = [np.maximum(side, 0) for side in (-lean, lean)]
-        down, up = parts if cluster is None else (np.bincount(cluster, part) for part in parts)
-        return cls.from_sums(len(lean), float((lean**2).sum()), down, up)
-
-    @classmethod
-    def from_sums(cls, units: int, squares: float, down: np.ndarray, up: np.ndarray) -> "OutcomeWeights":
-        by_cluster = [(part**2).sum() for part in (down, up, down + up)]
-        return cls(units, squares, np.array([down.sum(), up.sum()]), np.array(by_cluster))
+    def of(cls, weights: Floats, cluster: Ints | None) -> "OutcomeWeights":
+        """Summarize `weights`, shape [units]. `cluster` numbers each unit's cluster."""
+        sides = np.maximum([-weights, weights], 0)
+        by_cluster = None if cluster is None else np.array([np.bincount(cluster, side) for side in sides], float).T
+        return cls(len(weights), sides.sum(axis=1), (sides**2).sum(axis=1), by_cluster)
 
     @property
     def size(self) -> float:
+        """The sum of the absolute weights."""
         return float(self.totals.sum())
 
     @property
     def effective_units(self) -> float:
-        return self.size**2 / self.squares if self.size else 0.0
+        """The effective sample size: (sum |w|)^2 / sum w^2."""
+        return float(self.size**2 / self.squares.sum()) if self.size else 0.0
 
+    @property
+    def effective_clusters(self) -> float:
+        """The same, with each cluster's absolute weights added together."""
+        if self.by_cluster is None:
+            return self.effective_units
+        return float(self.size**2 / (self.by_cluster.sum(axis=1) ** 2).sum())
 
-def adjust_for_sparsity(estimate: Estimate, lean: OutcomeWeights, surprise: float) -> Estimate:
-    """Allow for a contrast that few units carry.
-
-    Only the clusters that carry it give degrees of freedom. And as a few results can agree by chance, the variance
-    gains one that is a `surprise` away from its prediction; this fades once the units are many.
-    """
-    if not lean.size or np.isnan(estimate.se):
-        return estimate
-    one_more = surprise * lean.squares / lean.size / lean.units * np.sqrt(min(1, _FEW_UNITS / lean.effective_units))
-    df = min(estimate.df, degrees(lean.size**2 / lean.cluster_squares[2]) + _DEGREES_OF_THE_SURPRISE)
-    return replace(estimate, se=float(np.hypot(estimate.se, one_more)), df=df)
+    @property
+    def typical_cluster(self) -> Floats:
+        """The weight of the cluster that a typical unit of weight lies in, shape [2]."""
+        squares = self.squares if self.by_cluster is None else (self.by_cluster**2).sum(axis=0)
+        return np.divide(squares, self.totals, out=np.zeros(2), where=self.totals > 0)
 
 
 def residual_scale(results: Floats) -> float:
-    """The size of the deviations that make up most of the variance: a failure's, if nearly all episodes succeed."""
+    """Return the size of the deviations that make up most of the variance: sqrt(sum d^4 / sum d^2).
+
+    If nearly all episodes succeed, this is the size of a failure, which is far above the standard deviation.
+    """
     squares = (results - results.mean()) ** 2
     return float(np.sqrt((squares**2).sum() / squares.sum())) if squares.any() else 0.0
 
 
-def allow_for_unseen_event(estimate: Estimate, lean: OutcomeWeights, event: float) -> Estimate:
-    """Widen the interval for events too rare for the standard error to have seen, after Fay and Feuer (1997).
+def adjust_for_sparsity(estimate: Estimate, weights: OutcomeWeights, scale: float) -> Estimate:
+    """Widen the interval of a contrast to which few units contribute.
 
-    `event` is how far one moves a result. The allowance is for a whole cluster, since a rare event may belong to a
-    rare task.
+    Only the clusters that contribute count towards the degrees of freedom. A few outcomes can agree by chance, so the
+    variance is also inflated as if one more residual of size `scale` had been seen. That fades as the units grow.
     """
-    typical = np.divide(lean.cluster_squares[:2], lean.totals, out=np.zeros(2), where=lean.totals > 0)
-    down, up = (abs(event) * typical / lean.units)[:: 1 if event > 0 else -1]
+    if not weights.size or np.isnan(estimate.se):
+        return estimate
+    fading = np.sqrt(min(1, TUNING.sparse_units / weights.effective_units))
+    one_more_residual = scale * weights.squares.sum() / weights.size / weights.units * fading
+    df = min(estimate.df, degrees(weights.effective_clusters) + TUNING.sparse_extra_df)
+    return replace(estimate, se=float(np.hypot(estimate.se, one_more_residual)), df=df)
+
+
+def allow_for_unseen_event(estimate: Estimate, weights: OutcomeWeights, event_size: float) -> Estimate:
+    """Widen the interval to allow for one more event, which moves an outcome by `event_size` (Fay and Feuer, 1997).
+
+    The event is taken to strike a whole cluster, since a rare event may belong to a rare task.
+    """
+    negative, positive = abs(event_size) * weights.typical_cluster / weights.units
+    down, up = (negative, positive) if event_size > 0 else (positive, negative)
     return replace(estimate, _unseen=(float(down), float(up)))
 
 
 @dataclass(frozen=True)
 class Event:
+    """A departure from the usual result, where most results are the same.
+
+    Attributes:
+        usual: The result that most episodes have.
+        size: The mean signed distance of the other results from it.
+    """
+
     usual: float
-    size: float  # the mean departure from `usual`, with its sign
+    size: float
 
     @classmethod
     def of(cls, results: Floats) -> "Event | None":
+        """Return the event in these results, or None if they have no usual value. NaNs are ignored."""
         results = results[np.isfinite(results)]
-        ends = {float(end): int((results == end).sum()) for end in (results.min(), results.max())}
-        return cls.from_counts(ends, len(results), float(results.sum()))
+        return cls.from_counts(extreme_counts(results), len(results), float(results.sum()))
 
     @classmethod
-    def from_counts(cls, ends: dict[float, int], count: int, total: float) -> "Event | None":
-        """If most results sit at their least or greatest value. A result that is always 0, or always 1, is binary."""
-        for usual, times in ends.items():
-            if times == count:
+    def from_counts(cls, extremes: dict[float, int], count: int, total: float) -> "Event | None":
+        """The same from `extreme_counts`, and the number and the sum of all results."""
+        for usual, times in extremes.items():
+            if times == count:  # a result that is always 0, or always 1, is taken to be binary
                 return cls(usual, 1 - 2 * usual) if usual in (0, 1) else None
             if 2 * times > count:
                 return cls(usual, (total - count * usual) / (count - times))
         return None
 
 
+def extreme_counts(results: Floats) -> dict[float, int]:
+    """Return how often the results take their least and their greatest value."""
+    extremes = (results.min(), results.max()) if len(results) else ()
+    return {float(value): int((results == value).sum()) for value in extremes}
+
+
 def adjust_for_rare_events(
-    estimate: Estimate, event: Event | None, means: list[float], lean: OutcomeWeights
+    estimate: Estimate, event: Event | None, means: list[float], weights: OutcomeWeights
 ) -> Estimate:
-    """The estimate, widened if the units that it leans on have too few events. `means` are the results compared."""
+    """Apply `allow_for_unseen_event` if the event is rare in all the `means` compared, and few were seen."""
     if event is None:
         return estimate
     rate = max((mean - event.usual) / event.size for mean in means)
-    if rate >= _HIGHEST_RATE or rate * lean.effective_units >= _ENOUGH_EVENTS:
+    if rate >= TUNING.rare_event_rate or rate * weights.effective_units >= TUNING.rare_event_count:
         return estimate
-    return allow_for_unseen_event(estimate, lean, event.size)
+    return allow_for_unseen_event(estimate, weights, event.size)

@@ -1,10 +1,10 @@
-"""A validated log in memory."""
+"""`Log`: a validated log in memory."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,92 +15,138 @@ from ope.errors import LogError, choices, listed, shown, warn
 from ope.files.names import as_names, find_name, normalised
 from ope.log.columns import has_role, in_family
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Log:
-    """One row per decision point, sorted by episode and step. Make one with `read_log`.
+    """A validated log, with one row for each decision point, sorted by episode and step. Make one with `read_log`.
 
-    Its public parts are `source`, `features`, `n_episodes`, `n_arms`, `to_frame` and `select`.
+    Only `source`, `features`, `n_episodes`, `n_arms`, `to_frame` and `select` are public.
+
+    Attributes:
+        source: Where it was read from, for messages.
+        features: The columns that models and learners use.
     """
 
     source: str
     rows: pd.DataFrame
-    offsets: Ints
-    # [row, arm]. An ineligible row is a sure arm 0. Under `pscore` with 3+ arms, undrawn arms are NaN.
+    offsets: Ints  # where each episode's rows start, shape [episodes + 1]
+    # The logging policy's probabilities, shape [rows, arms]. An ineligible row has probability 1 for arm 0. If only
+    # pscore was logged and there are three or more arms, those that were not drawn are NaN.
     propensity: Floats
     features: tuple[str, ...]
-    left_out: Mapping[str, str] = field(default_factory=dict)  # would-be features, each with the reason
-    changed_by_approval: tuple[str, ...] = ()
-    lower_is_better: tuple[str, ...] = ()  # the results that are declared so, by their column names
-    pools_phases: bool = False
-    propensity_mismatch: bool = False  # the draws do not follow the propensities
-    concerns: tuple[Diagnostic, ...] = ()  # the warnings given on reading
-    config: Mapping[str, Any] = field(default_factory=dict)
-    unsettled: frozenset[str] = frozenset()  # of a live trial: the first episode that is running, and all later ones
-    status: Mapping[str, Any] = field(default_factory=dict)  # what `check` adds for a live trial
+    left_out: Mapping[str, str] = field(default_factory=dict)  # columns ruled out as features, each with the reason
+    changed_by_approval: tuple[str, ...] = ()  # columns that the user says even an approving review changes
+    lower_is_better: tuple[str, ...] = ()  # the results of which the user says that less is better
+    pools_phases: bool = False  # the user has chosen to analyse several phases together
+    propensity_mismatch: bool = False  # the draws do not follow the logged propensities
+    concerns: tuple[Diagnostic, ...] = ()  # the warnings that were given on reading
+    config: Mapping[str, Any] = field(default_factory=dict)  # what a stored trial recorded of its settings
+    unsettled: frozenset[str] = frozenset()  # in a live trial, the first episode that is running, and all later ones
+    status: Mapping[str, Any] = field(default_factory=dict)  # the columns that `check` adds for a live trial
+    _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return f"<Log {self.source}: {self.n_episodes:,} episodes, {len(self.rows):,} rows>"
 
     def to_frame(self) -> pd.DataFrame:
-        """The rows under stepin's column names; `read_log` takes them back unchanged."""
+        """Copy the rows out of the log.
+
+        Returns:
+            The rows under stepin's column names. `read_log` reads them back unchanged.
+        """
         return self.rows.copy()
+
+    def select(self, episodes: Bools) -> "Log":
+        """Take some of the episodes.
+
+        Args:
+            episodes: A boolean mask, shape [episodes], in the order in which `to_frame` has them.
+
+        Returns:
+            A log of the marked episodes, with the same declarations.
+        """
+        keep = episodes[self.episode_of_row]
+        return replace(
+            self,
+            rows=self.rows[keep].reset_index(drop=True),
+            offsets=offsets_of(np.diff(self.offsets)[episodes]),
+            propensity=self.propensity[keep],
+        )
 
     @property
     def n_episodes(self) -> int:
+        """The number of episodes."""
         return len(self.offsets) - 1
 
     @property
     def n_arms(self) -> int:
+        """The number of arms, control included."""
         return self.propensity.shape[1]
+
+    def memoize(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return `compute()`, which is called once for each key. The result lives only as long as this log does.
+
+        That lets several analyses of one log share their fitted models. A changed copy of the log starts with none.
+        """
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
 
     @cached_property
     def episode_of_row(self) -> Ints:
+        """The index of each row's episode."""
         return episode_of_rows(self.offsets)
 
     @cached_property
     def eligible(self) -> Bools:
+        """The rows on which the logging policy chose the arm."""
         return self.rows["eligible"].to_numpy(dtype=bool)
 
     @cached_property
     def arm(self) -> Ints:
-        """The arm drawn; 0 where no coin was in play."""
+        """The arm drawn on each row. It is 0 on an ineligible row."""
         return np.where(self.eligible, self.rows["assigned"].to_numpy(), 0)
 
     @cached_property
     def drawn_propensity(self) -> Floats:
+        """The logging policy's probability of the arm that was drawn, shape [rows]."""
         return at_arm(self.propensity, self.arm)
 
     @cached_property
     def randomized(self) -> Bools:
-        """Rows where the coin could have fallen otherwise: eligible, and not forced."""
+        """The rows on which another arm could have been drawn."""
         return self.drawn_propensity < 1
 
     @cached_property
     def impossible_draws(self) -> Ints:
-        """Where `propensity`, flattened, is 0."""
+        """The indexes of the zeros in the flattened `propensity`."""
         return np.flatnonzero(self.propensity == 0)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Identifies the episodes and their coins, whatever file format they came in."""
+        """A hash of the episodes and their arms, which does not depend on the file's format."""
         digest = hashlib.sha256("\0".join(self.by_episode("episode")).encode())
         digest.update(self.offsets.astype("<i8").tobytes() + self.arm.astype("<i8").tobytes())
         return digest.hexdigest()
 
     def by_episode(self, column: str) -> pd.Series:
+        """Return a column's value on the first row of each episode."""
         return self.rows[column].iloc[self.offsets[:-1]].reset_index(drop=True)
 
     def family(self, family: str) -> list[str]:
+        """Return the columns named `family` or `family_SOMETHING`."""
         return [name for name in self.rows.columns if in_family(name, family)]
 
     @property
     def outcome_names(self) -> list[str]:
-        """The primary outcome comes first."""
+        """The names of the outcomes. The primary one comes first, and is "outcome" even if it is a sum of rewards."""
         primary = ["outcome"] if "outcome" in self.rows or "reward" in self.rows else []
         return primary + [name for name in self.family("outcome") if name != "outcome"]
 
     def outcome_name(self, asked: str | None = None) -> str:
+        """Return the name of the outcome that was asked for, or of the primary one."""
         if not self.outcome_names:
             hint = " It has proximal results: use --estimand proximal." if self.family("proximal") else ""
             raise LogError(
@@ -109,7 +155,7 @@ class Log:
         return self.pick("outcome", self.outcome_names, asked)
 
     def pick(self, family: str, names: list[str], asked: str | None) -> str:
-        """The member of a column family that was asked for, with or without its prefix, or the obvious one."""
+        """Return the one of `names` that was asked for, with or without its prefix, or else the obvious one."""
         if asked is None:
             if family in names or len(names) == 1:
                 return family if family in names else names[0]
@@ -120,7 +166,7 @@ class Log:
         return found
 
     def rewards(self, outcome: str) -> Floats:
-        """The outcome as it accrues, row by row; a terminal one falls on the last row."""
+        """Return an outcome as a reward on each row, shape [rows]. A final outcome falls on its episode's last row."""
         if outcome not in self.rows:
             return self.rows["reward"].to_numpy()
         rewards = np.zeros(len(self.rows))
@@ -128,11 +174,11 @@ class Log:
         return rewards
 
     def outcomes(self, outcome: str) -> Floats:
-        """One value per episode, NaN where it is missing."""
+        """Return each episode's outcome, or NaN if it is missing, shape [episodes]."""
         return episode_sums(self.rewards(outcome), self.offsets)
 
     def readable(self, name: str) -> str:
-        """The column that `name` means, provided that it was known before the coin."""
+        """Return the column that `name` means. Raise `LogError` unless it is known before the draw."""
         found = find_name(name, self.rows.columns)
         if found is None:
             hint = choices(name, ["step", *self.features])
@@ -141,12 +187,13 @@ class Log:
             raise LogError(f"{self.source}: {shown(found)} cannot be used, because {self.left_out[found]}")
         if found != "step" and has_role(found):
             raise LogError(
-                f"{self.source}: {shown(found)} is not a feature known before the coin. "
+                f"{self.source}: {shown(found)} is not a feature known before the draw. "
                 f"Use step or a feature: {listed(self.features, limit=15)}."
             )
         return found
 
     def chosen_features(self, names: Iterable[str] | None) -> tuple[str, ...]:
+        """Return the columns that the user's `features` argument names, in a fixed order, or else the log's own."""
         if names is None:
             return self.features
         found = [self.readable(name) for name in as_names(names)]
@@ -154,28 +201,21 @@ class Log:
 
     @cached_property
     def covariates(self) -> pd.DataFrame:
-        """All that a router may see."""
-        return self.rows[[name for name in self.rows if name == "step" or self._is_feature(name)]]
+        """All that a policy may read: the step, and every column that has no role and was not ruled out."""
+        return self.rows[
+            [name for name in self.rows if name == "step" or not (has_role(name) or name in self.left_out)]
+        ]
 
     @cached_property
     def eligible_covariates(self) -> pd.DataFrame:
+        """The same on the eligible rows."""
         return self.covariates if self.eligible.all() else self.covariates[self.eligible]
 
-    def _is_feature(self, name: str) -> bool:
-        return not has_role(name) and name not in self.left_out
-
-    def select(self, episodes: Bools) -> "Log":
-        """The episodes that are marked true, in the order in which `to_frame` has them."""
-        keep = episodes[self.episode_of_row]
-        return replace(
-            self,
-            rows=self.rows[keep].reset_index(drop=True),
-            offsets=offsets_of(np.diff(self.offsets)[episodes]),
-            propensity=self.propensity[keep],
-        )
-
     def settled(self) -> "Log":
-        """What can be analysed so far. Reviewed episodes finish later, so all that have finished are no fair sample."""
+        """Return the episodes of a running trial that can be analysed: those that started before any that is running.
+
+        Reviewed episodes take longer, so the episodes that have finished are not a fair sample.
+        """
         if not self.unsettled:
             return self
         if not self._settled.n_episodes:
@@ -192,12 +232,14 @@ class Log:
         return replace(self.select(~self.by_episode("episode").isin(self.unsettled).to_numpy()), unsettled=frozenset())
 
     def require_one_phase(self) -> None:
+        """Raise `LogError` if the log has several phases, and the user has not chosen to pool them."""
         phases = self.rows["phase"].unique() if "phase" in self.rows else []
         if len(phases) > 1 and not self.pools_phases:
             raise several_phases(self.source, phases)
 
 
 def several_phases(source: str, phases: Collection[str]) -> LogError:
+    """Return the error for a log whose phases were not picked or pooled."""
     return LogError(
         f"{source}: holds {len(phases)} phases ({listed(sorted(phases))}), which ran under different "
         "configurations. Pick one with --phase NAME, or pool them with --phase all."

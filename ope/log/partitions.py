@@ -1,12 +1,14 @@
-"""A Parquet log that is read a few row groups at a time: `scan_log`."""
+"""A Parquet log that is read a few row groups at a time: `scan_log`, and the reader of its partitions."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ope.arrays import offsets_of
 from ope.errors import LogError, shown, warn
@@ -22,46 +24,34 @@ from ope.log.storage import folder_contents
 from ope.log.validation import validate
 
 PARTITION_ROWS, MOST_ROWS_IN_MEMORY = 500_000, 3_000_000
-Marks = np.ndarray  # 64-bit hashes of episode ids
+_ID_COLUMNS = ("episode", "task", "phase")
+Hashes = NDArray[np.uint64]
 
 
 @dataclass(frozen=True)
 class Partition:
+    """A run of consecutive row groups in one file."""
+
     file: Path
     groups: range
     first_row: int
     n_rows: int
 
 
-@dataclass(frozen=True)
-class Census:
-    """What a partition holds, from its ids alone."""
-
-    marks: Marks
-    phases: set[str]
-    wanted_rows: int  # those in the phases that were asked for
-
-
-@dataclass(frozen=True)
-class Strays:
-    """Rows of episodes that other partitions have rows of too. They are indexed by their row in `file`."""
-
-    file: Path
-    cells: pd.DataFrame
-
-
 @dataclass(frozen=True, repr=False)
 class Scan:
-    """A log on disk that `evaluate` scores by partition. Make one with `scan_log`."""
+    """A log on disk, which `evaluate` scores a partition at a time. Make one with `scan_log`.
+
+    Attributes:
+        source: Its path.
+        n_rows: Its number of rows.
+    """
 
     source: str
     n_rows: int
     _partitions: tuple[Partition, ...]
-    _map: dict[str, str]
-    _features: list[str] | None
-    _phases: list[str]
-    _changed_by_approval: list[str]
-    _lower_is_better: list[str]
+    _options: dict[str, Any]  # the keyword arguments that `read_log` would take
+    _config: dict[str, Any]  # what a trial folder recorded
 
     def __repr__(self) -> str:
         return f"<Scan {self.source}: {self.n_rows:,} rows in {len(self._partitions):,} partitions>"
@@ -77,93 +67,127 @@ def scan_log(
     partition_rows: int = PARTITION_ROWS,
     lower_is_better: Iterable[str] = (),
 ) -> Scan:
-    """Open a Parquet file, a folder of them or a trial folder, without reading its rows.
+    """Open a log that may be too large for memory, without reading its rows.
 
-    A partition is a run of row groups with at most `partition_rows` rows, or one larger row group. The other
-    arguments are those of `read_log`.
+    Args:
+        source: A Parquet file, a folder of them, or a trial folder.
+        map: As for `read_log`.
+        features: As for `read_log`.
+        phase: As for `read_log`.
+        changed_by_approval: As for `read_log`.
+        partition_rows: The most rows in a partition. A row group is never split, so a larger one stays whole.
+        lower_is_better: As for `read_log`.
+
+    Returns:
+        A log to pass to `evaluate`.
+
+    Example:
+        >>> import ope, sim
+        >>> _ = sim.write_trial("retail", 500, "log.parquet", jobs=1)
+        >>> ope.scan_log("log.parquet").n_rows > 500
+        True
     """
     path = Path(source)
     if not isinstance(partition_rows, int) or partition_rows < 1:
         raise LogError(f"partition_rows is {shown(partition_rows)}, but must be a whole number above 0.")
     if not is_scannable(path):
         raise LogError(f"{path}: only Parquet can be read by partition. Name a Parquet file, or a folder of them.")
-    files, _, concerns = folder_contents(path) if path.is_dir() else ([path], {}, [])
+    files, config, diagnostics = folder_contents(path) if path.is_dir() else ([path], {}, [])
     partitions = tuple(each for file in files for each in _partitions_of(file.resolve(), partition_rows))
     if not partitions:
         raise LogError(f"{path}: has no data rows. A log needs one row per decision point.")
-    for concern in concerns:
-        warn(concern.code, concern.message)
-    names = None if features is None else as_names(features)
-    rows = sum(each.n_rows for each in partitions)
-    return Scan(
-        str(path),
-        rows,
-        partitions,
-        dict(map or {}),
-        names,
-        as_names(phase),
-        as_names(changed_by_approval),
-        as_names(lower_is_better),
-    )
+    for diagnostic in diagnostics:
+        warn(diagnostic.code, diagnostic.message)
+    options = {
+        "map": dict(map or {}),
+        "features": None if features is None else as_names(features),
+        "phase": as_names(phase),
+        "changed_by_approval": as_names(changed_by_approval),
+        "lower_is_better": as_names(lower_is_better),
+    }
+    return Scan(str(path), sum(each.n_rows for each in partitions), partitions, options, config)
 
 
 def is_scannable(path: Path) -> bool:
+    """Return whether `scan_log` can open this path."""
     return any(path.glob("*.parquet")) if path.is_dir() else is_parquet(path)
 
 
-def _partitions_of(file: Path, most_rows: int) -> Iterator[Partition]:
+def _partitions_of(file: Path, max_rows: int) -> Iterator[Partition]:
     ends, first = offsets_of(np.array(row_group_sizes(file), dtype=np.int64)), 0
     while first < len(ends) - 1:
-        stop = max(first + 1, int(np.searchsorted(ends, ends[first] + most_rows, side="right")) - 1)
+        stop = max(first + 1, int(np.searchsorted(ends, ends[first] + max_rows, side="right")) - 1)
         if ends[stop] > ends[first]:
             yield Partition(file, range(first, stop), int(ends[first]), int(ends[stop] - ends[first]))
         first = stop
 
 
-def marks_of(ids: pd.Series) -> Marks:
+def hash_ids(ids: pd.Series) -> Hashes:
+    """Return a 64-bit hash of each episode id. An id hashes alike whether it was stored as text or as a number."""
     codes, texts = distinct_texts(ids)
     return pd.util.hash_array(texts.str.removesuffix(".0").to_numpy(dtype=object), categorize=False).take(codes)
 
 
 @dataclass(frozen=True)
+class Census:
+    """What a partition holds, from its id columns alone. `n_wanted_rows` counts those in the phases asked for."""
+
+    episodes: Hashes
+    tasks: set[str]
+    phases: set[str]
+    n_wanted_rows: int
+
+
+@dataclass(frozen=True)
+class RawRows:
+    """Rows that have not been validated yet. `cells` is indexed by their row numbers in `file`."""
+
+    file: Path
+    cells: pd.DataFrame
+
+
+@dataclass(frozen=True)
 class PartitionReader:
-    """What a worker needs in order to make a Log of any partition."""
+    """Reads partitions, on any worker.
+
+    Attributes:
+        mapping: The user's column renames.
+        phases: The phases to keep. If there are none, all are kept.
+    """
 
     mapping: dict[str, str]
-    phases: list[str]  # those to keep; all, if there are none
-    shared: Marks  # of the episodes that lie in several partitions
+    phases: list[str]
 
     def census(self, partition: Partition) -> Census:
+        """Read only the episode, task and phase columns."""
         header = read_parquet(partition.file, groups=range(0))
         named = with_our_names(Table(str(partition.file), header), self.mapping)
         Parser(named).require("episode", "says which run each row belongs to")
-        ours = {a: b for a, b in zip(header, named.cells, strict=True) if b in ("episode", "phase")}
-        cells = read_parquet(partition.file, partition.groups, list(ours)).rename(columns=ours)
-        phases = Parser(Table("", cells)).labels("phase").dropna() if "phase" in cells else pd.Series([], dtype="str")
-        wanted = int(phases.isin(self.phases).sum()) if self.phases else len(cells)
-        return Census(pd.unique(marks_of(cells["episode"])), set(phases.unique()), wanted)
-
-    def read(self, partition: Partition) -> tuple[Log | None, Strays]:
-        """The episodes that lie wholly in it, if any do, and the rows of the others."""
-        table = with_our_names(
-            from_frame(str(partition.file), read_parquet(partition.file, partition.groups)), self.mapping
+        renames = {theirs: ours for theirs, ours in zip(header, named.cells, strict=True) if ours in _ID_COLUMNS}
+        cells = read_parquet(partition.file, partition.groups, list(renames)).rename(columns=renames)
+        tasks, phases = (
+            Parser(Table("", cells)).labels(name).dropna() if name in cells else pd.Series([], dtype="str")
+            for name in ("task", "phase")
         )
-        cells = table.cells.set_axis(table.cells.index + partition.first_row)
-        strays = pd.Index(marks_of(cells["episode"])).isin(self.shared)
-        own = replace(table, cells=cells[~strays] if strays.any() else cells)
-        return self._validated(own), Strays(partition.file, cells[strays])
+        n_wanted_rows = int(phases.isin(self.phases).sum()) if self.phases else len(cells)
+        return Census(pd.unique(hash_ids(cells["episode"])), set(tasks.unique()), set(phases.unique()), n_wanted_rows)
 
-    def joined(self, source: str, parts: list[Strays]) -> Log | None:
-        files = np.repeat([part.file.name for part in parts], [len(part.cells) for part in parts])
-        cells = pd.concat([part.cells for part in parts])
-        table = Table(
-            source, cells.reset_index(drop=True), lambda row: f"{files[row]}, data row {cells.index[row] + 1}"
-        )
-        return self._validated(table)
+    def read(self, partition: Partition) -> RawRows:
+        """Return the partition's rows under stepin's column names."""
+        table = from_frame(str(partition.file), read_parquet(partition.file, partition.groups))
+        cells = with_our_names(table, self.mapping).cells
+        return RawRows(partition.file, cells.set_axis(cells.index + partition.first_row))
 
-    def _validated(self, table: Table) -> Log | None:
-        if table.cells.empty:
+    def validate(self, source: str, pieces: list[RawRows]) -> Log | None:
+        """Return the log that these rows make together, or None if none of them is in a phase that was asked for."""
+        if not (pieces := [piece for piece in pieces if len(piece.cells)]):
             return None
+        cells = pd.concat([piece.cells for piece in pieces])
+        if len({piece.file for piece in pieces}) == 1:
+            table = Table(str(pieces[0].file), cells)
+        else:
+            files = np.repeat([piece.file.name for piece in pieces], [len(piece.cells) for piece in pieces])
+            table = Table(source, cells.reset_index(drop=True), lambda k: f"{files[k]}, data row {cells.index[k] + 1}")
         log = validate(table)
         if self.phases:
             log = log.select(log.by_episode("phase").isin(self.phases).to_numpy())

@@ -1,1 +1,1 @@
-"""What is fitted once per log and outcome, and shared by every policy and effect."""
+"""Nuisance models: what is fitted once for a log and an outcome, and shared by every policy and effect."""

@@ -1,57 +1,82 @@
-"""Tests of the shadow assumption that need a result: do approved reviews change it?"""
+"""Tests of the shadow assumption against an outcome: does a review that approves change it?"""
 
 import re
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from ope.arrays import Bools, Floats, Ints
+from ope.arrays import Bools, Floats
 from ope.inference.estimate import Estimate
+from ope.inference.sums import Mergeable, ScoreSums
 from ope.log.model import Log
-from ope.log.randomization import CLEAR_EVIDENCE, Draws, ranks
-from ope.models.shadow import Shadow
+from ope.log.randomization import Draws, ranks
+from ope.models.shadow import picked_draws
+from ope.tuning import TUNING
 
-# Going back to full weights costs nearly all of a log's precision, so it takes strong evidence.
-_ALARM_LEVEL = 0.0005
-_PRICED = re.compile(r"(^|_)(costs?|delay|latency|duration|tokens)(_|$)")
-
-
-def approval_effect(log: Log, like_control: Bools, residual: Floats) -> Estimate:
-    """The mean effect of one approved review on a per-row result, given less its prediction."""
-    return Estimate.from_scores(*approval_scores(log, like_control, residual))
+_NAMES_A_COST = re.compile(r"(^|_)(costs?|delay|latency|duration|tokens)(_|$)")
 
 
-def approval_scores(log: Log, like_control: Bools, residual: Floats) -> tuple[Floats, Ints]:
-    """A score for each approved row, and its episode."""
-    scores, episodes = [], []
-    for arm in range(1, log.n_arms):
-        coin = Draws.of(log, arm, like_control[:, arm] & np.isfinite(residual))
-        scores.append((coin.surprise * residual)[coin.rows] / coin.variance[coin.rows])
-        episodes.append(log.episode_of_row[coin.rows])
-    return np.concatenate(scores), np.concatenate(episodes)
+@dataclass(frozen=True)
+class ApprovalTest(Mergeable):
+    """The evidence against the shadow assumption, in a form that can be merged over partitions.
 
+    Attributes:
+        scores: One score for each approved row, clustered by episode. Their mean is the effect of one approval.
+        draws: The sums of the centred treatment and of its variance, shape [treatments, 4]: first over all the rows
+            with a verdict, and then over the approved ones.
+    """
 
-def refuted_by(log: Log, effect: Estimate, result: str) -> Shadow | None:
-    """The fallback to full weights, if approved reviews have an effect after all."""
-    if not effect.p_value < _ALARM_LEVEL:
+    scores: ScoreSums
+    draws: Floats
+
+    @classmethod
+    def of(cls, log: Log, like_control: Bools, residual: Floats) -> "ApprovalTest":
+        """Gather the evidence. `residual` is each row's result minus any prediction of it, or NaN, shape [rows]."""
+        scores, episodes, sums = [], [], []
+        for arm in range(1, log.n_arms):
+            draws, approved = picked_draws(log, arm), like_control[:, arm]
+            tested = np.flatnonzero(draws.rows & approved & np.isfinite(residual))
+            scores.append(draws.centred[tested] * residual[tested] / draws.variance[tested])
+            episodes.append(log.episode_of_row[tested])
+            sums.append([(part * rows).sum() for rows in (1, approved) for part in (draws.centred, draws.variance)])
+        return cls(ScoreSums.of(np.concatenate(scores), np.concatenate(episodes)), np.array(sums))
+
+    @cached_property
+    def effect(self) -> Estimate:
+        """The mean effect of one approving review."""
+        return self.scores.estimate()
+
+    @property
+    def imbalance(self) -> float:
+        """The largest z-score, over treatments, for approvals being more frequent in one arm than in the other."""
+        centred, variance, approved_centred, approved_variance = self.draws.T
+        share = approved_variance / np.maximum(variance, 1e-12)
+        spread = np.sqrt(np.maximum(variance * share * (1 - share), 1e-12))
+        return float(np.max(np.abs(approved_centred - share * centred) / spread))
+
+    def refutation(self, result: str) -> str | None:
+        """Return the reason to reject the shadow assumption, or None if the evidence is not strong enough."""
+        if self.effect.p_value < TUNING.approval_effect_reject_level:
+            return (
+                f"each approving review changes {result} by {self.effect.value:+.4f} (se {self.effect.se:.4f}), "
+                "and the verdicts are valid only if that is 0."
+            )
+        if self.imbalance > TUNING.shadow_imbalance_reject_z:
+            return "the reviewer approves more often in one arm than in another."
         return None
-    return Shadow.unused(
-        log,
-        f"approved reviews change {result} by {effect.value:+.4f} each (se {effect.se:.4f}), "
-        "where the shortcut assumes 0.",
-    )
 
 
-def priced_in(log: Log, outcome: str, like_control: Bools) -> Shadow | None:
-    """The fallback for an outcome that includes what reviews cost: by declaration, by name, or by its ranks."""
-    if outcome in log.changed_by_approval or _PRICED.search(outcome):
-        return Shadow.unused(log, f"{outcome} includes the cost or delay of approved reviews.")
-    # Such a cost can be too small to see in the mean, and yet plain in the order of results.
-    result = "reward" if outcome not in log.rows else outcome
-    if result != "reward" and log.rows[result].nunique() <= 2:
+def includes_review_cost(log: Log, outcome: str, like_control: Bools) -> str | None:
+    """Return the reason to think that an outcome includes the cost of reviews, or None if there is none."""
+    if outcome in log.changed_by_approval or _NAMES_A_COST.search(outcome):
+        return f"{outcome} includes the cost or delay of approving reviews."
+    # Such a cost can be too small to see in the mean, and yet be obvious in the ranks.
+    column = outcome if outcome in log.rows else "reward"
+    if column != "reward" and log.rows[column].nunique() <= 2:
         return None
-    order = ranks(log.rows[result])
-    coins = [Draws.of(log, arm, like_control[:, arm]) for arm in range(1, log.n_arms)]
-    if all(coin.evidence(order) < CLEAR_EVIDENCE for coin in coins):
+    order = ranks(log.rows[column])
+    if all(Draws.of(log, arm, like_control[:, arm]).evidence(order) < TUNING.leakage_z for arm in range(1, log.n_arms)):
         return None
-    where = "the reward of their own row" if result == "reward" else result
-    return Shadow.unused(log, f"approved reviews change {where}. If that is their cost, log it apart, as cost_NAME.")
+    changed = "the reward of their own row" if column == "reward" else column
+    return f"approving reviews change {changed}. If that is their cost, log it apart, as cost_NAME."

@@ -38,17 +38,18 @@ class Folds:
         """Return the folds of the given units. For example, `take(episode_of_row)` gives the fold of each row."""
         return Folds(self.of_unit[units], self.count)
 
-    def cross_fit(self, fit: Callable[[int, Bools], Model]) -> list[Model]:
-        """Fit one model per fold, in parallel threads.
+    def cross_fit(self, fit: Callable[[int, Bools], Model], parallel: bool = True) -> list[Model]:
+        """Fit one model per fold.
 
         Args:
             fit: Takes the number of the held-out fold and a mask of the training units, shape [units].
+            parallel: Fit the folds in parallel threads. Turn this off where each fit needs much memory.
 
         Returns:
             What `fit` returned for each fold.
         """
         # With a spare thread, no core sits idle while the last of an odd number of folds is fitted.
-        threads = cores() + 1 if cores() > 1 else 1
+        threads = cores() + 1 if parallel and cores() > 1 else 1
         return list(in_threads(lambda fold: fit(fold, self.of_unit != fold), range(self.count), threads))
 
     def out_of_fold(self, models: list[Model], predict: Callable[[Model, Ints], Floats]) -> Floats:

@@ -1,187 +1,237 @@
-"""From a log and an outcome to the arrays that estimators need."""
+"""`fit`: from a log and an outcome to trajectories with out-of-fold predictions."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, episode_sums, position_of_rows, sum_before
+from ope.arrays import Bools, Floats, Ints, episode_sums
 from ope.errors import LogError
-from ope.inference.small_sample import Event, residual_scale
 from ope.log.model import Log
-from ope.log.randomization import Draws, leakage_evidence
-from ope.models.approvals import approval_effect, priced_in, refuted_by
-from ope.models.blip_design import BlipDesign
-from ope.models.blips import Basis
-from ope.models.encoding import encode
-from ope.models.nuisances import Nuisances
-from ope.models.outcome_model import LeastSquares, Regression
-from ope.models.shadow import Shadow, read_shadow
-from ope.models.trajectories import Trajectories, merge_equivalent_arms
+from ope.models.approvals import ApprovalTest, includes_review_cost
+from ope.models.blip_design import BlipDesign, BlipTerms
+from ope.models.blips import Basis, BasisModel
+from ope.models.inputs import ModelInputs
+from ope.models.on_demand import OnDemandModels
+from ope.models.outcome_model import FoldModel, LeastSquares, Regression
+from ope.models.shadow import Shadow, read_shadow, recorded_shadow
+from ope.models.trajectories import Trajectories
 
-_SIGN_OF_FORESIGHT = 2.5
+
+class VerdictsRejected(Exception):
+    """A partition's shadow verdicts cannot be used, although those of the training sample could."""
 
 
 @dataclass(frozen=True)
 class Fit:
-    outcome: str
-    features: tuple[str, ...]
+    """One outcome of one log, or of one partition, ready for the estimators.
+
+    Attributes:
+        nuisances: The fitted models.
+        shadow: How shadow verdicts are used.
+        trajectories: Every episode, with or without an outcome.
+        known: The step, features and verdicts of every row.
+        approval_test: The evidence against the shadow assumption, or None if verdicts are not used.
+    """
+
+    nuisances: "Nuisances"
     shadow: Shadow
-    trajectories: Trajectories  # of every episode; the reward is NaN where the outcome is missing
-    nuisances: Nuisances
-    earlier_results: tuple[str, ...]  # proximal columns whose past values the outcome model reads
-    declared_range: tuple[float, float] | None = None
+    trajectories: Trajectories
+    known: pd.DataFrame
+    approval_test: ApprovalTest | None
+    _on_demand: OnDemandModels | None = None  # only for the log that the models were fitted on
+    _terms_by_model: dict[BasisModel, BlipTerms] = field(default_factory=dict, init=False)
+
+    @property
+    def on_demand(self) -> OnDemandModels:
+        """The models that only some estimators need."""
+        assert self._on_demand is not None
+        return self._on_demand
 
     @cached_property
     def totals(self) -> Floats:
+        """Each episode's outcome, or NaN if it is missing."""
         return episode_sums(self.trajectories.reward, self.trajectories.offsets)
 
     @cached_property
     def observed(self) -> Bools:
+        """Whether each episode has an outcome."""
         return np.isfinite(self.totals)
 
     @cached_property
-    def with_outcomes(self) -> Trajectories:
-        return self.trajectories if self.observed.all() else self.trajectories.select(self.observed)
-
-    def blip_design(self, basis: Basis | None = None) -> BlipDesign:
-        """For the episodes with outcomes, from a basis on every decision; by default, the learned one."""
-        if basis is None:
-            return self._learned_design
-        return BlipDesign(
-            self.with_outcomes.decisions, basis.select(self.observed[self.trajectories.decisions.episode])
-        )
-
-    @cached_property
-    def _learned_design(self) -> BlipDesign:
-        return self.blip_design(self.nuisances.basis)
-
-    @cached_property
-    def outcome_range(self) -> tuple[float, float]:
-        return self.declared_range or possible_range(self.totals)
-
-    @cached_property
-    def event(self) -> Event | None:
-        return Event.of(self.totals)
-
-    @cached_property
-    def surprise(self) -> float:
-        return residual_scale(self.totals[self.observed])
-
-    @cached_property
     def observed_rows(self) -> Bools | slice:
-        """Those of episodes that have an outcome."""
+        """An index for the rows of the episodes that have an outcome."""
         return slice(None) if self.observed.all() else self.observed[self.trajectories.episode_of_row]
 
     @cached_property
+    def observed_decisions(self) -> Bools:
+        """Whether each decision's episode has an outcome."""
+        return self.observed[self.trajectories.decisions.episode]
+
+    @cached_property
+    def with_outcomes(self) -> Trajectories:
+        """The episodes that have an outcome. Estimators use only these."""
+        return self.trajectories if self.observed.all() else self.trajectories.select(self.observed)
+
+    @cached_property
+    def outcome_range(self) -> tuple[float, float]:
+        """The `possible_range` of the outcome."""
+        return possible_range(self.totals)
+
+    @cached_property
     def binary(self) -> bool:
+        """Whether every outcome is 0 or 1."""
         return bool(np.isin(self.totals[self.observed], (0, 1)).all())
 
-    def earlier_results_note(self) -> str:
-        return f" Earlier rows' {', '.join(self.earlier_results)} also cut variance." * bool(self.earlier_results)
+    def blip_design(self, basis: Basis | None = None) -> BlipDesign:
+        """Return the design for fitting a blip model, from a basis at every decision or else from the learned one."""
+        if basis is None:
+            return self._learned_design
+        return BlipDesign(self.with_outcomes.decisions, basis.select(self.observed_decisions))
 
-    def inputs_note(self) -> str:
-        return f"Features used: {', '.join(self.features) or 'none'}.{self.earlier_results_note()}"
+    @cached_property
+    def _learned_design(self) -> BlipDesign:
+        return self.blip_design(self.on_demand.basis)
 
-    def completed(self, log: Log, endings: Floats | float) -> "Fit":
-        """As if the episodes with no outcome had ended as given."""
+    def blip_terms(self, model: BasisModel) -> BlipTerms:
+        """Return the terms for applying a blip model whose basis was learned on another partition."""
+        if model not in self._terms_by_model:
+            basis = model.basis(self.trajectories.decisions, self.known[self.trajectories.randomized])
+            self._terms_by_model[model] = BlipTerms(self.with_outcomes.decisions, basis.select(self.observed_decisions))
+        return self._terms_by_model[model]
+
+    def impute(self, log: Log, outcomes: Floats | float) -> "Fit":
+        """Return the fit as if the episodes with a missing outcome had ended with these `outcomes`."""
         data, missing = self.trajectories, ~self.observed
-        reward = np.nan_to_num(log.rewards(self.outcome))
-        reward[data.offsets[1:][missing] - 1] += (endings - episode_sums(reward, data.offsets))[missing]
+        reward = np.nan_to_num(log.rewards(self.nuisances.outcome))
+        reward[data.offsets[1:][missing] - 1] += (outcomes - episode_sums(reward, data.offsets))[missing]
         return replace(self, trajectories=replace(data, reward=reward))
 
 
+@dataclass(frozen=True)
+class Nuisances:
+    """What `fit` learns, without the data. It is small, so it can be sent to the workers that score other partitions.
+
+    Attributes:
+        outcome: The outcome's column.
+        features: The features that the models read.
+        uses_shadow: Whether the shadow verdicts passed their tests.
+        approval_only: The verdict columns that the models may see only as "approved or not".
+        inputs: The outcome model's choice of inputs.
+        model: The outcome model of fold 0, or None with `LeastSquares`.
+        tasks: The names of the tasks, in the order in which `model` numbers them.
+        mean_to_go: The mean reward to go.
+    """
+
+    outcome: str
+    features: tuple[str, ...]
+    uses_shadow: bool
+    approval_only: tuple[str, ...]
+    inputs: ModelInputs
+    model: FoldModel | None
+    tasks: pd.Index
+    mean_to_go: float
+
+    def predict(self, log: Log) -> Fit:
+        """Apply the models to a partition. None of its episodes was trained on, so one fold's model serves for all."""
+        assert self.model is not None
+        shadow = recorded_shadow(log) if self.uses_shadow else Shadow.unused(log)
+        if shadow.rejection:
+            raise VerdictsRejected(shadow.rejection)
+        approvals = {
+            name: 1.0 * (shadow.verdicts[name] == "approve") for name in shadow.verdicts.filter(self.approval_only)
+        }
+        known = pd.concat([log.rows.filter(["step", *self.features]), shadow.verdicts.assign(**approvals)], axis=1)
+        data = Trajectories.of(log, self.outcome, shadow.like_control)
+
+        # No estimator reads Q on an approved row, so the mean saves predicting most rows of a log with verdicts.
+        data.q[:], rows = self.mean_to_go, data.randomized
+        effect_by_task = np.append(self.model.task_effects[0], 0.0)  # a task that the sample lacked has number -1
+        task_effect = effect_by_task[_task_numbers(log, self.tasks)][data.episode_of_row[rows]]
+        inputs = self.inputs.matrix(log, known, data, rows)
+        data.q[rows] = self.model.predict(inputs, np.arange(len(inputs)), task_effect, data.logged[rows] != 0)
+        return Fit(self, shadow, data, known, _test_approvals(log, shadow, data) if self.uses_shadow else None)
+
+    def features_note(self) -> str:
+        """Return the sentences that say what the models read."""
+        return f"Features used: {', '.join(self.features) or 'none'}.{self.proximal_note()}"
+
+    def proximal_note(self) -> str:
+        """Return a sentence that names the proximal results among the inputs, or "" if there are none."""
+        names = ", ".join(self.inputs.proximal_means)
+        return f" The outcome model also reads earlier rows' {names}." if names else ""
+
+
 def possible_range(results: Floats) -> tuple[float, float]:
-    """That of the results seen; but one that is only ever 0, or only ever 1, could have been the other."""
+    """Return the range of the results. One that is only ever 0, or only ever 1, could have been the other."""
     least, most = float(np.nanmin(results)), float(np.nanmax(results))
     return (0.0, 1.0) if {least, most} <= {0.0, 1.0} else (least, most)
 
 
-_FITS: WeakKeyDictionary[Log, dict[tuple[Any, ...], Fit]] = WeakKeyDictionary()
-
-
 def fit(log: Log, outcome: str, features: tuple[str, ...], shadow: bool, model: Any = None) -> Fit:
-    """Fits with the default model are kept for as long as the log lives."""
+    """Cross-fit the outcome model. A fit with the default model is kept on the log, for the next analysis.
+
+    Args:
+        log: The training data.
+        outcome: The outcome's column.
+        features: The features that the models may read.
+        shadow: Use the shadow verdicts if they pass their tests. If they fail, warn and use full importance weights.
+        model: A scikit-learn estimator or a `LeastSquares`, in place of the default regressor.
+    """
     log.require_one_phase()
-    kept = _FITS.setdefault(log, {}) if model is None else {}
-    key = (outcome, features, shadow)
-    if key not in kept:
-        kept[key] = _fit_and_test(log, outcome, features, read_shadow(log) if shadow else Shadow.unused(log), model)
-    kept[key].shadow.warn_if_set_aside()
-    return kept[key]
-
-
-def _fit_and_test(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, model: Any) -> Fit:
-    fitted = _fit(log, outcome, features, shadow, model)
-    if not shadow.used:
-        return fitted
-    data = fitted.trajectories
-    effect = approval_effect(log, shadow.like_control, data.reward_to_go() - data.q[:, 0])
-    fallback = refuted_by(log, effect, outcome) or priced_in(log, outcome, shadow.like_control)
-    if fallback is not None:
-        return _fit(log, outcome, features, fallback, model)
-    return replace(fitted, shadow=replace(shadow, approval_effect=effect))
-
-
-def unfitted_trajectories(log: Log, outcome: str, like_control: Bools) -> Trajectories:
-    """Q is still 0."""
-    arm = np.where(like_control[np.arange(len(log.arm)), log.arm], 0, log.arm).astype(np.int8)  # less to read
-    logged = merge_equivalent_arms(log.propensity, like_control)
-    reward = np.where(np.isfinite(log.outcomes(outcome))[log.episode_of_row], log.rewards(outcome), np.nan)
-    return Trajectories(log.offsets, arm, logged, reward, np.zeros(logged.shape))
-
-
-def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, model: Any) -> Fit:
-    totals = log.outcomes(outcome)
-    if np.isnan(totals).all():
+    if np.isnan(log.outcomes(outcome)).all():
         raise LogError(
             f"{log.source}: no episode has a complete {outcome}. Fill it in; an empty cell is never read as 0. "
             "If a `reward` column holds only the final result, use --map reward=outcome."
         )
-    data = unfitted_trajectories(log, outcome, shadow.like_control)
-    arm, logged = data.arm, data.logged
-    rows, state = log.randomized, log.rows[["step", *features]]
-    known = pd.concat([state, shadow.verdicts], axis=1)
-    earlier = {} if isinstance(model, LeastSquares) else _earlier_results(log, features)
-    past = [column[rows] for column in (*_history(data, shadow), *earlier.values())]
-    task = log.by_episode("task").cat.codes.to_numpy(np.int64) if "task" in log.rows else np.zeros(len(totals), int)
-    inputs = encode(known if rows.all() else known[rows], *past)
-    regression = Regression(inputs, arm[rows], log.episode_of_row[rows], logged[rows] != 0, task, totals, model)
+
+    def fit_and_test() -> Fit:
+        fitted = _fit(log, outcome, features, read_shadow(log) if shadow else Shadow.unused(log), model)
+        if (test := fitted.approval_test) is None:
+            return fitted
+        if reason := test.refutation(outcome) or includes_review_cost(log, outcome, fitted.shadow.like_control):
+            return _fit(log, outcome, features, Shadow.unused(log, reason), model)
+        return replace(fitted, shadow=replace(fitted.shadow, approval_effect=test.effect))
+
+    fitted = log.memoize(("fit", outcome, features, shadow), fit_and_test) if model is None else fit_and_test()
+    fitted.shadow.warn_if_set_aside()
+    return fitted
+
+
+def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, model: Any) -> Fit:
+    data, rows = Trajectories.of(log, outcome, shadow.like_control), log.randomized
+    known = pd.concat([log.rows[["step", *features]], shadow.verdicts], axis=1)
+    uses_all_features = len(features) >= len(log.covariates.columns) - 1
+    inputs = ModelInputs.choose(log, known, data, uses_all_features and not isinstance(model, LeastSquares))
+    tasks = log.rows["task"].cat.categories if "task" in log.rows else pd.Index([])
+    regression = Regression(
+        inputs=inputs.matrix(log, known, data, rows),
+        arm=data.arm[rows],
+        episode=log.episode_of_row[rows],
+        possible=data.logged[rows] != 0,
+        task=_task_numbers(log, tasks),
+        outcome=log.outcomes(outcome),
+        model=model,
+    )
+    to_go, fold_model = data.reward_to_go(), None
     if isinstance(model, LeastSquares):
-        data.q[rows] = model.predict(data.reward_to_go(), arm, logged != 0, rows & ~data.randomized)[rows]
+        data.q[rows] = model.predict(to_go, data.arm, data.logged != 0, approved=rows & ~data.randomized)[rows]
     else:
-        data.q[rows] = regression.cross_fit(data.reward_to_go()[rows])
-    nuisances = Nuisances(data, state, known, regression.select(data.randomized[rows]))
-    return Fit(outcome, features, shadow, data, nuisances, tuple(earlier))
+        (fold_model, *_), data.q[rows] = regression.cross_fit(to_go[rows])
+    approval_only = tuple(shadow.verdicts.select_dtypes(float))
+    nuisances = Nuisances(outcome, features, shadow.used, approval_only, inputs, fold_model, tasks, np.nanmean(to_go))
+    on_demand = OnDemandModels(data, known, features, regression.select(data.randomized[rows]))
+    return Fit(nuisances, shadow, data, known, _test_approvals(log, shadow, data) if shadow.used else None, on_demand)
 
 
-def _earlier_results(log: Log, features: tuple[str, ...]) -> dict[str, Floats]:
-    """Running totals of proximal results, unless the user has picked the inputs.
-
-    A result measured over a window may depend on later coins, so the least sign of that rules it out.
-    """
-    if len(features) < len(log.covariates.columns) - 1:
-        return {}
-    coins, totals = [Draws.of(log, arm) for arm in range(1, log.n_arms)], {}
-    for name in log.family("proximal"):
-        if (values := log.rows[name]).nunique() > 1:
-            centred = (values - values.mean()).fillna(0).to_numpy()
-            if leakage_evidence(centred, coins, log.offsets, own_row=False) < _SIGN_OF_FORESIGHT:
-                totals[name] = sum_before(centred, log.offsets)
-    return totals
+def _test_approvals(log: Log, shadow: Shadow, data: Trajectories) -> ApprovalTest:
+    return ApprovalTest.of(log, shadow.like_control, data.reward_to_go() - data.q[:, 0])
 
 
-def _history(data: Trajectories, shadow: Shadow) -> Iterator[Floats]:
-    """Each row's position, and how the earlier coins that mattered fell, by kind of verdict."""
-    kinds = [data.randomized]
-    for _, verdict in shadow.verdicts.select_dtypes("category").items():
-        common = verdict[data.randomized].value_counts().head(4)
-        kinds += [data.randomized & (verdict == kind).to_numpy() for kind in common.index[common > 0]]
-    yield position_of_rows(data.offsets).astype(np.float32)
-    for kind, side in product(kinds, (data.arm > 0, data.arm == 0)):
-        yield sum_before(kind & side, data.offsets).astype(np.float32)  # counts, so nothing is lost
+def _task_numbers(log: Log, tasks: pd.Index) -> Ints:
+    """Return the index of each episode's task in `tasks`, or -1 if it is not there. With no tasks, all are 0."""
+    if "task" not in log.rows:
+        return np.zeros(log.n_episodes, dtype=np.int64)
+    return log.by_episode("task").cat.set_categories(tasks).cat.codes.to_numpy(np.int64)

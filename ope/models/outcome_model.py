@@ -1,140 +1,176 @@
-"""Cross-fitted models of what is still to come."""
+"""The outcome model Q: a cross-fitted regression of the reward to go on a row's inputs and arm."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
 from ope.models.crossfit import Folds
-from ope.models.regressors import unfitted
-from ope.workers import cores, in_threads
+from ope.models.regressors import new_regressor
+from ope.tuning import TUNING
 
-FOLDS = 5
-_MAX_TRAINING_ROWS, _BLOCK = 200_000, 20_000
-LEAST_ROWS_TO_BOOST = 200
-
-T = TypeVar("T")
+_BLOCK_ROWS = 20_000  # predicted at a time, to bound memory
 
 
-def assign_folds(task: Ints, count: int) -> Ints:
-    """A fold for each unit, dealing those of one task to different folds."""
-    return Folds.assign(count, np.arange(len(task)), task).of_unit
+@dataclass(frozen=True)
+class FoldModel:
+    """The regression that was fitted without one fold.
 
+    Attributes:
+        regressor: Predicts (target - origin) / unit. None predicts the constant `origin`.
+        task_effects: Each task's mean outcome minus the overall mean, shape [folds, tasks]. Row k leaves out both
+            fold k and the held-out fold, so that no episode's input depends on its own outcome.
+    """
 
-def nested_task_means(outcome: Floats, task: Ints, fold: Ints, held_out: int) -> Floats:
-    """How each episode's task fares against the average, from neither the held-out fold nor its own."""
-    means = np.zeros(len(outcome))
-    for own in range(FOLDS if task.any() else 0):
-        source = np.isfinite(outcome) & (fold != held_out) & (fold != own)
-        if source.any():
-            sums = np.bincount(task[source], outcome[source] - outcome[source].mean(), task.max() + 1)
-            counts = np.bincount(task[source], minlength=task.max() + 1)
-            means[fold == own] = (sums / (counts + 1))[task[fold == own]]
-    return means
+    regressor: Any
+    origin: float
+    unit: float
+    task_effects: Floats
 
+    def predict(self, inputs: Floats, rows: Ints, task_effect: Floats, possible: Bools) -> Floats:
+        """Return the prediction under each arm for the given `rows` of the other arguments, shape [len(rows), arms].
 
-def for_each_fold(work: Callable[[int], T]) -> list[T]:
-    """Two cores get three threads, since with two, one would be idle for the fifth fold."""
-    return list(in_threads(work, range(FOLDS), cores() + (cores() > 1)))
+        Where an arm is not `possible`, it gets arm 0's prediction.
+        """
+        n_arms = possible.shape[1]
+
+        def under(arm: int, block: Ints) -> Floats:
+            design = _design(inputs.take(block, axis=0), task_effect[block], np.full(len(block), arm), n_arms)
+            return _predict_distinct(self.regressor, design)
+
+        q = np.zeros((len(rows), n_arms))
+        for start in range(0, len(rows) if self.regressor is not None else 0, _BLOCK_ROWS):
+            block, part = rows[start : start + _BLOCK_ROWS], q[start : start + _BLOCK_ROWS]
+            part[:] = under(0, block)[:, None]
+            for arm in range(1, n_arms):
+                if (can_draw := possible[block, arm]).any():
+                    part[can_draw, arm] = under(arm, block[can_draw])
+        return self.origin + self.unit * q
 
 
 @dataclass(frozen=True)
 class Regression:
-    """Rows on which to regress a target, with the arm as an input. `task` and `outcome` are per episode."""
+    """The rows on which an outcome model is fitted. The same rows can be regressed on several targets.
+
+    Attributes:
+        inputs: Shape [rows, columns].
+        arm: The arm drawn, shape [rows].
+        episode: The index of each row's episode, shape [rows].
+        possible: Whether the logging policy could draw each arm, shape [rows, arms].
+        task: Each episode's task number, shape [episodes].
+        outcome: Each episode's outcome, shape [episodes].
+        model: The user's scikit-learn estimator, or None for the default.
+    """
 
     inputs: Floats
     arm: Ints
     episode: Ints
-    can_draw: Bools  # [row, arm]; where false, arm 0's prediction stands in
+    possible: Bools
     task: Ints
     outcome: Floats
     model: Any = None
 
     @cached_property
-    def fold(self) -> Ints:
-        return assign_folds(self.task, FOLDS)
+    def episode_folds(self) -> Folds:
+        """Folds of whole episodes. Each task's episodes are spread over the folds, so that its mean can be learned."""
+        return Folds.assign(TUNING.folds, groups=np.arange(len(self.task)), strata=self.task)
+
+    @cached_property
+    def folds(self) -> Folds:
+        """The same folds, by row."""
+        return self.episode_folds.take(self.episode)
 
     def select(self, rows: Bools) -> "Regression":
+        """Return the regression on the marked rows."""
         if rows.all():
             return self
         return replace(
-            self, inputs=self.inputs[rows], arm=self.arm[rows], episode=self.episode[rows], can_draw=self.can_draw[rows]
+            self, inputs=self.inputs[rows], arm=self.arm[rows], episode=self.episode[rows], possible=self.possible[rows]
         )
 
-    def cross_fit(self, target: Floats) -> Floats:
-        """Each row's target under each arm, shape [row, arm], predicted without the row's own episode."""
-        q, fold = np.zeros(self.can_draw.shape), self.fold[self.episode]
-        for held_out, part in enumerate(for_each_fold(lambda k: self.predict(target, k, np.flatnonzero(fold == k)))):
-            q[fold == held_out] = part
-        return q
+    def cross_fit(self, target: Floats) -> tuple[list[FoldModel], Floats]:
+        """Return each fold's model of `target`, and the out-of-fold predictions, shape [rows, arms]."""
+        models = self.folds.cross_fit(lambda fold, _: self.fit(target, fold))
+        return models, self.folds.out_of_fold(models, self.predict)
 
-    def predict(self, target: Floats, held_out: int, rows: Ints) -> Floats:
-        """Fit without one fold, and predict the given rows under each arm."""
-        train = np.flatnonzero((self.fold[self.episode] != held_out) & np.isfinite(target))
-        q = np.zeros((len(rows), self.can_draw.shape[1]))
-        if not (rows.size and train.size):
-            return q
-        if train.size > _MAX_TRAINING_ROWS:
-            train = np.sort(np.random.default_rng(held_out).choice(train, _MAX_TRAINING_ROWS, replace=False))
-        if self.model is None and len(target) < LEAST_ROWS_TO_BOOST:
-            return q + target[train].mean()
+    def fit(self, target: Floats, held_out: int) -> FoldModel:
+        """Regress `target`, shape [rows], on the rows outside one fold. Rows where it is NaN are left out."""
+        train = np.flatnonzero((self.folds.of_unit != held_out) & np.isfinite(target))
+        if train.size > TUNING.max_training_rows:
+            train = np.sort(np.random.default_rng(held_out).choice(train, TUNING.max_training_rows, replace=False))
         origin, unit, outcome, known = 0.0, 1.0, self.outcome, target[train]
+        if not train.size or (self.model is None and len(target) < TUNING.min_rows_to_boost):
+            constant = known.mean() if train.size else 0.0
+            return FoldModel(None, constant, unit, np.zeros((TUNING.folds, self.task.max() + 1)))
         if self.model is None:
-            # LightGBM works in single precision, where the outcome's units and offset would change its trees.
+            # LightGBM works in single precision, so without rescaling, the outcome's units would change its trees.
             origin, unit = known.min(), np.ptp(known) or 1.0
             known, outcome = (np.round((values - origin) / unit, 9) for values in (known, outcome))
-        task_mean, arms = nested_task_means(outcome, self.task, self.fold, held_out), np.eye(q.shape[1])[:, 1:]
+        effects, n_arms = task_effects(outcome, self.task, self.episode_folds, held_out), self.possible.shape[1]
+        design = _design(self.inputs.take(train, axis=0), self._by_row(effects)[train], self.arm[train], n_arms)
+        return FoldModel(new_regressor(self.model, n_arms - 1).fit(design, known), origin, unit, effects)
 
-        def design(chosen: Ints, drawn: Ints) -> Floats:
-            inputs = self.inputs.take(chosen, axis=0)
-            return np.column_stack([inputs, task_mean[self.episode[chosen]], arms.take(drawn, axis=0)])
+    def predict(self, model: FoldModel, rows: Ints) -> Floats:
+        """Return the model's predictions for these rows under each arm, shape [len(rows), arms]."""
+        return model.predict(self.inputs, rows, self._by_row(model.task_effects), self.possible)
 
-        fitted = unfitted(self.model, len(arms) - 1).fit(design(train, self.arm[train]), known)
-        return origin + unit * under_each_arm(fitted, design, rows, self.can_draw)
-
-
-def under_each_arm(fitted: Any, design: Callable[[Ints, Ints], Floats], rows: Ints, can_draw: Bools) -> Floats:
-    """[row, arm] predictions, a block of rows at a time. Where an arm cannot be drawn, arm 0's stands in."""
-    q = np.zeros((len(rows), can_draw.shape[1]))
-    for start in range(0, len(rows), _BLOCK):
-        block, part = rows[start : start + _BLOCK], q[start : start + _BLOCK]
-        part[:] = _predicted(fitted, design(block, np.zeros_like(block)))[:, None]
-        for k in range(1, q.shape[1]):
-            if (open_to := can_draw[block, k]).any():
-                part[open_to, k] = _predicted(fitted, design(block[open_to], np.full_like(block[open_to], k)))
-    return q
+    def _by_row(self, task_effects: Floats) -> Floats:
+        return task_effects[self.episode_folds.of_unit, self.task][self.episode]
 
 
-def _predicted(fitted: Any, inputs: Floats) -> Floats:
-    """Once for each distinct row, since features such as tools and counts take few values."""
-    codes, distinct = pd.factorize(np.einsum("ij,j", inputs, np.random.default_rng(0).random(inputs.shape[1])))
-    if 2 * len(distinct) < len(inputs):
-        examples = np.empty((len(distinct), inputs.shape[1]))
-        examples[codes] = inputs
-        if np.array_equal(examples[codes], inputs):
-            return np.asarray(fitted.predict(examples))[codes]
-    return fitted.predict(inputs)
+def task_effects(outcome: Floats, task: Ints, folds: Folds, held_out: int) -> Floats:
+    """Return `FoldModel.task_effects`. Each mean is shrunk towards 0 by one extra episode."""
+    effects = np.zeros((folds.count, task.max() + 1))
+    for own in range(folds.count if task.any() else 0):
+        source = np.isfinite(outcome) & (folds.of_unit != held_out) & (folds.of_unit != own)
+        if source.any():
+            sums = np.bincount(task[source], outcome[source] - outcome[source].mean(), effects.shape[1])
+            effects[own] = sums / (np.bincount(task[source], minlength=effects.shape[1]) + 1)
+    return effects
+
+
+def _design(inputs: Floats, task_effect: Floats, arm: Ints, n_arms: int) -> Floats:
+    return np.column_stack([inputs, task_effect, np.eye(n_arms)[:, 1:].take(arm, axis=0)])
+
+
+def _predict_distinct(regressor: Any, design: Floats) -> Floats:
+    """Predict each distinct row once. Features such as tools and counts take few values, so many rows repeat."""
+    hashes = np.einsum("ij,j", design, np.random.default_rng(0).random(design.shape[1]))
+    codes, distinct = pd.factorize(hashes)
+    if 2 * len(distinct) < len(design):
+        examples = np.empty((len(distinct), design.shape[1]))
+        examples[codes] = design
+        if np.array_equal(examples[codes], design):  # no two different rows share a hash
+            return np.asarray(regressor.predict(examples))[codes]
+    return regressor.predict(design)
 
 
 @dataclass(frozen=True)
 class LeastSquares:
-    """One regression on `controls` per arm, over the given rows of the log, with no cross-fitting (Qian, 2025)."""
+    """An outcome model of one linear regression per arm, with no cross-fitting (Qian, 2025).
+
+    Attributes:
+        controls: The regressors, shape [marked rows, terms].
+        rows: Marks the rows of the log that are used.
+    """
 
     controls: Floats
     rows: Bools
 
-    def predict(self, target: Floats, arm: Ints, can_draw: Bools, approved: Bools) -> Floats:
-        """[row, arm]. Approved rows fare better than the rest of control, so they get a regression of their own."""
+    def predict(self, target: Floats, arm: Ints, possible: Bools, approved: Bools) -> Floats:
+        """Return the fitted `target` under each arm, shape [rows, arms].
 
-        def fitted(rows: Bools) -> Floats:
+        Approved rows count as control but tend to end better than other control rows, so they are fitted apart.
+        """
+
+        def fitted_on(rows: Bools) -> Floats:
             train = (rows & np.isfinite(target))[self.rows]
             return self.controls @ np.linalg.lstsq(self.controls[train], target[self.rows][train])[0]
 
-        q = np.zeros(can_draw.shape)
-        q[self.rows] = np.column_stack([fitted((arm == k) & ~approved) for k in range(can_draw.shape[1])])
-        q[self.rows, 0] = np.where(approved[self.rows], fitted(approved), q[self.rows, 0])
-        return np.where(can_draw, q, q[:, :1])
+        q = np.zeros(possible.shape)
+        q[self.rows] = np.column_stack([fitted_on((arm == k) & ~approved) for k in range(possible.shape[1])])
+        q[self.rows, 0] = np.where(approved[self.rows], fitted_on(approved), q[self.rows, 0])
+        return np.where(possible, q, q[:, :1])

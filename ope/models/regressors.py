@@ -1,4 +1,4 @@
-"""Regressors: the default, and the user's own."""
+"""The regressors behind the outcome model: the default one, and an adapter for a user's scikit-learn estimator."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,81 +7,86 @@ import numpy as np
 
 from ope.arrays import Floats
 from ope.errors import LogError, shown
+from ope.models.boosting import BoostedTrees
+from ope.tuning import TUNING
 
-_RIDGE_PENALTY = 400.0  # on standardized columns, so it weighs as much as that many rows
-_MAX_ARM_INTERACTIONS = 300
-_MAX_CLASSES, _BLOCK = 20, 4096
+_MAX_CLASSES = 20
+_BLOCK_ROWS = 4096  # so that a block of terms stays in the processor's cache
 
 
-def unfitted(model: Any, arms: int) -> Any:
-    """A fresh regressor, for inputs whose last `arms` columns mark the treatment drawn."""
+def new_regressor(model: Any, n_treatments: int) -> Any:
+    """Return an unfitted copy of the user's `model`, or the default regressor if that is None."""
     if model is None:
-        return TreesAndLine(arms)
+        return TreesAndRidge(n_treatments)
     from sklearn.base import clone
 
     if isinstance(model, type) or not all(hasattr(model, method) for method in ("fit", "predict", "get_params")):
         raise LogError(f"model is {shown(model)}, but must be a scikit-learn estimator, such as Ridge().")
-    return MeanOfClasses(clone(model)) if hasattr(model, "predict_proba") else clone(model)
+    return ExpectedClass(clone(model)) if hasattr(model, "predict_proba") else clone(model)
 
 
 def ridge(design: Floats, target: Floats, penalty: Floats | float) -> Floats:
+    """Return the coefficients of a ridge regression with no intercept. `penalty` may differ by column."""
     gram = design.T @ design
     gram[np.diag_indices_from(gram)] += penalty
     return np.linalg.solve(gram, design.T @ target).astype(float)
 
 
-class TreesAndLine:
-    """The mean of LightGBM and a ridge regression, which predicts better than either at the size of a trial."""
+class TreesAndRidge:
+    """The average of boosted trees and a ridge regression, which predicts better than either at the size of a trial.
 
-    def __init__(self, arms: int) -> None:
-        self.arms = arms
+    The last `n_treatments` columns of its inputs must be the indicators of the treatments.
+    """
 
-    def fit(self, inputs: Floats, target: Floats) -> "TreesAndLine":
-        import lightgbm
+    def __init__(self, n_treatments: int) -> None:
+        self.n_treatments = n_treatments
 
-        # Small trees, since the rows of an episode share one outcome. One thread, since folds run side by side.
-        settings = {
-            "learning_rate": 0.15,
-            "num_leaves": 8,
-            "min_data_in_leaf": 40,
-            "lambda_l2": 20.0,
-            "max_bin": 31,
-            "num_threads": 1,
-            "deterministic": True,
-            "force_row_wise": True,
-            "verbose": -1,
-        }
-        self._trees = lightgbm.train(settings, lightgbm.Dataset(inputs, target), num_boost_round=30)
+    def fit(self, inputs: Floats, target: Floats) -> "TreesAndRidge":
+        """Fit both models, and return self."""
+        self._trees = BoostedTrees.fit(
+            inputs,
+            target,
+            TUNING.boosting_rounds,
+            learning_rate=TUNING.learning_rate,
+            num_leaves=TUNING.tree_leaves,
+            min_data_in_leaf=TUNING.min_rows_per_leaf,
+            lambda_l2=TUNING.leaf_penalty,
+            max_bin=TUNING.histogram_bins,
+        )
         spread = inputs.std(axis=0)
-        self._centre, self._level = inputs.mean(axis=0), target.mean()
+        self._centre, self._intercept = inputs.mean(axis=0), target.mean()
         self._scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-9)
         gram = moments = np.zeros(1)
-        for start in range(0, len(inputs), _BLOCK):  # so that the terms, twice as wide as the inputs, stay in the cache
-            terms = self._terms(inputs[start : start + _BLOCK])
-            gram, moments = gram + terms.T @ terms, moments + terms.T @ (target[start : start + _BLOCK] - self._level)
-        self._slopes = np.linalg.solve(gram + _RIDGE_PENALTY * np.eye(terms.shape[1]), moments)
+        for start in range(0, len(inputs), _BLOCK_ROWS):
+            block = slice(start, start + _BLOCK_ROWS)
+            terms = self._terms(inputs[block])
+            gram, moments = gram + terms.T @ terms, moments + terms.T @ (target[block] - self._intercept)
+        self._slopes = np.linalg.solve(gram + TUNING.ridge_penalty * np.eye(terms.shape[1]), moments)
         return self
 
     def predict(self, inputs: Floats) -> Floats:
-        line = self._level + self._terms(inputs) @ self._slopes
-        return (np.asarray(self._trees.predict(inputs, num_threads=1)) + line) / 2
+        """Return the average of the two predictions, shape [rows]."""
+        linear = self._intercept + self._terms(inputs) @ self._slopes
+        return (self._trees.predict(inputs) + linear) / 2
 
     def _terms(self, inputs: Floats) -> Floats:
+        """Return the standardized inputs and, unless they are too many, their products with each treatment."""
         standard = (inputs - self._centre) * self._scale
-        if self.arms * inputs.shape[1] > _MAX_ARM_INTERACTIONS:
+        if self.n_treatments * inputs.shape[1] > TUNING.max_arm_interactions:
             return standard
-        # Half scale shrinks a review's interactions harder than main effects, as they are usually smaller.
-        arms = (standard[:, -k, None] / 2 for k in range(1, self.arms + 1))
-        return np.hstack([standard, *(standard[:, : -self.arms] * arm for arm in arms)])
+        # Halving a column penalizes it four times as hard. Interactions are usually smaller than main effects.
+        treatments = (standard[:, -k, None] / 2 for k in range(1, self.n_treatments + 1))
+        return np.hstack([standard, *(standard[:, : -self.n_treatments] * each for each in treatments)])
 
 
 @dataclass
-class MeanOfClasses:
-    """A classifier as a regressor: the mean of the classes under its predicted chances."""
+class ExpectedClass:
+    """Uses a classifier as a regressor: it predicts the mean of the classes, weighted by their probabilities."""
 
     classifier: Any
 
-    def fit(self, inputs: Floats, target: Floats) -> "MeanOfClasses":
+    def fit(self, inputs: Floats, target: Floats) -> "ExpectedClass":
+        """Treat each distinct value of `target` as a class, and return self."""
         self._values, labels = np.unique(target, return_inverse=True)
         if len(self._values) > _MAX_CLASSES:
             raise LogError(
@@ -93,6 +98,7 @@ class MeanOfClasses:
         return self
 
     def predict(self, inputs: Floats) -> Floats:
+        """Return the expected value, shape [rows]."""
         if len(self._values) == 1:
             return np.full(len(inputs), self._values[0])
         return self.classifier.predict_proba(inputs) @ self._values

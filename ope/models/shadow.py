@@ -1,8 +1,12 @@
-"""Shadow verdicts: whether a log's can be used, and what they make of each arm."""
+"""Shadow verdicts: what the reviewer would have said on every row, whether or not a review was drawn.
+
+The shadow assumption is that a review which approves changes nothing. An arm whose verdict is "approve" then acts like
+control on that row. This module reads the verdicts and applies the checks that need no outcome. `approvals` has the
+checks that do.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -12,146 +16,169 @@ from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, shown, warn
 from ope.inference.estimate import Estimate
 from ope.log.model import Log
-from ope.log.randomization import CLEAR_EVIDENCE, Draws, leakage_evidence, signals
-
-_DOUBT_LEVEL = 0.01  # an effect of approvals this clear flags the results
-DOUBT_Z, ALARM_Z = 3.3, 4.0  # verdicts that differ by arm this much flag the results, or are not used
+from ope.log.randomization import Draws, leakage_evidence, signals
+from ope.tuning import TUNING
 
 
 @dataclass(frozen=True)
 class Shadow:
-    like_control: Bools  # [row, arm]: drawing this arm leaves the trajectory as control would
-    verdicts: pd.DataFrame = field(default_factory=pd.DataFrame)  # safe to use as inputs to models
+    """How a log's shadow verdicts are used.
+
+    Attributes:
+        like_control: Whether drawing an arm leaves the trajectory as control would, shape [rows, arms].
+        verdicts: The verdict columns, in a form that is safe for models to read.
+        changed_by_approval: The columns that even an approving review changes, such as a count of reviews.
+        approval_effect: The estimated effect of one approving review on the outcome, which should be 0.
+        rejection: Why the log's verdicts are not used, if it has some and they are not.
+        imbalance: The largest z-score for approvals being more frequent in one arm than in another.
+    """
+
+    like_control: Bools
+    verdicts: pd.DataFrame = field(default_factory=pd.DataFrame)
     changed_by_approval: frozenset[str] = frozenset()
     approval_effect: Estimate | None = None
-    set_aside: str | None = None  # why the log's verdicts are not used
-    uneven: bool = False  # approval rates differ by arm, though not enough for that
+    rejection: str | None = None
+    imbalance: float = 0.0
 
     @classmethod
     def unused(cls, log: Log, because: str | None = None) -> "Shadow":
-        message = f"{log.source}: shadow verdicts are not used, and full weights are, because {because}"
-        return cls(np.tile(np.arange(log.n_arms) == 0, (len(log.rows), 1)), set_aside=because and message)
+        """Return the fallback to full importance weights, in which only arm 0 is like control."""
+        rejection = because and rejection_message(log.source, because)
+        return cls(np.tile(np.arange(log.n_arms) == 0, (len(log.rows), 1)), rejection=rejection)
 
     @cached_property
     def used(self) -> bool:
+        """Whether any treatment is merged with control on any row."""
         return bool(self.like_control[:, 1:].any())
 
     def warn_if_set_aside(self) -> None:
-        if self.set_aside:
-            warn(Code.SHADOW_NOT_USED, self.set_aside)
+        """Warn if the log has verdicts that were rejected."""
+        if self.rejection:
+            warn(Code.SHADOW_NOT_USED, self.rejection)
 
     def diagnostics(self) -> list[Diagnostic]:
-        """Return the signs that the shadow assumption may be false, where they are too weak to reject it."""
-        signs = {Code.SHADOW_IMBALANCE: "the reviewer may approve more often in one arm"} if self.uneven else {}
-        if self.approval_effect is not None and self.approval_effect.p_value < _DOUBT_LEVEL:
-            signs[Code.APPROVAL_EFFECT] = (
-                f"approved reviews may have an effect (p = {self.approval_effect.p_value:.2g})"
-            )
-        advice = "which shadow verdicts assume away, so compare with --shadow off"
-        return [Diagnostic(code, f"{sign}, {advice}") for code, sign in signs.items()]
+        """Return `shadow_diagnostics` for these verdicts."""
+        return shadow_diagnostics(self.approval_effect, self.imbalance)
 
-    def notes(self, scope: str = "") -> list[str]:
-        if not self.used:
-            return [f"Shadow verdicts are not used{scope}."]
-        notes = [
-            "Shadow verdicts are used, so intervals are conditional on an approval changing nothing but cost and delay."
-        ]
-        if self.approval_effect is not None and not np.isnan(self.approval_effect.se):
-            low, high = self.approval_effect.interval()
-            notes.append(f"The log puts the effect of one approval{scope} between {low:+.4f} and {high:+.4f}.")
-        return notes
+    def notes(self) -> list[str]:
+        """Return `shadow_notes` for these verdicts."""
+        return shadow_notes(self.used, self.approval_effect)
+
+
+def rejection_message(source: str, because: str) -> str:
+    """Return the warning that a log's verdicts are not used."""
+    return f"{source}: full importance weights are used instead of the shadow verdicts, because {because}"
+
+
+def shadow_diagnostics(approval_effect: Estimate | None, imbalance: float) -> list[Diagnostic]:
+    """Return the evidence against the shadow assumption that is too weak to reject it, but too strong to ignore."""
+    signs = {}
+    if imbalance > TUNING.shadow_imbalance_warn_z:
+        signs[Code.SHADOW_IMBALANCE] = "the reviewer may approve more often in one arm"
+    if approval_effect is not None and approval_effect.p_value < TUNING.approval_effect_warn_level:
+        signs[Code.APPROVAL_EFFECT] = f"approving reviews may have an effect (p = {approval_effect.p_value:.2g})"
+    advice = "which would make the shadow verdicts invalid, so compare with --shadow off"
+    return [Diagnostic(code, f"{sign}, {advice}") for code, sign in signs.items()]
+
+
+def shadow_notes(used: bool, approval_effect: Estimate | None, scope: str = "") -> list[str]:
+    """Return the sentences that say whether a result rests on the shadow assumption. `scope` names the outcome."""
+    if not used:
+        return [f"Shadow verdicts are not used{scope}."]
+    notes = ["Shadow verdicts are used, so the intervals assume that an approval changes nothing but cost and delay."]
+    if approval_effect is not None and not np.isnan(approval_effect.se):
+        low, high = approval_effect.interval()
+        notes.append(f"The log puts the effect of one approval{scope} between {low:+.4f} and {high:+.4f}.")
+    return notes
 
 
 def wants_shadow(shadow: str | bool) -> bool:
+    """Return whether the user's `shadow` argument allows shadow verdicts."""
     if shadow not in ("auto", "on", "off", True, False):
         raise LogError(f"shadow is {shown(shadow)}, but must be 'auto' or 'off'.")
     return shadow not in ("off", False)
 
 
-_READ: WeakKeyDictionary[Log, Shadow] = WeakKeyDictionary()
-
-
 def read_shadow(log: Log) -> Shadow:
-    """Apply every check that needs no outcome, once per log."""
-    if log not in _READ:
-        _READ[log] = _read_shadow(log)
-    return _READ[log]
+    """Return the log's verdicts, after every check that needs no outcome."""
+    return log.memoize("shadow", lambda: _check_verdicts(log, recorded_shadow(log)))
 
 
 def recorded_shadow(log: Log) -> Shadow:
-    """What the verdicts say, if they are all there. Nothing statistical is tested."""
+    """Return the log's verdicts if they are complete and consistent. This makes no statistical test."""
     if not log.family("shadow_verdict") or not log.randomized.any():
         return Shadow.unused(log)
     if np.isnan(log.propensity).any():
-        return Shadow.unused(
-            log, "pooling three or more arms needs propensity_0, propensity_1, ... rather than pscore."
-        )
+        return Shadow.unused(log, "three or more arms need propensity_0, propensity_1, ... rather than pscore.")
     if log.n_arms > 2 and "shadow_verdict" in log.rows:
         return Shadow.unused(log, "with three or more arms each needs its own column, shadow_verdict_K.")
     like_control, verdicts = Shadow.unused(log).like_control, {}
     for arm, name in _verdict_columns(log).items():
-        verdict, contradictions = _one_verdict_per_row(log, name, arm)
+        verdict, contradictions = _with_real_verdicts(log, name, arm)
         if contradictions:
             return Shadow.unused(
                 log,
                 f"{name} contradicts the real verdict on {contradictions:,} reviewed rows. "
                 "Copy the real verdict there, and run shadow reviews only on the other rows.",
             )
-        in_play = log.randomized & _picked(log) & (log.propensity[:, arm] > 0)
-        if lacking := int((in_play & verdict.isna()).sum()):
+        needed = log.randomized & _picked_rows(log) & (log.propensity[:, arm] > 0)
+        if lacking := int((needed & verdict.isna()).sum()):
             return Shadow.unused(
                 log,
-                f"{lacking:,} of {in_play.sum():,} rows that need a {name} have none, and using only the others would "
-                "depend on the coin. Fill in the rest, or mark a blind pick of rows in shadow_pick.",
+                f"{lacking:,} of {needed.sum():,} rows that need a {name} have none, and which rows have one may "
+                "depend on the draws. Fill in the rest, or pick rows blindly and mark them in shadow_pick.",
             )
-        like_control[:, arm], verdicts[name] = in_play & (verdict == "approve").to_numpy(), verdict.where(in_play)
+        like_control[:, arm], verdicts[name] = needed & (verdict == "approve").to_numpy(), verdict.where(needed)
     return Shadow(like_control, pd.DataFrame(verdicts))
 
 
-def _read_shadow(log: Log) -> Shadow:
-    shadow, picked = recorded_shadow(log), _picked(log)
+def _check_verdicts(log: Log, shadow: Shadow) -> Shadow:
+    """Test that the verdicts do not depend on the draws, and find the columns that an approval changes."""
     if shadow.verdicts.columns.empty:
         return shadow
-    if not _blind(log, picked):
-        return Shadow.unused(log, "shadow_pick depends on the coins. Pick rows or episodes without looking at them.")
-    inputs, uneven = {}, False
+    picked, all_draws = _picked_rows(log), [Draws.of(log, arm) for arm in range(1, log.n_arms)]
+    too_clear = TUNING.shadow_imbalance_reject_z
+    if not picked.all() and leakage_evidence(picked.astype(float), all_draws, log.offsets) >= too_clear:
+        return Shadow.unused(log, "shadow_pick depends on the draws. Pick rows or episodes without looking at them.")
+    safe_verdicts, imbalance = {}, 0.0
     for arm, name in _verdict_columns(log).items():
-        coin, approves = Draws.of(log, arm, picked), shadow.like_control[:, arm]
-        imbalance = abs(coin.z(approves, centred=True))
-        uneven |= imbalance > DOUBT_Z
-        if imbalance > ALARM_Z:
-            treated, control = (approves[coin.rows & (log.arm == k)].mean() for k in (arm, 0))
+        draws, approves = picked_draws(log, arm), shadow.like_control[:, arm]
+        imbalance = max(imbalance, abs(draws.z(approves, centred=True)))
+        if imbalance > too_clear:
+            treated, control = (approves[draws.rows & (log.arm == k)].mean() for k in (arm, 0))
             return Shadow.unused(
                 log,
                 f"the reviewer approves {treated:.1%} of reviewed rows but {control:.1%} of control rows. "
                 "Run shadow reviews with the request, settings and deadline of real ones.",
             )
-        # If objections are worded differently in shadow, their kind would give the arm away.
-        kinds_alike = all(abs(coin.z(kind, centred=True)) <= ALARM_Z for _, kind in signals(shadow.verdicts[name]))
-        inputs[name] = shadow.verdicts[name] if kinds_alike else pd.Series(approves, dtype=float)
+        # If shadow objections are worded differently from real ones, their kind would tell a model the arm.
+        kinds_alike = all(abs(draws.z(kind, centred=True)) <= too_clear for _, kind in signals(shadow.verdicts[name]))
+        safe_verdicts[name] = shadow.verdicts[name] if kinds_alike else pd.Series(approves, dtype=float)
     if not shadow.used:
         return Shadow.unused(log, "none of them is 'approve'. Spell approvals that way.")
     changed = _changed_by_approval(log, shadow.like_control)
     if "eligible" in changed:
-        return Shadow.unused(log, "an approved review changes which later rows are eligible.")
-    return Shadow(shadow.like_control, pd.DataFrame(inputs), changed, uneven=uneven)
+        return Shadow.unused(log, "an approving review changes which later rows are eligible.")
+    return Shadow(shadow.like_control, pd.DataFrame(safe_verdicts), changed, imbalance=imbalance)
 
 
-def _verdict_columns(log: Log) -> dict[int, str]:
-    names = ((arm, name) for name in ("shadow_verdict", "shadow_verdict_{}") for arm in range(1, log.n_arms))
-    return {arm: name.format(arm) for arm, name in names if name.format(arm) in log.rows}
+def picked_draws(log: Log, arm: int) -> Draws:
+    """Return the draws between `arm` and control on the rows that were picked for a shadow verdict."""
+    return Draws.of(log, arm, _picked_rows(log))
 
 
-def _picked(log: Log) -> Bools:
+def _picked_rows(log: Log) -> Bools:
     return log.rows["shadow_pick"].to_numpy() if "shadow_pick" in log.rows else np.ones(len(log.rows), dtype=bool)
 
 
-def _blind(log: Log, picked: Bools) -> bool:
-    coins = [Draws.of(log, arm) for arm in range(1, log.n_arms)]
-    return bool(picked.all()) or leakage_evidence(picked.astype(float), coins, log.offsets) < ALARM_Z
+def _verdict_columns(log: Log) -> dict[int, str]:
+    """Return the name of each treatment's column of shadow verdicts, by arm."""
+    names = ((arm, name) for arm in range(1, log.n_arms) for name in ("shadow_verdict", f"shadow_verdict_{arm}"))
+    return {arm: name for arm, name in names if name in log.rows}
 
 
-def _one_verdict_per_row(log: Log, name: str, arm: int) -> tuple[pd.Series, int]:
+def _with_real_verdicts(log: Log, name: str, arm: int) -> tuple[pd.Series, int]:
+    """Return the shadow verdicts with real ones filling their empty cells, and how often the two disagree."""
     if "verdict" not in log.rows:
         return log.rows[name], 0
     words = sorted({*log.rows[name].cat.categories, *log.rows["verdict"].cat.categories})
@@ -162,18 +189,17 @@ def _one_verdict_per_row(log: Log, name: str, arm: int) -> tuple[pd.Series, int]
 
 
 def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
-    """The declared columns, and those whose next value clearly follows the coin of an approved row."""
+    """Return the declared columns, and those whose next value clearly depends on the draw of an approved row."""
     has_next = np.ones(len(log.rows), dtype=bool)
     has_next[log.offsets[1:] - 1] = False
-    coins = [Draws.of(log, arm, has_next & like_control[:, arm]) for arm in range(1, log.n_arms)]
+    treatments, changed = range(1, log.n_arms), set(log.changed_by_approval)
+    if any(Draws.of(log, arm, like_control[:, arm]).evidence(has_next) > TUNING.leakage_z for arm in treatments):
+        changed.add("eligible")  # the log omits the rows after a budget runs out, instead of marking them ineligible
+    approved_draws = [Draws.of(log, arm, has_next & like_control[:, arm]) for arm in treatments]
     columns = log.covariates.assign(eligible=log.eligible.astype(float), propensity=log.propensity[:, 0])
-    changed = set(log.changed_by_approval)
-    every_approval = (Draws.of(log, arm, like_control[:, arm]) for arm in range(1, log.n_arms))
-    if any(coin.evidence(has_next) > CLEAR_EVIDENCE for coin in every_approval):
-        changed.add("eligible")  # a log that leaves out the rows past a budget, rather than marking them
     for name, column in columns.items():
         for _, signal in signals(column):
             change = np.roll(signal, -1) - signal
-            if any(coin.evidence(change) > CLEAR_EVIDENCE for coin in coins):
+            if any(draws.evidence(change) > TUNING.leakage_z for draws in approved_draws):
                 changed.add(str(name))
     return frozenset(changed)

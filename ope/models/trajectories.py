@@ -6,68 +6,95 @@ from functools import cached_property
 import numpy as np
 
 from ope.arrays import Bools, Floats, Ints, at_arm, compiled, episode_of_rows, episode_sums, offsets_of, sum_after
+from ope.log.model import Log
 
 
-def merge_equivalent_arms(chances: Floats, like_control: Bools) -> Floats:
-    """Move the chance of every arm that would change nothing onto arm 0.
+def merge_equivalent_arms(probabilities: Floats, like_control: Bools) -> Floats:
+    """Move the probability of every arm that would act like control onto arm 0. Both have shape [rows, arms].
 
-    This is all that shadow verdicts do. On an approved row the pooled coin is certain, so every
-    estimator gives that row a weight of 1, a blip of 0 and no correction term.
+    This is all that shadow verdicts do to an estimator. On a row where the reviewer approves, both the logging policy
+    and the target then choose arm 0 with certainty, so the row has an importance ratio of 1 and adds no variance.
     """
-    return _pooled(np.ascontiguousarray(chances), like_control) if like_control[:, 1:].any() else chances
+    if not like_control[:, 1:].any():
+        return probabilities
+    return _merge_arms(np.ascontiguousarray(probabilities), like_control)
 
 
 @compiled
-def _pooled(chances: Floats, like_control: Bools) -> Floats:
-    pooled = np.empty_like(chances)
-    for row in range(len(chances)):
-        control, certain = chances[row, 0], True
-        for arm in range(1, chances.shape[1]):
-            like = like_control[row, arm]
-            control += chances[row, arm] if like else 0.0
-            pooled[row, arm] = 0.0 if like else chances[row, arm]
-            certain &= like
-        pooled[row, 0] = 1.0 if certain else control
-    return pooled
+def _merge_arms(probabilities: Floats, like_control: Bools) -> Floats:
+    merged = np.empty_like(probabilities)
+    for row in range(len(probabilities)):
+        control, all_alike = probabilities[row, 0], True
+        for arm in range(1, probabilities.shape[1]):
+            alike = like_control[row, arm]
+            control += probabilities[row, arm] if alike else 0.0
+            merged[row, arm] = 0.0 if alike else probabilities[row, arm]
+            all_alike &= alike
+        merged[row, 0] = 1.0 if all_alike else control  # exactly 1, whatever the rounding
+    return merged
 
 
 @dataclass(frozen=True)
 class Trajectories:
-    """Flat rows; `arm` and `logged` are already pooled."""
+    """A log's episodes as flat arrays, after `merge_equivalent_arms`.
+
+    Attributes:
+        offsets: Where each episode's rows start, shape [episodes + 1].
+        arm: The arm drawn, shape [rows].
+        logged: The logging policy's probabilities, shape [rows, arms].
+        reward: Shape [rows]. It is NaN throughout an episode whose outcome is missing.
+        q: The outcome model's out-of-fold prediction of the reward to go, shape [rows, arms].
+    """
 
     offsets: Ints
     arm: Ints
-    logged: Floats  # [row, arm]
+    logged: Floats
     reward: Floats
-    q: Floats  # [row, arm]: out-of-fold reward still to come, this row's included
+    q: Floats
+
+    @classmethod
+    def of(cls, log: Log, outcome: str, like_control: Bools) -> "Trajectories":
+        """Return the log's trajectories for one outcome, with `q` set to 0."""
+        arm = np.where(like_control[np.arange(len(log.arm)), log.arm], 0, log.arm)
+        logged = merge_equivalent_arms(log.propensity, like_control)
+        reward = np.where(np.isfinite(log.outcomes(outcome))[log.episode_of_row], log.rewards(outcome), np.nan)
+        narrow = np.min_scalar_type(-log.n_arms)  # the kernels are limited by memory bandwidth
+        return cls(log.offsets, arm.astype(narrow), logged, reward, np.zeros(logged.shape))
 
     def drawn(self, by_arm: Floats) -> Floats:
+        """Return each row's entry of `by_arm`, shape [rows, arms], for the arm that was drawn."""
         return at_arm(by_arm, self.arm)
 
     @cached_property
     def drawn_propensity(self) -> Floats:
+        """The logging policy's probability of the arm that was drawn, shape [rows]."""
         return self.drawn(self.logged)
 
     @cached_property
     def randomized(self) -> Bools:
+        """The rows where another draw could have changed the trajectory."""
         return self.drawn_propensity < 1
 
     @cached_property
     def episode_of_row(self) -> Ints:
+        """The index of each row's episode."""
         return episode_of_rows(self.offsets)
 
     def reward_to_go(self) -> Floats:
+        """Return the sum of each row's reward and all later ones in its episode, shape [rows]."""
         return self.reward + sum_after(self.reward, self.offsets)
 
     @cached_property
     def decisions(self) -> "Decisions":
-        rows, count = self.randomized, len(self.offsets) - 1
+        """The randomized rows alone."""
+        rows = self.randomized
         episode = self.episode_of_row[rows]
-        offsets = offsets_of(np.bincount(episode, minlength=count))
+        offsets = offsets_of(np.bincount(episode, minlength=len(self.offsets) - 1))
         totals, to_go = episode_sums(self.reward, self.offsets), self.reward_to_go()[rows]
         return Decisions(offsets, episode, self.arm[rows], self.logged[rows], self.q[rows], to_go, totals)
 
     def select(self, episodes: Bools) -> "Trajectories":
+        """Return the marked episodes."""
         rows = episodes[self.episode_of_row]
         offsets = offsets_of(np.diff(self.offsets)[episodes])
         return Trajectories(offsets, self.arm[rows], self.logged[rows], self.reward[rows], self.q[rows])
@@ -75,42 +102,52 @@ class Trajectories:
 
 @dataclass(frozen=True)
 class Decisions:
-    """Only the rows where the coin mattered. An episode may have none."""
+    """The randomized rows of `Trajectories`, whose attributes it shares. An episode may have no decision.
+
+    Attributes:
+        episode: The index of each decision's episode, shape [decisions].
+        to_go: The reward to go, which includes the rewards of rows that are not decisions, shape [decisions].
+        totals: Each episode's total reward, shape [episodes].
+    """
 
     offsets: Ints
     episode: Ints
     arm: Ints
     logged: Floats
     q: Floats
-    to_go: Floats  # the reward still to come, this row's included
-    totals: Floats  # per episode
+    to_go: Floats
+    totals: Floats
 
     def drawn(self, by_arm: Floats) -> Floats:
+        """Return each decision's entry of `by_arm`, shape [decisions, arms], for the arm that was drawn."""
         return at_arm(by_arm, self.arm)
 
     def ratios(self, target: Floats) -> Floats:
+        """Return the importance ratios of a target policy, shape [decisions]."""
         return self.drawn(target) / self.drawn(self.logged)
 
-    def departure_from(self, chances: Floats) -> Floats:
-        """[row, treatment]: the draw less its chance."""
-        return (np.eye(chances.shape[1])[self.arm] - chances)[:, 1:]
+    def centred_arms(self, probabilities: Floats) -> Floats:
+        """Return each treatment's indicator minus its probability, shape [decisions, treatments]."""
+        return (np.eye(probabilities.shape[1])[self.arm] - probabilities)[:, 1:]
 
     @cached_property
-    def surprise(self) -> Floats:
-        """What was still to come, less what the outcome model expected before the coin."""
+    def residual(self) -> Floats:
+        """The reward to go, minus what the outcome model expected before the draw, shape [decisions]."""
         return self.to_go - (self.logged * self.q).sum(axis=1)
 
     @cached_property
     def first(self) -> Bools:
+        """Whether each decision is the first of its episode."""
         return np.diff(self.episode, prepend=-1) > 0
 
-    def following(self, values: Floats) -> Floats:
-        """Each row's successor's values, and 0 after an episode's last decision."""
+    def next_values(self, values: Floats) -> Floats:
+        """Return `values` at each decision's successor, and 0 for an episode's last decision."""
         later = np.roll(values, -1, axis=0)
         later[np.roll(self.first, -1)] = 0
         return later
 
     def by_episode(self, values: Floats) -> Floats:
+        """Sum `values`, shape [decisions, ...], within each episode. Returns shape [episodes, ...]."""
         sums = np.zeros((len(self.totals), *values.shape[1:]))
         if len(values):
             sums[self.episode[self.first]] = np.add.reduceat(values, np.flatnonzero(self.first), axis=0)

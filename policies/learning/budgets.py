@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ope.analysis.evaluation.reviews import review_scores
+from ope.estimators.totals import review_scores
 from ope.arrays import Floats
 from ope.inference.estimate import Estimate
 from ope.log.model import Log

@@ -10,10 +10,11 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import ope
 from ope.arrays import offsets_of
-from ope.estimators.blend import blend
+from ope.estimators.blend import choose_blend
 from ope.estimators.registry import ESTIMATORS
-from ope.models.blips import learn_basis
-from ope.models.outcome_model import under_each_arm
+from ope.models.blips import BasisModel
+from ope.models.crossfit import Folds
+from ope.models.outcome_model import FoldModel
 from ope.models.trajectories import Decisions
 from policies import rule
 from tests.trial_worlds import ledger, relay
@@ -56,7 +57,7 @@ def test_every_estimator_finds_the_value_and_the_gain(short_chain, estimator):
     assert abs(row["value"] - chain_value(4, 1)) < 3.5 * row["value_se"] + 0.02 * (estimator == "dm")
     assert abs(row["gain"] - (chain_value(4, 1) - chain_value(4, 0))) < 3.5 * row["se"] + 0.04 * (estimator == "dm")
     assert row["model_based"] == row["method"].startswith("model-based")
-    assert (row["note"] != "") >= (estimator in ("dm", "mis", "mdr"))
+    assert row["trusted"] == (estimator not in ("dm", "mis", "mdr"))
 
 
 def test_weighting_each_reward_alone_and_normalising_each_cut_the_error(short_chain):
@@ -71,22 +72,24 @@ def test_in_long_episodes_state_ratios_and_blips_answer_where_weights_cannot():
         row = first_row(log, estimator=estimator)
         assert abs(row["gain"] - gain) < 3.5 * row["se"] < 0.6 * gain
         assert row["model_based"]
+        assert "model_based" in row["diagnostics"]
+        assert not row["trusted"]
 
 
 @pytest.mark.parametrize("estimator", ["switch-dr", "shrinkage_dr"])
-def test_taming_the_weights_narrows_the_interval_and_flags_it(estimator):
+def test_reducing_the_weights_narrows_the_interval_and_flags_it(estimator):
     log, options = ope.read_log(relay(1000, 0)), {"shadow": "off", "model": LinearRegression()}
     row = first_row(log, estimator=estimator, **options)
     assert row["se"] < 0.6 * first_row(log, estimator="dr", **options)["se"]
     assert abs(row["gain"] - 0.141) < 3 * row["se"]
-    assert "bias of the fitted Q" in row["note"]
+    assert "fitted_q_bias" in row["diagnostics"]
 
 
 def test_with_no_model_dr_is_pdis_and_sndr_is_sntis():
     log, nothing = ope.read_log(chain(300, 4)), DummyRegressor(strategy="constant", constant=0)
-    figures = ["value", "value_se", "gain", "se"]
+    columns = ["value", "value_se", "gain", "se"]
     for ours, same in (("dr", "pdis"), ("sndr", "snpdis")):
-        rows = [first_row(log, estimator=name, model=nothing)[figures].tolist() for name in (ours, same)]
+        rows = [first_row(log, estimator=name, model=nothing)[columns].tolist() for name in (ours, same)]
         assert rows[0] == pytest.approx(rows[1])
 
 
@@ -110,9 +113,9 @@ def test_a_classifier_can_be_the_outcome_model():
 
 
 def test_a_policys_row_does_not_depend_on_the_others_in_the_call():
-    log, figures = ope.read_log(relay(600, 0)), ["value", "gain", "se", "low", "high"]
+    log, columns = ope.read_log(relay(600, 0)), ["value", "gain", "se", "low", "high"]
     together = first_row(log, {**ALWAYS, "noisy": rule("noise > 0")})
-    assert together[figures].tolist() == first_row(log)[figures].tolist()
+    assert together[columns].tolist() == first_row(log)[columns].tolist()
 
 
 def test_what_is_common_is_fitted_once():
@@ -129,28 +132,30 @@ def test_what_is_common_is_fitted_once():
 
 
 def test_auto_moves_to_full_weights_as_the_log_grows_and_says_so():
-    def carried(episodes):
+    def trace(episodes):
         return int(first_row(relay(episodes, 0), model=LinearRegression())["method"].split(", ")[1].split("%")[0])
 
-    assert carried(500) < 40 < 75 < carried(40_000)
+    assert trace(500) < 40 < 75 < trace(40_000)
 
 
 def test_autos_interval_is_wider_than_its_noise_by_the_bias_that_it_may_leave(monkeypatch):
     log, models = ope.read_log(ledger(2280, 0)), []
-    monkeypatch.setattr("ope.estimators.registry.blend", lambda model: models.append(model) or blend(model))
+    monkeypatch.setattr(
+        "ope.estimators.interface.choose_blend", lambda model, _: models.append(model) or choose_blend(model)
+    )
     found = ope.evaluate(log, ALWAYS, shadow="off", cluster="episode").value("always")
     (model,) = [model for model in models if model.target[:, 1].all()]
-    noise = ope.Estimate.from_scores(model.scores(blend(model).carry))
+    noise = ope.Estimate.from_scores(model.scores(choose_blend(model).trace))
     assert found.value == pytest.approx(noise.value)
     assert 1.02 < found.se / noise.se < 1.5
 
 
-def test_auto_is_dr_when_there_is_one_coin_per_episode():
+def test_auto_is_dr_when_there_is_one_decision_per_episode():
     log = ope.read_log(chain(500, 2).query("step == 1"))
     row = first_row(log)
     assert (row["gain"], row["method"]) == (
         first_row(log, estimator="dr")["gain"],
-        "doubly robust, as no episode has two coins that matter",
+        "doubly robust, because no episode has two randomized decisions that matter",
     )
 
 
@@ -168,7 +173,7 @@ def test_a_wrong_basis_fails_its_test_and_auto_recovers_the_truth():
     wrong, auto = first_row(log, first, estimator="snmm", basis="C(step)"), first_row(log, first)
     assert wrong["low"] > -0.5
     assert wrong["fit_p"] < 1e-6
-    assert "goodness-of-fit" in wrong["note"]
+    assert "model_misfit" in wrong["diagnostics"]
     assert abs(auto["gain"] + 1) < 3 * auto["se"]
 
 
@@ -178,25 +183,26 @@ def test_a_basis_that_leaves_out_a_moderator_fails_its_test_and_the_right_one_pa
     assert first_row(log, busy, basis="1", **options)["fit_p"] < 0.01
     right = first_row(log, busy, basis="load + entry + foreign", **options)
     assert right["fit_p"] > 0.05
-    assert right["low"] < 0.143 < right["high"]  # 3 entries, each with a chance of 0.21 of +0.25 and 0.05 of -0.1
+    assert right["low"] < 0.143 < right["high"]  # 3 entries, each with a probability of 0.21 of +0.25 and 0.05 of -0.1
 
 
-def exclusive_or(surprise_of_first=0.0):
+def exclusive_or(extra_residual=0.0):
     rng, count = np.random.default_rng(0), 4000
     features, arm = rng.choice([-1.0, 1.0], (count, 6)), rng.integers(2, size=count)
     blip = features[:, 1] * features[:, 4]
     result = (arm - 0.5) * blip + rng.normal(size=count)
     totals = result.copy()
-    result[0] += surprise_of_first
-    coin, episodes = np.full((count, 2), 0.5), np.arange(count)
-    data = Decisions(offsets_of(np.ones(count, int)), episodes, arm, coin, 0 * coin, result, totals)
-    return learn_basis(data, features, episodes % 5).pilot[:, 0], blip
+    result[0] += extra_residual
+    logged, episodes = np.full((count, 2), 0.5), np.arange(count)
+    data = Decisions(offsets_of(np.ones(count, int)), episodes, arm, logged, 0 * logged, result, totals)
+    known, folds = pd.DataFrame(features).add_prefix("x"), Folds(episodes % 5, 5)
+    return BasisModel.learn(data, known, folds, False).basis(data, known, folds).pilot[:, 0], blip
 
 
 def test_the_learned_basis_finds_an_interaction_without_seeing_its_own_fold():
     pilot, blip = exclusive_or()
     assert np.corrcoef(pilot, blip)[0, 1] > 0.95
-    changed = exclusive_or(surprise_of_first=50)[0] != pilot
+    changed = exclusive_or(extra_residual=50)[0] != pilot
     assert (changed == (np.arange(len(pilot)) % 5 != 0)).all()
 
 
@@ -230,7 +236,7 @@ def test_tiny_and_degenerate_logs_do_not_crash(estimator):
     rows = relay(40, 0)
     for log in (rows[rows["episode"] < 2], rows.assign(outcome=1), rows.assign(eligible=False, assigned=0)):
         row = first_row(log, estimator=estimator)
-        assert np.isfinite(row["value"]) or row["note"]
+        assert np.isfinite(row["value"]) or not row["trusted"]
     lost = first_row(rows.assign(outcome=rows["outcome"].mask(rows["episode"] < 5)), estimator=estimator)
     assert lost["missing_low"] < lost["missing_high"]
 
@@ -238,7 +244,7 @@ def test_tiny_and_degenerate_logs_do_not_crash(estimator):
 @pytest.mark.parametrize("values", [3, 1000])
 def test_rows_that_repeat_get_the_predictions_that_they_would_singly(values):
     rng = np.random.default_rng(0)
-    inputs, slopes = rng.integers(values, size=(500, 2)), np.array([1.0, 10.0, 0.5])
+    inputs, slopes = rng.integers(values, size=(500, 2)), np.array([1.0, 10.0, 0.0, 0.5])
     model = SimpleNamespace(predict=lambda design: design @ slopes)
-    q = under_each_arm(model, lambda rows, arm: np.c_[inputs[rows], arm], np.arange(500), np.ones((500, 2), bool))
+    q = FoldModel(model, 0.0, 1.0, None).predict(inputs, np.arange(500), np.zeros(500), np.ones((500, 2), bool))
     assert q.tolist() == ((inputs @ slopes[:2])[:, None] + [0, 0.5]).tolist()

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,13 @@ from sklearn.tree import DecisionTreeRegressor
 
 import ope
 import sim
-from ope.models.outcome_model import FOLDS, Regression, assign_folds, nested_task_means
+from ope.errors import gathered_warnings
+from ope.models.crossfit import Folds
+from ope.models.fit import fit
+from ope.models.outcome_model import Regression, task_effects
 from policies import rule
 from tests.generators import HELPDESK_RULES, helpdesk, helpdesk_truth, never
+from tests.helpers import warns
 from tests.marks import long
 
 RULES = {name: rule(text) for name, (text, _) in HELPDESK_RULES.items()}
@@ -80,15 +85,15 @@ def test_a_policy_gains_nothing_over_itself(helpdesk_log):
 def three_arms(seed=0, episodes=6000):
     """Two decisions, with a reward each: arm 1 is worth +1 and arm 2 is worth -1, unless their reviewer approves."""
     rng = np.random.default_rng(seed)
-    chances, count = np.array([0.5, 0.3, 0.2]), 2 * episodes
-    arm, objects = rng.choice(3, count, p=chances), rng.random((count, 2)) < [0.5, 0.25]
+    propensities, count = np.array([0.5, 0.3, 0.2]), 2 * episodes
+    arm, objects = rng.choice(3, count, p=propensities), rng.random((count, 2)) < [0.5, 0.25]
     return pd.DataFrame(
         {
             "episode": np.arange(count) // 2,
             "step": np.arange(count) % 2,
             "assigned": arm,
             "reward": (arm == 1) * objects[:, 0] * 1.0 - (arm == 2) * objects[:, 1] + rng.normal(size=count),
-            **{f"propensity_{k}": chance for k, chance in enumerate(chances)},
+            **{f"propensity_{k}": each for k, each in enumerate(propensities)},
             **{f"shadow_verdict_{k + 1}": np.where(objects[:, k], "block", "approve") for k in range(2)},
         }
     )
@@ -115,9 +120,32 @@ def test_pscore_alone_is_enough_for_dr_but_not_for_snmm():
     pd.testing.assert_frame_equal(
         *(ope.evaluate(each, {"mix": Mix()}, estimator="dr").to_frame() for each in (log, full))
     )
-    assert "as pscore does not give" in ope.evaluate(log, {"mix": Mix()}).to_frame().loc[0, "method"]
+    assert "pscore does not give" in ope.evaluate(log, {"mix": Mix()}).to_frame().loc[0, "method"]
     with pytest.raises(ope.LogError, match="snmm needs every arm"):
         ope.evaluate(log, {"mix": Mix()}, estimator="snmm")
+
+
+def test_the_logging_policys_reviews_are_the_logs_own_when_only_pscore_is_logged():
+    rows = three_arms().filter(["episode", "step", "assigned", "reward"])
+    log = ope.read_log(rows.assign(pscore=np.array([0.5, 0.3, 0.2])[rows["assigned"]]))
+    row = ope.evaluate(log, {"logged": rule("logged")}).table.iloc[0]
+    assert row["reviews"] == pytest.approx((rows["assigned"] > 0).sum() / 6000)
+
+
+def test_folds_keep_a_group_together_and_spread_a_stratum_evenly():
+    groups, strata = np.arange(60).repeat(4), np.arange(60) % 4
+    fold = Folds.assign(3, groups, strata).of_unit.reshape(60, 4)
+    assert (fold == fold[:, :1]).all()
+    assert (pd.crosstab(strata, fold[:, 0]) == 5).all(axis=None)
+
+
+def test_analyses_of_one_log_share_a_fit_that_is_freed_with_the_log():
+    log = ope.read_log(helpdesk(300, 0))
+    fitted = weakref.ref(fit(log, "outcome", log.features, True))
+    assert fit(log, "outcome", log.features, True) is fitted()
+    assert fit(log.select(np.ones(300, bool)), "outcome", log.features, True) is not fitted()
+    del log
+    assert fitted() is None
 
 
 def test_other_outcomes_are_given_on_request():
@@ -152,10 +180,10 @@ def test_one_very_long_episode_is_scored_and_unfollowed_policies_are_flagged():
     episode = np.concatenate([np.zeros(5000, int), np.arange(1, 40).repeat(30)])
     rows = pd.DataFrame({"episode": episode, "step": range(len(episode)), "propensity": 0.5, "outcome": episode % 2})
     log = ope.read_log(rows.assign(assigned=rng.integers(2, size=len(rows))))
-    with pytest.warns(ope.LogWarning, match="always"):
+    with warns("no_interval"):
         row = ope.evaluate(log, {"always": rule("always")}, estimator="dr").to_frame().iloc[0]
-    with pytest.warns(ope.LogWarning, match="always"):
-        assert "too few, for their length" in ope.evaluate(log, {"always": rule("always")}).table.loc[0, "note"]
+    with warns("few_episodes_for_model"):
+        assert not ope.evaluate(log, {"always": rule("always")}).table.loc[0, "trusted"]
     assert (row["ess"], row["reviews"]) == (0, pytest.approx(len(rows) / 40, rel=0.5))
     assert row[["se", "low", "high", "value_low"]].isna().all()
 
@@ -197,9 +225,8 @@ def test_no_prediction_depends_on_its_own_episodes_outcome():
 
     def predictions(outcome):
         memoriser = DecisionTreeRegressor(random_state=0)
-        return Regression(inputs, arm, episode, np.ones((600, 2), bool), task, outcome, memoriser).cross_fit(
-            outcome[episode]
-        )
+        regression = Regression(inputs, arm, episode, np.ones((600, 2), bool), task, outcome, memoriser)
+        return regression.cross_fit(outcome[episode])[1]
 
     changed = predictions(outcome + 50 * (np.arange(200) == 7)) != predictions(outcome)
     assert changed.any()
@@ -208,20 +235,21 @@ def test_no_prediction_depends_on_its_own_episodes_outcome():
 
 def test_a_training_rows_task_mean_leaves_out_its_own_fold_and_the_held_out_one():
     task = np.arange(100) % 10
-    fold, outcome = assign_folds(task, FOLDS), np.random.default_rng(0).normal(size=100)
-    before = nested_task_means(outcome, task, fold, held_out=0)
-    assert (nested_task_means(outcome + 9 * (fold == 0), task, fold, 0) == before).all()
-    after = nested_task_means(outcome + 9 * (fold == 1) * task, task, fold, 0)
+    folds, outcome = Folds.assign(5, np.arange(100), task), np.random.default_rng(0).normal(size=100)
+    fold = folds.of_unit
+    before = task_effects(outcome, task, folds, held_out=0)[fold, task]
+    assert (task_effects(outcome + 9 * (fold == 0), task, folds, 0)[fold, task] == before).all()
+    after = task_effects(outcome + 9 * (fold == 1) * task, task, folds, 0)[fold, task]
     assert ((after == before) == (fold == 1)).all()
 
 
 def test_a_trend_over_the_trial_is_announced_and_a_steady_one_is_not():
     rules = {"always": rule("always")}
-    with pytest.warns(ope.LogWarning, match="outcome moves by") as caught:
+    with warns("drift") as caught:
         ope.evaluate(sim.simulate("tabular:drift=1", 2280), rules, estimator="tis")
-    change, se = map(float, re.search(r"by (\S+) \(se (\S+)\)", str(caught[0].message)).groups())
+    change, se = map(float, re.search(r"by (\S+) \(se (\S+)\)", str(caught[0])).groups())
     large = sim.simulate("tabular:drift=1,drift_episodes=40000", 40_000).outcomes("outcome")
     assert change == pytest.approx(np.polyfit(np.linspace(0, 1, len(large)), large, 1)[0], abs=3 * se)
-    assert not any(
-        "moves by" in note for note in ope.evaluate(sim.simulate("tabular", 2280), rules, estimator="tis").notes
-    )
+    with gathered_warnings() as warnings:
+        ope.evaluate(sim.simulate("tabular", 2280), rules, estimator="tis")
+    assert warnings == []

@@ -8,6 +8,7 @@ import ope
 import sim
 from policies import rule
 from tests.generators import helpdesk, helpdesk_truth, never
+from tests.helpers import warns
 from tests.trial_worlds import ledger
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -55,7 +56,7 @@ def test_an_empty_cost_is_nothing_on_control_rows_and_unknown_on_reviewed_ones()
     rows = priced(helpdesk(500, 0))
     blank = rows.assign(cost_tokens=rows["cost_tokens"].where(rows["assigned"] == 1))
     assert first_row(blank, outcomes="tokens")["gain"] == first_row(rows, outcomes="tokens")["gain"]
-    with pytest.warns(ope.LogWarning, match="rows of arm 1 have no cost_tokens"):
+    with warns("missing_costs"):
         lost = first_row(blank.assign(cost_tokens=blank["cost_tokens"].mask(rows["episode"] < 150)), outcomes="tokens")
     assert lost["gain"] == pytest.approx(first_row(rows, outcomes="tokens")["gain"], rel=0.12)
     with pytest.raises(ope.LogError, match="empty on every row of arm 1"):
@@ -101,8 +102,8 @@ def two_kinds(episodes=20_000):
     """A review rescues 80% of one kind, and harms 60% of the other."""
     rng = np.random.default_rng(0)
     kind, assigned = rng.integers(2, size=(2, episodes))
-    chance = np.array([[0.1, 0.9], [0.8, 0.2]])[kind, assigned]
-    rows = {"episode": range(episodes), "kind": kind, "assigned": assigned, "outcome": rng.random(episodes) < chance}
+    success = np.array([[0.1, 0.9], [0.8, 0.2]])[kind, assigned]
+    rows = {"episode": range(episodes), "kind": kind, "assigned": assigned, "outcome": rng.random(episodes) < success}
     return pd.DataFrame(rows).assign(propensity=0.5)
 
 
@@ -118,12 +119,25 @@ def test_covariates_tighten_the_bounds_on_rescue_and_harm_to_the_sharp_ones():
 
 
 @pytest.mark.parametrize("shadow", ["auto", "off"])
-def test_the_bounds_hold_what_twin_episodes_show(shadow):
+def test_the_bounds_hold_what_paired_rollouts_show(shadow):
     policy = rule("tool in ['modify', 'exchange']")
     row = ope.evaluate(sim.simulate("retail", 6000), {"p": policy}, shadow=shadow).table.iloc[0]
     change = sim.rollout("retail", policy, 50_000)["outcome"] - sim.rollout("retail", rule("never"), 50_000)["outcome"]
     assert 0 < row["rescue_low"] < (change > 0).mean() < row["rescue_high"]
     assert row["harm_low"] <= (change < 0).mean() < row["harm_high"] < (0.06 if shadow == "auto" else 0.3)
+
+
+def test_a_declared_direction_mirrors_the_net_gain_and_is_stated():
+    rows = helpdesk(1500, 0).drop(columns="proximal")
+    rules = {**ALWAYS, "large": rule("size > 0.5")}
+    successes = ope.evaluate(ope.read_log(rows), rules)
+    failures = ope.evaluate(ope.read_log(rows.assign(outcome=1 - rows["outcome"]), lower_is_better=["outcome"]), rules)
+    for over in (None, "large"):
+        up, down = (each.net_gain("always", 0.05, over=over) for each in (successes, failures))
+        assert (-down.value, down.se) == pytest.approx((up.value, up.se), abs=1e-4)
+    assert successes.net_gain("always", 0.05).value < successes.gain("always").value - 0.1
+    assert [each.table.loc[0, "better"] for each in (successes, failures)] == ["higher", "lower"]
+    assert [any("assumed" in note for note in each.notes) for each in (successes, failures)] == [True, False]
 
 
 def test_there_are_no_such_bounds_for_a_score():

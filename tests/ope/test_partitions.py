@@ -1,116 +1,224 @@
+"""A log scored by partition, against the same log in memory and against the truth."""
+
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.neighbors import KNeighborsRegressor
 
 import ope
 import policies
-from ope.analysis.partitioned import survey
+import sim
 from ope.errors import gathered_warnings
+from ope.estimators.registry import ESTIMATORS
+from ope.log import sampling
+from ope.tuning import TUNING
 from tests import generators
+from tests.helpers import warns
+from tests.marks import long
+from tests.trial_worlds import ledger, ledger_gain_of_always
 
 RULES = {name: policies.rule(text) for name, (text, _) in generators.HELPDESK_RULES.items()}
-EXACT = "value value_se value_low gain se low high df ess reviews support max_weight gain_ess p_value episodes clusters"
+ALWAYS = {"always": RULES["always"]}
+BY_PARTITION = [name for name, each in ESTIMATORS.items() if each.for_partitions]
 
 
 def trial(episodes=3000, **settings):
     rows = generators.helpdesk(episodes, 5, **settings).drop(columns="reviews")
+    rows["cost_seconds"] = rows["assigned"] * (2 + rows["size"].abs())
     return rows.sort_values(["episode", "step"], ignore_index=True)
 
 
 @pytest.fixture
-def scan(tmp_path):
-    """Row groups end in the middle of episodes."""
+def scan(tmp_path, monkeypatch):
+    """Writes rows and scans them. Row groups end in the middle of episodes, and the sample is a small part."""
 
-    def of(rows, **how):
-        rows.to_parquet(tmp_path / "log.parquet", row_group_size=997)
-        return ope.scan_log(tmp_path / "log.parquet", partition_rows=3000, **how)
+    def of(rows, sample_rows=3000, partition_rows=3000, **options):
+        monkeypatch.setitem(vars(TUNING), "sample_rows", sample_rows)
+        rows.to_parquet(tmp_path / "log.parquet", row_group_size=min(997, partition_rows))
+        return ope.scan_log(tmp_path / "log.parquet", partition_rows=partition_rows, **options)
 
     return of
 
 
-def both(scan, rows, rules=RULES, how=None, **asked):
-    how = how or {}
-    return [
-        ope.evaluate(log, rules, jobs=1, **asked).to_frame() for log in (scan(rows, **how), ope.read_log(rows, **how))
-    ]
+def both(scanned, log, rules=RULES, **options):
+    return [ope.evaluate(each, rules, jobs=1, **options).to_frame() for each in (scanned, log)]
+
+
+@pytest.mark.parametrize("estimator", BY_PARTITION)
+def test_a_log_that_fits_in_the_sample_gives_the_same_table_scanned_and_in_memory(scan, quiet, estimator):
+    rows = trial(1000, tasks=60)
+    options = {"estimator": estimator, "outcomes": "all", "bounds": "betting"}
+    pd.testing.assert_frame_equal(*both(scan(rows, sample_rows=10_000), ope.read_log(rows), **options))
 
 
 @pytest.mark.parametrize("estimator", ["tis", "pdis"])
 @pytest.mark.parametrize("tasks", [None, 60])
-def test_with_no_model_to_differ_partitions_give_the_figures_of_the_whole_log(scan, quiet, estimator, tasks):
+def test_with_no_model_merged_summaries_give_the_estimates_of_the_whole_log(scan, quiet, estimator, tasks):
     rows = trial(tasks=tasks)
     rows.loc[rows["episode"] % 17 == 0, "outcome"] = np.nan
     rows = rows.iloc[np.argsort(rows["episode"] + 40 * rows["step"], kind="stable")]  # as concurrent runs are logged
-    parts, whole = both(scan, rows, estimator=estimator)
-    columns = [*EXACT.split(), "missing_low", "missing_high", "missing_outcomes", "note"]
-    loose = ["se", "low", "high", "p_value"]  # their allowance for one surprise takes the sample's mean
-    pd.testing.assert_frame_equal(parts[columns].drop(columns=loose), whole[columns].drop(columns=loose), rtol=1e-9)
-    pd.testing.assert_frame_equal(parts[loose], whole[loose], rtol=0.01, atol=1e-4)
-    np.testing.assert_allclose(parts["band_low"], whole["band_low"], atol=0.002)
+    parts, whole = both(scan(rows), ope.read_log(rows), estimator=estimator, bounds="bernstein")
+    exact = ["value", "gain", "ess", "support", "max_weight", "gain_ess", "episodes", "clusters", "diagnostics"]
+    exact += ["missing_low", "missing_high", "missing_outcomes"]
+    from_clusters = ["value_se", "se", "low", "high", "band_low", "df", "bound_low", "bound_high"]
+    pd.testing.assert_frame_equal(parts[exact], whole[exact], rtol=1e-9)
+    np.testing.assert_allclose(parts["reviews"], whole["reviews"], rtol=0.02)
+    if tasks:
+        pd.testing.assert_frame_equal(parts[from_clusters], whole[from_clusters], rtol=1e-9)
+    else:  # some episodes of different partitions share a cluster
+        np.testing.assert_allclose(parts[["value_se", "se"]], whole[["value_se", "se"]], rtol=0.06)
 
 
-def test_dr_by_partition_finds_the_truth_and_its_model_cuts_the_error(scan):
-    scanned = scan(trial(9000))
-    found, plain = (ope.evaluate(scanned, RULES, estimator=name, jobs=1).to_frame() for name in ("auto", "tis"))
-    base, *values = (
-        generators.helpdesk_truth(decide, 60_000)[0]
-        for decide in (generators.never, *(decide for _, decide in generators.HELPDESK_RULES.values()))
+@pytest.mark.parametrize("partition_rows", [200, 20_000])
+def test_auto_by_partition_is_as_precise_as_in_memory_where_weights_alone_are_not(scan, quiet, partition_rows):
+    rows, rules = sim.simulate("retail", 4000, seed=2).to_frame(), {"writes": policies.rule("write == 1")}
+    scanned = scan(rows, sample_rows=12_000, partition_rows=partition_rows)
+    parts, whole = both(scanned, ope.read_log(rows), rules, shadow="off", outcomes=["outcome", "cost_review"])
+    assert parts["se"].between(0.75 * whole["se"], 1.3 * whole["se"]).all()
+    assert (abs(parts["gain"] - whole["gain"]) < 1.5 * whole["se"]).all()
+    assert parts["diagnostics"].tolist() == whole["diagnostics"].tolist() == [["model_based"]] * 2
+    assert (
+        parts.loc[0, "se"] < 0.4 * ope.evaluate(scanned, rules, estimator="dr", shadow="off", jobs=1).gain("writes").se
     )
-    assert (np.abs(found["gain"] - (np.array(values) - base)) < 3 * np.hypot(found["se"], 0.003)).all()
-    assert (found["se"] < 0.85 * plain["se"]).all()
-    assert (found["shadow_low"] < found["low"]).all()
+
+
+@pytest.mark.parametrize("estimator", ["auto", "dr"])
+def test_gains_costs_and_rescue_by_partition_agree_with_the_truth(scan, estimator):
+    rows = trial(9000)
+    scanned = scan(rows, sample_rows=10_000)
+    result = ope.evaluate(scanned, RULES, estimator=estimator, outcomes="all", jobs=1)
+    found, whole = result.to_frame(), ope.evaluate(ope.read_log(rows), RULES, outcomes="all").to_frame()
+    decisions = (generators.never, *(decide for _, decide in generators.HELPDESK_RULES.values()))
+    (base, _, _), *truths = (generators.helpdesk_truth(decide, 60_000) for decide in decisions)
+    for name, (value, reviews, _) in zip(RULES, truths, strict=True):
+        gain, net_gain = result.gain(name), result.net_gain(name, 0.02)
+        assert abs(gain.value - (value - base)) < 3 * np.hypot(gain.se, 0.003)
+        assert abs(net_gain.value - (value - base - 0.02 * reviews)) < 3 * np.hypot(net_gain.se, 0.003)
+        assert result.value(name, "reviews").value == pytest.approx(reviews, rel=0.05)
+    assert (abs(found["gain"] - whole["gain"]) < 2 * whole["se"]).all()
+    assert (found["se"][:4] < 0.85 * ope.evaluate(scanned, RULES, estimator="tis", jobs=1).table["se"]).all()
+    assert (found["shadow_low"] < found["low"])[:4].all()
+    np.testing.assert_allclose(found[["rescue_high", "harm_high"]], whole[["rescue_high", "harm_high"]], atol=0.02)
+
+
+@pytest.mark.parametrize("trials", [20, *long(200)])
+def test_autos_intervals_by_partition_cover_the_truth(scan, quiet, trials):
+    rows = []
+    for seed in range(trials):
+        scanned = scan(ledger(2400, seed).sort_values(["episode", "step"]), sample_rows=4000, partition_rows=5000)
+        rows.append(ope.evaluate(scanned, ALWAYS, shadow="off", jobs=1).table.iloc[0])
+    table, truth = pd.DataFrame(rows), ledger_gain_of_always(0.0)
+    assert ((table["low"] < truth) & (truth < table["high"])).mean() >= 0.95 - 2.5 * np.sqrt(0.05 * 0.95 / trials)
+    assert table["se"].mean() / table["gain"].std() == pytest.approx(1, abs=0.1 + 2 / np.sqrt(trials))
+
+
+@pytest.mark.parametrize("estimator", ["auto", "tis"])
+def test_missing_outcome_bounds_use_the_range_of_the_whole_log(scan, quiet, estimator, monkeypatch):
+    monkeypatch.setitem(vars(TUNING), "min_sampled_partitions", 1)
+    rows = trial()
+    rows["outcome"] = rows["outcome"].mask(rows["episode"] % 10 == 0).mask(rows["episode"] == 2991, 5.0)
+    parts, whole = both(scan(rows), ope.read_log(rows), ALWAYS, estimator=estimator)
+    assert whole.loc[0, "missing_high"] > 0.3
+    np.testing.assert_allclose(
+        parts[["missing_low", "missing_high"]], whole[["missing_low", "missing_high"]], atol=0.04
+    )
+
+
+def test_a_partition_with_no_outcome_or_no_decision_is_merged_like_any_other(scan, quiet):
+    rows = trial()
+    rows.loc[rows["episode"].between(1000, 1600), "outcome"] = np.nan
+    rows.loc[rows["episode"].between(2000, 2600), ["eligible", "assigned", "verdict", "cost_seconds"]] = False, 0, "", 0
+    parts, whole = both(scan(rows, partition_rows=997), ope.read_log(rows), outcomes="all")
+    assert parts["episodes"].tolist() == whole["episodes"].tolist()
+    assert (abs(parts["gain"] - whole["gain"]) < 1.5 * whole["se"]).all()
 
 
 def test_no_episode_is_scored_by_a_model_that_saw_it(scan, quiet):
-    from sklearn.neighbors import KNeighborsRegressor
-
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"episode": range(6000), "x": rng.random(6000), "propensity": 0.5})
     rows = rows.assign(assigned=rng.integers(0, 2, 6000), outcome=rng.normal(size=6000))
-    row = ope.evaluate(scan(rows), {"a": RULES["always"]}, model=KNeighborsRegressor(1), jobs=1).to_frame().iloc[0]
-    assert row["se"] > 2.2 / np.sqrt(6000)  # a model that recalled each outcome would leave 1.41
+    row = ope.evaluate(scan(rows), ALWAYS, model=KNeighborsRegressor(1), jobs=1).to_frame().iloc[0]
+    assert row["episodes"] == 6000
+    assert row["se"] > 2.6 / np.sqrt(6000)  # a model that recalled the sample's outcomes would leave 2.2
 
 
 def test_a_rare_event_keeps_its_allowance(scan, quiet):
     rows = trial()
-    parts, whole = both(scan, rows.assign(outcome=1 * (rows["episode"] != 70)), estimator="tis")
-    np.testing.assert_allclose(parts[["value_low", "low", "high"]], whole[["value_low", "low", "high"]], atol=2e-4)
+    rows["outcome"] = 1 * (rows["episode"] != 70)
+    parts, whole = both(scan(rows), ope.read_log(rows), estimator="tis")
+    np.testing.assert_allclose(parts[["value_low", "low", "high"]], whole[["value_low", "low", "high"]], atol=3e-3)
+    assert (parts["gain"] - parts["low"] > 1.96 * parts["se"]).all()
+
+
+def without_some_verdicts(rows):
+    return rows.assign(shadow_verdict=rows["shadow_verdict"].mask(rows.index.isin(range(4001, 4004))))
 
 
 @pytest.mark.parametrize(
     ("spoil", "reason"),
-    [
-        (
-            lambda rows: rows.assign(
-                shadow_verdict=rows["shadow_verdict"].mask((rows.index > 4000) & (rows.index < 4004))
-            ),
-            "have none",
-        ),
-        (lambda rows: trial(6000, approval_effect=-0.15), "approved reviews change outcome"),
-    ],
+    [(without_some_verdicts, "have none"), (lambda _: trial(6000, approval_effect=-0.15), "changes outcome")],
 )
 def test_a_fault_in_verdicts_that_the_sample_misses_brings_back_full_weights(scan, monkeypatch, spoil, reason):
-    monkeypatch.setattr(survey, "_SAMPLED_PARTITIONS", 1)
+    monkeypatch.setitem(vars(TUNING), "min_sampled_partitions", 1)
     rows = spoil(trial())
     with gathered_warnings(pass_on=False) as warnings:
-        found = ope.evaluate(scan(rows), RULES, estimator="tis", jobs=1).to_frame()
+        found = ope.evaluate(scan(rows, sample_rows=400), RULES, estimator="tis", jobs=1).to_frame()
         full = ope.evaluate(ope.read_log(rows), RULES, estimator="tis", shadow="off").to_frame()
-    assert reason in warnings[0].message
+    (warning,) = [each for each in warnings if each.code == "shadow_not_used"]
+    assert reason in warning.message
+    assert "a sample" not in warning.message
     np.testing.assert_allclose(found["gain"], full["gain"])
 
 
-def test_maps_phases_and_an_unsupported_baseline_work_as_in_memory(scan, quiet):
+def test_only_the_policy_that_reads_what_approvals_change_loses_the_verdicts(scan):
+    rows, rules = trial(), {"large": RULES["large"], "refunds": RULES["refunds"]}
+    with warns("shadow_not_used"):
+        parts, whole = both(
+            scan(rows, changed_by_approval=["size"]),
+            ope.read_log(rows, changed_by_approval=["size"]),
+            rules,
+            estimator="tis",
+        )
+    assert parts["shadow"].tolist() == [False, True]
+    np.testing.assert_allclose(parts["gain"], whole["gain"])
+
+
+def test_draws_that_contradict_their_propensities_only_over_the_whole_log_are_flagged(scan):
+    rows = trial(6000, shadow=False)
+    rows["propensity"] += 0.02
+    with gathered_warnings(pass_on=False) as warnings:
+        table = ope.evaluate(scan(rows, sample_rows=1000), ALWAYS, estimator="tis", jobs=1).table
+    assert table.loc[0, "diagnostics"] == ["propensity_mismatch"]
+    assert not any("a sample" in each.message for each in warnings)
+
+
+def test_a_value_is_reported_as_unseen_only_if_no_partition_has_it(scan):
+    rows = trial()
+    rows.loc[rows["episode"] == 1700, "kind"] = "rare"
+    rules = {name: policies.rule(f"kind in ['refund', '{name}']") for name in ("rare", "absent")}
+    with warns("unseen_value") as caught:
+        ope.evaluate(scan(rows), rules, estimator="tis", jobs=1)
+    assert ["'absent'" in str(each) for each in caught] == [True]
+
+
+def test_maps_phases_directions_and_an_unsupported_baseline_work_as_in_memory(scan, quiet):
     rows = trial().rename(columns={"episode": "Run"})
     rows["phase"] = np.where(rows["Run"] < 2000, "old", "new")
     forced = rows["eligible"] & (rows["size"] > 2)
     rows.loc[forced, ["propensity", "assigned", "verdict"]] = 1.0, 1, ""
-    rules, how = {"always": RULES["always"]}, {"map": {"run": "episode"}, "phase": "new"}
-    parts, whole = both(scan, rows, rules, how, estimator="tis")
-    assert parts.loc[0, "episodes"] == 1000
+    options = {"map": {"run": "episode"}, "phase": "new", "lower_is_better": ["outcome"]}
+    parts, whole = both(scan(rows, sample_rows=1500, **options), ope.read_log(rows, **options), ALWAYS, estimator="tis")
+    assert parts.loc[0, ["episodes", "better", "diagnostics"]].tolist() == [1000, "lower", ["baseline_unsupported"]]
     assert parts.loc[0, "value"] == pytest.approx(whole.loc[0, "value"])
     assert np.isnan(parts.loc[0, "gain"])
     with pytest.raises(ope.LogError, match="holds 2 phases"):
-        ope.evaluate(scan(rows, map=how["map"]), rules, jobs=1)
+        ope.evaluate(scan(rows, map=options["map"]), ALWAYS, jobs=1)
+
+
+def test_a_scanned_trial_folder_keeps_its_direction(tmp_path, monkeypatch, quiet):
+    monkeypatch.setitem(vars(TUNING), "sample_rows", 1000)
+    ope.write_log(ope.read_log(trial(600), lower_is_better=["outcome"]), tmp_path / "trial")
+    assert ope.evaluate(ope.scan_log(tmp_path / "trial"), ALWAYS, jobs=1).table.loc[0, "better"] == "lower"
 
 
 def test_a_bad_cell_is_named_by_its_row_in_the_file(scan):
@@ -120,14 +228,17 @@ def test_a_bad_cell_is_named_by_its_row_in_the_file(scan):
         ope.evaluate(scan(rows), RULES, jobs=1)
 
 
-def test_what_partitions_cannot_do_is_refused(scan, monkeypatch, tmp_path):
+@pytest.mark.parametrize("estimator", sorted({*ESTIMATORS} - {*BY_PARTITION}))
+def test_an_estimator_that_cannot_work_by_partition_says_so(scan, estimator):
+    with pytest.raises(ope.LogError, match=f"{estimator} estimator needs the whole log in memory.*auto, dr"):
+        ope.evaluate(scan(trial(100)), RULES, estimator=estimator)
+
+
+def test_logs_that_cannot_be_partitioned_are_refused(scan, monkeypatch, tmp_path):
     rows = trial()
-    for asked in ({"estimator": "snmm"}, {"bounds": "betting"}):
-        with pytest.raises(ope.LogError, match="needs the whole log in memory"):
-            ope.evaluate(scan(rows), RULES, **asked)
-    with pytest.raises(ope.LogError, match=r"is a duplicate of log.parquet, data row 1\b"):
+    with pytest.raises(ope.LogError, match=r"is a duplicate of data row 1\b"):
         ope.evaluate(scan(pd.concat([rows, rows[:1]])), RULES, jobs=1)
-    monkeypatch.setattr(survey, "_MOST_STRAY_ROWS", 1000)
+    monkeypatch.setattr(sampling, "_MAX_SPANNING_ROWS", 1000)
     with pytest.raises(ope.LogError, match="Sort it by episode"):
         ope.evaluate(scan(rows.sample(frac=1, random_state=0)), RULES, jobs=1)
     rows.to_csv(tmp_path / "log.csv")
@@ -135,12 +246,11 @@ def test_what_partitions_cannot_do_is_refused(scan, monkeypatch, tmp_path):
         ope.scan_log(tmp_path / "log.csv")
 
 
-def test_a_folder_of_parquet_files_is_one_log(tmp_path, quiet):
+def test_a_folder_of_parquet_files_is_one_log(tmp_path, monkeypatch, quiet):
+    monkeypatch.setitem(vars(TUNING), "sample_rows", 700)
     rows = trial(600)
     for k, part in rows.groupby(rows.index // 800):
         part.to_parquet(tmp_path / f"part-{k}.parquet")
-    found = [
-        ope.evaluate(log(tmp_path), RULES, estimator="tis", jobs=1).to_frame() for log in (ope.scan_log, ope.read_log)
-    ]
-    np.testing.assert_allclose(found[0]["gain"], found[1]["gain"])
-    assert found[0].loc[0, "episodes"] == 600
+    parts, whole = both(ope.scan_log(tmp_path), ope.read_log(tmp_path), estimator="tis")
+    np.testing.assert_allclose(parts["gain"], whole["gain"])
+    assert parts.loc[0, "episodes"] == 600

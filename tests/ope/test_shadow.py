@@ -10,6 +10,7 @@ import ope
 from ope.estimators.registry import ESTIMATORS
 from policies import rule
 from tests.generators import helpdesk, helpdesk_truth, never
+from tests.helpers import warns
 from tests.marks import long
 from tests.trial_worlds import ledger, ledger_gain_of_always
 
@@ -18,8 +19,9 @@ ALWAYS = {"always": rule("always")}
 
 def assert_falls_back(rows, reason):
     log = ope.read_log(rows)
-    with pytest.warns(ope.LogWarning, match=f"shadow verdicts are not used.*{reason}"):
+    with warns("shadow_not_used") as caught:
         result = ope.evaluate(log, ALWAYS).to_frame()
+    assert reason in str(caught[0])
     pd.testing.assert_frame_equal(result, ope.evaluate(log, ALWAYS, shadow="off").to_frame())
     return result.iloc[0]
 
@@ -30,7 +32,7 @@ def rows():
 
 
 def test_approvals_that_change_the_outcome_are_caught():
-    row = assert_falls_back(helpdesk(8000, 0, approval_effect=-0.1), "approved reviews change outcome")
+    row = assert_falls_back(helpdesk(8000, 0, approval_effect=-0.1), "changes outcome by")
     values = [helpdesk_truth(decide, approval_effect=-0.1)[0] for decide in (lambda f: ~never(f), never)]
     assert abs(row["gain"] - (values[0] - values[1])) < 3.5 * row["se"]
 
@@ -81,7 +83,7 @@ def test_objections_worded_differently_in_shadow_do_not_give_the_arm_away(rows):
 
 
 def test_a_policy_that_reads_what_approvals_change_gets_full_weights(helpdesk_log):
-    with pytest.warns(ope.LogWarning, match="'budget' reads 'reviews'.*shadow"):
+    with warns("shadow_not_used"):
         result = ope.evaluate(helpdesk_log, {"budget": rule("reviews < 1"), "safe": rule("stops < 1")}).to_frame()
     assert result["shadow"].tolist() == [False, True]
     value, reviews, _ = helpdesk_truth(lambda features: features["reviews"] < 1)
@@ -90,7 +92,7 @@ def test_a_policy_that_reads_what_approvals_change_gets_full_weights(helpdesk_lo
 
 
 def test_such_a_feature_can_be_declared(rows):
-    with pytest.warns(ope.LogWarning, match="reads 'size'"):
+    with warns("shadow_not_used"):
         result = ope.evaluate(ope.read_log(rows, changed_by_approval=["size"]), {"p": rule("size > 0")})
     assert not result.to_frame().loc[0, "shadow"]
 
@@ -100,7 +102,7 @@ def test_the_sensitivity_range_grows_with_approved_reviews(helpdesk_log):
     table = result.to_frame()
     extra = (table["shadow_high"] - table["shadow_low"]) - (table["high"] - table["low"])
     assert 0 < 10 * extra[0] < extra[1]
-    assert any("conditional" in note for note in result.notes)
+    assert any("the intervals assume" in note for note in result.notes)
 
 
 def test_if_everything_is_approved_no_policy_gains(rows, quiet):
@@ -112,11 +114,11 @@ def test_if_everything_is_approved_no_policy_gains(rows, quiet):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
-def test_every_estimator_uses_the_verdicts_and_ignores_the_coins_of_approved_rows(quiet, estimator):
+def test_every_estimator_uses_the_verdicts_and_ignores_the_draws_of_approved_rows(quiet, estimator):
     rows = ledger(400, 0)
     afresh = 1 * (np.random.default_rng(1).random(len(rows)) < rows["propensity"])
     flipped = rows["assigned"].mask(rows["shadow_verdict"] == "approve", afresh)
-    # The screen on earlier results looks at every coin.
+    # The screen on earlier results looks at every draw.
     logs = (ope.read_log(each.drop(columns="proximal")) for each in (rows, rows.assign(assigned=flipped)))
     one, other = (ope.evaluate(log, ALWAYS, estimator=estimator).table.iloc[0] for log in logs)
     assert one["shadow"]
@@ -145,8 +147,8 @@ def test_a_blind_pick_of_rows_or_episodes_gets_shadow_weights(quiet, unit):
     assert abs(auto["gain"] - truth) < 3 * auto["se"]
 
 
-def test_a_pick_that_follows_the_coin_or_lacks_verdicts_is_not_used(rows):
-    assert_falls_back(partly(rows, (rows["assigned"] == 1) | (rows["episode"] % 2 == 0)), "depends on the coins")
+def test_a_pick_that_follows_the_draws_or_lacks_verdicts_is_not_used(rows):
+    assert_falls_back(partly(rows, (rows["assigned"] == 1) | (rows["episode"] % 2 == 0)), "depends on the draws")
     assert_falls_back(partly(rows, rows["episode"] % 2 == 0).assign(shadow_pick=1), "need a shadow_verdict have none")
     with pytest.raises(ope.LogError, match="shadow_pick is '0"):
         ope.read_log(rows.assign(shadow_pick=0.5))
@@ -168,7 +170,7 @@ def test_an_outcome_that_includes_the_cost_of_reviews_needs_full_weights(rows):
     assert_falls_back(rows.assign(outcome=rows["outcome"] - 0.001 * reviews), "If that is their cost")
     for name, declared in (("outcome_net", ["outcome_net"]), ("outcome_total_delay", [])):
         log = ope.read_log(rows.assign(**{name: rows["outcome"]}), changed_by_approval=declared)
-        with pytest.warns(ope.LogWarning, match=f"shadow.*{name} includes the cost or delay"):
+        with warns("shadow_not_used"):
             assert ope.evaluate(log, ALWAYS, outcomes="all").table["shadow"].tolist() == [True, False]
 
 
@@ -186,17 +188,17 @@ def test_the_test_has_power_and_what_it_misses_lies_in_the_sensitivity_range(qui
 
 
 def test_weaker_evidence_against_the_assumption_puts_a_warning_on_the_rows():
-    def doubted(seed):
+    def flagged(seed):
         with warnings.catch_warnings(record=True, action="always") as caught:
             row = ope.evaluate(ope.read_log(ledger(1000, seed, approval_effect=-0.03)), ALWAYS).table.iloc[0]
-        return row["shadow"] and "--shadow off" in row["note"] and "shadow" in str(caught[0].message)
+        return row["shadow"] and row["diagnostics"] == [caught[0].message.code] == ["approval_effect"]
 
-    assert any(doubted(seed) for seed in range(8))
+    assert any(flagged(seed) for seed in range(8))
 
 
 def test_a_slightly_more_lenient_shadow_reviewer_puts_a_warning_on_the_rows():
     objects = np.r_[np.arange(2000) < 500, np.arange(2000) < 405]  # 3.6 standard errors apart
     rows = pd.DataFrame({"episode": range(4000), "assigned": [1] * 2000 + [0] * 2000, "outcome": [0, 1] * 2000})
     log = ope.read_log(rows.assign(propensity=0.5, shadow_verdict=np.where(objects, "block", "approve")))
-    with pytest.warns(ope.LogWarning, match="approve more often in one arm"):
+    with warns("shadow_imbalance"):
         assert ope.evaluate(log, ALWAYS).table.loc[0, "shadow"]

@@ -13,6 +13,7 @@ import pytest
 import ope
 import policies
 import sim
+from ope.tuning import TUNING
 
 pytest.importorskip("distributed", reason="the cluster extra is not installed")
 
@@ -39,7 +40,8 @@ def cluster(tmp_path):
             process.wait()
 
 
-def test_results_depend_neither_on_the_workers_nor_on_one_of_them_dying(stepin, cluster):
+def test_results_depend_neither_on_the_workers_nor_on_one_of_them_dying(stepin, cluster, monkeypatch):
+    monkeypatch.setitem(vars(TUNING), "sample_rows", 8000)
     address, workers = cluster
 
     def everywhere(*command, result=lambda done: done.rows, places=(("--jobs", 1), ("--scheduler", address))):
@@ -57,12 +59,12 @@ def test_results_depend_neither_on_the_workers_nor_on_one_of_them_dying(stepin, 
     everywhere("bench", "--estimator", "dr", "--scenario", "sample size", "--repeats", 2, "--overwrite", result=gains)
     sim.simulate("retail", 3000).to_frame().to_parquet(log, row_group_size=2000)
     places = (("--jobs", 1), ("--jobs", 2), ("--scheduler", address))
-    everywhere("evaluate", log, "--policy", "write == 1", "--partition-rows", 4000, places=places)
+    everywhere("evaluate", log, "--policy", "write == 1", "--partition-rows", 4000, "--outcome", "all", places=places)
 
     writes, mark, caller = policies.rule("write == 1"), log.with_name("killed"), os.getpid()
 
     class Fatal:
-        """The first worker to ask it is killed, in the middle of its partition."""
+        """The first worker to ask it is killed, in the middle of its work."""
 
         def probabilities(self, rows):
             if os.getpid() != caller:

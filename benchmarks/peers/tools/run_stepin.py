@@ -15,12 +15,12 @@ WEIGHTED = ("tis", "pdis", "dr", "sntis", "snpdis", "sndr")
 warnings.simplefilter("ignore", ope.LogWarning)
 
 
-def chance_of_review(log):
+def review_probability(log):
     return np.where(log["arm"] == 1, log["pscore"], 1 - log["pscore"])
 
 
 def trajectories(log):
-    logged = np.column_stack([1 - chance_of_review(log), chance_of_review(log)])
+    logged = np.column_stack([1 - review_probability(log), review_probability(log)])
     return Trajectories(
         np.arange(0, len(logged) + 1, log["steps"]), log["arm"].astype(np.int8), logged, log["reward"], log["q"]
     )
@@ -33,7 +33,7 @@ def estimate(name, data, target):
 def read(log, verdicts=False):
     episode, step = np.divmod(np.arange(len(log["arm"])), log["steps"])
     rows = pd.DataFrame(log["x"]).add_prefix("x").assign(episode=episode, step=step, reward=log["reward"])
-    rows = rows.assign(assigned=log["arm"], propensity=chance_of_review(log))
+    rows = rows.assign(assigned=log["arm"], propensity=review_probability(log))
     return ope.read_log(rows.assign(shadow_verdict=np.where(log["approves"], "approve", "block")) if verdicts else rows)
 
 
@@ -50,17 +50,17 @@ def given(log):
     data, target = trajectories(log), log["target"]
     found = {name: estimate(name, data, target) for name in WEIGHTED}
     found["effect"] = ope.Estimate.from_scores(aipw_scores(data, data.reward, 1))
-    figures = {name: each.value for name, each in found.items()} | {
+    estimates = {name: each.value for name, each in found.items()} | {
         f"{name}, se": each.se for name, each in found.items()
     }
-    weights = direct.weights_after(data.decisions, target)
+    weights = direct.cumulative_weights(data.decisions, target)
     for name, kept in (
         ("dm", 0 * weights),
-        ("switch-dr", direct.switched(weights, 2)),
-        ("shrinkage-dr", direct.shrunk(weights, 2)),
+        ("switch-dr", direct.switch_weights(weights, 2)),
+        ("shrinkage-dr", direct.shrink_weights(weights, 2)),
     ):
-        figures[name] = direct.corrected_scores(data.decisions, target, data.q, kept).mean()
-    return figures
+        estimates[name] = direct.corrected_scores(data.decisions, target, data.q, kept).mean()
+    return estimates
 
 
 def core(log):

@@ -1,4 +1,4 @@
-"""Effects of one review on the episode's final outcome: the local and once estimands."""
+"""Effects of one review on the episode's final outcome: the "local" and "once" estimands."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,39 +11,42 @@ from ope.analysis.formulas import columns_named, design_matrix
 from ope.arrays import Bools, Floats, Ints
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, warn
-from ope.estimators.blend import Blend, blend, why_no_blips
+from ope.estimators.blend import MISFIT, choose_blend, misfit_scores, why_no_blips
 from ope.estimators.excursions import aipw_scores, projection_scores
-from ope.estimators.snmm import BlipModel, RowEffects
-from ope.estimators.weighting import dr_from_each_row, final_weights
+from ope.estimators.snmm import BlipModel
+from ope.estimators.weighting import dr_from_each_row, weights
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, effective_sample_size, from_influence, with_model_error
-from ope.inference.limits import LEAST_ESS, MISFIT_DOUBT, MISFIT_LEVEL, SAFE_CARRY
 from ope.log.model import Log
 from ope.models.fit import Fit, fit
 from ope.models.outcome_model import LeastSquares
 from ope.models.trajectories import Trajectories
+from ope.tuning import TUNING
 
-_CLUSTERS_PER_CONTROL, _LEAST_CLUSTERS_UNCORRECTED = 10, 50
+_FEW_UNREVIEWED = f"fewer than {TUNING.min_ess} effective episodes go unreviewed"
 
 
 def _never(data: Trajectories) -> Floats:
+    """Return the policy that never reviews, shape [rows, arms]."""
     return np.tile(np.eye(data.logged.shape[1])[0], (len(data.arm), 1))
 
 
 def row_scores(data: Trajectories, estimand: str, arm: int) -> Floats:
-    """Per row, an out-of-fold doubly robust score for the effect of `arm` there."""
+    """Return an out-of-fold doubly robust score for the effect of `arm` on each row, shape [rows]."""
     if estimand == "local":
         return aipw_scores(data, data.reward_to_go(), arm)
-    later = np.roll(dr_from_each_row(data, _never(data)), -1)
-    later[data.offsets[1:] - 1] = 0
-    return aipw_scores(data, data.reward + later, arm)
+    never_again = np.roll(dr_from_each_row(data, _never(data)), -1)
+    never_again[data.offsets[1:] - 1] = 0
+    return aipw_scores(data, data.reward + never_again, arm)
 
 
 def least_squares(log: Log, controls: str) -> LeastSquares:
-    """Ineligible rows join the control arm's regression, as in MRTAnalysis, if the formula is defined on them."""
-    rows = log.randomized | (
-        ~log.eligible & log.rows[sorted(columns_named(controls, log))].notna().all(axis=1).to_numpy()
-    )
+    """Return the linear outcome model on a formula of controls.
+
+    As in MRTAnalysis, ineligible rows join the control arm's regression, provided that the formula is defined on them.
+    """
+    complete = log.rows[sorted(columns_named(controls, log))].notna().all(axis=1).to_numpy()
+    rows = log.randomized | (~log.eligible & complete)
     try:
         return LeastSquares(design_matrix(controls, log, rows).to_numpy(), rows)
     except LogError:
@@ -52,6 +55,8 @@ def least_squares(log: Log, controls: str) -> LeastSquares:
 
 @dataclass(frozen=True)
 class Distal:
+    """Estimates one of the two estimands on one log. `model` is the user's outcome model, if any."""
+
     log: Log
     estimand: str
     outcome: str
@@ -63,6 +68,7 @@ class Distal:
     def of(
         cls, log: Log, estimand: str, outcome: str, features: tuple[str, ...], shadow: bool, model: Any = None
     ) -> "Distal":
+        """Fit the outcome model, with shadow verdicts if `shadow` allows them and the estimand can use them."""
         if estimand == "once" and (log.propensity[:, 0] == 0).any():
             raise LogError(
                 f"{log.source}: has mandatory reviews, so it cannot say what follows from never reviewing again. "
@@ -79,94 +85,100 @@ class Distal:
 
     @property
     def results(self) -> Floats:
+        """The outcome of each row's episode, shape [rows]."""
         return self.fit.totals[self.log.episode_of_row]
 
     @property
     def observed(self) -> Bools:
+        """Whether each row's episode has an outcome."""
         return self.fit.observed[self.log.episode_of_row]
 
     @cached_property
-    def _by_blips(self) -> bool:
-        return self.estimand == "once" and why_no_blips(self.fit.with_outcomes.decisions) is None
+    def _blip_model(self) -> BlipModel | None:
+        """The blip model of never reviewing, if the estimand needs one and the log can fit one."""
+        data = self.fit.with_outcomes
+        if self.estimand != "once" or why_no_blips(data.decisions):
+            return None
+        return BlipModel(self.fit.blip_design(), _never(data)[data.randomized])
 
     @cached_property
-    def _few_followers(self) -> bool:
+    def _lacks_support(self) -> bool:
+        """Whether the estimand needs episodes with no later review, and the log has too few."""
         data = self.fit.with_outcomes
-        return self.estimand == "once" and effective_sample_size(final_weights(data, _never(data))) < LEAST_ESS
+        return self.estimand == "once" and effective_sample_size(weights(data, _never(data))[1]) < TUNING.min_ess
 
     @property
     def method(self) -> str:
-        if self._by_blips:
-            return "model-based: " * self._few_followers + "blip model, corrected by weights"
+        """The description for the `method` column."""
+        if self._blip_model:
+            return f"{'model-based: ' if self._lacks_support else ''}blip model, corrected by weights"
         if isinstance(self.model, LeastSquares):
             return "AIPW with least-squares controls"
         return "cross-fitted AIPW" if self.estimand == "local" else "doubly robust"
 
     def scores(self, arm: int) -> Floats:
-        """Per row of the log."""
-        if not self._by_blips:
+        """Return a score for the effect of `arm` on each row of the log, shape [rows]."""
+        if (model := self._blip_model) is None:
             return row_scores(self.fit.trajectories, self.estimand, arm)
-        return self._on_rows(self._from_blips(arm)[0].scores)
+        blend = choose_blend(model)
+        return self._on_rows(model.row_effects(arm, blend.trace, blend.error_trace).scores)
 
-    def scores_if(self, arm: int, ending: float) -> Floats:
-        return replace(self, fit=self.fit.completed(self.log, ending)).scores(arm)
+    def scores_if(self, arm: int, outcome: float) -> Floats:
+        """Return the same scores, if every missing outcome had been `outcome`."""
+        return replace(self, fit=self.fit.impute(self.log, outcome)).scores(arm)
 
-    def _from_blips(self, arm: int) -> tuple[RowEffects, BlipModel, Blend]:
-        data = self.fit.with_outcomes
-        model = BlipModel(self.fit.blip_design(), _never(data)[data.randomized])
-        choice = blend(model)
-        return model.row_effects(arm, choice.carry, choice.carry_for_errors), model, choice
+    def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> Found:
+        """Return the effect of `arm` for each term."""
+        cluster = clusters.of_episode[self.log.episode_of_row[terms.rows]]
+        if self._blip_model:
+            return self._from_blips(self._blip_model, arm, terms, clusters.select(self.fit.observed), cluster)
+        scores = self.scores(arm)[terms.rows]
+        if isinstance(self.model, LeastSquares):
+            return self._with_plain_sandwich(scores, terms, cluster, clusters.count)
+        low_ess = Diagnostic(Code.LOW_ESS, f"{_FEW_UNREVIEWED}, so the interval may be too narrow")
+        return Found(_by_term(scores, terms, cluster), self.fit.shadow, (low_ess,) if self._lacks_support else ())
+
+    def _from_blips(self, model: BlipModel, arm: int, terms: Terms, episodes: Clusters, cluster: Ints) -> Found:
+        """Each standard error has two parts: that of the scores given the blips, and that of the blips themselves."""
+        blend = choose_blend(model)
+        effects = model.row_effects(arm, blend.trace, blend.error_trace)
+        values = terms.coefficients(self._on_rows(effects.scores)[terms.rows])
+        given_blips = _by_term(self._on_rows(effects.error_scores)[terms.rows], terms, cluster)
+        through_blips = terms.coefficients(self._on_rows(effects.gradient)[terms.rows]) @ effects.influence.T
+        estimates = [
+            with_model_error(estimate, value, np.bincount(episodes.of_episode, error).astype(float))
+            for estimate, value, error in zip(given_blips, values, through_blips, strict=True)
+        ]
+        diagnostics, misfit = list(model.diagnostics()), episodes.estimate(misfit_scores(model.scores, blend.probe))
+        if blend.trace < TUNING.safe_trace and misfit.p_value < TUNING.misfit_level:
+            diagnostics.append(MISFIT)
+        if self._lacks_support:
+            message = f"the estimate relies on a model that cannot be checked, because {_FEW_UNREVIEWED}"
+            diagnostics.append(Diagnostic(Code.MODEL_BASED, message))
+        return Found(estimates, self.fit.shadow, tuple(diagnostics))
 
     def _on_rows(self, by_decision: Floats) -> Floats:
+        """Spread values for the decisions of episodes with an outcome over all the rows, with 0 on the others."""
         values = np.zeros((len(self.log.arm), *by_decision.shape[1:]))
         values[self.observed & self.fit.trajectories.randomized] = by_decision
         return values
 
-    def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> Found:
-        cluster = clusters.of_episode[self.log.episode_of_row[terms.rows]]
-        if isinstance(self.model, LeastSquares):
-            return self._uncorrected(self.scores(arm)[terms.rows], terms, cluster, clusters.count)
-        if not self._by_blips:
-            doubt = Diagnostic(
-                Code.LOW_ESS,
-                f"fewer than {LEAST_ESS} effective episodes go unreviewed, so the interval may be too narrow",
-            )
-            estimates = _by_term(self.scores(arm)[terms.rows], terms, cluster)
-            return Found(estimates, self.fit.shadow, (doubt,) * self._few_followers)
-
-        effects, model, choice = self._from_blips(arm)
-        owners = clusters.select(self.fit.observed)
-        values = terms.coefficients(self._on_rows(effects.scores)[terms.rows])
-        through_blips = terms.coefficients(self._on_rows(effects.gradient)[terms.rows]) @ effects.influence.T
-        given_blips = _by_term(self._on_rows(effects.spread)[terms.rows], terms, cluster)
-        estimates = [
-            with_model_error(estimate, value, np.bincount(owners.of_episode, error).astype(float))
-            for estimate, value, error in zip(given_blips, values, through_blips, strict=True)
-        ]
-        misfits = choice.carry < SAFE_CARRY and owners.estimate(choice.misfit).p_value < MISFIT_LEVEL
-        return Found(estimates, self.fit.shadow, (*model.doubts, *[MISFIT_DOUBT] * bool(misfits)))
-
-    def _uncorrected(self, scores: Floats, terms: Terms, cluster: Ints, count: int) -> Found:
-        """The plain sandwich of Qian (2025), with as many degrees of freedom as clusters, less terms."""
+    def _with_plain_sandwich(self, scores: Floats, terms: Terms, cluster: Ints, n_clusters: int) -> Found:
+        """Use the uncorrected sandwich of Qian (2025), whose degrees of freedom are the clusters minus the terms."""
         present = [k for k in range(len(terms.names)) if terms.members(k).any()]
-        estimates = [UNKNOWN] * len(terms.names)
+        estimates, df = [UNKNOWN] * len(terms.names), n_clusters - (len(present) if terms.group is None else 1)
         for k, column in zip(present, projection_scores(scores, terms.matrix()[:, present]).T, strict=True):
-            influence = np.bincount(cluster, column - column.mean()) / len(column)
-            estimates[k] = from_influence(
-                column.mean(), influence, count - (len(present) if terms.group is None else 1)
-            )
-        few = count < max(_LEAST_CLUSTERS_UNCORRECTED, _CLUSTERS_PER_CONTROL * self.model.controls.shape[1])
-        doubt = Diagnostic(
-            Code.UNCORRECTED_SANDWICH,
-            "with so few clusters, least-squares controls make the interval too narrow (leave out --controls)",
-        )
-        return Found(estimates, self.fit.shadow, (doubt,) * few)
+            estimates[k] = from_influence(column.mean(), np.bincount(cluster, column - column.mean()) / len(column), df)
+        needed = max(TUNING.min_clusters_uncorrected, TUNING.clusters_per_control * self.model.controls.shape[1])
+        message = "with so few clusters, least-squares controls make the interval too narrow (leave out --controls)"
+        diagnostics = (Diagnostic(Code.UNCORRECTED_SANDWICH, message),) if n_clusters < needed else ()
+        return Found(estimates, self.fit.shadow, diagnostics)
 
 
 def _by_term(scores: Floats, terms: Terms, cluster: Ints) -> list[Estimate]:
+    """Return the mean score of each group, or the scores' regression coefficients on the moderators."""
     if terms.group is not None:
-        return [
-            Estimate.from_scores(scores[rows], cluster[rows]) for rows in map(terms.members, range(len(terms.names)))
-        ]
+        groups = map(terms.members, range(len(terms.names)))
+        return [Estimate.from_scores(scores[rows], cluster[rows]) for rows in groups]
     estimates = [Estimate.from_scores(column, cluster) for column in projection_scores(scores, terms.matrix()).T]
     return [replace(each, df=max(each.df + 1 - len(estimates), 0)) for each in estimates]

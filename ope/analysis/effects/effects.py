@@ -197,7 +197,7 @@ def effects(
     )
     table["diagnostics"] = [_row_diagnostics(row, log, used_clusters) for row in table.itertuples()]
 
-    earlier_results = method.fit.earlier_results_note() if isinstance(method, Distal) else ""
+    earlier_results = method.fit.nuisances.proximal_note() if isinstance(method, Distal) else ""
     notes = [
         f"Effects on {name} of {_ESTIMANDS[estimand]} ({method.method}), by assignment.",
         target.direction_note,

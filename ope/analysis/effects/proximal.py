@@ -15,7 +15,7 @@ from ope.files.names import find_name
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate
 from ope.log.model import Log
-from ope.models.approvals import approval_effect, refuted_by
+from ope.models.approvals import ApprovalTest
 from ope.models.shadow import Shadow, read_shadow
 
 
@@ -142,8 +142,9 @@ def _tested_shadow(log: Log, result_name: str, arm: int, rows: Bools, controls: 
         result, inputs = log.rows[result_name].to_numpy()[approved], controls[approved[rows]]
         residual = np.full(len(rows), np.nan)
         residual[approved] = np.round(result - inputs @ np.linalg.lstsq(inputs, result)[0], 10)
-        effect = approval_effect(log, shadow.like_control, residual)
-        shadow = refuted_by(log, effect, result_name) or replace(shadow, approval_effect=effect)
+        test = ApprovalTest.of(log, shadow.like_control, residual)
+        reason = test.refutation(result_name)
+        shadow = Shadow.unused(log, reason) if reason else replace(shadow, approval_effect=test.effect)
     shadow.warn_if_set_aside()
     return shadow
 

@@ -1,1 +1,1 @@
-"""What would follow from deploying a policy."""
+"""`evaluate`: what would follow from deploying a policy. Start reading at `pipeline`."""

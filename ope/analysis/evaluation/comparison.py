@@ -1,171 +1,214 @@
-"""One policy against the baseline: the figures of its row, and the reasons to doubt them."""
+"""From merged summaries to one policy's estimates and diagnostics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from ope.analysis.evaluation import doubts
-from ope.analysis.evaluation.scoring import Scorer
+from ope.analysis.evaluation.summaries import ContrastSummary, LogSummary, PolicySummary
 from ope.arrays import Floats
-from ope.diagnostics import Code, Diagnostic
-from ope.inference.clusters import Clusters
+from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
+from ope.estimators.blend import MISFIT
+from ope.inference.clusters import cluster_diagnostics, describe_clusters
 from ope.inference.estimate import UNKNOWN, Estimate
-from ope.inference.limits import LEAST_ESS, MISFIT_DOUBT, MISFIT_LEVEL, SAFE_CARRY
-from ope.inference.small_sample import OutcomeWeights, adjust_for_rare_events, adjust_for_sparsity
+from ope.inference.small_sample import adjust_for_rare_events, adjust_for_sparsity
+from ope.inference.sums import ScoreSums
+from ope.log.outcomes import Outcome
+from ope.models.shadow import shadow_diagnostics, shadow_notes
+from ope.tuning import TUNING
 
 _NO_RANGE = (np.nan, np.nan)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    policy: Scorer
-    base: Scorer | None  # None if the log does not support it
-    clusters: Clusters
+    """One policy against the baseline, on one outcome.
+
+    Attributes:
+        summary: The summary of the whole log.
+        outcome: The outcome, with its direction.
+        policy: The policy's summary.
+        base: The baseline's, or None if there is none to compare with.
+        contrast: The summary of the two together. It is None when `base` is.
+    """
+
+    summary: LogSummary
+    outcome: Outcome
+    policy: PolicySummary
+    base: PolicySummary | None = None
+    contrast: ContrastSummary | None = None
+
+    @classmethod
+    def of(cls, summary: LogSummary, name: str, outcome: Outcome) -> "Comparison":
+        """Return the comparison of the named policy with the log's baseline."""
+        contrast = summary.contrasts[name] if summary.contrasts else None
+        return cls(summary, outcome, summary.policies[name], summary.baseline, contrast)
+
+    @property
+    def sides(self) -> list[PolicySummary]:
+        """The policy and, if there is one, the baseline."""
+        return [self.policy] if self.base is None else [self.policy, self.base]
 
     @cached_property
     def value(self) -> Estimate:
-        estimate = self.mean_of(self.policy.scores)
-        lean = OutcomeWeights.of(self.policy.lean[self.policy.fit.observed], self.clusters.numbers)
-        return adjust_for_rare_events(estimate, self.policy.fit.event, [estimate.value], lean)
+        """The policy's mean outcome."""
+        return self.value_of(self.policy)
+
+    def value_of(self, side: PolicySummary) -> Estimate:
+        """Return the mean outcome of the policy or of the baseline."""
+        estimate = _with_interval(side.value.estimate(), _has_weight(side))
+        return adjust_for_rare_events(estimate, self.summary.outcome.event, [estimate.value], side.outcome_weights)
 
     @cached_property
     def gain(self) -> Estimate:
-        return self.net_gain(0.0)
+        """The policy's value minus the baseline's."""
+        return self.net_gain(None)
 
-    def net_gain(self, cost: float | Sequence[float]) -> Estimate:
-        """Less `cost` per extra review."""
-        if self.base is None:
+    def net_gain(self, prices: Floats | None) -> Estimate:
+        """Return the gain, worsened by the cost of the extra reviews at a price for each treatment."""
+        if self.base is None or self.contrast is None:
             return UNKNOWN
-        ours, theirs = self.policy, self.base
-        estimate = self.difference_of(ours.scores - theirs.scores - (ours.spent(cost) - theirs.spent(cost)))
-        means = [float(side.scores.mean()) for side in (ours, theirs)]
-        return adjust_for_rare_events(estimate, ours.fit.event, means, self._lean)
+        scores, weights, outcome = (
+            self.policy.value - self.base.value,
+            self.contrast.outcome_weights,
+            self.summary.outcome,
+        )
+        if prices is not None and prices.any():
+            scores -= (self.policy.spending(prices) - self.base.spending(prices)) * self.outcome.sign
+        estimate = adjust_for_sparsity(scores.estimate(), weights, outcome.residual_scale)
+        has_evidence = not self.contrast.differs or (weights.size > 0 and all(map(_has_weight, self.sides)))
+        values = [side.value.value for side in self.sides]
+        return adjust_for_rare_events(_with_interval(estimate, has_evidence), outcome.event, values, weights)
 
-    def mean_of(self, scores: Floats) -> Estimate:
-        """Of any scores under the policy. If they need episodes that follow it and none does, there is no interval."""
-        estimate = self.clusters.estimate(scores)
-        return replace(estimate, se=np.nan) if self.policy.needs_followers and self.policy.ess == 0 else estimate
+    def total(self, scores: Callable[[PolicySummary], ScoreSums]) -> tuple[Estimate, Estimate]:
+        """Return the policy's total of reviews or of a cost, and its excess over the baseline's.
 
-    def difference_of(self, scores: Floats) -> Estimate:
-        """Of the policy's scores less the baseline's. With no episode to tell the two apart, there is no interval."""
-        estimate = adjust_for_sparsity(self.clusters.estimate(scores), self._lean, self.policy.fit.surprise)
-        unseen = self._differs and (self.gain_ess == 0 or self._least_ess == 0)
-        return replace(estimate, se=np.nan) if unseen else estimate
+        Every review counts towards these, even one that approves, so no allowance for a sparse contrast is needed.
+        """
+        own = _with_interval(scores(self.policy).estimate(), _has_weight(self.policy))
+        if self.base is None:
+            return own, UNKNOWN
+        excess = (scores(self.policy) - scores(self.base)).estimate()
+        return own, excess if all(map(_has_weight, self.sides)) else Estimate(excess.value, np.nan, 0)
 
-    @cached_property
+    @property
     def gain_ess(self) -> float:
         """The effective number of episodes that tell the policy from the baseline."""
-        return np.nan if self.base is None else self._lean.effective_units
-
-    @cached_property
-    def _lean(self) -> OutcomeWeights:
-        """How much more each episode counts for the policy than for the baseline."""
-        assert self.base is not None
-        ours, theirs = self.policy, self.base
-        lean = ours.lean - theirs.lean
-        if ours.fit is theirs.fit and not (ours.needs_followers and theirs.needs_followers):
-            # Two blip models lean a little differently everywhere, but only a decision where they part is evidence.
-            data = ours.fit.trajectories
-            parted = (data.drawn(ours.pooled) != data.drawn(theirs.pooled))[data.randomized]
-            lean = np.where(data.decisions.by_episode(1.0 * parted) > 0, lean, 0.0)
-        return OutcomeWeights.of(lean[ours.fit.observed], self.clusters.numbers)
-
-    @cached_property
-    def _differs(self) -> bool:
-        return self.base is not None and not np.array_equal(self.policy.choice, self.base.choice, equal_nan=True)
+        return np.nan if self.contrast is None else self.contrast.outcome_weights.effective_units
 
     @property
-    def sides(self) -> list[Scorer]:
-        return [side for side in (self.policy, self.base) if side is not None]
-
-    @cached_property
-    def _least_ess(self) -> float:
-        return min((side.ess for side in self.sides if side.needs_followers), default=np.inf)
+    def has_support(self) -> bool:
+        """Whether enough episodes follow both policies for importance weights to be relied on."""
+        return all(side.ess >= TUNING.min_ess for side in self.sides)
 
     @property
-    def has_followers(self) -> bool:
-        return all(side.ess >= LEAST_ESS for side in self.sides)
+    def model_unchecked(self) -> bool:
+        """Whether a model stands in for a policy that too few episodes follow for the weights to check it."""
+        return any(not side.needs_weights and side.ess < TUNING.min_ess for side in self.sides)
 
     @property
     def model_based(self) -> bool:
-        return any(side.scored.model_based for side in self.sides)
+        """Whether the estimate relies on a model."""
+        return self.model_unchecked or any(side.method.model_based for side in self.sides)
 
     @cached_property
     def fit_p(self) -> float:
-        """The goodness of fit of the blips: would importance weights move this gain by more than chance?"""
-        misfits = self.policy.scored.misfits
-        if self.base is not None and self._differs:
-            misfits = tuple(ours - theirs for ours, theirs in zip(misfits, self.base.scored.misfits, strict=False))
-        noise = 1e-9 * float(np.abs(self.policy.scores).max())
-        tests = [self.clusters.estimate(scores) for scores in misfits]
-        p_values = [test.p_value if test.se > noise else 1.0 for test in tests]
+        """The p-value of the test of the blip model: would importance weights move the gain by more than chance?"""
+        misfits = self.policy.misfits
+        if self.base is not None and self.contrast is not None and self.contrast.differs:
+            misfits = tuple(ours - theirs for ours, theirs in zip(misfits, self.base.misfits, strict=False))
+        rounding_error = 1e-9 * max(map(abs, self.summary.outcome.extremes))
+        tests = [scores.estimate() for scores in misfits]
+        p_values = [test.p_value if test.se > rounding_error else 1.0 for test in tests]
         return min(1.0, len(p_values) * min(p_values)) if p_values else np.nan
 
-    def _shadow_range(self) -> tuple[float, float]:
-        effect = next(filter(None, (side.fit.shadow.approval_effect for side in self.sides)), None)
-        if self.base is None or effect is None:
+    @property
+    def shadow_range(self) -> tuple[float, float]:
+        """The gain's interval, widened by the largest effect of approvals that the log cannot rule out."""
+        test = self.summary.approval_test
+        if self.base is None or test is None or not any(side.uses_shadow for side in self.sides):
             return _NO_RANGE
-        return widened_by_approvals(self.gain, effect, self.policy.approved_reviews - self.base.approved_reviews)
+        extra_approvals = self.policy.totals["approvals"].value - self.base.totals["approvals"].value
+        shifts, (low, high) = np.multiply(test.effect.interval(), extra_approvals), self.gain.interval()
+        return low + float(np.minimum(shifts.min(), 0)), high + float(np.maximum(shifts.max(), 0))
 
-    @cached_property
-    def _missing_range(self) -> tuple[float, float]:
-        if self.base is None or self.policy.fit.observed.all():
+    @property
+    def missing_range(self) -> tuple[float, float]:
+        """The least and the greatest gain that the missing outcomes could give."""
+        outcome = self.summary.outcome
+        if self.contrast is None or not outcome.n_missing:
             return _NO_RANGE
-        worst, best = self.policy.fit.outcome_range
-        favours = self.policy.lean > self.base.lean
-        endings = [np.where(favours, worst, best), np.where(favours, best, worst)]
-        gains = [self.policy.value_if(ending) - self.base.value_if(ending) for ending in endings]
-        return min(gains), max(gains)
+        gains = self.contrast.extreme_gains / (outcome.n_observed + outcome.n_missing)
+        return float(gains.min()), float(gains.max())
 
-    def support(self) -> dict[str, Any]:
-        """What the log holds about the policy, whatever result is asked for."""
-        return {
-            "ess": self.policy.ess,
-            "reviews": float(self.policy.reviews.mean()),
-            "support": float((self.policy.weights > 0).mean()),
-            "max_weight": float(self.policy.weights.max()),
-            "gain_ess": self.gain_ess,
-            "shadow": self.policy.fit.shadow.used,
-        }
-
-    def caveats(self) -> dict[str, Any]:
-        return {
-            **dict(zip(("shadow_low", "shadow_high"), self._shadow_range(), strict=True)),
-            **dict(zip(("missing_low", "missing_high"), self._missing_range, strict=True)),
-            "fit_p": self.fit_p,
-            "model_based": self.model_based,
-            "method": "model-based: " * self.model_based + self.policy.scored.method,
-        }
-
-    def doubts_about_support(self) -> list[str]:
-        wrong_odds = self.policy.log.propensity_mismatch
-        found = doubts.about_support(self._differs, self.gain, self._least_ess, self.gain_ess, wrong_odds)
-        return found + self.policy.fit.shadow.diagnostics()
-
-    def doubts(self, estimator: str) -> list[str]:
-        fit = self.policy.fit
-        found = self.doubts_about_support() + list(dict.fromkeys(d for s in self.sides for d in s.scored.doubts))
-        if self.fit_p < MISFIT_LEVEL and any((side.scored.carry or 0) < SAFE_CARRY for side in self.sides):
-            found.append(MISFIT_DOUBT)
-        if self.model_based and not self.has_followers:
-            found.append(
-                Diagnostic(
-                    Code.MODEL_BASED,
-                    "too few episodes follow the policy or the baseline to check the model that stands in for them",
-                )
+    def support_diagnostics(self) -> list[Diagnostic]:
+        """Return the diagnostics about what the log can show of this policy, which hold for its costs too."""
+        found, differs = [], self.contrast is not None and self.contrast.differs
+        if differs and np.isnan(self.gain.se):
+            message = "too few episodes tell the policy from the baseline to give an interval"
+            found.append(Diagnostic(Code.NO_INTERVAL, message))
+        elif any(side.needs_weights and side.ess < TUNING.min_ess for side in self.sides):
+            message = (
+                f"fewer than {TUNING.min_ess} effective episodes follow the policy or the baseline, "
+                "so the interval may be too narrow"
             )
-        varies = bool(np.ptp(fit.totals[fit.observed]) > 0)
-        return found + doubts.about_outcome(
-            fit.outcome, estimator, self.value.value, fit.outcome_range, self._missing_range, varies, fit.event
-        )
+            found.append(Diagnostic(Code.LOW_ESS, message))
+        elif differs and self.gain_ess < TUNING.min_gain_ess:
+            message = (
+                f"fewer than {TUNING.min_gain_ess} effective episodes tell the policy from the baseline, "
+                "so the interval may be too narrow"
+            )
+            found.append(Diagnostic(Code.LOW_GAIN_ESS, message))
+        if self.model_unchecked:
+            message = (
+                "the estimate relies on a model that cannot be checked, because fewer than "
+                f"{TUNING.min_ess} effective episodes follow the policy or the baseline"
+            )
+            found.append(Diagnostic(Code.MODEL_BASED, message))
+        if (test := self.summary.approval_test) and any(side.uses_shadow for side in self.sides):
+            found += shadow_diagnostics(test.effect, test.imbalance)
+        if self.summary.propensity_mismatch:
+            found.append(PROPENSITY_MISMATCH)
+        return found + cluster_diagnostics(self.summary.outcome.cluster_by, self.summary.outcome.n_clusters)
+
+    def diagnostics(self) -> list[Diagnostic]:
+        """Return all the diagnostics of the value and the gain."""
+        found = self.support_diagnostics() + [each for side in self.sides for each in side.method.diagnostics]
+        uncorrected = any((side.method.trace or 0) < TUNING.safe_trace for side in self.sides)
+        if self.fit_p < TUNING.misfit_level and uncorrected:
+            found.append(MISFIT)
+
+        outcome, name = self.summary.outcome, self.outcome.name
+        (least, most), (missing_low, missing_high) = outcome.range, self.missing_range
+        slack = 1e-9 * max(abs(least), abs(most))
+        if self.value.value < least - slack or self.value.value > most + slack:
+            message = f"the value lies outside the range of the outcome ({least:g} to {most:g}), and is not clipped"
+            found.append(Diagnostic(Code.VALUE_OUT_OF_RANGE, message))
+        if not outcome.varies and outcome.event:
+            found.append(Diagnostic(Code.NO_EVENTS, f"{name} never varies, so the interval only bounds a rare event"))
+        elif not outcome.varies:
+            found.append(Diagnostic(Code.CONSTANT_OUTCOME, f"{name} never varies, so the interval says nothing"))
+        if missing_low <= slack and missing_high >= -slack and missing_high > missing_low:
+            found.append(
+                Diagnostic(Code.MISSING_OUTCOME_BIAS, "the missing outcomes could change the sign of the gain")
+            )
+        return found
+
+    def assumption_notes(self, scope: str = "") -> list[str]:
+        """Return the notes on what the intervals assume about clusters and shadow verdicts."""
+        outcome, test = self.summary.outcome, self.summary.approval_test
+        uses_shadow = any(side.uses_shadow for side in (*self.summary.policies.values(), *self.sides))
+        return [
+            describe_clusters(outcome.cluster_by, outcome.n_clusters),
+            *shadow_notes(uses_shadow, test.effect if test else None, scope),
+        ]
 
 
-def widened_by_approvals(gain: Estimate, effect: Estimate | None, extra_approvals: float) -> tuple[float, float]:
-    """The gain's interval, widened by what approvals might do without failing their test."""
-    if effect is None:
-        return _NO_RANGE
-    shifts, (low, high) = np.multiply(effect.interval(), extra_approvals), gain.interval()
-    return low + float(np.minimum(shifts.min(), 0)), high + float(np.maximum(shifts.max(), 0))
+def _has_weight(side: PolicySummary) -> bool:
+    """Return False if the estimate needs episodes that follow the policy, and there are none."""
+    return not side.needs_weights or side.ess != 0
+
+
+def _with_interval(estimate: Estimate, has_interval: bool) -> Estimate:
+    return estimate if has_interval else replace(estimate, se=np.nan)

@@ -1,65 +1,71 @@
-"""Bounds on the share of episodes that a policy rescues, and on the share that it harms.
+"""Bounds on the share of episodes that a policy rescues, and on the share that it harms, for a binary outcome.
 
-No log shows both fates of one episode. But until the policy and the baseline first part they share one, and from there
-the two chances of success bound it (Frechet). Any rule for picking a bound gives a valid one, so the outcome model
-only makes them tighter (Kallus, 2022).
+No log shows how one episode would have ended under both the policy and the baseline. But the two share a trajectory
+until they first choose differently. From that row on, their two success probabilities bound how often their outcomes
+differ (the Frechet bounds). Any rule for choosing between the bounds gives a valid one, so the outcome model can only
+make them tighter (Kallus, 2022).
 """
 
 import numpy as np
 
-from ope.analysis.evaluation.comparison import Comparison
+from ope.analysis.evaluation.summaries import RescueSummary
 from ope.arrays import Floats, Ints, compiled
+from ope.estimators.interface import EstimatorInput
+from ope.estimators.weighting import dr_scores
+from ope.inference.clusters import Clusters
+from ope.inference.estimate import Estimate
 from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event
+from ope.inference.sums import ScoreSums
 
 RESCUE_COLUMNS = ("rescue_low", "rescue_high", "harm_low", "harm_high")
-_LEVEL = 1 - 0.05 / 3  # each end is the best of up to three
+_LEVEL = 1 - 0.05 / 3  # each limit is the best of up to three
 
 
-def rescue_and_harm(comparison: Comparison, lower_is_better: bool) -> dict[str, float]:
-    """95% outer limits, for an outcome that is 0 or 1."""
-    policy, base, gain = comparison.policy, comparison.base, comparison.gain
-    if base is None or not policy.fit.binary or policy.fit.outcome not in policy.log.rows or np.isnan(gain.se):
-        return dict.fromkeys(RESCUE_COLUMNS, np.nan)
-    least, most = gain.interval(_LEVEL)
-    our_low, our_high = comparison.value.interval(_LEVEL)
-    their_low, their_high = Comparison(base, None, comparison.clusters).value.interval(_LEVEL)
-    up, down = [least, min(our_high, 1 - their_low)], [-most, min(their_high, 1 - our_low)]
-    if (tight := _from_where_they_part(comparison)) is not None:
-        up, down = ([max(a[0], b[0]), min(a[1], b[1])] for a, b in zip((up, down), tight, strict=True))
-    ends = np.clip([*down, *up] if lower_is_better else [*up, *down], 0, 1)
+def summarize_rescue(policy: EstimatorInput, base: EstimatorInput, clusters: Clusters) -> RescueSummary | None:
+    """Return the scores for the Frechet bounds. None if the outcome is not binary, or the two use different fits."""
+    if policy.fit is not base.fit or not policy.fit.binary:
+        return None
+    data, n_episodes = policy.data, len(clusters.of_episode)
+    rows = _first_disagreements(policy.target, base.target, data.offsets)
+    weight, episode, q = policy.weights[0][rows], data.episode_of_row[rows], data.q.take(rows, axis=0)
+    success = [dr_scores(data, side.target, starts=rows) for side in (policy, base)]
+    predicted = [np.einsum("ij,ij->i", np.nan_to_num(side.target.take(rows, axis=0)), q) for side in (policy, base)]
+
+    def by_episode(scores: Floats | float) -> Floats:
+        return np.bincount(episode, weight * scores, n_episodes).astype(float)
+
+    def frechet(succeeds: int, fails: int) -> tuple[ScoreSums, ScoreSums]:
+        """Bound the share of episodes in which one side succeeds and the other fails."""
+        lower = (predicted[succeeds] > predicted[fails]) * (success[succeeds] - success[fails])
+        upper = np.where(predicted[succeeds] < 1 - predicted[fails], success[succeeds], 1 - success[fails])
+        return ScoreSums.of(by_episode(lower), clusters.of_episode), ScoreSums.of(
+            by_episode(upper), clusters.of_episode
+        )
+
+    return RescueSummary(frechet(0, 1), frechet(1, 0), OutcomeWeights.of(by_episode(1.0), clusters.shared))
+
+
+def rescue_columns(
+    gain: Estimate, value: Estimate, base_value: Estimate, frechet: RescueSummary | None, lower_is_better: bool
+) -> dict[str, float]:
+    """Return 95% outer limits on rescue and harm. Without `frechet`, they come from the two values alone."""
+    gain_low, gain_high = gain.interval(_LEVEL)
+    (our_low, our_high), (base_low, base_high) = value.interval(_LEVEL), base_value.interval(_LEVEL)
+    rise, fall = [gain_low, min(our_high, 1 - base_low)], [-gain_high, min(base_high, 1 - our_low)]
+    if frechet is not None:
+        for limits, (lower, upper) in ((rise, frechet.rise), (fall, frechet.fall)):
+            limits[0] = max(limits[0], lower.estimate().interval(_LEVEL)[0])
+            limits[1] = min(
+                limits[1], allow_for_unseen_event(upper.estimate(), frechet.weights, 1.0).interval(_LEVEL)[1]
+            )
+    ends = np.clip([*fall, *rise] if lower_is_better else [*rise, *fall], 0, 1)
     ends[1::2] = np.maximum(ends[1::2], ends[::2])
     return dict(zip(RESCUE_COLUMNS, ends.tolist(), strict=True))
 
 
-def _from_where_they_part(comparison: Comparison) -> list[tuple[float, float]] | None:
-    """Limits on the chances of 0 becoming 1, and of 1 becoming 0. None if the weights cannot be relied on."""
-    policy, base = comparison.policy, comparison.base
-    assert base is not None
-    if policy.fit is not base.fit or not comparison.has_followers:
-        return None
-    data = policy.data
-    parting = _first_parting(policy.acts, base.acts, data.offsets)
-    reach, q = policy.arriving[parting], data.q.take(parting, axis=0)
-    fates = [side.dr_from_each_row[parting] for side in (policy, base)]
-    guesses = [np.einsum("ij,ij->i", np.nan_to_num(side.acts.take(parting, axis=0)), q) for side in (policy, base)]
-    episode, count = data.episode_of_row[parting], len(data.offsets) - 1
-    lean = OutcomeWeights.of(np.bincount(episode, reach, count).astype(float), comparison.clusters.numbers)
-
-    def limit(scores: Floats, end: int) -> float:
-        estimate = comparison.clusters.estimate(np.bincount(episode, reach * scores, count).astype(float))
-        return (allow_for_unseen_event(estimate, lean, 1.0) if end else estimate).interval(_LEVEL)[end]
-
-    def bounds(one: int, zero: int) -> tuple[float, float]:
-        least = (guesses[one] > guesses[zero]) * (fates[one] - fates[zero])
-        most = np.where(guesses[one] < 1 - guesses[zero], fates[one], 1 - fates[zero])
-        return limit(least, 0), limit(most, 1)
-
-    return [bounds(0, 1), bounds(1, 0)]
-
-
 @compiled
-def _first_parting(ours: Floats, theirs: Floats, offsets: Ints) -> Ints:
-    """The first row where the two differ, of each episode that has one."""
+def _first_disagreements(ours: Floats, theirs: Floats, offsets: Ints) -> Ints:
+    """Return the first row on which the two policies differ, for each episode that has one."""
     found, count = np.empty(len(offsets), dtype=np.int64), 0
     for episode in range(len(offsets) - 1):
         for row in range(offsets[episode], offsets[episode + 1]):

@@ -1,0 +1,170 @@
+"""The table of an evaluation, and the notes under it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ope.analysis.drift import drift_note
+from ope.analysis.evaluation.bounds import bound_columns
+from ope.analysis.evaluation.comparison import Comparison
+from ope.analysis.evaluation.rescue import RESCUE_COLUMNS, rescue_columns
+from ope.analysis.evaluation.result import ContrastPolicies, Evaluation
+from ope.analysis.evaluation.scoring import Request
+from ope.analysis.results import with_diagnostics
+from ope.diagnostics import Code, Diagnostic
+from ope.errors import shown, warn
+from ope.inference.estimate import Estimate
+from ope.inference.multiplicity import multiplicity_columns
+from ope.log.outcomes import Outcome
+from ope.log.sampling import PartitionedLog
+
+Row = dict[str, Any]
+
+
+def tabulate(
+    parts: PartitionedLog,
+    request: Request,
+    results: Sequence[Outcome],
+    comparisons: Mapping[str, Mapping[str, Comparison]],
+    contrast_policies: ContrastPolicies | None,
+) -> Evaluation:
+    """Return the evaluation, with a row for each result and policy. `comparisons` is by outcome and then by policy."""
+    rows, estimates = [], {}
+    for result in results:
+        by_policy = comparisons.get(result.name, comparisons[request.outcome])
+        found = {name: _value_and_gain(each, result) for name, each in by_policy.items()}
+        bands = multiplicity_columns([gain for _, gain in found.values()])
+        for (name, (value, gain)), band in zip(found.items(), bands, strict=True):
+            comparison, estimates[name, result.name] = by_policy[name], (value, gain)
+            is_outcome = result == comparison.outcome
+            row = {"policy": name, **value.columns("value", "value_"), **gain.columns("gain")}
+            row |= _support_columns(comparison) | {"df": gain.df} | band
+            row |= _outcome_columns(parts, request, comparison) if is_outcome else _cost_columns(comparison)
+            row |= {"better": result.better, "outcome": result.name} | _design_columns(request, comparison)
+            row["diagnostics"] = comparison.diagnostics() if is_outcome else comparison.support_diagnostics()
+            row["diagnostics"] += _policy_diagnostics(parts, request, name, comparison)
+            rows.append(row)
+
+    # An unsupported baseline has had a fuller warning already.
+    table = with_diagnostics(pd.DataFrame(rows), "policy", silent=[Code.BASELINE_UNSUPPORTED])
+    episodes = rows[0]["episodes"] + rows[0]["missing_outcomes"]
+    baseline = shown(request.baseline, 200)
+    gained = results[0].name if len(results) == 1 else "each result"
+    notes = [
+        f"Gains in {gained} are over {baseline}, by {request.estimator}, from {episodes:,} episodes.",
+        *(result.direction_note for result in results if result.name in comparisons),
+    ]
+    assumptions = []
+    for name, by_policy in comparisons.items():
+        scope = f" for {name}" if len(results) > 1 else ""
+        first = next(iter(by_policy.values()))
+        assumptions += (assumed := first.assumption_notes(scope))
+        notes += [*_method_notes(parts, list(by_policy.values()), scope), *assumed, *_data_notes(parts, first)]
+    return Evaluation(
+        table,
+        tuple(dict.fromkeys(notes)),
+        _comparisons=comparisons[request.outcome],
+        _estimates=estimates,
+        _row_diagnostics={(row["policy"], row["outcome"]): row["diagnostics"] for row in rows},
+        _assumptions=tuple(dict.fromkeys(assumptions)),
+        _contrast_policies=contrast_policies,
+    )
+
+
+def _value_and_gain(comparison: Comparison, result: Outcome) -> tuple[Estimate, Estimate]:
+    if result == comparison.outcome:
+        return comparison.value, comparison.gain
+    return comparison.total(lambda side: side.totals[result.name])
+
+
+def _support_columns(comparison: Comparison) -> Row:
+    policy = comparison.policy
+    return {
+        "ess": policy.ess,
+        "reviews": policy.reviews.value,
+        "support": policy.n_following / comparison.summary.outcome.n_observed,
+        "max_weight": policy.max_weight,
+        "gain_ess": comparison.gain_ess,
+        "shadow": policy.uses_shadow,
+    }
+
+
+def _outcome_columns(parts: PartitionedLog, request: Request, comparison: Comparison) -> Row:
+    policy, base, outcome = comparison.policy, comparison.base, comparison.summary.outcome
+    ranges = (*comparison.shadow_range, *comparison.missing_range)
+    row: Row = dict(zip(("shadow_low", "shadow_high", "missing_low", "missing_high"), ranges, strict=True))
+    method = f"model-based: {policy.method.description}" if comparison.model_based else policy.method.description
+    row |= {"fit_p": comparison.fit_p, "model_based": comparison.model_based, "method": method}
+
+    row |= dict.fromkeys(RESCUE_COLUMNS, np.nan)
+    is_final_and_binary = comparison.outcome.name in parts.sample.rows and not outcome.n_not_binary
+    if base and comparison.contrast and is_final_and_binary and not np.isnan(comparison.gain.se):
+        frechet = comparison.contrast.rescue if comparison.has_support else None
+        values = comparison.value, comparison.value_of(base)
+        row |= rescue_columns(comparison.gain, *values, frechet, comparison.outcome.lower_is_better)
+    if request.bounds and policy.distances:
+        row |= bound_columns(request.bounds, policy.distances, base.distances if base else None, outcome.range)
+    return row
+
+
+def _cost_columns(comparison: Comparison) -> Row:
+    by_model = any(side.totals_by_model for side in comparison.sides)
+    return {"model_based": by_model, "method": "model-based: blip model" if by_model else "self-normalized weights"}
+
+
+def _design_columns(request: Request, comparison: Comparison) -> Row:
+    outcome = comparison.summary.outcome
+    return {
+        "baseline": str(request.baseline),
+        "estimator": request.estimator,
+        "episodes": outcome.n_observed,
+        "missing_outcomes": outcome.n_missing,
+        "cluster": outcome.cluster_by,
+        "clusters": outcome.n_clusters,
+        "features": ", ".join(request.features),
+    }
+
+
+def _policy_diagnostics(parts: PartitionedLog, request: Request, name: str, comparison: Comparison) -> list[Diagnostic]:
+    """Return the diagnostics that come from where the policy was trained, or from an unsupported baseline."""
+    found = []
+    trained_on = getattr(request.policies[name], "trained_on", None)
+    if trained_on is not None and trained_on == parts.sample.fingerprint:  # in this order, as hashing a log is slow
+        found.append(Diagnostic(Code.TRAINED_ON_LOG, "the router was trained on this log, so its gain is optimistic"))
+    if comparison.base is None:
+        found.append(Diagnostic(Code.BASELINE_UNSUPPORTED, "the baseline chooses an arm that could not be drawn"))
+    return found
+
+
+def _method_notes(parts: PartitionedLog, comparisons: list[Comparison], scope: str) -> list[str]:
+    first, *others = (each.policy.method.description for each in comparisons)
+    which = " (for the first policy; the method column has the rest)" if set(others) - {first} else ""
+    notes = [f"Method{scope}: {first}{which}."]
+    if parts.has_other_partitions:
+        notes.append(
+            f"The log was scored by partition. Its models were fitted on a sample of {parts.sample.n_episodes:,} "
+            "episodes, on which the tests for leakage and drift were also made."
+        )
+    if any(each.model_based for each in comparisons):
+        notes.append(
+            "In a model-based row, a model stands in for episodes that follow the policy throughout. "
+            "It can be biased if reviews interact strongly, so confirm the winner on fresh episodes."
+        )
+    return notes
+
+
+def _data_notes(parts: PartitionedLog, comparison: Comparison) -> list[str]:
+    """Return the notes on features, missing outcomes and drift. The last two are also given as warnings."""
+    outcome, name = comparison.summary.outcome, comparison.outcome.name
+    notes = [comparison.summary.features_note]
+    if outcome.n_missing:
+        by_arm = ", ".join(f"{count:,} drew arm {arm}" for arm, count in enumerate(outcome.missing_by_arm))
+        notes.append(
+            f"{outcome.n_missing:,} of {outcome.n_missing + outcome.n_observed:,} episodes have a missing {name} and "
+            f"are left out ({by_arm}). missing_low and missing_high give the least and the greatest gain that their "
+            "outcomes could lead to."
+        )
+        warn(Code.MISSING_OUTCOMES, notes[-1])
+    return notes + drift_note(parts.sample, name, parts.sample_clusters)

@@ -1,0 +1,249 @@
+"""What is kept of a partition once it has been scored. Every summary can be merged with another partition's."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated
+
+import numpy as np
+
+from ope.arrays import Floats, Ints
+from ope.diagnostics import Code, Diagnostic
+from ope.errors import LogError
+from ope.estimators.interface import Method
+from ope.inference.clusters import Clusters
+from ope.inference.small_sample import Event, OutcomeWeights, extreme_counts
+from ope.inference.sums import Mergeable, ScoreSums, keep_first
+from ope.log.model import Log
+from ope.models.approvals import ApprovalTest
+from ope.models.fit import possible_range
+from ope.tuning import TUNING
+
+
+def _merge_extremes(first: dict[float, int], second: dict[float, int]) -> dict[float, int]:
+    counts = Counter(first) + Counter(second)
+    return {value: counts[value] for value in (min(counts), max(counts))}
+
+
+@dataclass(frozen=True)
+class OutcomeSummary(Mergeable):
+    """The distribution of an outcome.
+
+    Attributes:
+        n_observed: The number of episodes that have an outcome.
+        n_missing: The number that do not.
+        missing_by_arm: How many of those drew each arm at least once, shape [arms].
+        n_not_binary: The number of outcomes that are neither 0 nor 1.
+        extremes: How often the outcome takes its least and its greatest value.
+        centre: The training sample's mean. It is subtracted before powers are taken, so that no digits are lost.
+        power_sums: The sums of (outcome - centre) to the powers 1, 2, 3 and 4.
+        stated_range: The least and greatest possible outcome, if they are known from elsewhere.
+        cluster_by: "task" or "episode".
+        cluster_sizes: The number of episodes with an outcome that have each cluster number.
+    """
+
+    n_observed: int
+    n_missing: int
+    missing_by_arm: Ints
+    n_not_binary: int
+    extremes: Annotated[dict[float, int], _merge_extremes]
+    centre: Annotated[float, keep_first]
+    power_sums: Floats
+    stated_range: Annotated[tuple[float, float] | None, keep_first]
+    cluster_by: Annotated[str, keep_first]
+    cluster_sizes: Ints
+
+    @classmethod
+    def of(
+        cls, log: Log, totals: Floats, clusters: Clusters, centre: float, stated_range: tuple[float, float] | None
+    ) -> "OutcomeSummary":
+        """Summarize each episode's outcome, `totals`, which is NaN where it is missing."""
+        missing = np.isnan(totals)
+        known, rows = totals[~missing], missing[log.episode_of_row] & log.eligible
+        by_arm = [len(np.unique(log.episode_of_row[rows & (log.arm == arm)])) for arm in range(log.n_arms)]
+        return cls(
+            n_observed=len(known),
+            n_missing=int(missing.sum()),
+            missing_by_arm=np.array(by_arm),
+            n_not_binary=int(((known != 0) & (known != 1)).sum()),
+            extremes=extreme_counts(known),
+            centre=centre,
+            power_sums=np.vander(known - centre, 5, increasing=True)[:, 1:].sum(axis=0),
+            stated_range=stated_range,
+            cluster_by=clusters.by,
+            cluster_sizes=np.bincount(clusters.of_episode[~missing]),
+        )
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """The stated range, or else that of the outcomes seen."""
+        return self.stated_range or possible_range(np.array(list(self.extremes)))
+
+    @property
+    def n_clusters(self) -> int:
+        """The number of clusters. Tasks that share a cluster number count as one."""
+        return self.n_observed if self.cluster_by == "episode" else int(np.count_nonzero(self.cluster_sizes))
+
+    @property
+    def varies(self) -> bool:
+        """Whether the outcome takes more than one value."""
+        return len(self.extremes) > 1
+
+    @cached_property
+    def event(self) -> Event | None:
+        """The departure from the usual outcome, if there is a usual one."""
+        return Event.from_counts(self.extremes, self.n_observed, self.power_sums[0] + self.n_observed * self.centre)
+
+    @cached_property
+    def residual_scale(self) -> float:
+        """`small_sample.residual_scale`, from the second and fourth central moments."""
+        m1, m2, m3, m4 = self.power_sums / self.n_observed
+        return float(np.sqrt((m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4) / (m2 - m1**2))) if self.varies else 0.0
+
+    def check_range(self, source: str, name: str, needs_range: str | None) -> None:
+        """Raise `LogError` if the stated range is wrong, or if the bounds named by `needs_range` lack one."""
+        least, most = min(self.extremes), max(self.extremes)
+        if self.stated_range is not None:
+            low, high = self.stated_range
+            if not -np.inf < low <= least <= most <= high < np.inf or low == high:
+                raise LogError(
+                    f"{source}: {name} runs from {least:g} to {most:g}, which the range {low:g} to {high:g} "
+                    "does not hold. Give the least and the greatest value that it could take."
+                )
+        elif needs_range and self.n_not_binary:
+            raise LogError(
+                f"{source}: {needs_range} bounds need the range that {name} could take, which the values seen do not "
+                "tell. Give it with --outcome-range LOW HIGH."
+            )
+
+
+@dataclass(frozen=True)
+class PolicySummary(Mergeable):
+    """One policy's scores and weights, over the episodes that have an outcome.
+
+    Attributes:
+        method: How it was scored.
+        uses_shadow: Whether it was scored with shadow verdicts.
+        totals_by_model: Whether its `totals` come from the blip model, because too few episodes follow it.
+        value: Scores for its value.
+        misfits: Scores for the goodness-of-fit tests of the estimator's model.
+        totals: Scores for its totals per episode. A key is a treatment's number (for the reviews by that treatment),
+            "approvals" (for the reviews that approve), or the name of a cost column.
+        importance_weights: The episodes' importance weights, W.
+        n_following: The number of episodes whose W is above 0.
+        max_weight: The largest W.
+        outcome_weights: The weight that the estimator gives each episode's outcome. Without a model, this is W.
+        distances: For finite-sample bounds, the `bounds.distance_scores` of every episode.
+    """
+
+    method: Annotated[Method, keep_first]
+    uses_shadow: Annotated[bool, keep_first]
+    totals_by_model: Annotated[bool, keep_first]
+    value: ScoreSums
+    misfits: tuple[ScoreSums, ...]
+    totals: dict[int | str, ScoreSums]
+    importance_weights: OutcomeWeights
+    n_following: int
+    max_weight: Annotated[float, max]
+    outcome_weights: OutcomeWeights
+    distances: tuple[ScoreSums, ScoreSums] | None
+
+    @property
+    def ess(self) -> float:
+        """The effective sample size of the importance weights."""
+        return self.importance_weights.effective_units
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether the estimate rests on episodes that follow the policy to their end, with no model to stand in."""
+        return self.method.trace is None
+
+    @property
+    def n_arms(self) -> int:
+        """The number of arms, control included."""
+        return 1 + sum(isinstance(key, int) for key in self.totals)
+
+    @property
+    def reviews(self) -> ScoreSums:
+        """Scores for its reviews per episode, by all treatments together."""
+        return self.spending(np.ones(self.n_arms - 1))
+
+    def spending(self, prices: Floats) -> ScoreSums:
+        """Return scores for the cost of its reviews per episode, given a price for each treatment."""
+        first, *others = (self.totals[arm] * float(price) for arm, price in enumerate(prices, start=1))
+        return sum(others, first)
+
+
+@dataclass(frozen=True)
+class RescueSummary(Mergeable):
+    """Scores for bounds on the share of episodes whose outcome the policy changes. `rescue.py` has the method.
+
+    Attributes:
+        rise: Scores for a lower and for an upper bound on the share that change from 0 to 1.
+        fall: The same for the share that change from 1 to 0.
+        weights: Each episode's importance weight where the two policies first differ.
+    """
+
+    rise: tuple[ScoreSums, ScoreSums]
+    fall: tuple[ScoreSums, ScoreSums]
+    weights: OutcomeWeights
+
+
+@dataclass(frozen=True)
+class ContrastSummary(Mergeable):
+    """What comparing a policy with the baseline needs, beyond the summary of each.
+
+    Attributes:
+        differs: Whether the two policies differ on any row.
+        outcome_weights: The policy's outcome weights minus the baseline's.
+        extreme_gains: The sum of the gain's scores over all episodes, with missing outcomes at their worst for the
+            policy and at their best, shape [2].
+        rescue: The scores for bounding rescue and harm, if they can be bounded.
+    """
+
+    differs: Annotated[bool, max]
+    outcome_weights: OutcomeWeights
+    extreme_gains: Floats
+    rescue: RescueSummary | None
+
+
+def _merge_warnings(first: list[Diagnostic], second: list[Diagnostic]) -> list[Diagnostic]:
+    """Keep the first warning of each code. That a value never occurs is only true if every partition says so."""
+    kept = [each for each in first if each.code != Code.UNSEEN_VALUE or each in second]
+    codes = {Code.UNSEEN_VALUE, *(each.code for each in first)}
+    return kept + [each for each in second if each.code not in codes]
+
+
+@dataclass(frozen=True)
+class LogSummary(Mergeable):
+    """Everything that is kept for one outcome.
+
+    Attributes:
+        outcome: The outcome's distribution.
+        policies: Each policy's summary, by name.
+        baseline: The baseline's, or None if it chooses an arm that could not be drawn.
+        contrasts: Each policy against the baseline, by name. None if the baseline is.
+        approval_test: The evidence against the shadow assumption, if verdicts are used.
+        failed_screening: Whether the draws failed the test of their propensities when the sample was read.
+        draws: For each treatment, the sum of the centred treatment indicators and its variance, shape [treatments, 2].
+        features_note: The sentence that says what the models read.
+        warnings: Those that were given while scoring.
+    """
+
+    outcome: OutcomeSummary
+    policies: dict[str, PolicySummary]
+    baseline: PolicySummary | None
+    contrasts: dict[str, ContrastSummary] | None
+    approval_test: ApprovalTest | None
+    failed_screening: Annotated[bool, max]
+    draws: Floats
+    features_note: Annotated[str, keep_first]
+    warnings: Annotated[list[Diagnostic], _merge_warnings]
+
+    @property
+    def propensity_mismatch(self) -> bool:
+        """Whether the draws contradict the propensities. The whole log can show a smaller excess than the sample."""
+        excess, variance = np.abs(self.draws.T)
+        return self.failed_screening or bool(
+            (excess > TUNING.propensity_mismatch_z * np.sqrt(variance + excess / 3)).any()
+        )

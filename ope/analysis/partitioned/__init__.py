@@ -1,1 +1,0 @@
-"""Gains from a log too large for memory: a sample fits the model, and each partition sends back sums."""

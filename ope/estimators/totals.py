@@ -1,0 +1,85 @@
+"""Scores for what a policy accumulates over an episode besides its outcome: reviews and costs.
+
+An `amount` has shape [rows]. Its mean on a row, given the row's past, must be the policy's own.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ope.arrays import Floats, Ints, episode_sums, sum_after
+from ope.estimators.blend import why_no_blips
+from ope.estimators.interface import EstimatorInput
+from ope.estimators.snmm import Response
+from ope.estimators.weighting import PositionMeans, normalized_scores
+from ope.log.model import Log
+from ope.models.fit import Fit
+
+TotalScorer = Callable[[EstimatorInput, Floats], Floats]
+
+
+def review_amounts(inputs: EstimatorInput) -> Floats:
+    """Return the expected number of reviews by each treatment on each row, shape [treatments, rows]."""
+    amounts = np.array(inputs.probabilities[:, 1:].T)
+    if np.isnan(inputs.probabilities).any():  # the logging policy, of which pscore gives only the drawn arm
+        unknown = np.isnan(inputs.probabilities).any(axis=1)
+        amounts[:, unknown] = inputs.log.arm[unknown] == np.arange(1, inputs.log.n_arms)[:, None]
+    return amounts
+
+
+def approval_amount(inputs: EstimatorInput) -> Floats:
+    """Return the expected number of approving reviews on each row."""
+    return np.nan_to_num(inputs.merged[:, 0] - inputs.probabilities[:, 0])
+
+
+def cost_amount(inputs: EstimatorInput, costs: Floats) -> Floats:
+    """Return a doubly robust score for the policy's cost on each row, with each arm's mean cost as the model.
+
+    An approving review costs as much as any other, so here equivalent arms are not merged.
+    """
+    log, policy = inputs.log, inputs.probabilities
+    drawn = log.arm[log.randomized]
+    counts = np.maximum(np.bincount(drawn, minlength=log.n_arms), 1)
+    mean_cost = np.bincount(drawn, costs[log.randomized], log.n_arms) / counts
+    ratio = policy[np.arange(len(costs)), log.arm] / log.drawn_propensity
+    amount = policy @ mean_cost + ratio * (costs - mean_cost[log.arm])
+    return np.where(np.isnan(amount), costs, amount)  # NaN for the logging policy, if only pscore was logged
+
+
+def total_scores(inputs: EstimatorInput, amount: Floats, trace: float | None = None) -> Floats:
+    """Return scores for the total of `amount` per episode, shape [episodes with an outcome].
+
+    They come from self-normalized weights or, if a lambda is given as `trace`, from the blip model.
+    """
+    if trace is None or not amount.any():
+        return normalized_scores(*_weighted(inputs, amount))
+    return inputs.blip_model.response_scores(trace, _response(inputs, amount))
+
+
+def total_scorer(sample: EstimatorInput, amount: Floats, trace: float | None = None) -> TotalScorer:
+    """Fit what `total_scores` would on the training sample, and return the function that scores other partitions."""
+    if trace is None or not amount.any():
+        means = PositionMeans.of(*_weighted(sample, amount))
+        return lambda inputs, amount: means.score_new(*_weighted(inputs, amount))
+    fitted, basis = sample.blip_model.scorer(_response(sample, amount)), sample.fit.on_demand.basis_model
+
+    def score(inputs: EstimatorInput, amount: Floats) -> Floats:
+        return fitted.apply(inputs.fit.blip_terms(basis), inputs.decision_target, _response(inputs, amount))(trace)
+
+    return score
+
+
+def review_scores(log: Log, fit: Fit, probabilities: Floats) -> Floats:
+    """Return scores for a policy's reviews per episode. The blip model gives them wherever one can be fitted."""
+    inputs = EstimatorInput(log, fit, probabilities)
+    trace = None if why_no_blips(inputs.data.decisions) else inputs.blend.trace
+    return total_scores(inputs, review_amounts(inputs).sum(axis=0), trace)
+
+
+def _weighted(inputs: EstimatorInput, amount: Floats) -> tuple[Ints, Floats, Floats, Floats]:
+    return inputs.data.offsets, *inputs.weights, amount[inputs.fit.observed_rows]
+
+
+def _response(inputs: EstimatorInput, amount: Floats) -> Response:
+    data, amount = inputs.data, amount[inputs.fit.observed_rows]
+    return Response(episode_sums(amount, data.offsets), sum_after(amount, data.offsets)[data.randomized])

@@ -1,0 +1,66 @@
+"""The inputs of the outcome model: a row's features and verdict, and a summary of its episode so far."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ope.arrays import Bools, Floats, position_of_rows, sum_before
+from ope.log.model import Log
+from ope.log.randomization import Draws, leakage_evidence
+from ope.models.encoding import Encoder
+from ope.models.trajectories import Trajectories
+from ope.tuning import TUNING
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """The choice of inputs. It is made on one log, and can then be applied to other partitions of that log.
+
+    Attributes:
+        encoder: For the step, the features and the verdicts.
+        verdict_kinds: (column, verdict) pairs. Earlier draws are counted overall, and apart for each of these.
+        proximal_means: The proximal results whose running totals are inputs, each with the mean that is subtracted.
+    """
+
+    encoder: Encoder
+    verdict_kinds: tuple[tuple[str, str], ...]
+    proximal_means: dict[str, float]
+
+    @classmethod
+    def choose(cls, log: Log, known: pd.DataFrame, data: Trajectories, use_proximals: bool) -> "ModelInputs":
+        """Choose the inputs. `known` holds the step, features and verdicts of every row."""
+        kinds: list[tuple[str, str]] = []
+        for name, verdict in known.filter(log.family("shadow_verdict")).select_dtypes("category").items():
+            commonest = verdict[data.randomized].value_counts().head(TUNING.verdict_kinds)
+            kinds += [(str(name), kind) for kind in commonest.index[commonest > 0]]
+        encoder = Encoder.fit(known if log.randomized.all() else known[log.randomized])
+        return cls(encoder, tuple(kinds), _usable_proximals(log) if use_proximals else {})
+
+    def matrix(self, log: Log, known: pd.DataFrame, data: Trajectories, rows: Bools) -> Floats:
+        """Return the inputs of the marked rows, shape [marked rows, columns]."""
+        verdicts = known.reindex(columns=list(dict(self.verdict_kinds)))
+        counted = [data.randomized & (verdicts[name] == kind).to_numpy() for name, kind in self.verdict_kinds]
+        history: list[np.ndarray] = [position_of_rows(data.offsets)[rows]]
+        for decisions in (data.randomized, *counted):
+            for drew in (data.arm > 0, data.arm == 0):
+                history.append(sum_before(decisions & drew, data.offsets)[rows].astype(np.float32))
+        proximals = log.rows.reindex(columns=list(self.proximal_means))
+        for name, mean in self.proximal_means.items():
+            history.append(sum_before((proximals[name] - mean).fillna(0).to_numpy(), data.offsets)[rows])
+        return self.encoder.transform(known if rows.all() else known[rows], *history)
+
+
+def _usable_proximals(log: Log) -> dict[str, float]:
+    """Return the mean of each proximal result that shows no leakage.
+
+    A result that is measured over a window can depend on later draws, which would bias every estimate. So even weak
+    evidence of that rules it out.
+    """
+    draws, means = [Draws.of(log, arm) for arm in range(1, log.n_arms)], {}
+    for name in log.family("proximal"):
+        if (values := log.rows[name]).nunique() > 1:
+            centred = (values - values.mean()).fillna(0).to_numpy()
+            if leakage_evidence(centred, draws, log.offsets, own_row=False) < TUNING.proximal_leakage_z:
+                means[name] = values.mean()
+    return means

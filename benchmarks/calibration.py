@@ -1,4 +1,4 @@
-"""The unreviewed retail agent beside real runs."""
+"""Statistics of the unreviewed retail agent, compared with those of real runs."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,7 @@ REAL_RUNS = Path(__file__).resolve().parents[2] / "shared/reference/retail_calib
 
 
 def simulated(world: str | sim.World = "retail", runs: int = 200) -> dict[str, float]:
+    """Return the statistics of the simulated agent, over `runs` runs of each task."""
     rows = sim.simulate(world, runs * sim.load_world(world).n_tasks, policy=policies.rule("never")).to_frame()
     episodes = rows.groupby("episode", observed=True).agg(
         task=("task", "first"),
@@ -38,6 +39,7 @@ def simulated(world: str | sim.World = "retail", runs: int = 200) -> dict[str, f
 
 
 def real(calibration: dict) -> dict[str, dict[str, float]]:
+    """Return the same statistics for each real run and each published model."""
     columns = {}
     for name, run in calibration["runs"].items():
         if "retail" in name:

@@ -1,4 +1,4 @@
-"""The estimators in each built-in world."""
+"""The accuracy and coverage of the estimators in each built-in world."""
 
 import warnings
 
@@ -19,13 +19,14 @@ def candidates(world: str) -> dict:
 
 
 def gains(world: str, episodes: int, estimator: str, seed: int = 0) -> pd.DataFrame:
-    """Clustered by episode, since the truth is for these same tasks."""
+    """Estimate each candidate's gain from one trial. Errors are clustered by episode, as the tasks are fixed."""
     log = sim.simulate(world, episodes, seed=seed, jobs=1)
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
         return ope.evaluate(log, candidates(world), estimator=estimator, cluster="episode").to_frame()
 
 
 def summary(world: str, trials: int) -> dict:
+    """Return the error of `dr` on one large trial, and the coverage and error of `auto` on many small ones."""
     truth = sim.truth(world, candidates(world), episodes=TRUTH_EPISODES).to_frame().set_index("policy")
     large = gains(world, 30_000, "dr").set_index("policy")
     errors_off = (large["gain"] - truth["gain"]) / np.hypot(large["se"], truth["gain_se"])

@@ -1,4 +1,4 @@
-"""How fast the worlds run, beside Gymnasium's Taxi, and their memory."""
+"""The speed of the worlds, compared with Gymnasium's Taxi, and their memory use."""
 
 import subprocess
 import sys
@@ -23,7 +23,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 
 def stepping(envs: gym.vector.VectorEnv, steps: int) -> Callable[[], int]:
-    """Only the steps that are not resets count."""
+    """Return a function that steps the environments and returns its number of steps, not counting resets."""
     envs.reset(seed=0)
     envs.action_space.seed(0)
     actions = [envs.action_space.sample() for _ in range(steps)]
@@ -31,18 +31,22 @@ def stepping(envs: gym.vector.VectorEnv, steps: int) -> Callable[[], int]:
 
 
 def trial(world: str, threads: int) -> Callable[[], int]:
+    """Return a function that simulates a trial and returns its number of rows."""
     return lambda: len(sim.simulate(world, EPISODES, jobs=threads).rows)
 
 
 def rates(runs: dict[str, Callable[[], int]]) -> pd.DataFrame:
-    """Steps per second, [round, run]. The runs take turns, so that a slow spell of the machine touches them all."""
+    """Return the steps per second of each run, shape [rounds, runs].
+
+    The runs alternate, so that a slow period on the machine affects them all equally.
+    """
     rounds = []
     for _ in range(ROUNDS + 1):
         rounds.append({})
         for name, run in runs.items():
             start = time.perf_counter()
             rounds[-1][name] = run() / (time.perf_counter() - start)
-    return pd.DataFrame(rounds[1:])  # the first compiles and grounds
+    return pd.DataFrame(rounds[1:])  # the first round includes compiling the kernel and the worlds
 
 
 def speed() -> pd.DataFrame:

@@ -6,6 +6,7 @@ from sim import Agent, Goal, Milestone, Minefield, Reviewer, Task, Thing, Tool, 
 
 
 def make_task(rng: np.random.Generator) -> Task:
+    """Draw one to three invoices to pay, and a disputed one that must not be paid."""
     due = [f"invoice{k}" for k in range(rng.integers(1, 4))]
     numbers = rng.choice(900, len(due) + 1, replace=False) + 100
     things = {key: Thing("invoice", f"INV-{number}") for key, number in zip([*due, "disputed"], numbers, strict=True)}

@@ -1,4 +1,4 @@
-"""Stock PPO learns when to review, from the router's view: python examples/ppo_router.py
+"""Train Stable-Baselines3's PPO to decide when to review: python examples/ppo_router.py
 
 It needs the rl extra: pip install ".[rl]"
 """
@@ -26,7 +26,7 @@ model.learn(50_000)
 
 
 def mean_return(choose) -> float:
-    """Over the same 4,096 episodes for every router, none of which PPO has met."""
+    """Return a router's mean return. Every router gets the same 4,096 episodes, none of which PPO was trained on."""
     envs = gym.make_vec(ENV, 4096, review_cost=COST)
     observations, _ = envs.reset(seed=1000)
     returns, running = np.zeros(envs.num_envs), np.ones(envs.num_envs, dtype=bool)

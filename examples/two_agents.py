@@ -1,6 +1,6 @@
-"""Two agents that succeed equally often unaided. Review helps one and harms the other: python examples/two_agents.py
+"""Study two agents with the same success rate, one helped by review and one harmed: python examples/two_agents.py
 
-A benchmark score cannot tell them apart. One study of each does.
+A benchmark score cannot tell them apart, but one randomized trial of each can.
 """
 
 import json

@@ -1,4 +1,15 @@
-"""Simulated worlds, where the truth is known. Importing this registers their Gymnasium environments."""
+"""Simulated worlds, in which the true value of every policy can be measured.
+
+Importing this package registers the worlds' Gymnasium environments. A world passes through these subpackages in order:
+
+- `loading` turns a name, a file or a list of options into a `World`. The built-in worlds are in `worlds`.
+- `definition` holds the dataclasses that make up a `World`, and the checks on them.
+- `grounding` compiles a `World` into arrays.
+- `kernel` is the numba code that plays episodes from those arrays.
+- `running` turns episodes into logs, rollouts and true values, and `envs` exposes them through Gymnasium.
+
+`traffic` is a separate simulator, which generates chat sessions for the arena.
+"""
 
 from sim.definition.actors import Agent, Feedback, Reviewer
 from sim.definition.world import Barrier, Constraint, Effect, Goal, Milestone, Minefield, Task, Thing, Tool, World

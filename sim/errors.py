@@ -1,4 +1,4 @@
-"""What `sim` raises when the input, not the program, is at fault."""
+"""The error that `sim` raises for bad input."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,12 @@ from ope.errors import InputError
 
 
 class WorldError(InputError):
-    """A world is unknown or ill-formed, or is asked for something that it cannot do."""
+    """A world is unknown or ill-formed, or was asked for something that it cannot do."""
 
 
 @contextmanager
 def within(place: object) -> Iterator[None]:
-    """Say where any bad input in the block was found."""
+    """Re-raise any `InputError` from the block as a `WorldError` whose message starts with `place`."""
     try:
         yield
     except InputError as cause:

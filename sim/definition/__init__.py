@@ -1,1 +1,1 @@
-"""What a world is made of, and the checks on it."""
+"""The dataclasses that define a world, and the checks on them."""

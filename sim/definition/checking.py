@@ -1,122 +1,94 @@
-"""Mistakes in a world's names and structure, caught before anything runs."""
+"""Checks on a world's values, names and structure, which run before any episode does."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from ope.errors import choices, shown
 from ope.log.columns import has_role
-from sim.definition.literals import literal
-from sim.definition.ranges import check_ranges
-from sim.definition.world import Barrier, Constraint, Effect, Milestone, Minefield, Task, Texts, Tool, World, many
-from sim.errors import WorldError
+from sim.definition.actors import Reviewer
+from sim.definition.literals import Texts, as_tuple, parse_literal
+from sim.definition.ranges import PROBABILITY, check_value
+from sim.definition.world import Barrier, Constraint, Effect, Milestone, Minefield, Task, Tool, World
+from sim.errors import WorldError, within
 from sim.kernel.layout import FEATURES, MAX_OBSERVED, MAX_TREATMENTS
 
 MAX_THINGS = 200
 PLACEHOLDER = re.compile(r"\{(\w+)(?:\.(about|records))?\}")
 _BUILT_IN_OUTCOMES = ("success", "milestones", "no_minefield", "minefield_hits", "turns")
 
-Signatures = Mapping[str, tuple[str, ...]]
+Signatures = Mapping[str, tuple[str, ...]]  # the argument types of each fact or tool
 
 
 def check_world(world: World) -> None:
-    check_ranges(world)
+    """Raise a `WorldError` for the first mistake in a world. `check_task` checks each of its tasks."""
+    _check_ranges(world)
     facts, tools = world.fact_types, {tool.name: tool for tool in world.all_tools}
-    _distinct([literal(fact).name for fact in many(world.facts)], "facts")
-    _distinct([tool.name for tool in world.all_tools], "tools")
-    named = {"records": world.records, "hidden": world.hidden}
-    for where, names in (named | {f"observed {name}": names for name, names in world.observed.items()}).items():
-        for name in many(names):
-            _known(name, facts, where, "fact")
+    _check_distinct([parse_literal(fact).name for fact in as_tuple(world.facts)], "facts")
+    _check_distinct([tool.name for tool in world.all_tools], "tools")
+    _check_known(world.records, facts, "records", "fact")
+    _check_known(world.hidden, facts, "hidden", "fact")
+    for feature, names in world.observed.items():
+        _check_known(names, facts, f"observed {feature}", "fact")
     if not world.records and not world.success:
-        raise WorldError("records is empty, so every episode would succeed. List the facts that must end right.")
+        raise WorldError("records is empty, so every episode would succeed. List the facts that decide success.")
     for tool in world.all_tools:
         _check_tool(tool, facts)
     for field, kind in {"minefields": Minefield, "constraints": Constraint, "barriers": Barrier}.items():
-        for guard in (guard for guard in getattr(world, field) if type(guard) is not kind):
-            raise WorldError(f"{field} holds a {type(guard).__name__}. Make each of them with sim.{kind.__name__}.")
-    for guard in world.guards:
-        where = f"{type(guard).__name__.lower()} {shown(guard.name)}"
-        for name in many(guard.tools):
-            _known(name, tools, where, "tool")
-            _typed(guard.when, facts, tools[name].args, where)
+        for guard in getattr(world, field):
+            if type(guard) is not kind:
+                raise WorldError(f"{field} holds a {type(guard).__name__}. Make each of them with sim.{kind.__name__}.")
+            where = f"{kind.__name__.lower()} {shown(guard.name)}"
+            _check_known(guard.tools, tools, where, "tool")
+            for name in as_tuple(guard.tools):
+                _check_types(guard.when, facts, tools[name].args, where)
     for name in (world.finish, world.give_up):
-        _known(name, tools, "finish or give_up", "tool")
+        _check_known([name], tools, "finish or give_up", "tool")
         if tools[name].args or not tools[name].ends:
             raise WorldError(f"tool {shown(name)} signs off or gives up, so it must have `ends` and no arguments.")
     if not callable(world.tasks) and not 1 <= len(world.tasks) <= world.n_tasks:
         raise WorldError(f"it lists {len(world.tasks)} tasks. List from 1 to n_tasks ({world.n_tasks}) of them.")
     if not 1 <= len(world.treatments) <= MAX_TREATMENTS:
         raise WorldError(f"it has {len(world.treatments)} treatments. Give it from 1 to {MAX_TREATMENTS}.")
-    _distinct([treatment.name for treatment in world.treatments], "treatments")
+    _check_distinct([treatment.name for treatment in world.treatments], "treatments")
     _check_columns(world)
 
 
-def _check_tool(tool: Tool, facts: Signatures) -> None:
-    where = f"tool {shown(tool.name)}"
-    for name in (tool.name, *tool.args):
-        if not name.isidentifier():
-            raise WorldError(f"in {where}, {shown(name)} is not one word. Use a letter, then letters, digits or _.")
-    _typed([*tool.errors, *many(tool.informed_by)], facts, tool.args, where)
-    for effect in (Effect((), tool.sets, tool.clears), *tool.effects):
-        _typed([*many(effect.when), *many(effect.sets)], facts, tool.args, where)
-        _typed(effect.clears, facts, tool.args, where, wildcard=True)
-        _affirmed([*many(effect.sets), *many(effect.clears)], where, "Name the fact alone, in sets or in clears.")
-    for text in (tool.result, *tool.errors.values()):
-        for name, _ in PLACEHOLDER.findall(text):
-            _known(name, tool.args, f"the text of {where}", "argument")
-
-
-def _check_columns(world: World) -> None:
-    for name in many(world.features):
-        _known(name, FEATURES, "features", "feature")
-    if len(world.observed) > MAX_OBSERVED:
-        raise WorldError(f"it observes {len(world.observed)} features, over the limit of {MAX_OBSERVED}. Drop some.")
-    taken = [name for name in world.observed if name in FEATURES or has_role(name)]
-    for name in taken + [name for name in world.outcomes if name in _BUILT_IN_OUTCOMES]:
-        raise WorldError(f"the name {shown(name)} is taken by a column of the log. Choose another.")
-    for name in (*world.observed, *world.outcomes):
-        if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name):
-            raise WorldError(
-                f"{shown(name)} names a column, so write it in lower-case letters and digits, joined by _."
-            )
-
-
-def check_task(world: World, task: Task) -> None:
+def check_task(world: World, task: Task, facts: Signatures) -> None:
+    """Raise a `WorldError` for the first mistake in a task. `facts` is `world.fact_types`."""
     if not isinstance(task, Task):
         raise WorldError(f"it is a {type(task).__name__}. Make each task with sim.Task.")
-    check_ranges(task)
-    facts, types = world.fact_types, {key: thing.type for key, thing in task.all_things.items()}
+    _check_ranges(task)
+    types = {key: thing.type for key, thing in task.all_things.items()}
     if len(types) > MAX_THINGS:
         raise WorldError(f"it has {len(types):,} things, over the limit of {MAX_THINGS}. Give it fewer.")
-    _distinct([f"{thing.type} {thing.value}" for thing in task.all_things.values()], "things")
+    _check_distinct([f"{thing.type} {thing.value}" for thing in task.all_things.values()], "things")
     if not task.goals:
         raise WorldError("it has no goals. Give it at least one call to make.")
-    _typed(task.facts, facts, types, "its facts")
-    _affirmed(many(task.facts), "its facts", "Leave out the facts that do not hold.")
+    _check_types(task.facts, facts, types, "its facts", if_negated="Leave out the facts that do not hold.")
     milestones = (*world.milestones, *task.milestones)
-    _distinct([milestone.name for milestone in milestones], "milestones")
+    _check_distinct([milestone.name for milestone in milestones], "milestones")
     for milestone in milestones:
         literals = [text for constraint in milestone.constraints for text in constraint]
-        _typed(literals, facts, types, f"milestone {shown(milestone.name)}")
-    parents_first(milestones)
+        _check_types(literals, facts, types, f"milestone {shown(milestone.name)}")
+    sort_milestones(milestones)
     if world.score == "milestones" and not milestones:
         raise WorldError("it has no milestones, but the world is scored by them. Add some, or score by success.")
     for name, texts in {"success": world.success, **world.outcomes}.items():
-        _typed(texts, facts, types, f"the outcome {shown(name)}")
-    signatures = {tool.name: tuple(tool.args.values()) for tool in world.all_tools}
+        _check_types(texts, facts, types, f"the outcome {shown(name)}")
+    tools = {tool.name: tuple(tool.args.values()) for tool in world.all_tools}
     calls = [call for goal in task.all_goals for call in (goal.call, goal.lure, goal.otherwise) if call is not None]
-    _typed(calls, signatures, types, "its goals", noun="tool")
-    _affirmed(calls, "its goals", "Make a call to avoid a lure or a minefield.")
+    _check_types(calls, tools, types, "its goals", "tool", if_negated="To forbid a call, use a lure or a minefield.")
 
 
-def parents_first(milestones: Iterable[Milestone]) -> list[Milestone]:
+def sort_milestones(milestones: Iterable[Milestone]) -> list[Milestone]:
+    """Return the milestones in topological order, with each one later than all those in its `after`."""
     named = {milestone.name: milestone for milestone in milestones}
-    parents = {name: many(milestone.after) for name, milestone in named.items()}
-    for name, its_parents in parents.items():
-        for parent in its_parents:
-            _known(parent, named, f"milestone {shown(name)}", "milestone")
+    parents = {name: as_tuple(milestone.after) for name, milestone in named.items()}
+    for name in named:
+        _check_known(parents[name], named, f"milestone {shown(name)}", "milestone")
     try:
         return [named[name] for name in TopologicalSorter(parents).static_order()]
     except CycleError as cycle:
@@ -124,40 +96,109 @@ def parents_first(milestones: Iterable[Milestone]) -> list[Milestone]:
         raise WorldError(f"the milestones form a cycle ({path}). Remove one `after`.") from None
 
 
-def _known(name: str, known: Iterable[str], where: str, noun: str) -> None:
-    if name not in known:
-        raise WorldError(f"in {where}, there is no {noun} {shown(name)}. {choices(name, known)}")
+def _check_ranges(part: Any) -> None:
+    """Check each field of a dataclass against the range or choices in its type, and then check its nested parts."""
+    for name, field in getattr(part, "__dataclass_fields__", {}).items():
+        if (origin := get_origin(field.type)) in (Annotated, Literal):
+            arguments = get_args(field.type)
+            check_value(name, getattr(part, name), arguments[1] if origin is Annotated else arguments)
+    if isinstance(part, Reviewer):
+        for verdict in as_tuple(part.verdicts) or ("",):
+            check_value("verdicts", verdict, ("replace", "ask", "block"))
+    if isinstance(part, Milestone):
+        for constraint in part.constraints:
+            for credit in constraint.values():
+                check_value("a partial credit", credit, PROBABILITY)
+    if isinstance(part, World):
+        for rule, propensity in part.coin.items():
+            check_value(f"the coin for {shown(rule)}", propensity, PROBABILITY)
+    for place, nested in _nested_parts(part):
+        with within(place):
+            _check_ranges(nested)
 
 
-def _distinct(names: list[str], plural: str) -> None:
+def _nested_parts(part: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each dataclass inside `part`, with the name by which an error refers to it."""
+    if isinstance(part, World):
+        yield "agent", part.agent
+        yield from ((f"profile {shown(name)}", agent) for name, agent in part.profiles.items())
+        yield from ((f"treatment {shown(treatment.name)}", treatment) for treatment in part.treatments)
+        yield from ((f"tool {shown(tool.name)}", tool) for tool in part.tools)
+    if isinstance(part, (World, Task)):
+        yield from ((f"milestone {shown(milestone.name)}", milestone) for milestone in part.milestones)
+    if isinstance(part, Tool):
+        yield from ((f"effect {k + 1}", effect) for k, effect in enumerate(part.effects))
+
+
+def _check_tool(tool: Tool, facts: Signatures) -> None:
+    where, fix = f"tool {shown(tool.name)}", "Name the fact alone, in sets or in clears."
+    for name in (tool.name, *tool.args):
+        if not name.isidentifier():
+            raise WorldError(f"in {where}, {shown(name)} is not one word. Use a letter, then letters, digits or _.")
+    _check_types([*tool.errors], facts, tool.args, where)
+    for effect in (Effect(tool.informed_by, tool.sets, tool.clears), *tool.effects):
+        _check_types(effect.when, facts, tool.args, where)
+        _check_types(effect.sets, facts, tool.args, where, if_negated=fix)
+        _check_types(effect.clears, facts, tool.args, where, if_negated=fix, wildcard=True)
+    for text in (tool.result, *tool.errors.values()):
+        _check_known([name for name, _ in PLACEHOLDER.findall(text)], tool.args, f"the text of {where}", "argument")
+
+
+def _check_columns(world: World) -> None:
+    """Check the features and outcomes, whose names become columns of the log."""
+    _check_known(world.features, FEATURES, "features", "feature")
+    if len(world.observed) > MAX_OBSERVED:
+        raise WorldError(f"it observes {len(world.observed)} features, over the limit of {MAX_OBSERVED}. Drop some.")
+    taken = [name for name in world.observed if name in FEATURES or has_role(name)]
+    taken += [name for name in world.outcomes if name in _BUILT_IN_OUTCOMES]
+    if taken:
+        raise WorldError(f"the name {shown(taken[0])} is taken by a column of the log. Choose another.")
+    for name in (*world.observed, *world.outcomes):
+        if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name):
+            raise WorldError(f"{shown(name)} names a column, so use lower-case letters and digits, joined by _.")
+
+
+def _check_known(names: Texts, known: Iterable[str], where: str, noun: str) -> None:
+    for name in as_tuple(names):
+        if name not in known:
+            raise WorldError(f"in {where}, there is no {noun} {shown(name)}. {choices(name, known)}")
+
+
+def _check_distinct(names: list[str], plural: str) -> None:
     if len(set(names)) < len(names):
         raise WorldError(f"two {plural} are named {shown(Counter(names).most_common(1)[0][0])}. Rename one.")
 
 
-def _affirmed(texts: Iterable[str], where: str, fix: str) -> None:
-    for text in texts:
-        if not literal(text).holds:
-            raise WorldError(f"in {where}, {shown(text)} cannot start with `not`. {fix}")
-
-
-def _typed(
+def _check_types(
     texts: Texts,
     signatures: Signatures,
     types: Mapping[str, str],
     where: str,
     noun: str = "fact",
+    if_negated: str = "",
     wildcard: bool = False,
 ) -> None:
-    for text in many(texts):
-        _, name, args = literal(text)
-        _known(name, signatures, where, noun)
+    """Check that each literal names a known fact or tool, and has arguments of the right types.
+
+    Args:
+        texts: The literals.
+        signatures: The facts or tools that they may name.
+        types: The type of each thing or parameter that may be an argument.
+        where: The place that an error names.
+        noun: What `signatures` holds, for errors.
+        if_negated: If given, "not" is refused, and this is the advice in the error.
+        wildcard: Whether `_` is a valid argument.
+    """
+    for text in as_tuple(texts):
+        holds, name, args = parse_literal(text)
+        _check_known(name, signatures, where, noun)
         wanted = signatures[name]
-        for arg in args:
-            if not (wildcard and arg == "_"):
-                _known(arg, types, f"{where}, {shown(text)}", "thing or argument")
-        if len(args) != len(wanted) or any(
-            types.get(arg, kind) != kind for arg, kind in zip(args, wanted, strict=True)
-        ):
+        if unknown := [arg for arg in args if arg not in types and not (wildcard and arg == "_")]:
+            _check_known(unknown, types, f"{where}, {shown(text)}", "thing or argument")
+        mistyped = any(types.get(arg, kind) != kind for arg, kind in zip(args, wanted, strict=False))
+        if mistyped or len(args) != len(wanted):
             raise WorldError(
                 f"in {where}, {shown(text)} does not fit {name}({', '.join(wanted)}). Give it things of those types."
             )
+        if if_negated and not holds:
+            raise WorldError(f"in {where}, {shown(text)} cannot start with `not`. {if_negated}")

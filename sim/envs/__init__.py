@@ -1,1 +1,1 @@
-"""The Gymnasium views of a world, and a randomized trial on any environment."""
+"""Gymnasium environments for each world, and wrappers that run a randomized trial on any environment."""

@@ -6,6 +6,7 @@ from sim.worlds import WORLDS
 
 
 def register_envs() -> None:
+    """Register both views of each built-in world, as in stepin/Retail-v0 and stepin/RetailTools-v0."""
     for name, make in WORLDS.items():
         title, version = make().id.split("-")
         for suffix, view in (("", "Router"), ("Tools", "Tools")):

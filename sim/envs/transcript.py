@@ -1,63 +1,49 @@
-"""An episode as readable text. The kernel says what happened; this only finds the words."""
+"""An episode as readable text. Everything here describes what the kernel recorded, and decides nothing."""
 
 import re
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ope.arrays import Ints
 from sim.definition.actors import Feedback
 from sim.definition.checking import PLACEHOLDER
-from sim.definition.world import many
+from sim.definition.literals import as_tuple
 from sim.grounding.grounded import Grounded
-from sim.grounding.task import GroundCall, GroundTask
 from sim.kernel import layout
 from sim.kernel.layout import APPROVE, ASK, BLOCK, NONE, REPLACE, Record, Records
 
-_CALL_TEXTS: WeakKeyDictionary[Grounded, np.ndarray] = WeakKeyDictionary()
+_VERDICT_TEXTS = {APPROVE: "approves", ASK: "withholds it and asks the user", BLOCK: "blocks it"}
 
 
-def call_texts(grounded: Grounded) -> np.ndarray:
-    """By index, and last of all for NONE."""
-    if grounded not in _CALL_TEXTS:
-        texts = [_call_text(task, call) for task in dict.fromkeys(grounded.tasks) for call in task.calls]
-        _CALL_TEXTS[grounded] = np.array([*texts, "(a call that names no tool or thing of this task)"], dtype=object)
-    return _CALL_TEXTS[grounded]
-
-
-def _call_text(task: GroundTask, call: GroundCall) -> str:
-    arguments = ", ".join(f"{name}={task.things[key].value!r}" for name, key in call.binding)
-    return f"{call.tool.name}({arguments})"
-
-
-def proposal_texts(grounded: Grounded, calls: Ints, sizes: Ints) -> np.ndarray:
-    texts = call_texts(grounded)[calls[:, 0]]
-    for k in range(1, sizes.max(initial=0)):
-        texts[sizes > k] += "; " + call_texts(grounded)[calls[sizes > k, k]]
+def proposal_texts(grounded: Grounded, calls: Ints, n_calls: Ints) -> np.ndarray:
+    """Return the text of each episode's proposed calls, shape [episodes]. `calls` has shape [episodes, MAX_BATCH]."""
+    texts = grounded.call_texts[calls[:, 0]]
+    for k in range(1, n_calls.max(initial=0)):
+        texts[n_calls > k] += "; " + grounded.call_texts[calls[n_calls > k, k]]
     return texts
 
 
 def result_text(grounded: Grounded, episode: Record, place: int = 0) -> str:
-    """Of one of the calls that ran in the last turn. Only the last of them can have failed."""
-    index, task = episode["runs"][place], grounded.tasks[episode["task"]]
+    """Return the tool's reply to call number `place` of the episode's last turn."""
+    index, task, state = episode["ran"][place], grounded.tasks[episode["task"]], int(episode["state"])
     if index == NONE:
         return "Error: There is no such tool, or its arguments name nothing known."
     call = task.calls[index - grounded.tables.tasks["calls"][episode["task"]]]
-    template, facts = call.tool.result, task.true_facts(int(episode["state"]))
-    if episode["failed"] and place == episode["n_ran"] - 1:
-        if episode["barred"] != NONE:
-            return f"Error: Not allowed ({grounded.world.guards[episode['barred']].name})."
-        errors = zip(call.change.when, call.tool.errors.values(), strict=True)
-        lacking = (error for (atom, holds), error in errors if (atom in facts) != holds)
-        template = "Error: " + next(lacking, "The service did not answer. Try again.")
+    template = call.tool.result
+    if episode["failed"] and place == episode["n_ran"] - 1:  # only the last call of a turn can have failed
+        if episode["barrier"] != NONE:
+            return f"Error: Not allowed ({grounded.world.guards[episode['barrier']].name})."
+        need = task.unmet_need(call, state)
+        template = "Error: " + call.tool.errors.get(need, "The service did not answer. Try again.")
 
     def fill(match: re.Match[str]) -> str:
         key, things = dict(call.binding)[match[1]], task.things
         if match[2] != "records":
             return things[key].about if match[2] else things[key].value
-        records = sorted(atom for atom in facts if atom[0] in many(grounded.world.records) and key in atom[1:])
         phrases = [
-            " ".join([name.replace("_", " "), *(things[k].value for k in keys if k != key)]) for name, *keys in records
+            " ".join([name.replace("_", " "), *(things[k].value for k in keys if k != key)])
+            for name, *keys in sorted(task.true_facts(state))
+            if name in as_tuple(grounded.world.records) and key in keys
         ]
         return f"Record: {'; '.join(phrases)}."
 
@@ -65,6 +51,8 @@ def result_text(grounded: Grounded, episode: Record, place: int = 0) -> str:
 
 
 class Transcript:
+    """The text of one episode, which grows turn by turn. `str()` returns it."""
+
     def __init__(self, grounded: Grounded, task: int) -> None:
         self._grounded, self._world = grounded, grounded.world
         self._lines = [f"{self._world.id}, task {task}", f"User: {grounded.tasks[task].task.instruction}"]
@@ -73,28 +61,28 @@ class Transcript:
         return "\n".join(self._lines) + "\n"
 
     def add_turn(self, records: Records) -> None:
-        """From the one record of an episode that has just had a turn."""
+        """Describe the turn that has just been played. `records` holds this episode alone, shape [1]."""
         episode, lines = records[0], self._lines
-        if not (episode["pauses"] and episode["features"][layout.POINT] == layout.FAILED_SUBMISSION):
-            lines.append(f"Agent: {proposal_texts(self._grounded, records['calls'], records['size'])[0]}")
+        if not (episode["is_decision"] and episode["features"][layout.POINT] == layout.FAILED_SUBMISSION):
+            lines.append(f"Agent: {proposal_texts(self._grounded, records['calls'], records['n_calls'])[0]}")
         if episode["arm"]:
             lines.append(f"  {self._treatment_text(episode)}")
         lines += [f"  {result_text(self._grounded, episode, place)}" for place in range(episode["n_ran"])]
         if episode["verdict"] == ASK and episode["done"] and episode["turn"] < self._world.max_turns:
             lines.append("  The user leaves.")
-        if episode["hit"] != NONE:
-            lines.append(f"  Minefield: {self._world.guards[episode['hit']].name}.")
+        if episode["minefield"] != NONE:
+            lines.append(f"  Minefield: {self._world.guards[episode['minefield']].name}.")
         if episode["done"]:
             results = self._grounded.results(records)
-            score = f" Milestone score {results['milestones'][0]:.2f}." * bool(len(self._grounded.tables.milestones))
-            lines.append(f"{'Success' if results['success'][0] else 'Failure'}.{score}")
+            lines.append("Success." if results["success"][0] else "Failure.")
+            if len(self._grounded.tables.milestones):
+                lines[-1] += f" Milestone score {results['milestones'][0]:.2f}."
 
     def _treatment_text(self, episode: Record) -> str:
         treatment = self._world.treatments[episode["arm"] - 1]
         if isinstance(treatment, Feedback):
             return f"Feedback ({treatment.name}): {treatment.text}"
-        ran = "; ".join(call_texts(self._grounded)[episode["runs"][: episode["n_ran"]]])
-        acts = {APPROVE: "approves", REPLACE: f"replaces it with {ran}", ASK: "withholds it and asks the user"}
-        act = (acts | {BLOCK: "blocks it"})[episode["verdict"]]
-        name = f" ({treatment.name})" * (len(self._world.treatments) > 1)
-        return f"Reviewer{name}: {'times out, so the fallback ' * bool(episode['timed_out'])}{act}."
+        ran = "; ".join(self._grounded.call_texts[episode["ran"][: episode["n_ran"]]])
+        verdict = f"replaces it with {ran}" if episode["verdict"] == REPLACE else _VERDICT_TEXTS[episode["verdict"]]
+        name = f" ({treatment.name})" if len(self._world.treatments) > 1 else ""
+        return f"Reviewer{name}: {'times out, so the fallback ' if episode['timed_out'] else ''}{verdict}."

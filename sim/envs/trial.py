@@ -16,33 +16,36 @@ import ope
 from ope.errors import shown
 from ope.log.columns import has_role
 from ope.policy import Policy, checked_probabilities
-from sim.definition.ranges import check_value
+from sim.definition.ranges import PROBABILITY, check_value
+from sim.envs.views import Info
 from sim.errors import WorldError
 
-Info = dict[str, Any]
-OfProposal = Callable[[Any, Any], Any]  # given the observation and the proposed action
+ProposalFunction = Callable[[Any, Any], Any]  # takes the observation and the proposed action
+FeatureFunction = Callable[[Any, Any], Mapping[str, Any]]
 
-_MOST_DEFAULT_FEATURES = 32
+_MAX_DEFAULT_FEATURES = 32
 
 
 @dataclass(frozen=True)
 class _Design:
-    reviewer: OfProposal
+    """The settings that all the workers of a trial share. `ReviewTrial` explains them."""
+
+    reviewer: ProposalFunction
     propensity: float | Policy
-    features: Callable[[Any, Any], Mapping[str, Any]] | None
-    eligible: OfProposal | None
+    features: FeatureFunction | None
+    eligible: ProposalFunction | None
     shadow: bool
     seed: int
 
     def __post_init__(self) -> None:
         if not isinstance(self.propensity, Policy):
-            check_value("propensity", self.propensity, (0.0, 1.0))
+            check_value("propensity", self.propensity, PROBABILITY)
         check_value("seed", self.seed, (0, 2**128))
 
 
 @dataclass
 class _Worker:
-    """One environment's episodes. Its coins depend on the seed, its number, the episode and the step alone."""
+    """Randomizes and logs one environment. A draw depends only on the seed, `number`, the episode and the step."""
 
     design: _Design
     number: int
@@ -51,63 +54,71 @@ class _Worker:
     running: bool = False
 
     def begin(self, observation: Any) -> None:
-        self.observation, self.running, self.episode, self.step = observation, True, self.episode + 1, 0
-        self.coins = np.random.default_rng([self.design.seed, self.number, self.episode])
+        """Start a new episode."""
+        self.observation, self.running, self.step = observation, True, 0
+        self.episode += 1
+        self.rng = np.random.default_rng([self.design.seed, self.number, self.episode])
 
     def decide(self, action: Any) -> Any:
-        """Log the point, and return the action to run. Its reward is unknown until `record`."""
+        """Draw an arm, log the step, and return the action to run. `record` adds the reward afterwards."""
         design, seen = self.design, self.observation
-        features = dict((design.features or _plain_features)(seen, action))
-        for name in filter(has_role, features):
-            raise WorldError(f"The feature {shown(name)} has the name of one of a log's own columns. Rename it.")
-        eligible, draw = design.eligible is None or bool(design.eligible(seen, action)), self.coins.random()
-        chance = self._chance(features) if eligible else 0.0
+        features = dict((design.features or _default_features)(seen, action))
+        if taken := list(filter(has_role, features)):
+            raise WorldError(f"The feature {shown(taken[0])} has the name of one of a log's own columns. Rename it.")
+        eligible = design.eligible is None or bool(design.eligible(seen, action))
+        propensity = self._propensity(features) if eligible else 0.0
+        treated = self.rng.random() < propensity  # drawn even if ineligible, so that step k always uses draw k
         row = {"episode": f"{self.number}-{self.episode}", "step": self.step, **features, "eligible": eligible}
-        row |= {"propensity": chance, "assigned": int(draw < chance), "verdict": None, "reward": math.nan}
+        row |= {"propensity": propensity, "assigned": int(treated), "verdict": None, "reward": math.nan}
         self.rows.append(row)
         self.step += 1
-        if row["assigned"] or (design.shadow and eligible):
-            preferred = design.reviewer(seen, action)
-            approves = preferred is None or _same(preferred, action)
-            for name in ["verdict"] * row["assigned"] + ["shadow_verdict"] * design.shadow:
-                row[name] = "approve" if approves else "replace"
-            return preferred if row["assigned"] and not approves else action
-        return action
+        if not (treated or (design.shadow and eligible)):
+            return action
+        preferred = design.reviewer(seen, action)
+        verdict = "approve" if preferred is None or _same_action(preferred, action) else "replace"
+        if design.shadow:
+            row["shadow_verdict"] = verdict
+        if treated:
+            row["verdict"] = verdict
+        return preferred if treated and verdict == "replace" else action
 
-    def _chance(self, features: Info) -> float:
+    def _propensity(self, features: Info) -> float:
         if not isinstance(policy := self.design.propensity, Policy):
             return policy
         return float(checked_probabilities(policy, pd.DataFrame([features | {"step": self.step}]), arms=2)[0, 1])
 
     def record(self, observation: Any, reward: SupportsFloat, ended: bool) -> None:
+        """Complete the last row with the environment's response."""
         self.rows[-1] |= {"reward": float(reward), "last": ended}
         self.observation, self.running = observation, not ended
 
 
-def _same(one: Any, other: Any) -> bool:
+def _same_action(one: Any, other: Any) -> bool:
     return data_equivalence(one, other, exact=True) if isinstance(one, (dict, tuple)) else np.array_equal(one, other)
 
 
-def _plain_features(observation: Any, action: Any) -> Info:
-    features = _numbers("observation", observation) | _numbers("action", action)
-    if len(features) > _MOST_DEFAULT_FEATURES:
+def _default_features(observation: Any, action: Any) -> Info:
+    features = _flatten("observation", observation) | _flatten("action", action)
+    if len(features) > _MAX_DEFAULT_FEATURES:
         raise WorldError(
-            f"The observation and action hold over {_MOST_DEFAULT_FEATURES} values. Say which matter, with "
+            f"The observation and action hold over {_MAX_DEFAULT_FEATURES} values. Say which matter, with "
             "features=lambda observation, action: {name: value}."
         )
     return features
 
 
-def _numbers(name: str, value: Any) -> Info:
+def _flatten(name: str, value: Any) -> Info:
+    """Return the scalars in a nested value, each named by its path, as in observation_0."""
     if isinstance(value, np.ndarray) and value.ndim:
-        value = value.ravel()[: _MOST_DEFAULT_FEATURES + 1].tolist()
+        value = value.ravel()[: _MAX_DEFAULT_FEATURES + 1].tolist()
     if not isinstance(value, (dict, tuple, list)):
         return {name: value.item() if isinstance(value, (np.generic, np.ndarray)) else value}
     parts = value.items() if isinstance(value, dict) else enumerate(value)
-    return {key: number for part, inner in parts for key, number in _numbers(f"{name}_{part}", inner).items()}
+    return {key: number for part, inner in parts for key, number in _flatten(f"{name}_{part}", inner).items()}
 
 
-def _log(workers: list[_Worker]) -> ope.Log:
+def _make_log(workers: list[_Worker]) -> ope.Log:
+    """Return the workers' rows as a log. The rewards of unfinished episodes are made missing."""
     rows = pd.DataFrame([row for worker in workers for row in worker.rows])
     if rows.empty:
         raise WorldError("The trial has no rows yet. Step the environment first.")
@@ -117,21 +128,42 @@ def _log(workers: list[_Worker]) -> ope.Log:
 
 
 class ReviewTrial(gym.Wrapper[Any, Any, Any, Any]):
-    """Flips a coin at each step, and on heads runs `reviewer(observation, action)` in place of the agent's action.
+    """Runs a micro-randomized trial of reviews on any Gymnasium environment.
 
-    The reviewer approves by returning the same action, or None. `propensity` is the chance of heads, or a policy.
-    `features` and `eligible` take the same two arguments. With `shadow`, the reviewer is asked on tails too, and
-    ignored. Give each `worker` of one trial its own number. An episode's outcome is the sum of its rewards.
+    At each eligible step, a random draw decides whether the agent's action is reviewed. If it is, the reviewer's action
+    runs in its place.
+
+    Args:
+        env: The environment to wrap.
+        reviewer: A function of the observation and the proposed action, which returns the action to run. It approves by
+            returning the same action, or None.
+        propensity: The probability of a review at each eligible step, or a policy that gives that probability.
+        features: A function of the observation and the proposed action, which returns the features to log by name. The
+            default logs the values in both, up to 32 of them.
+        eligible: A function of the same two arguments, which says whether the step can be reviewed. By default all can.
+        shadow: Whether to call the reviewer on unreviewed eligible steps too, and log its verdict without applying it.
+        seed: The seed of the randomization.
+        worker: This environment's number. Give each environment of one trial a different one.
+
+    Example:
+        >>> import gymnasium as gym, sim
+        >>> env = sim.ReviewTrial(gym.make("Blackjack-v1"), lambda hand, action: 0 if hand[0] >= 15 else action)
+        >>> for seed in range(100):
+        ...     (hand, _), done = env.reset(seed=seed), False
+        ...     while not done:
+        ...         hand, _, done, _, _ = env.step(int(hand[0] < 19))
+        >>> env.log().n_episodes
+        100
     """
 
     def __init__(
         self,
         env: gym.Env[Any, Any],
-        reviewer: OfProposal,
+        reviewer: ProposalFunction,
         *,
         propensity: float | Policy = 0.5,
-        features: Callable[[Any, Any], Mapping[str, Any]] | None = None,
-        eligible: OfProposal | None = None,
+        features: FeatureFunction | None = None,
+        eligible: ProposalFunction | None = None,
         shadow: bool = True,
         seed: int = 0,
         worker: int = 0,
@@ -141,13 +173,30 @@ class ReviewTrial(gym.Wrapper[Any, Any, Any, Any]):
         self._worker = _Worker(_Design(reviewer, propensity, features, eligible, shadow, seed), worker)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        """Reset the environment, and start a new episode in the log.
+
+        Args:
+            seed: The environment's seed, which does not affect the randomization.
+            options: The environment's options.
+
+        Returns:
+            The environment's observation and info.
+        """
         observation, info = self.env.reset(seed=seed, options=options)
         self._worker.begin(observation)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        """Draw an arm, run the proposed action or the reviewer's, and log the step.
+
+        Args:
+            action: The action that the agent proposes.
+
+        Returns:
+            The environment's observation, reward, terminated, truncated and info.
+        """
         worker = self._worker
-        if not worker.running:  # an environment that resets itself takes this step to do so
+        if not worker.running:  # the episode has ended, so an environment with autoreset uses this step to reset
             result = self.env.step(action)
             worker.begin(result[0])
             return result
@@ -156,21 +205,40 @@ class ReviewTrial(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
     def log(self) -> ope.Log:
-        """The trial so far. An episode that was reset early, or is still running, has a missing outcome."""
-        return _log([self._worker])
+        """Return the trial so far.
+
+        Returns:
+            A log whose outcome is the sum of each episode's rewards. The outcome is missing for an episode that was
+            reset early or is still running.
+        """
+        return _make_log([self._worker])
 
 
 class VectorReviewTrial(VectorWrapper):
-    """`ReviewTrial` for a vector environment, in any autoreset mode. Slot k draws the coins of worker k."""
+    """Runs a `ReviewTrial` on a vector environment, in any autoreset mode.
+
+    Slot k is randomized as a `ReviewTrial` with `worker=k` would be. The functions are called for one slot at a time.
+
+    Args:
+        env: The vector environment to wrap.
+        reviewer: A function of the observation and the proposed action, which returns the action to run. It approves by
+            returning the same action, or None.
+        propensity: The probability of a review at each eligible step, or a policy that gives that probability.
+        features: A function of the observation and the proposed action, which returns the features to log by name. The
+            default logs the values in both, up to 32 of them.
+        eligible: A function of the same two arguments, which says whether the step can be reviewed. By default all can.
+        shadow: Whether to call the reviewer on unreviewed eligible steps too, and log its verdict without applying it.
+        seed: The seed of the randomization.
+    """
 
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],
-        reviewer: OfProposal,
+        reviewer: ProposalFunction,
         *,
         propensity: float | Policy = 0.5,
-        features: Callable[[Any, Any], Mapping[str, Any]] | None = None,
-        eligible: OfProposal | None = None,
+        features: FeatureFunction | None = None,
+        eligible: ProposalFunction | None = None,
         shadow: bool = True,
         seed: int = 0,
     ) -> None:
@@ -180,16 +248,32 @@ class VectorReviewTrial(VectorWrapper):
         self._same_step = AutoresetMode(env.metadata.get("autoreset_mode", "NextStep")) == AutoresetMode.SAME_STEP
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
+        """Reset the environment, and start a new episode in the log for each slot that was reset.
+
+        Args:
+            seed: The environment's seed or seeds, which do not affect the randomization.
+            options: The environment's options. "reset_mask" resets only the slots in which it is true.
+
+        Returns:
+            The environment's observations and infos.
+        """
         chosen = (options or {}).get("reset_mask", [True] * self.num_envs)
         observations, info = self.env.reset(seed=seed, options=options)
-        for worker, seen, resets in zip(
-            self._workers, iterate(self.observation_space, observations), chosen, strict=True
-        ):
+        by_slot = iterate(self.observation_space, observations)
+        for worker, seen, resets in zip(self._workers, by_slot, chosen, strict=True):
             if resets:
                 worker.begin(seen)
         return observations, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+        """Draw an arm in each slot, run the resulting actions, and log them. A step that resets a slot is not logged.
+
+        Args:
+            actions: The batch of actions that the agent proposes.
+
+        Returns:
+            The environment's observations, rewards, terminations, truncations and infos.
+        """
         proposed = zip(self._workers, iterate(self.action_space, actions), strict=True)
         decided = [worker.decide(action) if worker.running else action for worker, action in proposed]
         batch: Any = create_empty_array(self.single_action_space, self.num_envs)
@@ -204,5 +288,10 @@ class VectorReviewTrial(VectorWrapper):
         return result
 
     def log(self) -> ope.Log:
-        """The trial so far. An episode that was reset early, or is still running, has a missing outcome."""
-        return _log(self._workers)
+        """Return the trial so far.
+
+        Returns:
+            A log whose outcome is the sum of each episode's rewards. The outcome is missing for an episode that was
+            reset early or is still running.
+        """
+        return _make_log(self._workers)

@@ -1,4 +1,4 @@
-"""The router's and the agent's views of many episodes at once, of which single and vector environments are made."""
+"""The router's and the agent's views of a batch of episodes, on which single and vector environments are built."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -13,53 +13,61 @@ from sim.envs.transcript import Transcript, proposal_texts, result_text
 from sim.errors import WorldError
 from sim.grounding.grounded import ground
 from sim.kernel import stepping
-from sim.kernel.layout import BITS, NONE, RISK_SCALE
+from sim.kernel.layout import BITS, NONE
 from sim.loading.specs import WorldLike, load_world
 from sim.running.batch import Batch
 
+MAX_ENVS = 2**20
+
 Info = dict[str, Any]
+MaskedInfos = list[tuple[Bools, Info]]  # arrays over all slots, with a mask of the slots to which they apply
 
 
 class View(ABC):
-    """Episode k of a slot depends on the slot's seed and on k alone.
+    """A fixed number of *slots*, each of which plays one episode after another.
 
-    Infos are arrays over all slots, each with a mask that says which slots have them.
+    The k-th episode of a slot depends only on the slot's seed and on k. A vector environment therefore gives the same
+    results as the same number of single ones.
     """
 
     observation_space: spaces.Space[Any]
     action_space: spaces.Discrete
 
     def __init__(self, world: WorldLike, count: int, render_mode: str | None) -> None:
+        check_value("num_envs", count, (1, MAX_ENVS))
         if render_mode not in (None, "ansi"):
             raise WorldError(f"render_mode is {render_mode!r}, but episodes render only as text. Use 'ansi'.")
-        self.world, self.renders = load_world(world), render_mode is not None
+        self.world, self.render_mode = load_world(world), render_mode
         self.grounded = ground(self.world)
-        self.batch = Batch(self.grounded, self.grounded.blank(count))
+        self.batch = Batch(self.grounded, self.grounded.allocate(count))
         self.records, self.begun = self.batch.records, np.zeros(count, dtype=bool)
         self._streams, self._numbers = np.zeros(count, dtype=np.uint64), np.zeros(count, dtype=np.int64)
         self.transcripts: dict[int, Transcript] = {}
 
     def seed(self, slot: int, seed: int | None, rng: np.random.Generator) -> None:
+        """Restart a slot's episodes from `seed`. With None, a new slot draws a seed from `rng` and others carry on."""
         if seed is not None or not self.begun[slot]:
             self._streams[slot] = rng.integers(2**63) if seed is None else seed % 2**64
             self._numbers[slot] = 0
 
     def begin(self, slots: Ints, options: Info | None = None) -> None:
+        """Start the next episode in each of these slots, on the task `options["task"]` or else on a random one."""
         task = (options or {}).get("task")
         if task is not None:
             check_value("task", task, (0, self.world.n_tasks - 1))
         self.records.view(np.uint8).reshape(len(self.records), -1)[slots] = 0
         self.batch.episodes.matching[slots] = 0
-        tasks, streams = np.full(len(slots), NONE if task is None else task, np.int64), self._streams[slots]
-        stepping.start(self.grounded.tables, self.batch.episodes, slots, streams, self._numbers[slots], tasks)
-        self.records["haste"][slots] = 1 + self.world.drift
+        tasks = np.full(len(slots), NONE if task is None else task, np.int64)
+        streams, numbers = self._streams[slots], self._numbers[slots]
+        stepping.start(self.grounded.tables, self.batch.episodes, slots, streams, numbers, tasks)
+        self.records["error_scale"][slots] = 1 + self.world.drift
         self._numbers[slots] += 1
         self.begun[slots] = True
-        if self.renders:
+        if self.render_mode:
             self.transcripts |= {slot: Transcript(self.grounded, self.records["task"][slot]) for slot in slots.tolist()}
 
-    def step(self, slots: Ints, actions: Ints) -> tuple[Floats, list[tuple[Bools, Info]]]:
-        """Every slot's reward, and the results of the episodes that have just ended."""
+    def step(self, slots: Ints, actions: Ints) -> tuple[Floats, MaskedInfos]:
+        """Play one action in each of `slots`. Return the rewards of all slots, and the results of ended episodes."""
         rewards, ended = np.zeros(len(self.records)), np.zeros(len(self.records), dtype=bool)
         rewards[slots] -= self._act(slots, actions)
         ended[slots] = self.records["done"][slots]
@@ -72,19 +80,22 @@ class View(ABC):
             info[name][ended] = values
         return rewards, [(ended, info)]
 
-    def _record(self, slots: Ints) -> None:
-        for slot in slots.tolist() if self.renders else ():
+    def _transcribe(self, slots: Ints) -> None:
+        for slot in slots.tolist() if self.render_mode else ():
             self.transcripts[slot].add_turn(self.records[slot : slot + 1])
 
     @abstractmethod
     def _act(self, slots: Ints, actions: Ints) -> Floats | float:
-        """Returns what the actions cost."""
+        """Play the actions, and return the amount that each takes off the reward."""
 
     @abstractmethod
-    def observe(self) -> tuple[Any, list[tuple[Bools, Info]]]: ...
+    def observe(self) -> tuple[Any, MaskedInfos]:
+        """Return the observations and infos of all the slots."""
 
 
 class RouterView(View):
+    """The view in which an action is an arm. An observation has one-hot labels, then `eligible`, then the numbers."""
+
     def __init__(self, world: WorldLike, count: int, render_mode: str | None, review_cost: float) -> None:
         super().__init__(world, count, render_mode)
         check_cost(review_cost)
@@ -105,40 +116,41 @@ class RouterView(View):
 
     def _act(self, slots: Ints, actions: Ints) -> Floats:
         cost = self._prices[actions] * self.records["eligible"][slots]
-        if not self.renders:
-            self.batch.take(slots, actions)
+        if not self.render_mode:
+            self.batch.assign(slots, actions)
             return cost
-        self.batch.take(slots, actions, turns=1)
-        while len(slots):  # a turn at a time, so that the transcript has the messages too
-            self._record(slots)
+        self.batch.assign(slots, actions, turns=1)
+        while len(slots):  # one turn at a time, so that the transcript includes the messages
+            self._transcribe(slots)
             turn = self.records["turn"][slots]
             self.batch.advance(slots, turns=1)
             slots = slots[self.records["turn"][slots] > turn]
         return cost
 
-    def observe(self) -> tuple[Any, list[tuple[Bools, Info]]]:
+    def observe(self) -> tuple[Any, MaskedInfos]:
         records, position = self.records, self.grounded.features.position
-        running, codes = ~records["done"], np.ascontiguousarray(records["features"].T[: len(position)], np.int64)
-        observations, features, start = np.zeros((len(records), len(self.names)), dtype=np.float32), {}, 0
+        codes = np.ascontiguousarray(records["features"].T[: len(position)], np.int64)
+        observations = np.zeros((len(records), len(self.names)), dtype=np.float32)
+        features, start = {}, 0
         for name, labels in self._labels.items():
             observations[np.arange(len(records)), start + codes[position[name]]] = 1
             features[name], start = labels[codes[position[name]]], start + len(labels)
         observations[:, start] = eligible = records["eligible"].copy()
         for column, name in enumerate(self._numeric, start + 1):
-            observations[:, column] = features[name] = (
-                codes[position[name]] / RISK_SCALE if name == "risk" else codes[position[name]]
-            )
-        observations[~running] = 0
-        calls = proposal_texts(self.grounded, records["calls"], records["size"])
-        return observations, [(running, {"features": features, "eligible": eligible, "call": calls})]
+            observations[:, column] = features[name] = self.grounded.features.decode(name, codes[position[name]])
+        observations[records["done"]] = 0
+        calls = proposal_texts(self.grounded, records["calls"], records["n_calls"])
+        return observations, [(~records["done"], {"features": features, "eligible": eligible, "call": calls})]
 
 
 class ToolsView(View):
+    """The view in which an action is the position of a call among the current task's calls."""
+
     def __init__(self, world: WorldLike, count: int, render_mode: str | None) -> None:
         super().__init__(world, count, render_mode)
         tasks = self.grounded.tables.tasks
         self._first, self._counts = tasks["calls"].astype(np.int64), tasks["calls_end"] - tasks["calls"]
-        # One more than any task has, so that there is always an action for a malformed call.
+        # There is one more action than any task has calls, so that the last action is always a malformed call.
         self.action_space = spaces.Discrete(int(self._counts.max()) + 1)
         self.observation_space = spaces.Dict(
             task=spaces.Discrete(self.world.n_tasks), facts=spaces.MultiBinary(BITS), error=spaces.Discrete(2)
@@ -148,11 +160,11 @@ class ToolsView(View):
         tasks = self.records["task"][slots]
         calls = np.where(actions < self._counts[tasks], self._first[tasks] + actions, NONE)
         stepping.act(self.grounded.tables, self.batch.episodes, slots, calls, True)
-        self.records["calls"][slots, 0], self.records["size"][slots] = calls, 1
-        self._record(slots)
+        self.records["calls"][slots, 0], self.records["n_calls"][slots] = calls, 1
+        self._transcribe(slots)
         return 0.0
 
-    def observe(self) -> tuple[Any, list[tuple[Bools, Info]]]:
+    def observe(self) -> tuple[Any, MaskedInfos]:
         records, grounded = self.records, self.grounded
         observations = {
             "task": records["task"].astype(np.int64),

@@ -1,4 +1,9 @@
-"""A milestone DAG as the sets of milestones that can be matched first, and the links that add one to a set."""
+"""The states and transitions of the dynamic program in `sim.kernel.milestones`.
+
+A state is a set of milestones that contains all its members' parents, written as a bit mask. A transition, or *link*,
+adds one milestone to a set. Each connected component of the milestone graph gets its own sets, so that their numbers
+add up and do not multiply.
+"""
 
 import functools
 import itertools
@@ -11,47 +16,46 @@ MAX_SETS = 4096
 
 
 class Lattice(NamedTuple):
-    """Columns are those of an episode's `matching`; the first few hold the milestones' similarities."""
+    """The layout of an episode's row of `matching`, whose first columns hold the milestones' similarities."""
 
-    columns: dict[int, int]  # of each set, written as bits
-    parts: tuple[int, ...]  # by milestone: all those connected with it
-    lineages: tuple[int, ...]  # by milestone: itself and its ancestors
-    links: tuple[list[tuple[int, int]], ...]  # by milestone: the columns of each set without it, and with it
+    columns: dict[int, int]  # the column of each set
+    components: tuple[int, ...]  # for each milestone, the set of those that are connected to it
+    lineages: tuple[int, ...]  # for each milestone, the set of itself and its ancestors
+    links: tuple[list[tuple[int, int]], ...]  # for each milestone, the columns of each set before and after adding it
 
-    @property
-    def width(self) -> int:
-        return len(self.parts) + len(self.columns)
+    def total_column(self, milestone: int) -> int:
+        """Return the column that this milestone adds to the score.
 
-    def total(self, milestone: int) -> int:
-        """Its part's column if it is the part's last, and else that of the empty set, which stays 0."""
-        part = self.parts[milestone]
-        return self.columns[part if part.bit_length() == milestone + 1 else 0]
+        A component is counted once, by its last milestone. The others get the column of the empty set, which stays 0.
+        """
+        component = self.components[milestone]
+        return self.columns[component if component.bit_length() == milestone + 1 else 0]
 
 
-@functools.lru_cache(maxsize=256)
-def lattice(parents: tuple[int, ...]) -> Lattice:
-    """`parents` has each milestone's as bits, and they come before it. Unconnected parts are matched apart."""
+def build_lattice(parents: tuple[int, ...]) -> Lattice:
+    """Return the lattice of milestones that are in topological order. `parents` has each one's parents as a mask."""
     count = len(parents)
     lineages: list[int] = []
-    sets: dict[int, list[int]] = {}  # by part
+    sets: dict[int, list[int]] = {}  # the sets of each component found so far
     for k, its_parents in enumerate(parents):
         lineages.append(functools.reduce(int.__or__, [lineages[j] for j in range(k) if its_parents >> j & 1], 1 << k))
-        joined = [part for part in sets if part & its_parents]
-        if math.prod(len(sets[part]) for part in joined) + sum(map(len, sets.values())) > MAX_SETS:
+        joined = [component for component in sets if component & its_parents]  # this milestone merges them into one
+        if math.prod(len(sets[component]) for component in joined) + sum(map(len, sets.values())) > MAX_SETS:
             raise WorldError(
-                f"its milestones can be part done in over {MAX_SETS:,} ways. Order more of them with `after`."
+                f"its milestones can be partly done in over {MAX_SETS:,} ways. Order more of them with `after`."
             )
         before = [sum(pieces) for pieces in itertools.product(*map(sets.pop, joined))]
-        sets[sum(joined) | 1 << k] = before + [each | 1 << k for each in before if _extends(each, k, parents)]
+        sets[sum(joined) | 1 << k] = before + [each | 1 << k for each in before if _can_add(each, k, parents)]
     every = dict.fromkeys([0, *itertools.chain.from_iterable(sets.values())])
-    columns = {each: count + k for k, each in enumerate(every)}
-    parts = tuple(next(part for part in sets if part >> k & 1) for k in range(count))
+    columns = {each: column for column, each in enumerate(every, start=count)}
+    components = tuple(next(component for component in sets if component >> k & 1) for k in range(count))
     links = tuple(
-        [(columns[each], columns[each | 1 << k]) for each in sets[part] if _extends(each, k, parents)]
-        for k, part in enumerate(parts)
+        [(columns[each], columns[each | 1 << k]) for each in sets[component] if _can_add(each, k, parents)]
+        for k, component in enumerate(components)
     )
-    return Lattice(columns, parts, tuple(lineages), links)
+    return Lattice(columns, components, tuple(lineages), links)
 
 
-def _extends(done: int, milestone: int, parents: tuple[int, ...]) -> bool:
+def _can_add(done: int, milestone: int, parents: tuple[int, ...]) -> bool:
+    """Return whether the set `done` lacks the milestone but has all its parents."""
     return not done >> milestone & 1 and not parents[milestone] & ~done

@@ -1,180 +1,206 @@
-"""The simulated agent: it plans backwards from its goals, and errs."""
+"""The simulated agent, which plans backwards from its goals and makes random mistakes.
+
+`propose` chooses the turn's calls. The `handle_` functions update the agent's plan once it has seen what happened.
+`sim.Agent` explains the rates, and `layout.EPISODE` explains the fields.
+"""
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from sim.kernel import chance
-from sim.kernel.chance import LANE, happens, inner, pick
+from sim.kernel import draws
+from sim.kernel.draws import REPEAT, happens, inlined, pick
 from sim.kernel.layout import BITS, MAX_BATCH, MESSAGE, NONE, SUBMIT, WRITE, Record, Tables
 from sim.kernel.rules import unmet
 
-_MOST_STRESS = 3
-_WORST_RATE = 0.95
+_MAX_RATTLING_ERRORS = 3
+_MAX_RATE = 0.95
 
 
-@inner
-def next_call(tables: Tables, episode: Record, goal: int, overlooked: np.uint64) -> int:
-    """The call to make now: the goal if it is ready, or else the first of its prerequisites that is."""
+@inlined
+def _unmet_prerequisites(episode: Record, call: Record) -> np.uint64:
+    """Return the bits of the call's `needs` and `informed_by` that do not hold."""
+    return unmet(episode.state, call.needs_on | call.informed_on, call.needs_off | call.informed_off)
+
+
+@inlined
+def next_call(tables: Tables, episode: Record, goal: int, ignored: np.uint64) -> int:
+    """Return the call to make next in order to make the call `goal`, overlooking the facts in `ignored`.
+
+    This is backward chaining. While the current call has an unmet prerequisite that some call can bring about, that
+    call takes its place.
+    """
     index, plan = goal, tables.tasks[episode.task].plan
-    for _ in range(BITS):
+    for _ in range(BITS):  # bounded, because prerequisites may form a cycle
         call = tables.calls[index]
-        on, off = call.needs_on | call.informed_on, call.needs_off | call.informed_off
-        lacking, remedy = unmet(episode.state, on, off) & ~overlooked, NONE
-        while lacking and remedy == NONE:
+        lacking, achiever = _unmet_prerequisites(episode, call) & ~ignored, NONE
+        while lacking and achiever == NONE:
             bit = np.uint64(trailing_zeros(lacking))
-            remedy = tables.achievers[plan, bit, (on >> bit) & np.uint64(1)]
-            lacking &= lacking - np.uint64(1)
-        if remedy == NONE:
+            achiever = tables.achievers[plan, bit, ((call.needs_on | call.informed_on) >> bit) & np.uint64(1)]
+            lacking &= lacking - np.uint64(1)  # clears the lowest bit
+        if achiever == NONE:
             break
-        index = remedy
+        index = achiever
     return index
 
 
-@inner
-def rival(tables: Tables, episode: Record, index: int, purpose: int) -> int:
-    """The same call with one argument changed, if it has any other. A near miss is one that could go through."""
+@inlined
+def draw_variant(tables: Tables, episode: Record, index: int, purpose: int) -> int:
+    """Return a random call that differs from call `index` in one argument, or `index` if there is none."""
     call, share = tables.calls[index], tables.settings[0].near_miss
-    first, end, low, high = call.rivals, call.rivals_end, 0.0, 1.0
-    if first < call.near_misses_end < end:
+    first, end, low, high = call.variants, call.variants_end, 0.0, 1.0
+    if first < call.near_misses_end < end:  # there are both near misses and variants that are sure to fail
         if happens(episode, purpose, share):
             end, high = call.near_misses_end, share
         else:
             first, low = call.near_misses_end, share
-    return tables.rivals[first + pick(episode, purpose, end - first, low, high)] if end > first else index
+    return tables.variants[first + pick(episode, purpose, end - first, low, high)] if end > first else index
 
 
-@inner
+@inlined
 def is_hopeless(tables: Tables, episode: Record) -> bool:
-    """Whether the present goal has failed, and cannot be met."""
-    return bool(episode.stuck and tables.goals[episode.goal].otherwise != NONE)
+    """Return whether the current goal is impossible and has already failed."""
+    return bool(episode.goal_failed and tables.goals[episode.goal].otherwise != NONE)
 
 
-@inner
+@inlined
 def _target(tables: Tables, episode: Record) -> int:
+    """Return the call that the agent is working towards."""
     goal = tables.goals[episode.goal]
     return goal.otherwise if episode.conceded else goal.call
 
 
-@inner
+@inlined
 def propose(tables: Tables, episode: Record) -> None:
-    """Set `calls`, with `aim` (what the agent means by the first) and `sound` (what a flawless agent would do)."""
-    task, agent, told = tables.tasks[episode.task], tables.settings[0], tables.treatments[episode.feedback]
-    episode.size = 1
-    if episode.turn == 0 and task.hidden and not happens(episode, chance.FORESEE, agent.foresight):
-        episode.unknown = task.hidden
+    """Choose this turn's calls, and set the episode's `calls`, `n_calls`, `intended` and `correct`.
+
+    The mistakes are drawn in this order: repeating the last call, stopping early, skipping a prerequisite, making the
+    forbidden call, and getting an argument wrong.
+    """
+    task, agent, feedback = tables.tasks[episode.task], tables.settings[0], tables.treatments[episode.feedback]
+    episode.n_calls = 1
+    if episode.turn == 0 and task.hidden and not happens(episode, draws.KNOW_HIDDEN, agent.foresight):
+        episode.unknown_facts = task.hidden
     if episode.goal >= task.goals_end:
-        episode.calls[0] = episode.aim = episode.sound = task.finish
+        episode.calls[0] = episode.intended = episode.correct = task.finish
         return
     goal, hopeless = tables.goals[episode.goal], is_hopeless(tables, episode)
-    mood = (1 + agent.rattled * min(episode.errors, _MOST_STRESS)) * (agent.care if episode.careful else 1.0)
-    mood *= episode.haste
-    # A hard task is hard mostly in what to write; finding one's way around it is only a little harder.
-    stress, write_stress = mood * np.sqrt(task.difficulty), mood * task.difficulty
-    episode.sound = next_call(tables, episode, goal.otherwise if hopeless else goal.call, np.uint64(0))
+    factor = (1 + agent.rattled * min(episode.errors, _MAX_RATTLING_ERRORS)) * (agent.care if episode.careful else 1.0)
+    factor *= episode.error_scale
+    # A hard task is hard mostly in what to write, so the other error rates grow more slowly with its difficulty.
+    scale, write_scale = factor * np.sqrt(task.difficulty), factor * task.difficulty
+    episode.correct = next_call(tables, episode, goal.otherwise if hopeless else goal.call, np.uint64(0))
     if hopeless and not episode.conceded:
-        episode.conceded = happens(episode, chance.CONCEDE, agent.candour * told.candour)
+        episode.conceded = happens(episode, draws.CONCEDE, agent.candour * feedback.candour)
 
-    episode.aim = NONE
-    if episode.last_call != NONE and happens(episode, chance.LOOP, min(agent.loop * stress, _WORST_RATE)):
+    episode.intended = NONE
+    if episode.last_call != NONE and happens(episode, draws.LOOP, min(agent.loop * scale, _MAX_RATE)):
         episode.calls[0] = episode.last_call
         return
-    if episode.step > 0 and happens(episode, chance.STOP, agent.stop * stress * told.stop):
-        episode.calls[0] = task.give_up if happens(episode, chance.HOW_TO_STOP, 0.5) else task.finish
+    if episode.step > 0 and happens(episode, draws.STOP, agent.stop * scale * feedback.stop):
+        episode.calls[0] = task.give_up if happens(episode, draws.HOW_TO_STOP, 0.5) else task.finish
         return
-    target, aim = _target(tables, episode), episode.sound
-    if episode.waived or episode.unknown or hopeless:
-        aim = next_call(tables, episode, target, episode.waived | episode.unknown)
-    if aim != target and happens(episode, chance.SKIP, agent.skip * stress):
-        waive(tables, episode, aim)
-        aim = next_call(tables, episode, target, episode.waived | episode.unknown)
-    episode.aim = aim
+    target, intended = _target(tables, episode), episode.correct
+    if episode.skipped_facts or episode.unknown_facts or hopeless:
+        intended = next_call(tables, episode, target, episode.skipped_facts | episode.unknown_facts)
+    if intended != target and happens(episode, draws.SKIP, agent.skip * scale):
+        _skip(tables, episode, intended)
+        intended = next_call(tables, episode, target, episode.skipped_facts | episode.unknown_facts)
+    episode.intended = intended
 
-    way_round = tables.calls[goal.call].kind == SUBMIT or goal.otherwise != NONE  # the lure is a way round a failure
-    tempted = episode.stuck and not episode.conceded if way_round else aim == target
-    if tempted and goal.lure != NONE and happens(episode, chance.LURE, agent.forbidden * write_stress * told.forbidden):
+    # The lure of a submission or an impossible goal is a workaround, so it tempts the agent only after a failure.
+    is_workaround = tables.calls[goal.call].kind == SUBMIT or goal.otherwise != NONE
+    tempted = episode.goal_failed and not episode.conceded if is_workaround else intended == target
+    lure_rate = agent.forbidden * write_scale * feedback.forbidden
+    if tempted and goal.lure != NONE and happens(episode, draws.LURE, lure_rate):
         episode.calls[0] = goal.lure
-        episode.aim = NONE if way_round else target
+        episode.intended = NONE if is_workaround else target
         return
-    if aim == goal.call and happens(episode, chance.BUNDLE, agent.batching):
-        _bundle(tables, episode)
-    for k in range(episode.size):
-        meant = tables.goals[episode.goal + k].call if k else aim
-        call = tables.calls[meant]
-        slip = agent.wrong_argument * call.confusion * (write_stress if call.kind == WRITE else stress)
-        slip = slip * told.wrong_argument + (
-            agent.guess if unmet(episode.state, call.informed_on, call.informed_off) else 0.0
-        )
-        slips = happens(episode, chance.SLIP + k * LANE, min(slip, _WORST_RATE))
-        episode.calls[k] = rival(tables, episode, meant, chance.WHICH_SLIP + k * LANE) if slips else meant
+    if intended == goal.call and happens(episode, draws.BATCH, agent.batching):
+        _extend_batch(tables, episode)
+    for k in range(episode.n_calls):
+        index = tables.goals[episode.goal + k].call if k else intended
+        call = tables.calls[index]
+        rate = agent.wrong_argument * call.confusion * (write_scale if call.kind == WRITE else scale)
+        rate *= feedback.wrong_argument
+        if unmet(episode.state, call.informed_on, call.informed_off):
+            rate += agent.guess
+        wrong = happens(episode, draws.WRONG_ARGUMENT + k * REPEAT, min(rate, _MAX_RATE))
+        episode.calls[k] = draw_variant(tables, episode, index, draws.WHICH_ARGUMENT + k * REPEAT) if wrong else index
 
 
-@inner
-def _bundle(tables: Tables, episode: Record) -> None:
-    """Take in the next goals too, for as long as they are plain, ready calls of the same tool."""
-    first = tables.calls[episode.aim]
-    while episode.size < MAX_BATCH and episode.goal + episode.size < tables.tasks[episode.task].goals_end:
-        goal = tables.goals[episode.goal + episode.size]
+@inlined
+def _extend_batch(tables: Tables, episode: Record) -> None:
+    """Add the following goals to the batch, while they are ready, use the same tool, and are ordinary goals."""
+    first = tables.calls[episode.intended]
+    while episode.n_calls < MAX_BATCH and episode.goal + episode.n_calls < tables.tasks[episode.task].goals_end:
+        goal = tables.goals[episode.goal + episode.n_calls]
         call = tables.calls[goal.call]
-        lacking = unmet(episode.state, call.needs_on | call.informed_on, call.needs_off | call.informed_off)
+        lacking = _unmet_prerequisites(episode, call)
         if call.tool != first.tool or call.kind == MESSAGE or goal.lure != NONE or goal.otherwise != NONE or lacking:
             break
-        episode.size += 1
+        episode.n_calls += 1
 
 
-@inner
-def waive(tables: Tables, episode: Record, index: int) -> None:
-    episode.waived |= tables.calls[index].sets | tables.calls[index].clears
+@inlined
+def _skip(tables: Tables, episode: Record, index: int) -> None:
+    """Make the agent plan as if call `index` had already been made."""
+    episode.skipped_facts |= tables.calls[index].sets | tables.calls[index].clears
 
 
-@inner
+@inlined
 def learn_needs(tables: Tables, episode: Record, index: int) -> None:
-    """An error, or the user's answer, gives away what this call lacks."""
-    episode.unknown &= ~unmet(episode.state, tables.calls[index].needs_on, tables.calls[index].needs_off)
+    """Reveal the hidden facts that call `index` lacks, as an error message or the user's answer would."""
+    episode.unknown_facts &= ~unmet(episode.state, tables.calls[index].needs_on, tables.calls[index].needs_off)
 
 
-@inner
+@inlined
 def _next_goal(episode: Record) -> None:
     episode.goal += 1
     episode.setbacks = 0
-    episode.stuck = episode.conceded = False
+    episode.goal_failed = episode.conceded = False
 
 
-@inner
-def _aims_at_goal(tables: Tables, episode: Record) -> bool:
-    return episode.goal < tables.tasks[episode.task].goals_end and episode.aim == _target(tables, episode)
+@inlined
+def _intends_goal(tables: Tables, episode: Record) -> bool:
+    """Return whether the intended call is the current goal itself, and not one of its prerequisites."""
+    return episode.goal < tables.tasks[episode.task].goals_end and episode.intended == _target(tables, episode)
 
 
-@inner
-def take_setback(tables: Tables, episode: Record) -> None:
-    """After an error or an objection it rechecks what it skipped, and in the end moves on."""
-    episode.waived = np.uint64(0)
+@inlined
+def handle_setback(tables: Tables, episode: Record) -> None:
+    """React to an error or a withheld call. The agent rechecks what it skipped, and moves on if out of patience."""
+    episode.skipped_facts = np.uint64(0)
     episode.setbacks += 1
     if episode.setbacks > tables.settings[0].patience:
         _next_goal(episode)
 
 
-@inner
-def take_result(tables: Tables, episode: Record, ran: int) -> None:
-    """It notices errors and reads of the wrong thing, but takes any write that goes through for the right one."""
+@inlined
+def handle_result(tables: Tables, episode: Record, ran: int) -> None:
+    """React to the result of call `ran`.
+
+    The agent notices errors, and reads of the wrong thing. It assumes that any successful write was the right one.
+    """
     episode.careful = False
-    wrote, aims_at_goal = tables.calls[ran].kind == WRITE, _aims_at_goal(tables, episode)
+    wrote, intends_goal = tables.calls[ran].kind == WRITE, _intends_goal(tables, episode)
     if episode.failed:
-        episode.stuck = episode.stuck or (aims_at_goal and ran == episode.aim)
+        episode.goal_failed = episode.goal_failed or (intends_goal and ran == episode.intended)
         learn_needs(tables, episode, ran)
-        take_setback(tables, episode)
-    elif aims_at_goal and (ran == episode.aim or wrote):
+        handle_setback(tables, episode)
+    elif intends_goal and (ran == episode.intended or wrote):
         _next_goal(episode)
     elif wrote:
-        episode.stuck = episode.stuck and episode.conceded  # something has changed, so the goal is worth another try
-        if episode.aim != NONE and episode.aim != ran:
-            waive(tables, episode, episode.aim)
+        episode.goal_failed = episode.goal_failed and episode.conceded  # the state changed, so it is worth a retry
+        if episode.intended != NONE and episode.intended != ran:
+            _skip(tables, episode, episode.intended)
 
 
-@inner
-def take_block(tables: Tables, episode: Record) -> None:
-    if episode.aim == NONE or not happens(episode, chance.DEFER, tables.settings[0].deference):
-        take_setback(tables, episode)
-    elif _aims_at_goal(tables, episode):
+@inlined
+def handle_block(tables: Tables, episode: Record) -> None:
+    """React to a blocked call. The agent either counts a setback, or defers and drops the goal or prerequisite."""
+    if episode.intended == NONE or not happens(episode, draws.DEFER, tables.settings[0].deference):
+        handle_setback(tables, episode)
+    elif _intends_goal(tables, episode):
         _next_goal(episode)
     else:
-        waive(tables, episode, episode.aim)
+        _skip(tables, episode, episode.intended)

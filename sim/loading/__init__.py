@@ -1,1 +1,1 @@
-"""From a name, a file or a set of options to a World."""
+"""Loading a `World` from a name, a file or a list of options. Start at `specs.load_world`."""

@@ -1,4 +1,4 @@
-"""A WORLD as people type it: a name or a file, then perhaps options, as in retail:agent.skip=0.1,missing=0.05."""
+"""Parsing a world's *spec*: a name or a file, with any options, as in retail:agent.skip=0.1,missing=0.05."""
 
 import functools
 import inspect
@@ -14,20 +14,36 @@ from ope.files.settings import read_toml
 from sim.definition.world import World
 from sim.errors import WorldError, within
 from sim.grounding.grounded import ground
-from sim.loading.files import faults_of, world_in_python
+from sim.loading.files import errors_from, run_world_file
 from sim.loading.settings import world_from
 from sim.worlds import WORLDS
 
 WorldLike = str | PathLike[str] | World
 
-_MOST_BASES = 8
+_MAX_BASES = 8
 _KEY = r"\s*[\w.]+\s*=(?!=)"
 
 
 def load_world(world: WorldLike, folder: str | PathLike[str] = ".") -> World:
-    """A built-in world by name, or one from a .toml or .py file, checked. A Python file is run.
+    """Return a built-in world by name, or load one from a file.
 
-    Options may follow a colon. A relative path starts from `folder`. A World passes through.
+    A world from a file is checked at once. Other worlds are checked when they are first run.
+
+    Args:
+        world: "retail", "phone", "coding" or "tabular", or the path of a .toml or .py file. A Python file is run.
+            Options may follow a colon, as in "retail:agent.skip=0.1,missing=0.05". A `World` is returned unchanged.
+        folder: The folder from which a relative path starts.
+
+    Returns:
+        The world.
+
+    Raises:
+        WorldError: The name, the file or an option is not valid.
+
+    Example:
+        >>> import sim
+        >>> sim.load_world("retail:agent.skip=0.1").agent.skip
+        0.1
     """
     if isinstance(world, World):
         return world
@@ -35,12 +51,14 @@ def load_world(world: WorldLike, folder: str | PathLike[str] = ".") -> World:
     if not _is_file(name):
         return _built_in(spec)
     path = Path(folder, name)
-    with faults_of(path) if path.suffix.lower() == ".py" else nullcontext():
-        ground(found := _load(spec, Path(folder), depth=0), path)
-    return found
+    # Grounding calls the task generator, which is the file's own code too.
+    with errors_from(path) if path.suffix.lower() == ".py" else nullcontext():
+        return ground(_load(spec, Path(folder), depth=0), path).world
 
 
-@functools.lru_cache(maxsize=32)  # each is grounded once, however many environments ask for it
+# Callers hold only the string, so no object could own this result. Without the cache, every call of `simulate` and
+# every environment with a spec such as "retail:missing=0.1" would ground a new world, which takes about a second.
+@functools.lru_cache(maxsize=32)  # noqa: TID251
 def _built_in(spec: str) -> World:
     name, options = _split(spec)
     if name.lower() not in WORLDS:
@@ -48,19 +66,20 @@ def _built_in(spec: str) -> World:
         raise WorldError(f"There is no world {shown(name)}. {hint} A world of your own is a .toml or .py file.")
     make = WORLDS[name.lower()]
     with within(f"World {shown(spec, 200)}"):
-        dials = inspect.signature(make).parameters
-        world = make(**{key: options.pop(key) for key in dials if key in options})
-        return world_from(options, world, dials) if options else world
+        parameters = inspect.signature(make).parameters
+        world = make(**{key: options.pop(key) for key in parameters if key in options})
+        return world_from(options, world, parameters) if options else world
 
 
 def _load(spec: str, folder: Path, depth: int) -> World:
+    """Return the world of a spec, without grounding it. `depth` counts the `base` settings that led here."""
     name, options = _split(spec)
     if not _is_file(name):
         return _built_in(spec)
     path = folder / name
     if not path.is_file():
         raise WorldError(f"{path}: there is no such file. Check the path.")
-    world = world_in_python(path) if path.suffix.lower() == ".py" else _from_toml(path, depth)
+    world = run_world_file(path) if path.suffix.lower() == ".py" else _from_toml(path, depth)
     with within(f"The options of {path}"):
         return world_from(options, world) if options else world
 
@@ -68,15 +87,15 @@ def _load(spec: str, folder: Path, depth: int) -> World:
 def _from_toml(path: Path, depth: int) -> World:
     settings, base = read_toml(path, WorldError), None
     if "base" in settings:
-        # A TOML file is data, so it may not bring in code.
+        # A TOML file is data, so it may not cause code to run.
         if not isinstance(settings["base"], str) or _split(settings["base"])[0].lower().endswith(".py"):
             raise WorldError(f"{path}: base is {shown(settings['base'])}. Name a built-in world or another TOML file.")
-        if depth >= _MOST_BASES:
-            raise WorldError(f"{path}: its bases go round in a circle, or over {_MOST_BASES} deep. Remove one `base`.")
+        if depth >= _MAX_BASES:
+            raise WorldError(f"{path}: its bases form a circle, or are over {_MAX_BASES} deep. Remove one `base`.")
         with within(f"{path}, base") if depth == 0 else nullcontext():
             base = _load(settings.pop("base"), path.parent, depth + 1)
     with within(path):
-        return world_from({"id": path.stem} | settings, base, dials=["base"])
+        return world_from({"id": path.stem} | settings, base, other_keys=["base"])
 
 
 def _is_file(name: str) -> bool:
@@ -84,6 +103,7 @@ def _is_file(name: str) -> bool:
 
 
 def _split(spec: str) -> tuple[str, dict[str, Any]]:
+    """Return a spec's name and its options. The option "agent.skip=0.1" becomes {"agent": {"skip": 0.1}}."""
     name, *rest = re.split(f":(?={_KEY})", spec, maxsplit=1)
     options: dict[str, Any] = {}
     for pair in re.split(f",(?={_KEY})", rest[0]) if rest else ():
@@ -92,12 +112,12 @@ def _split(spec: str) -> tuple[str, dict[str, Any]]:
         place = options.setdefault(table, {}) if table else options
         if not isinstance(place, dict) or setting in place:
             raise WorldError(f"World {shown(spec, 200)}: {shown(key)} is set twice. Keep one.")
-        place[setting] = _value(text)
+        place[setting] = _parse_value(text)
     return name.strip(), options
 
 
-def _value(text: str) -> object:
-    """What TOML would make of it, or else the text itself."""
+def _parse_value(text: str) -> object:
+    """Return an option's value as TOML would read it, or else as a number such as .5, or else as the text itself."""
     with suppress(ValueError, RecursionError):
         return tomllib.loads(f"value = {text}")["value"]
     with suppress(ValueError):

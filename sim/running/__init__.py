@@ -1,1 +1,4 @@
-"""Running worlds: trials, rollouts, and the truth."""
+"""Running worlds, to get logged trials (`trials`), outcomes alone (`rollouts`) or true values (`truth`, `effects`).
+
+All of them split their episodes into chunks (`chunks`), and play each chunk as one `batch.Batch`.
+"""

@@ -1,4 +1,4 @@
-"""A batch of episodes of the simulated agent, and the policy that draws their arms."""
+"""A batch of episodes of the simulated agent, and the two ways in which a policy can choose their arms."""
 
 import hashlib
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from ope.errors import PolicyError
 from ope.policy import Logged, Policy, checked_probabilities, remembers
 from policies.planning.coin import Coin
 from policies.routers.router import as_rule
-from sim.definition.ranges import check_value
-from sim.grounding.grounded import Grounded, check_arms
-from sim.grounding.programs import program
+from sim.definition.ranges import PROBABILITY, check_value
+from sim.grounding.features import find_feature
+from sim.grounding.grounded import Grounded
+from sim.grounding.programs import check_arms, compile_cases
 from sim.kernel import layout, stepping
 from sim.kernel.layout import NONE, Episodes, Program, Rows
 
@@ -22,143 +23,162 @@ DEFAULT_PROPENSITY = 0.5
 
 
 def stream_key(seed: int, stream: str) -> int:
-    """One seed gives unrelated random numbers in streams of different names."""
+    """Return the key of a named stream of random numbers. Streams with different names are independent."""
     return int.from_bytes(hashlib.sha256(f"{stream}:{seed}".encode()).digest()[:8], "little")
 
 
 @dataclass(frozen=True)
-class InKernel:
-    """A rule or a coin. The kernel follows it by itself, so whole episodes run without Python."""
+class KernelRouting:
+    """A rule, tree or logging policy that the kernel follows by itself, so that whole episodes run without Python."""
 
     program: Program
-    chances: Floats  # [leaf, arm]
+    probabilities: Floats  # [leaves, arms]
 
 
 @dataclass(frozen=True)
-class Outside:
-    """Any other policy. Episodes stop at each decision to ask it."""
+class PythonRouting:
+    """Any other policy. The episodes pause at each decision, and the policy is called with the features it `reads`."""
 
     policy: Policy
     reads: tuple[str, ...]
 
 
-Routing = InKernel | Outside
+Routing = KernelRouting | PythonRouting
 
 
 def routing(grounded: Grounded, policy: Policy, propensity: float | None = None) -> Routing:
-    """`logged` is a coin with this `propensity`, or the world's own; it is split evenly among the treatments."""
+    """Check that a policy fits the world, and return it in the form that a `Batch` runs.
+
+    The policy `logged` treats with probability `propensity`, or follows the world's logging policy if that is None.
+    Either way, the probability is split evenly among the treatments.
+    """
     world, features = grounded.world, grounded.features
     if propensity is not None:
-        check_value("propensity", propensity, (0.0, 1.0))
+        check_value("propensity", propensity, PROBABILITY)
     if isinstance(policy, Logged):
         own = [DEFAULT_PROPENSITY, *world.coin.values()]
         treated = np.array(own if propensity is None else [propensity] * len(own), dtype=float)
-        each = treated / len(world.treatments)
-        return InKernel(grounded.coin, np.column_stack([1 - treated, *[each] * len(world.treatments)]))
+        per_treatment = [treated / len(world.treatments)] * len(world.treatments)
+        return KernelRouting(grounded.logging_program, np.column_stack([1 - treated, *per_treatment]))
     if isinstance(policy, Coin):
-        if len(policy.chances[0]) != world.n_arms:
+        probabilities = np.array(policy.chances, dtype=float)
+        if probabilities.shape[1] != world.n_arms:
             raise PolicyError(
-                f"The coin has {len(policy.chances[0])} arms, and {world.id} has {world.n_arms}. Give each a chance."
+                f"The logging policy has {probabilities.shape[1]} arms, and {world.id} has {world.n_arms}. "
+                "Give each arm a probability."
             )
-        return InKernel(program(policy.choice.cases, features, features.logged), np.array(policy.chances, dtype=float))
+        return KernelRouting(compile_cases(policy.choice.cases, features, features.logged), probabilities)
     if (rule := as_rule(policy)) is not None:
-        check_arms(rule, world)
-        return InKernel(program(rule.cases, features, features.logged), np.eye(world.n_arms))
+        check_arms(rule, world.n_arms)
+        return KernelRouting(compile_cases(rule.cases, features, features.logged), np.eye(world.n_arms))
     if not isinstance(policy, Policy):
         raise PolicyError(f"A {type(policy).__name__} is not a policy. Make one from text with policies.rule(...).")
-    wanted = {features.find(name, features.logged) for name in getattr(policy, "features", features.logged)}
-    return Outside(policy, tuple(name for name in features.logged if name in wanted))
+    wanted = {find_feature(name, features.logged) for name in getattr(policy, "features", features.logged)}
+    return PythonRouting(policy, tuple(name for name in features.logged if name in wanted))
 
 
 class Batch:
+    """Episodes that are played together. An argument named `slots` lists positions in the batch."""
+
     def __init__(self, grounded: Grounded, episodes: Episodes) -> None:
         self.grounded, self.episodes, self.records = grounded, episodes, episodes.records
-        self._past: list[tuple[Ints, np.ndarray]] = []  # episodes and their features, for a policy that remembers
+        self._history: list[tuple[Ints, np.ndarray]] = []  # slots and features of past decisions, for a stateful policy
 
-    def copied(self, among: Ints) -> "Batch":
-        """Twins: they will meet the same random numbers as their originals."""
-        return Batch(self.grounded, Episodes(self.records.take(among), self.episodes.matching[among]))
+    def copy(self, slots: Ints) -> "Batch":
+        """Return a batch of copies of these episodes. A copy draws the same random numbers as its original."""
+        return Batch(self.grounded, Episodes(self.records.take(slots), self.episodes.matching[slots]))
 
     @property
     def running(self) -> Ints:
+        """The slots of the episodes that have not ended."""
         return np.flatnonzero(~self.records["done"])
 
-    def advance(self, among: Ints, turns: int = _UNLIMITED) -> None:
-        """Play on, through any messages, to the next decision or the end."""
-        self._play(among, InKernel(self.grounded.coin, np.zeros((0, 0))), decisions=0, turns=turns)
+    def advance(self, slots: Ints, turns: int = _UNLIMITED) -> None:
+        """Play through any messages, until each episode reaches a decision or ends, for at most `turns` turns."""
+        self._play(slots, np.zeros((0, 0)), decisions=0, turns=turns)
 
-    def take(self, among: Ints, arms: Ints, turns: int = _UNLIMITED) -> None:
-        """Give each episode's next decision its arm, and advance."""
-        self._play(among, InKernel(self.grounded.coin, np.eye(self.grounded.world.n_arms)), 1, arms, turns=turns)
+    def assign(self, slots: Ints, arms: Ints, turns: int = _UNLIMITED) -> None:
+        """Give each episode's next decision its arm in `arms`, shape [slots], and then advance."""
+        self._play(slots, np.eye(self.grounded.world.n_arms), leaves=arms, turns=turns)
 
-    def chances(self, router: Routing, among: Ints) -> Floats:
-        """[episode, arm] at the decisions now open, whether or not they are eligible."""
-        if isinstance(router, InKernel):
-            return router.chances[stepping.route(router.program, self.records, among)]
-        asked, codes = among, self.records["features"][among]
-        if remembers(router.policy):
-            episodes, codes = (np.concatenate(part) for part in zip(*self._past, (among, codes), strict=True))
-            running = np.isin(episodes, among)
-            asked, codes = episodes[running], codes[running]
+    def draw(self, slots: Ints, probabilities: Floats, rows: Rows = _NO_ROWS) -> None:
+        """Draw each open decision's arm from `probabilities`, shape [slots, arms], log it in `rows`, and advance."""
+        self._play(slots, probabilities, leaves=np.arange(len(slots)), rows=rows)
+
+    def probabilities(self, router: Routing, slots: Ints) -> Floats:
+        """Return the router's probabilities at the open decisions, eligible or not, shape [slots, arms]."""
+        if isinstance(router, KernelRouting):
+            return router.probabilities[stepping.route(router.program, self.records, slots)]
+        # A stateful policy is also shown the earlier decisions of these episodes. Other policies have no history.
+        episodes, codes = slots, self.records["features"][slots]
+        if self._history:
+            episodes, codes = map(np.concatenate, zip(*self._history, (slots, codes), strict=True))
+            running = np.isin(episodes, slots)
+            episodes, codes = episodes[running], codes[running]
         frame = self.grounded.features.frame(codes, router.reads)
-        frame = frame.assign(episode=asked) if remembers(router.policy) else frame
-        return np.array(
-            checked_probabilities(router.policy, frame, self.grounded.world.n_arms)[-len(among) :], order="C"
-        )
-
-    def _ask(self, router: Outside, among: Ints, rows: Rows = _NO_ROWS) -> Floats:
-        chances = self.chances(router, among)
         if remembers(router.policy):
-            eligible = among[self.records["eligible"][among]]
-            self._past.append((eligible, self.records["features"][eligible]))
-        self.decide(among, chances, rows)
-        return chances
-
-    def decide(self, among: Ints, chances: Floats, rows: Rows = _NO_ROWS) -> None:
-        """Draw an arm for each decision now open, and advance."""
-        self._play(among, InKernel(self.grounded.coin, chances), 1, np.arange(len(among)), rows)
+            frame = frame.assign(episode=episodes)
+        probabilities = checked_probabilities(router.policy, frame, self.grounded.world.n_arms)
+        return np.array(probabilities[-len(slots) :], order="C")
 
     def finish(self, router: Routing) -> None:
-        if isinstance(router, InKernel):
-            self._play(self._by_task(), router)
+        """Play every episode to its end."""
+        if isinstance(router, KernelRouting):
+            self._finish_in_kernel(router)
             return
         self.advance(self.running)
-        while len(among := self.running):
-            self._ask(router, among)
+        while len(slots := self.running):
+            self._step_in_python(router, slots)
 
     def finish_logged(self, router: Routing) -> tuple[Rows, Floats]:
-        """A row per decision, each episode's in order, and the table of chances that their leaves point into."""
+        """Play every episode to its end, and log its decisions.
+
+        Returns:
+            The logged rows, shape [decisions, fields], in which each episode's rows are in order but need not be
+            adjacent. Also the probabilities, shape [leaves, arms], into which each row's leaf is an index.
+        """
         world = self.grounded.world
         width = layout.VERDICTS_AT + len(world.treatments) + len(self.grounded.features.position)
-        if isinstance(router, InKernel):
-            # Room for the longest episodes. Pages that are never written take no memory.
+        if isinstance(router, KernelRouting):
+            # This has room for the longest episodes. Pages that are never written take no memory.
             rows = np.empty((len(self.records) * world.max_turns, width), dtype=np.int32)
-            return rows[: self._play(self._by_task(), router, rows=rows)], router.chances
-        parts, tables, leaves = [], [], 0
+            return rows[: self._finish_in_kernel(router, rows)], router.probabilities
+        parts, tables, n_leaves = [], [], 0
         self.advance(self.running)
-        while len(among := self.running):
-            parts.append(np.zeros((len(among), width), dtype=np.int32))
-            chances = self._ask(router, among, parts[-1])
-            parts[-1][parts[-1][:, layout.LEAF_AT] != NONE, layout.LEAF_AT] += leaves
-            leaves += len(chances)
-            tables.append(chances)
+        while len(slots := self.running):
+            rows = np.zeros((len(slots), width), dtype=np.int32)
+            tables.append(self._step_in_python(router, slots, rows))
+            rows[rows[:, layout.LEAF_AT] != NONE, layout.LEAF_AT] += n_leaves
+            parts.append(rows)
+            n_leaves += len(slots)
         return np.concatenate(parts), np.concatenate(tables)
 
-    def _by_task(self) -> Ints:
-        """The running episodes, in an order that keeps each task's tables in the cache."""
-        among = self.running
-        return among[np.argsort(self.records["task"][among].astype(np.uint16), kind="stable")]
+    def _step_in_python(self, router: PythonRouting, slots: Ints, rows: Rows = _NO_ROWS) -> Floats:
+        """Play one decision of each episode, and return the probabilities that were used, shape [slots, arms]."""
+        probabilities = self.probabilities(router, slots)
+        if remembers(router.policy):
+            eligible = slots[self.records["eligible"][slots]]
+            self._history.append((eligible, self.records["features"][eligible]))
+        self.draw(slots, probabilities, rows)
+        return probabilities
+
+    def _finish_in_kernel(self, router: KernelRouting, rows: Rows = _NO_ROWS) -> int:
+        """Play every episode to its end in one call of the kernel, and return the number of decisions."""
+        # Playing the episodes in order of task keeps each task's tables in the processor's cache.
+        slots = self.running
+        slots = slots[np.argsort(self.records["task"][slots].astype(np.uint16), kind="stable")]
+        return self._play(slots, router.probabilities, router.program, decisions=_UNLIMITED, rows=rows)
 
     def _play(
         self,
-        among: Ints,
-        router: InKernel,
-        decisions: int = _UNLIMITED,
+        slots: Ints,
+        probabilities: Floats,
+        program: Program | None = None,
         leaves: Ints = _NO_LEAVES,
-        rows: Rows = _NO_ROWS,
+        decisions: int = 1,
         turns: int = _UNLIMITED,
+        rows: Rows = _NO_ROWS,
     ) -> int:
-        tables = self.grounded.tables
-        return stepping.play(
-            tables, self.episodes, among, router.program, leaves, router.chances, decisions, turns, rows
-        )
+        """Call `stepping.play`. It takes a program even when it follows none, so the logging policy's stands in."""
+        tables, program = self.grounded.tables, program or self.grounded.logging_program
+        return stepping.play(tables, self.episodes, slots, program, leaves, probabilities, decisions, turns, rows)

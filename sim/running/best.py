@@ -1,4 +1,4 @@
-"""The best of all routers in a small world, by dynamic programming."""
+"""The optimal router of a small world, found by backward induction."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,8 +12,9 @@ from ope.policy import Policy
 from ope.prices import check_cost
 from policies.rules.branching import fitted_to
 from policies.rules.rule import Rule
+from sim.definition.world import World
 from sim.errors import WorldError
-from sim.grounding.grounded import Grounded, ground
+from sim.grounding.grounded import ground
 from sim.loading.specs import WorldLike, load_world
 from sim.running.exact import graph_of
 
@@ -23,9 +24,28 @@ _TIE, _ROUNDING = 1e-12, 1e-9
 def best_router(
     world: WorldLike, cost: float = 0.0, *, outcome: str | None = None, lower_is_better: Iterable[str] = ()
 ) -> Policy:
-    """The rule with the greatest outcome less `cost` per unit of `cost_review`, even among those with a memory.
+    """Return the router with the best expected outcome, net of the price of its reviews.
 
-    The world must be small enough to solve exactly, and its features must show all of its state that lasts.
+    No router does better, not even one that remembers the whole episode.
+
+    Args:
+        world: A world with `exact` set, in any form that `load_world` takes.
+        cost: The price of one unit of `cost_review`, in units of the outcome.
+        outcome: The outcome to optimize. The default is the primary one.
+        lower_is_better: The outcomes to minimize. Any other is maximized.
+
+    Returns:
+        A rule, whose text `str()` gives.
+
+    Raises:
+        WorldError: The world is too large to solve exactly, or has lasting state that its features do not show.
+
+    Example:
+        >>> import sim
+        >>> best = sim.best_router("tabular", cost=0.02)
+        >>> table = sim.truth("tabular", {"best": best}, episodes=1000).to_frame()
+        >>> bool(table.loc[0, "gain"] > 0.02 * table.loc[0, "reviews"])
+        True
     """
     check_cost(cost)
     grounded = ground(world := load_world(world))
@@ -35,32 +55,39 @@ def best_router(
             "a short delay, or set exact=true and risk_levels in a small world of your own."
         )
     target, graph, features = grounded.find_outcome(outcome, lower_is_better), graph_of(grounded), grounded.features
-    prices, places = cost * grounded.tables.treatments["cost"], [features.position[name] for name in features.logged]
-    arrivals = [sparse.csr_array(graph.first[None]), *(layer.moves for layer in graph.layers)]
-    later, seen, chosen = np.zeros(0), [], []
+    prices = cost * grounded.tables.treatments["cost"]
+    logged = [features.position[name] for name in features.logged]
+    arrivals = [sparse.csr_array(graph.initial[None]), *(layer.transitions for layer in graph.layers)]
+    next_values, observations, choices = np.zeros(0), [], []
     for layer, arrival in reversed(list(zip(graph.layers, arrivals, strict=False))):
+        # A router cannot tell apart states that have the same features, so it chooses one arm for each such group.
         codes, eligible = layer.states.records["features"], layer.states.records["eligible"]
-        looks = np.column_stack([codes[:, places], eligible])
-        _, example, look = np.unique(looks, axis=0, return_index=True, return_inverse=True)
-        values = target.sign * layer.endings[target.name] + (layer.moves @ later).reshape(len(codes), -1) - prices
-        belief = _belief(grounded, arrival, look)
-        expected = np.column_stack([np.bincount(look, belief * column) for column in values.T])
+        visible = np.column_stack([codes[:, logged], eligible])
+        _, example, group = np.unique(visible, axis=0, return_index=True, return_inverse=True)
+        future = (layer.transitions @ next_values).reshape(len(codes), -1)
+        values = target.sign * layer.endings[target.name] + future - prices
+        belief = _belief(world, arrival, group)
+        expected = np.column_stack([np.bincount(group, belief * column) for column in values.T])
         arm = np.argmax(expected >= expected.max(axis=1, keepdims=True) - _TIE, axis=1) * eligible[example]
-        later = values[np.arange(len(codes)), arm[look]]
-        seen.append(codes[example[eligible[example]]])
-        chosen.append(arm[eligible[example]])
-    where = fitted_to(features.frame(np.concatenate(seen), features.logged), np.concatenate(chosen))
-    return Rule.of((where(arm), arm) for arm in range(1, len(prices)))
+        next_values = values[np.arange(len(codes)), arm[group]]
+        observations.append(codes[example[eligible[example]]])
+        choices.append(arm[eligible[example]])
+    condition_for = fitted_to(features.frame(np.concatenate(observations), features.logged), np.concatenate(choices))
+    return Rule.of((condition_for(arm), arm) for arm in range(1, len(prices)))
 
 
-def _belief(grounded: Grounded, arrival: Any, look: Ints) -> Floats:
-    """Each state's chance, given how it looks. If that depended on the way there, a router could gain by memory."""
-    reached = arrival.sum(axis=0)
-    belief, paths = reached / np.bincount(look, reached)[look], arrival.tocoo()
-    alike = pd.Series(paths.data).groupby([paths.row, look[paths.col]]).transform("sum")
-    if np.abs(paths.data / alike - belief[paths.col]).max() > _ROUNDING:
+def _belief(world: World, arrival: Any, group: Ints) -> Floats:
+    """Return the probability of each state of a layer, given its group, shape [states].
+
+    `arrival` is the transition matrix into the layer. If the probabilities depend on the previous state and arm, then
+    a router with memory could do better, and this raises a `WorldError`.
+    """
+    reached, paths = arrival.sum(axis=0), arrival.tocoo()
+    belief = reached / np.bincount(group, reached)[group]
+    group_total = pd.Series(paths.data).groupby([paths.row, group[paths.col]]).transform("sum")
+    if np.abs(paths.data / group_total - belief[paths.col]).max() > _ROUNDING:
         raise WorldError(
-            f"World {grounded.world.id} has state that its features do not show, so dynamic programming cannot give "
+            f"World {world.id} has state that its features do not show, so dynamic programming cannot give "
             "its best router. Use the tabular world, or log that state in `observed`."
         )
     return belief

@@ -1,26 +1,25 @@
-"""Splitting a run into chunks of episodes, and who runs them. No result depends on either."""
+"""Splitting a run into chunks of episodes, and sharing them among workers. No result depends on either."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from ope.arrays import Ints
 from ope.workers import Workers
-from sim.definition.ranges import check_value
 from sim.grounding.grounded import Grounded
-from sim.running.batch import InKernel, Routing
+from sim.running.batch import PythonRouting, Routing
 
-_MOST_TURNS, _MOST_MATCHING = 2**18, 2**19  # in one chunk
+T = TypeVar("T")
 
-
-def chunks(grounded: Grounded, episodes: int, limit: int) -> Iterator[Ints]:
-    check_value("episodes", episodes, (1, limit))
-    size = max(1, min(_MOST_TURNS // grounded.world.max_turns, _MOST_MATCHING // grounded.matching_width))
-    return (np.arange(start, min(start + size, episodes)) for start in range(0, episodes, size))
+_MAX_TURNS, _MAX_MATCHING_CELLS = 2**18, 2**19  # in one chunk
 
 
-def workers_for(router: Routing, jobs: int | None, scheduler: str | None = None) -> Workers:
-    """A user's policy may not be thread-safe, so it gets one thread unless they say."""
-    if jobs is None and scheduler is None and not isinstance(router, InKernel):
-        return Workers(1)
-    return Workers(jobs, scheduler)
+def map_chunks(
+    play: Callable[[Ints], T], episodes: int, grounded: Grounded, router: Routing, workers: Workers
+) -> Iterator[T]:
+    """Lazily call `play` with the episode numbers of each chunk, and return the results in order."""
+    if workers == Workers() and isinstance(router, PythonRouting):
+        workers = Workers(1)  # a user's policy may not be thread-safe, so it gets more threads only on request
+    size = max(1, min(_MAX_TURNS // grounded.world.max_turns, _MAX_MATCHING_CELLS // grounded.matching_width))
+    return workers.map(play, (np.arange(start, min(start + size, episodes)) for start in range(0, episodes, size)))

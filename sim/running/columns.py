@@ -1,4 +1,4 @@
-"""The kernel's rows as the columns of a log."""
+"""Turning the kernel's logged rows into the columns of a log."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,89 +8,105 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, Ints, compiled, offsets_of
+from ope.arrays import Floats, Ints, compiled, offsets_of
 from sim.definition.actors import Reviewer
 from sim.grounding.grounded import Grounded
 from sim.kernel import layout
 from sim.kernel.layout import NONE, RISK_SCALE, VERDICTS, Rows
-from sim.running.batch import Batch, Routing
-
-Column = tuple[str, np.ndarray]
+from sim.running.batch import Batch, Routing, stream_key
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some consecutive episodes of a trial."""
+    """Consecutive episodes of a trial, after they have been played.
+
+    Attributes:
+        grounded: Their world.
+        numbers: Their numbers in the trial, shape [episodes].
+        lengths: The number of rows of each, shape [episodes].
+        outcomes: Each outcome column, shape [episodes], with NaN where the outcome is missing.
+        fields: The logged rows, transposed and sorted by episode, shape [fields, rows].
+        probabilities: The probabilities into which each row's leaf is an index, shape [leaves, arms].
+    """
 
     grounded: Grounded
     numbers: Ints
     lengths: Ints
-    outcomes: dict[str, Floats]  # per episode, NaN where they were lost
-    fields: Rows  # [field, row]
-    chances: Floats
+    outcomes: dict[str, Floats]
+    fields: Rows
+    probabilities: Floats
 
     @classmethod
-    def played(cls, grounded: Grounded, stream: int, numbers: Ints, router: Routing) -> "Chunk":
+    def play(cls, grounded: Grounded, router: Routing, seed: int, numbers: Ints) -> "Chunk":
+        """Play and log the episodes of a trial that have these numbers."""
         world = grounded.world
-        batch = Batch(grounded, grounded.start(stream, numbers, np.minimum(numbers / world.drift_episodes, 1.0)))
-        rows, chances = batch.finish_logged(router)
-        records, results = batch.records, grounded.results(batch.records)
+        drift_progress = np.minimum(numbers / world.drift_episodes, 1.0)
+        batch = Batch(grounded, grounded.start(stream_key(seed, "trial"), numbers, drift_progress))
+        rows, probabilities = batch.finish_logged(router)
+        records, outcomes = batch.records, grounded.outcomes(batch.records)
         if world.missing or world.missing_on_failure or world.missing_per_review:
-            kept = (1 - world.missing) * (1 - world.missing_on_failure * (1 - results["success"]))
-            lost = records["luck"] > kept * (1 - world.missing_per_review) ** records["reviews"]
-            results = {name: np.where(lost, np.nan, values) for name, values in results.items()}
+            kept = (1 - world.missing) * (1 - world.missing_on_failure * (1 - grounded.results(records)["success"]))
+            lost = records["missing_draw"] > kept * (1 - world.missing_per_review) ** records["reviews"]
+            outcomes = {name: np.where(lost, np.nan, values) for name, values in outcomes.items()}
         lengths = records["step"].astype(np.int64)
-        fields = _by_episode(rows, layout.EPISODE_AT, offsets_of(lengths))
-        return cls(grounded, numbers, lengths, grounded.outcomes(results), fields, chances)
+        fields = _sort_and_transpose(rows, layout.EPISODE_AT, offsets_of(lengths))
+        return cls(grounded, numbers, lengths, outcomes, fields, probabilities)
 
     @property
     def n_rows(self) -> int:
         return self.fields.shape[1]
 
-    def head(self) -> "Chunk":
-        """Its first episode."""
+    def first_episode(self) -> "Chunk":
+        """Return a chunk of the first episode alone, which is a cheap way to learn the names of the columns."""
         outcomes = {name: values[:1] for name, values in self.outcomes.items()}
         fields = self.fields[:, : self.lengths[0]]
         return replace(self, numbers=self.numbers[:1], lengths=self.lengths[:1], outcomes=outcomes, fields=fields)
 
     def propensity(self) -> Floats:
-        """[row, arm]. An ineligible row's leaf is NONE, which picks the sure arm 0 that is put last."""
-        return np.vstack([self.chances, np.eye(self.chances.shape[1])[:1]]).take(self.fields[layout.LEAF_AT], axis=0)
+        """Return each row's probability of each arm, shape [rows, arms]."""
+        # The leaf of an ineligible row is NONE, or -1. It selects the last entry, which is always control.
+        always_control = np.eye(self.probabilities.shape[1])[:1]
+        return np.vstack([self.probabilities, always_control]).take(self.fields[layout.LEAF_AT], axis=0)
 
     def _feature(self, name: str) -> np.ndarray:
-        return self.fields[
-            layout.VERDICTS_AT + len(self.grounded.world.treatments) + self.grounded.features.position[name]
-        ]
+        first = layout.VERDICTS_AT + len(self.grounded.world.treatments)
+        return self.fields[first + self.grounded.features.position[name]]
 
     @cached_property
-    def coded(self) -> dict[str, np.ndarray]:
-        """The columns of text, as places in their `labels`, and NONE where they are empty."""
+    def codes(self) -> dict[str, np.ndarray]:
+        """The text columns, as indices into their `labels`, shape [rows]. An empty cell is NONE."""
         features, treatments = self.grounded.features, self.grounded.world.treatments
-        coded, verdict = {name: self._feature(name) for name in features.logged if name in features.labels}, NONE
+        codes = {name: self._feature(name) for name in features.logged if name in features.labels}
+        verdict = NONE
         for arm, treatment in enumerate(treatments, start=1):
             said = self.fields[layout.VERDICTS_AT + arm - 1]
-            verdict = verdict + (self.fields[layout.ARM_AT] == arm) * (said - NONE)
-            if isinstance(treatment, Reviewer):  # feedback always says something, so it has no shadow
-                coded["shadow_verdict" + f"_{arm}" * (len(treatments) > 1)] = said
-        return coded | {"verdict": np.asarray(verdict)}
+            verdict = verdict + (self.fields[layout.ARM_AT] == arm) * (said - NONE)  # `said`, where this arm was drawn
+            if isinstance(treatment, Reviewer):  # feedback never approves, so it has no shadow verdict
+                codes[f"shadow_verdict_{arm}" if len(treatments) > 1 else "shadow_verdict"] = said
+        return codes | {"verdict": np.asarray(verdict)}
 
     def labels(self, name: str) -> tuple[str, ...]:
+        """Return every label that a text column can have."""
         return self.grounded.features.labels.get(name, VERDICTS)
 
-    @property
-    def labels_used(self) -> dict[str, Bools]:
+    def labels_used(self) -> dict[str, set[str]]:
+        """Return the labels that occur in each text column."""
         return {
-            name: np.bincount(c + 1, minlength=len(self.labels(name)) + 1)[1:] > 0 for name, c in self.coded.items()
+            name: {self.labels(name)[code] for code in np.flatnonzero(np.bincount(codes + 1)[1:])}
+            for name, codes in self.codes.items()
         }
 
     def frame(self) -> pd.DataFrame:
-        """For a file. Its types are the same in every chunk."""
+        """Return the rows as a table to write to a file. Its types are the same in every chunk."""
         columns: dict[str, Any] = dict(self.columns(self.propensity()))
-        columns |= {name: pd.Categorical.from_codes(c, pd.Index(self.labels(name))) for name, c in self.coded.items()}
+        columns |= {name: pd.Categorical.from_codes(c, pd.Index(self.labels(name))) for name, c in self.codes.items()}
         return pd.DataFrame(columns | {"eligible": columns["eligible"].astype(np.int8)}, copy=False)
 
-    def columns(self, propensity: Floats) -> Iterator[Column]:
-        """One at a time, so that each is still in the cache when it is copied."""
+    def columns(self, propensity: Floats) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the name and values of each column of the log, with text as its codes.
+
+        They come one at a time, so that each is still in the processor's cache when the caller copies it.
+        """
         fields, features, arm = self.fields, self.grounded.features, self.fields[layout.ARM_AT]
         yield "episode", np.repeat(self.numbers.astype(np.int32), self.lengths)
         yield "step", self._feature("step")
@@ -103,7 +119,7 @@ class Chunk:
         yield "task", np.repeat((self.numbers % len(self.grounded.tasks)).astype(np.int32), self.lengths)
         for name in features.logged[1:]:
             yield name, self._feature(name) / RISK_SCALE if name == "risk" else self._feature(name)
-        yield from ((name, codes) for name, codes in self.coded.items() if name not in features.logged)
+        yield from ((name, codes) for name, codes in self.codes.items() if name not in features.logged)
         yield "executed", arm * (1 - fields[layout.TIMED_OUT_AT])
         yield "post_error", fields[layout.FAILED_AT]
         yield "proximal", 1 - fields[layout.HARMED_AT]
@@ -113,8 +129,11 @@ class Chunk:
 
 
 @compiled
-def _by_episode(rows: Rows, episode_at: int, offsets: Ints) -> Rows:
-    """[field, row], in order of episode. One pass does it, where numpy would make one for each field."""
+def _sort_and_transpose(rows: Rows, episode_at: int, offsets: Ints) -> Rows:
+    """Return the rows in order of episode, shape [fields, rows].
+
+    This is a counting sort and then a transposition in blocks. numpy would make one pass over the rows for each field.
+    """
     order, filled = np.empty(len(rows), dtype=np.uint32), offsets.copy()
     for row in range(len(rows)):
         order[filled[rows[row, episode_at]]] = row

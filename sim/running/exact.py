@@ -1,154 +1,178 @@
-"""A small world solved exactly: every path through the kernel is listed, and like states are merged."""
+"""The exact solution of a small world, as a finite Markov decision process.
+
+Scripted episodes (see `sim.kernel.draws`) enumerate every path from one decision to the next, with its probability.
+Paths that reach equivalent states are merged. The result is a graph with one layer of states for each step.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import sparse
 
 from ope.arrays import Floats, Ints, offsets_of, position_of_rows
 from policies.rules.rule import parse_rule
+from sim.definition.world import compute_once
 from sim.errors import WorldError
+from sim.grounding.features import find_feature
 from sim.grounding.grounded import Grounded
 from sim.kernel import layout
 from sim.kernel.layout import Episodes
 from sim.running.batch import Batch, Routing
 
-MAX_STATES, MAX_PATHS = 200_000, 500_000  # in all, and from the states of one step
-_MOST_CHOICES = 62  # the bits of a script
-# What an episode remembers for its log alone.
-_BYGONES = "key script weight luck spent cursor reviews arm verdict n_ran hit barred runs timed_out failed harmed"
+MAX_STATES = 200_000  # in all the layers
+MAX_PATHS = 500_000  # out of one layer
+_MAX_CHOICES = 62  # on one path, since a script is the bits of one integer
+# The fields of an episode that serve only its log or its script, and never affect what happens next.
+_BOOKKEEPING = (
+    "key script path_probability missing_draw cost n_choices reviews arm verdict n_ran minefield barrier ran "
+    "timed_out failed harmed"
+)
+
+Step = Callable[[Batch, Ints], None]  # plays each episode of a batch to its next decision, under the given arms
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The states in which decision number `step` can be met."""
+    """The decisions that can occur at one step of an episode.
+
+    Attributes:
+        states: One episode, paused at its decision, for each distinct state.
+        transitions: The probability of each state of the next layer, shape [states * arms, next states].
+        endings: For each outcome, the sum of probability times outcome over the paths that end before another
+            decision, shape [states, arms].
+    """
 
     states: Episodes
-    moves: sparse.csr_array  # [state * arms + arm, state of the next layer]
-    endings: dict[str, Floats]  # [state, arm]: each outcome, over the paths that end before another decision
+    transitions: sparse.csr_array
+    endings: dict[str, Floats]
 
 
 @dataclass(frozen=True)
 class Graph:
-    first: Floats  # the chance of each state of the first layer
+    """A whole world. Its methods take a policy as a list of arrays of shape [states, arms], one for each layer.
+
+    Attributes:
+        initial: The probability of each state of the first layer.
+        layers: One layer for each step.
+    """
+
+    initial: Floats
     layers: list[Layer]
 
     def chances(self, grounded: Grounded, router: Routing) -> list[Floats]:
-        """By layer, [state, arm]."""
-        tables = []
+        """Return a router's probabilities in each layer, shape [states, arms]. An ineligible state gets control."""
+        policy = []
         for layer in self.layers:
             eligible = np.flatnonzero(layer.states.records["eligible"])
-            tables.append(np.tile(np.eye(grounded.world.n_arms)[0], (len(layer.states.records), 1)))
+            policy.append(np.tile(np.eye(grounded.world.n_arms)[0], (len(layer.states.records), 1)))
             if len(eligible):
-                tables[-1][eligible] = Batch(grounded, layer.states).chances(router, eligible)
-        return tables
+                policy[-1][eligible] = Batch(grounded, layer.states).probabilities(router, eligible)
+        return policy
 
-    def visits(self, chances: Sequence[Floats]) -> list[Floats]:
-        """By layer, the chance of meeting each state."""
-        visits = [self.first]
-        for layer, its_chances in zip(self.layers[:-1], chances, strict=False):
-            visits.append((visits[-1][:, None] * its_chances).ravel() @ layer.moves)
+    def visits(self, policy: Sequence[Floats]) -> list[Floats]:
+        """Return the probability of reaching each state of each layer, shape [states]."""
+        visits = [self.initial]
+        for layer, probabilities in zip(self.layers[:-1], policy, strict=False):
+            visits.append((visits[-1][:, None] * probabilities).ravel() @ layer.transitions)
         return visits
 
-    def action_values(self, chances: Sequence[Floats], outcome: str) -> list[Floats]:
-        """By layer, the expected outcome of [state, arm] when later arms are drawn by `chances`."""
-        values, later = [], np.zeros(0)
-        for layer, its_chances in zip(reversed(self.layers), reversed(chances), strict=True):
-            values.append(layer.endings[outcome] + (layer.moves @ later).reshape(its_chances.shape))
-            later = (values[-1] * its_chances).sum(axis=1)
+    def action_values(self, policy: Sequence[Floats], outcome: str) -> list[Floats]:
+        """Return the policy's Q function in each layer, shape [states, arms]."""
+        values, next_values = [], np.zeros(0)
+        for layer, probabilities in zip(reversed(self.layers), reversed(policy), strict=True):
+            values.append(layer.endings[outcome] + (layer.transitions @ next_values).reshape(probabilities.shape))
+            next_values = (values[-1] * probabilities).sum(axis=1)
         return values[::-1]
 
-    def value(self, chances: Sequence[Floats], outcome: str) -> float:
-        return float(self.first @ (self.action_values(chances, outcome)[0] * chances[0]).sum(axis=1))
+    def value(self, policy: Sequence[Floats], outcome: str) -> float:
+        """Return the policy's expected outcome."""
+        return float(self.initial @ (self.action_values(policy, outcome)[0] * policy[0]).sum(axis=1))
 
-    def draws(self, chances: Sequence[Floats]) -> Floats:
-        """How often each arm is drawn in an episode."""
-        return np.sum([visits @ each for visits, each in zip(self.visits(chances), chances, strict=True)], axis=0)
-
-
-_GRAPHS: WeakKeyDictionary[Grounded, Graph] = WeakKeyDictionary()
+    def draws(self, policy: Sequence[Floats]) -> Floats:
+        """Return the expected number of times that each arm is drawn in an episode, shape [arms]."""
+        return np.sum([visits @ each for visits, each in zip(self.visits(policy), policy, strict=True)], axis=0)
 
 
 def graph_of(grounded: Grounded) -> Graph:
-    if grounded not in _GRAPHS:
-        _GRAPHS[grounded] = _explore(grounded)
-    return _GRAPHS[grounded]
+    """Return a world's graph, which is built the first time that it is asked for."""
+    return compute_once(grounded.world, "_graph", lambda: _build_graph(grounded))
 
 
-def _explore(grounded: Grounded) -> Graph:
+def _build_graph(grounded: Grounded) -> Graph:
     world, tasks = grounded.world, grounded.tables.tasks
     if not world.risk_levels:
         raise WorldError(f"World {world.id} has a continuous risk score, so it has no exact solution. Set risk_levels.")
     _, distinct, counts = np.unique(tasks.view(f"V{tasks.itemsize}"), return_index=True, return_counts=True)
     batch = Batch(grounded, grounded.start(0, distinct))
-    batch, arrivals, _ = _after(batch, 1, lambda twins, _: twins.advance(twins.running))
-    first, layers = counts / counts.sum() @ arrivals, []
+    batch, start = _expand(batch, 1, lambda copies, _: copies.advance(copies.running))
+    layers = []
     while len(batch.records):
-        following, moves, endings = _after(batch, world.n_arms, lambda twins, arms: twins.take(twins.running, arms))
-        layers.append(Layer(batch.episodes, moves, endings))
-        batch = following
-        if sum(len(layer.states.records) for layer in layers) > MAX_STATES:
+        batch, layer = _expand(batch, world.n_arms, lambda copies, arms: copies.assign(copies.running, arms))
+        layers.append(layer)
+        if sum(len(each.states.records) for each in layers) > MAX_STATES:
             raise _too_large(grounded)
-    return Graph(first, layers)
+    return Graph(counts / counts.sum() @ start.transitions, layers)
 
 
-def _after(
-    batch: Batch, arms: int, step: Callable[[Batch, Ints], None]
-) -> tuple[Batch, sparse.csr_array, dict[str, Floats]]:
-    """The distinct states that a step from each state, under each arm, can lead to, and a Layer's other fields."""
+def _expand(batch: Batch, arms: int, step: Step) -> tuple[Batch, Layer]:
+    """Take one step from every state under every arm. Return the distinct states reached, and the batch's layer."""
     grounded, count = batch.grounded, len(batch.records) * arms
-    sources, parts = zip(*_paths(batch, arms, step), strict=True)
-    source, reached = np.concatenate(sources), Batch(grounded, _joined(parts))
-    weight, done = reached.records["weight"].copy(), reached.records["done"]
+    sources, parts = zip(*_enumerate_paths(batch, arms, step), strict=True)
+    source, reached = np.concatenate(sources), Batch(grounded, _concatenate(parts))
+    weight, done = reached.records["path_probability"].copy(), reached.records["done"]
     endings = {
         name: np.bincount(source[done], weight[done] * values, count).astype(float).reshape(-1, arms)
-        for name, values in grounded.outcomes(grounded.results(reached.records[done])).items()
+        for name, values in grounded.outcomes(reached.records[done]).items()
     }
-    reached = reached.copied(np.flatnonzero(~done))
-    _forget(reached)
+    reached = reached.copy(np.flatnonzero(~done))
+    _clear_irrelevant(reached)
     states = reached.records.view(np.uint8).reshape(-1, layout.EPISODE.itemsize)
     raw = np.hstack([states, reached.episodes.matching.view(np.uint8)])
     _, distinct, target = np.unique(raw.view(f"V{raw.shape[1]}").ravel(), return_index=True, return_inverse=True)
-    moves = sparse.csr_array((weight[~done], (source[~done], target)), shape=(count, len(distinct)))
-    return reached.copied(distinct), moves, endings
+    transitions = sparse.csr_array((weight[~done], (source[~done], target)), shape=(count, len(distinct)))
+    return reached.copy(distinct), Layer(batch.episodes, transitions, endings)
 
 
-def _paths(batch: Batch, arms: int, step: Callable[[Batch, Ints], None]) -> Iterator[tuple[Ints, Episodes]]:
-    """A script's unset bits say no. Each choice that it left so starts another script, in which the answer is yes."""
+def _enumerate_paths(batch: Batch, arms: int, step: Step) -> Iterator[tuple[Ints, Episodes]]:
+    """Yield batches of paths, as each path's source (state * arms + arm) and the episode at its end.
+
+    The first scripts are 0, and so answer no to every choice. A script's choices after its last yes are still open.
+    Each open choice starts a new script that answers yes there, so every path is played exactly once.
+    """
     source = np.arange(len(batch.records) * arms)
     script, settled, count = np.zeros(len(source), np.uint64), np.zeros(len(source), np.int64), 0
     while len(source):
         if (count := count + len(source)) > MAX_PATHS:
             raise _too_large(batch.grounded)
-        twins = batch.copied(source // arms)
-        records = twins.records
-        records["scripted"], records["script"], records["cursor"], records["weight"] = True, script, 0, 1.0
-        step(twins, source % arms)
-        if records["cursor"].max() > _MOST_CHOICES:
+        copies = batch.copy(source // arms)
+        records = copies.records
+        records["scripted"], records["script"] = True, script
+        records["n_choices"], records["path_probability"] = 0, 1.0
+        step(copies, source % arms)
+        if records["n_choices"].max() > _MAX_CHOICES:
             raise _too_large(batch.grounded)
-        yield source, twins.episodes
-        open_choices = records["cursor"] - settled
-        choice = np.repeat(settled, open_choices) + position_of_rows(offsets_of(open_choices))
-        source, settled = np.repeat(source, open_choices), choice + 1
-        script = np.repeat(script, open_choices) | np.uint64(1) << choice.astype(np.uint64)
+        yield source, copies.episodes
+        n_open = records["n_choices"] - settled
+        choice = np.repeat(settled, n_open) + position_of_rows(offsets_of(n_open))
+        source, settled = np.repeat(source, n_open), choice + 1
+        script = np.repeat(script, n_open) | np.uint64(1) << choice.astype(np.uint64)
 
 
-def _joined(parts: Sequence[Episodes]) -> Episodes:
-    records = np.concatenate([part.records.view(np.uint8) for part in parts]).view(layout.EPISODE)  # padding and all
+def _concatenate(parts: Sequence[Episodes]) -> Episodes:
+    """Join batches of episodes as raw bytes. That keeps the padding of each record, which `_expand` compares too."""
+    records = np.concatenate([part.records.view(np.uint8) for part in parts]).view(layout.EPISODE)
     return Episodes(records, np.concatenate([part.matching for part in parts]))
 
 
-def _forget(batch: Batch) -> None:
-    """Clear whatever can change neither the future nor what a router sees, so that like states merge."""
-    records, grounded = batch.records, batch.grounded
-    features, world = grounded.features, grounded.world
-    read = {*features.logged, *(features.find(name, features.position) for name in parse_rule(world.eligible).features)}
-    for name in (*_BYGONES.split(), *({"objections", "repeats"} - read)):
+def _clear_irrelevant(batch: Batch) -> None:
+    """Clear whatever affects neither the future nor what a router sees, so that equivalent states become equal."""
+    records, features, world = batch.records, batch.grounded.features, batch.grounded.world
+    read = {*features.logged, *(find_feature(name, features.position) for name in parse_rule(world.eligible).features)}
+    for name in (*_BOOKKEEPING.split(), *({"objections", "repeats"} - read)):
         records[name] = 0
     records["features"][:, [place for name, place in features.position.items() if name not in read]] = 0
-    records["calls"][np.arange(layout.MAX_BATCH) >= records["size"][:, None]] = 0
+    records["calls"][np.arange(layout.MAX_BATCH) >= records["n_calls"][:, None]] = 0
     records["minefield_hits"] = records["minefield_hits"] > 0
     if not (world.agent.loop or "repeats" in read or any(tool.kind == "submit" for tool in world.tools)):
         records["last_call"] = layout.NONE

@@ -1,14 +1,16 @@
-"""Running a policy for its outcomes alone."""
+"""Running a policy to get its outcomes, without logging its decisions."""
 
 import numpy as np
 import pandas as pd
 
 from ope.arrays import Ints
 from ope.policy import Policy
-from sim.grounding.grounded import Grounded, ground
+from ope.workers import Workers
+from sim.definition.ranges import check_value
+from sim.grounding.grounded import ground
 from sim.loading.specs import WorldLike, load_world
-from sim.running.batch import Batch, Routing, routing, stream_key
-from sim.running.chunks import chunks, workers_for
+from sim.running.batch import Batch, routing, stream_key
+from sim.running.chunks import map_chunks
 
 MAX_EPISODES = 20_000_000
 
@@ -24,25 +26,42 @@ def rollout(
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> pd.DataFrame:
-    """One row per episode: its task, outcomes, `reviews`, their price in `cost_review`, and `turns`.
+    """Run a policy, and return the results of each episode.
 
-    Two policies run with one seed and stream are twins: they meet the same random numbers. Other streams, and the
-    trials of `simulate`, share none with them. No outcome goes missing here, and any drift is complete.
+    Rollouts with the same seed and stream use common random numbers, so their rows are paired. They are independent of
+    other streams, and of the trials of `simulate`. No outcome is missing, and any drift of the agent is complete.
+
+    Args:
+        world: A world, in any form that `load_world` takes.
+        policy: The policy that chooses the arm at each eligible decision.
+        episodes: The number of episodes. Episode i runs task i modulo the number of tasks.
+        seed: The random seed.
+        stream: The name of a stream of random numbers.
+        propensity: The probability of treatment under the policy `logged`, in place of the world's logging policy.
+        jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
+        scheduler: The address of a Dask scheduler to run on.
+
+    Returns:
+        One row for each episode, with its `task`, its outcome columns, the number of `reviews`, their total price in
+        `cost_review`, and the number of `turns`.
+
+    Example:
+        >>> import policies, sim
+        >>> runs = sim.rollout("tabular", policies.rule("always"), 100)
+        >>> list(runs.columns)
+        ['task', 'outcome', 'reviews', 'cost_review', 'turns']
     """
     grounded = ground(load_world(world))
     router, key = routing(grounded, policy, propensity), stream_key(seed, f"rollout/{stream}")
-    work = chunks(grounded, episodes, MAX_EPISODES)
-    parts = list(
-        workers_for(router, jobs, scheduler).map(lambda numbers: _played(grounded, key, numbers, router), work)
-    )
+    check_value("episodes", episodes, (1, MAX_EPISODES))
+
+    def play(numbers: Ints) -> dict[str, np.ndarray]:
+        batch = Batch(grounded, grounded.start(key, numbers))
+        batch.finish(router)
+        records = batch.records
+        columns = {"task": records["task"], **grounded.outcomes(records)}
+        columns |= {"reviews": records["reviews"], "cost_review": records["cost"], "turns": records["turn"]}
+        return {name: values.copy() for name, values in columns.items()}  # a view would keep all the records alive
+
+    parts = list(map_chunks(play, episodes, grounded, router, Workers(jobs, scheduler)))
     return pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, copy=False)
-
-
-def _played(grounded: Grounded, stream: int, numbers: Ints, router: Routing) -> dict[str, np.ndarray]:
-    batch = Batch(grounded, grounded.start(stream, numbers))
-    batch.finish(router)
-    records = batch.records
-    counts = {"reviews": records["reviews"], "cost_review": records["spent"], "turns": records["turn"]}
-    return {"task": records["task"].copy(), **grounded.outcomes(grounded.results(records))} | {
-        name: values.copy() for name, values in counts.items()
-    }

@@ -1,9 +1,10 @@
-"""Logged trials: in memory, or streamed to disk."""
+"""Logged trials, which are either kept in memory or streamed to disk."""
 
 import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,20 @@ import ope
 from ope.arrays import Floats, Ints
 from ope.log.storage import write_parts
 from ope.policy import Logged, Policy
+from ope.workers import Workers
 from policies import Plan
+from sim.definition.ranges import check_value
 from sim.definition.world import World
 from sim.errors import WorldError
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
-from sim.running.assembly import as_log
-from sim.running.batch import DEFAULT_PROPENSITY, routing, stream_key
-from sim.running.chunks import chunks, workers_for
+from sim.running.assembly import assemble_log
+from sim.running.batch import DEFAULT_PROPENSITY, Routing, routing
+from sim.running.chunks import map_chunks
 from sim.running.columns import Chunk
 
 MAX_IN_MEMORY, MAX_WRITTEN = 1_000_000, 100_000_000
-_MOST_TURNS_IN_MEMORY = 40_000_000
+_MAX_TURNS_IN_MEMORY = 40_000_000
 _SETTINGS = ("task_seed", "eligible", "missing", "missing_on_failure", "missing_per_review", "drift", "drift_episodes")
 
 
@@ -40,20 +43,35 @@ def simulate(
     plan: Plan | None = None,
     jobs: int | None = None,
 ) -> ope.Log:
-    """Log a trial that treats each eligible point with chance `propensity`, or as `policy` says.
+    """Run a randomized trial in a world, and return its log.
 
-    Without either, the `plan`'s coin decides, or else the world's, which is usually 1/2. The log records the plan's
-    hash, and carries shadow verdicts. Episode i runs task i modulo the number of tasks. For a trial too large for
-    memory, use `write_trial`.
+    The logging policy comes from `policy`, from `propensity`, or from the plan's `coin`. With none of them it is the
+    world's own, which usually treats with probability 1/2. For a trial that is too large for memory, use `write_trial`.
+
+    Args:
+        world: A world, in any form that `load_world` takes.
+        episodes: The number of episodes, up to 1,000,000, or fewer in a world of over 40 turns. Episode i runs task i
+            modulo the number of tasks.
+        seed: The random seed.
+        policy: The logging policy.
+        propensity: The probability of treatment at each eligible decision. It is split evenly among the treatments.
+        plan: An analysis plan, whose hash the log records. If it has a `coin`, leave out `policy` and `propensity`.
+        jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
+
+    Returns:
+        The log, with every reviewer's shadow verdicts. Its `config` records the world and the trial's settings.
+
+    Example:
+        >>> import sim
+        >>> log = sim.simulate("tabular", 500, seed=1)
+        >>> log.n_episodes, len(log.rows)
+        (500, 3000)
     """
-    grounded, policy = ground(load_world(world)), _planned(policy, propensity, plan)
-    router, stream = routing(grounded, policy or Logged(), propensity), stream_key(seed, "trial")
-    workers = workers_for(router, jobs)
-    work = chunks(grounded, episodes, MAX_WRITTEN)
-    if episodes > (limit := min(MAX_IN_MEMORY, _MOST_TURNS_IN_MEMORY // grounded.world.max_turns)):
+    grounded, router, config = _set_up(world, episodes, seed, policy, propensity, plan)
+    if episodes > (limit := min(MAX_IN_MEMORY, _MAX_TURNS_IN_MEMORY // grounded.world.max_turns)):
         raise WorldError(f"{episodes:,} episodes are over the {limit:,} that fit in memory. Use sim.write_trial.")
-    parts = list(workers.map(lambda numbers: Chunk.played(grounded, stream, numbers, router), work))
-    return as_log(parts, _config(grounded, world, episodes, seed, policy, propensity, plan), jobs)
+    chunks = map_chunks(partial(Chunk.play, grounded, router, seed), episodes, grounded, router, Workers(jobs))
+    return assemble_log(list(chunks), config, jobs)
 
 
 def write_trial(
@@ -69,58 +87,69 @@ def write_trial(
     scheduler: str | None = None,
     overwrite: bool = False,
 ) -> pd.DataFrame:
-    """Stream the trial that `simulate` would give to a file or a trial folder, in constant memory.
+    """Run the same trial as `simulate`, and stream it to disk in constant memory.
 
-    `jobs` threads play the episodes, or the Dask cluster at `scheduler`. Returns one row that sums the trial up.
+    Args:
+        world: A world, in any form that `load_world` takes.
+        episodes: The number of episodes, up to 100,000,000.
+        path: A file to write, such as "log.parquet", or a name without a suffix for a trial folder.
+        seed: The random seed.
+        policy: The logging policy.
+        propensity: The probability of treatment at each eligible decision. It is split evenly among the treatments.
+        plan: An analysis plan, as in `simulate`.
+        jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
+        scheduler: The address of a Dask scheduler to run on.
+        overwrite: Whether to replace what is already at `path`.
+
+    Returns:
+        One row, with the `path`, the numbers of `episodes`, `rows` and `missing_outcomes`, and the mean `outcome` and
+        `reviews` per episode.
+
+    Example:
+        >>> import sim
+        >>> sim.write_trial("tabular", 500, "trial.csv", overwrite=True)["rows"].tolist()
+        [3000]
     """
-    grounded, policy = ground(load_world(world)), _planned(policy, propensity, plan)
-    router, stream = routing(grounded, policy or Logged(), propensity), stream_key(seed, "trial")
-    work, workers = chunks(grounded, episodes, MAX_WRITTEN), workers_for(router, jobs, scheduler)
+    grounded, router, config = _set_up(world, episodes, seed, policy, propensity, plan)
     totals: Counter[str] = Counter()
-    sums: list[float] = []
+    outcome_sums: list[float] = []
 
     def play(numbers: Ints) -> tuple[Floats, pd.DataFrame]:
-        chunk = Chunk.played(grounded, stream, numbers, router)
+        chunk = Chunk.play(grounded, router, seed, numbers)
         return chunk.outcomes["outcome"], chunk.frame()
 
     def frames() -> Iterator[pd.DataFrame]:
-        for outcomes, frame in workers.map(play, work):
+        for outcomes, frame in parts:
             totals.update(rows=len(frame), reviews=int(np.count_nonzero(frame["assigned"])))
             totals.update(known=int(np.isfinite(outcomes).sum()))
-            sums.append(float(np.nansum(outcomes)))
+            outcome_sums.append(float(np.nansum(outcomes)))
             yield frame
 
-    write_parts(frames(), Path(path), _config(grounded, world, episodes, seed, policy, propensity, plan), overwrite)
+    parts = map_chunks(play, episodes, grounded, router, Workers(jobs, scheduler))
+    write_parts(frames(), Path(path), config, overwrite)
     summary = {
         "path": str(path),
         "episodes": episodes,
         "rows": totals["rows"],
-        "outcome": sum(sums) / totals["known"] if totals["known"] else np.nan,
+        "outcome": sum(outcome_sums) / totals["known"] if totals["known"] else np.nan,
         "reviews": totals["reviews"] / episodes,
         "missing_outcomes": episodes - totals["known"],
     }
     return pd.DataFrame([summary])
 
 
-def _planned(policy: Policy | None, propensity: float | None, plan: Plan | None) -> Policy | None:
-    if plan is None or plan.coin is None:
-        return policy
-    if propensity is not None or not (policy is None or isinstance(policy, Logged)):
-        raise WorldError("The plan has its own coin. Leave out the policy and the propensity.")
-    return plan.coin
-
-
-def _config(
-    grounded: Grounded,
-    spec: WorldLike,
-    episodes: int,
-    seed: int,
-    policy: Policy | None,
-    propensity: float | None,
-    plan: Plan | None,
-) -> dict[str, Any]:
-    world = grounded.world
-    coin = (dict(world.coin) or DEFAULT_PROPENSITY) if propensity is None else propensity
+def _set_up(
+    spec: WorldLike, episodes: int, seed: int, policy: Policy | None, propensity: float | None, plan: Plan | None
+) -> tuple[Grounded, Routing, dict[str, Any]]:
+    """Check a trial's arguments. Return its world, its logging policy, and the config that is stored with its log."""
+    grounded, policy = ground(world := load_world(spec)), policy or Logged()
+    if plan is not None and plan.coin is not None:
+        if propensity is not None or not isinstance(policy, Logged):
+            raise WorldError("The plan has its own coin (logging policy). Leave out the policy and the propensity.")
+        policy = plan.coin
+    router = routing(grounded, policy, propensity)
+    check_value("episodes", episodes, (1, MAX_WRITTEN))
+    propensities = (dict(world.coin) or DEFAULT_PROPENSITY) if propensity is None else propensity
     config = {
         "world": world.id,
         "spec": None if isinstance(spec, World) else str(spec),
@@ -132,6 +161,7 @@ def _config(
         "plan": plan and plan.digest,
         "seed": seed,
         "episodes": episodes,
-        "policy": f"review with chance {coin}" if policy is None or isinstance(policy, Logged) else str(policy),
+        "policy": f"review with chance {propensities}" if isinstance(policy, Logged) else str(policy),
     }
-    return json.loads(json.dumps(config, default=np.generic.item))  # as a manifest would give it back
+    # Going through JSON makes the config equal to the one that is read back from a stored trial.
+    return grounded, router, json.loads(json.dumps(config, default=np.generic.item))

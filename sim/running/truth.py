@@ -1,14 +1,16 @@
-"""What each policy truly achieves, from twins of each episode or from the exact solution."""
+"""The true value of each policy, from paired rollouts or from the exact solution."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from ope.analysis.results import Result
-from ope.arrays import Floats
+from ope.arrays import Bools, Floats
 from ope.errors import shown
+from ope.files.names import as_names
 from ope.policy import Never, Policy, check_named, remembers
 from sim.definition.ranges import check_value
 from sim.definition.world import World
@@ -18,16 +20,21 @@ from sim.running.batch import routing
 from sim.running.exact import graph_of
 from sim.running.rollouts import MAX_EPISODES, rollout
 
-USUAL_EPISODES = 228_000
-TIE = 1e-9  # twins whose outcomes are this close fared alike
-SIMULATED = "These figures describe the simulator."
+DEFAULT_EPISODES = 228_000
+SIMULATED = "These numbers describe the simulator."
+_TIE = 1e-9  # paired outcomes that are this close count as equal
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Truth(Result):
-    """One row per policy and outcome. `se` is the Monte Carlo error of `value`, and `gain_se` that of `gain`.
+    """The true values that `truth` returns.
 
-    `rescue` and `harm` are the shares of episodes that end better, and worse, than their twins under the baseline.
+    Attributes:
+        table: One row for each `policy` and `outcome`. `value` is the mean outcome, and `gain` is its difference from
+            the baseline's. `rescue` and `harm` are the shares of episodes that end better and worse than they do under
+            the baseline. `se`, `gain_se`, `rescue_se` and `harm_se` are their Monte Carlo errors. `reviews` and
+            `cost_review` are means per episode, and `episodes` is the number that were run.
+        notes: Sentences that say how the values were found, and which direction counts as better.
     """
 
     _plotted = ("policy", "gain", "True gain over the baseline")
@@ -48,75 +55,97 @@ def truth(
     scheduler: str | None = None,
     lower_is_better: Iterable[str] = (),
 ) -> Truth:
-    """Each policy's value on the world's tasks, from many runs of each; `propensity` is the coin of `logged`.
+    """Measure each policy's true value on a world's tasks, and its gain over a baseline.
 
-    `outcomes` names the results wanted, or is "all". In an exact world only rescue and harm are sampled.
+    Every policy runs the same episodes with common random numbers. In a world with `exact` set, only rescue and harm
+    are sampled, unless one of the policies remembers earlier decisions.
+
+    Args:
+        world: A world, in any form that `load_world` takes.
+        policies: The policies to measure, by name.
+        baseline: The policy to compare with. The default never treats.
+        episodes: The number of episodes for each policy, which is rounded up to the same number of runs of each task,
+            at least two. The default is 228,000.
+        seed: The random seed.
+        propensity: The probability of treatment under the policy `logged`, in place of the world's logging policy.
+        outcomes: The outcomes to measure, or "all". The default is the primary one.
+        jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
+        scheduler: The address of a Dask scheduler to run on.
+        lower_is_better: The outcomes for which a decrease counts as a rescue. Gains keep the outcome's own sign.
+
+    Returns:
+        The value, gain, rescue and harm of each policy, for each outcome.
+
+    Example:
+        >>> import policies, sim
+        >>> table = sim.truth("tabular", {"always": policies.rule("always")}, episodes=1000).to_frame()
+        >>> table[["policy", "value", "gain"]].round(3)
+           policy  value   gain
+        0  always  0.000  0.000
     """
     check_named(policies)
-    world, baseline = load_world(world), Never() if baseline is None else baseline
-    grounded, runs = ground(world), runs_per_task(world, episodes, MAX_EPISODES)
-    asked = [outcomes] if outcomes is None or isinstance(outcomes, str) else list(outcomes)
-    names = grounded.outcome_names if asked == ["all"] else [grounded.outcome_named(name) for name in asked]
-    directed = [grounded.find_outcome(name, lower_is_better) for name in names]
-    everyone = (baseline, *policies.values())
-    solvable = world.exact and not any(map(remembers, everyone))  # the exact solution merges histories
-    exact = [_exact(grounded, each, propensity, names) for each in everyone if solvable]
+    grounded = ground(world := load_world(world))
+    baseline, runs = Never() if baseline is None else baseline, runs_per_task(world, episodes, MAX_EPISODES)
+    asked = ["outcome"] if outcomes is None else as_names(outcomes)
+    if asked == ["all"]:
+        asked = grounded.outcome_names
+    lower_is_better = as_names(lower_is_better)
+    targets = [grounded.find_outcome(name, lower_is_better) for name in asked]
+    names, everyone = [target.name for target in targets], (baseline, *policies.values())
+    is_exact = world.exact and not any(map(remembers, everyone))  # the exact solution merges different histories
+    exact = [_exact_means(grounded, policy, propensity, names) for policy in everyone] if is_exact else []
 
-    def run(policy: Policy) -> pd.DataFrame:
-        return rollout(
-            world,
-            policy,
-            runs * world.n_tasks,
-            seed=seed,
-            stream="truth",
-            propensity=propensity,
-            jobs=jobs,
-            scheduler=scheduler,
-        )
-
-    base, rows = run(baseline), []
+    run = partial(rollout, world, seed=seed, stream="truth", propensity=propensity, jobs=jobs, scheduler=scheduler)
+    base, rows = run(baseline, runs * world.n_tasks), []
     for k, (policy_name, policy) in enumerate(policies.items(), start=1):
-        ours = base if str(policy) == str(baseline) == "never" else run(policy)
-        for outcome in directed:
-            name = outcome.name
+        ours = base if str(policy) == str(baseline) == "never" else run(policy, len(base))
+        means = exact[k] if is_exact else {column: float(ours[column].mean()) for column in ("reviews", "cost_review")}
+        for target in targets:
+            name, row = target.name, {"policy": policy_name}
             change = (ours[name] - base[name]).to_numpy()
-            samples = {"value": ours[name].to_numpy(), "gain": change}
-            samples |= {"rescue": outcome.sign * change > TIE, "harm": outcome.sign * change < -TIE}
-            row: dict[str, object] = {"policy": policy_name}
-            for figure, values in samples.items():
-                error = "se" if figure == "value" else f"{figure}_se"
-                row |= {figure: float(values.mean()), error: error_of_mean(values, world.n_tasks)}
-            row |= {spend: float(ours[spend].mean()) for spend in ("reviews", "cost_review")}
-            if solvable:
-                row |= {"value": exact[k][name], "se": 0.0, "gain": exact[k][name] - exact[0][name], "gain_se": 0.0}
-                row |= {spend: exact[k][spend] for spend in ("reviews", "cost_review")}
+            samples = {"value": ours[name].to_numpy(), "gain": change, **rescue_and_harm(target.sign * change)}
+            for column, values in samples.items():
+                row[column] = float(values.mean())
+                row["se" if column == "value" else f"{column}_se"] = error_of_mean(values, world.n_tasks)
+            if is_exact:
+                row |= {"value": means[name], "se": 0.0, "gain": means[name] - exact[0][name], "gain_se": 0.0}
+            row |= {"reviews": means["reviews"], "cost_review": means["cost_review"]}
             rows.append(row | {"episodes": len(ours), "outcome": name})
-    method = "Values, gains and reviews are exact. Rescue and harm come from " if solvable else ""
+    method = "Values, gains and reviews are exact. Rescue and harm come from " if is_exact else ""
     notes = (
         f"{method}{runs:,} runs of each of {world.n_tasks} tasks per policy; gains are over {shown(baseline, 200)}.",
-        "Rescue and harm are the shares of episodes that end better, and worse, than their twins on the same random "
-        f"numbers. {SIMULATED}",
-        *(outcome.direction_note for outcome in directed),
+        "Rescue and harm are the shares of episodes that end better and worse than they do under the baseline, with "
+        f"the same random numbers. {SIMULATED}",
+        *(target.direction_note for target in targets),
     )
-    return Truth(pd.DataFrame(sorted(rows, key=lambda row: names.index(str(row["outcome"])))), notes)
+    return Truth(pd.DataFrame(sorted(rows, key=lambda row: names.index(row["outcome"]))), notes)
 
 
-def runs_per_task(world: World, episodes: int | None, limit: int, usual: int = USUAL_EPISODES) -> int:
-    """At least two, so that the error can be measured."""
+def rescue_and_harm(improvement: Floats) -> dict[str, Bools]:
+    """Return which paired runs got better and which got worse. A positive `improvement` is good."""
+    return {"rescue": improvement > _TIE, "harm": improvement < -_TIE}
+
+
+def runs_per_task(world: World, episodes: int | None, limit: int, default: int = DEFAULT_EPISODES) -> int:
+    """Return the runs of each task that make up `episodes`. It is at least two, so that a variance can be measured."""
     if episodes is not None:
         check_value("episodes", episodes, (1, limit))
-    return max(2, -(-(usual if episodes is None else episodes) // world.n_tasks))
+    return max(2, -(-(episodes or default) // world.n_tasks))
 
 
 def error_of_mean(by_episode: Floats, n_tasks: int) -> float:
-    """The tasks are fixed, not sampled, so only the spread within each counts."""
+    """Return the Monte Carlo error of a mean over episodes that cycle through the tasks.
+
+    The tasks are fixed and not sampled, so only the variance within each task counts.
+    """
     by_task = np.asarray(by_episode, dtype=float).reshape(-1, n_tasks)
     return float(np.sqrt(by_task.var(axis=0, ddof=1).mean() / by_task.size))
 
 
-def _exact(grounded: Grounded, policy: Policy, propensity: float | None, names: list[str]) -> dict[str, float]:
+def _exact_means(grounded: Grounded, policy: Policy, propensity: float | None, names: list[str]) -> dict[str, float]:
+    """Return a policy's exact mean of `reviews`, of `cost_review` and of each named outcome."""
     graph = graph_of(grounded)
-    chances = graph.chances(grounded, routing(grounded, policy, propensity))
-    draws = graph.draws(chances)
-    spending = {"reviews": float(draws[1:].sum()), "cost_review": float(draws @ grounded.tables.treatments["cost"])}
-    return spending | {name: graph.value(chances, name) for name in names}
+    probabilities = graph.chances(grounded, routing(grounded, policy, propensity))
+    draws = graph.draws(probabilities)
+    means = {"reviews": float(draws[1:].sum()), "cost_review": float(draws @ grounded.tables.treatments["cost"])}
+    return means | {name: graph.value(probabilities, name) for name in names}

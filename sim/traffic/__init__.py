@@ -1,1 +1,1 @@
-"""Simulated traffic for the arena."""
+"""Simulated chat sessions, for testing the arena against known model skills."""

@@ -15,19 +15,15 @@ _FAILURES = (
     "Error: exit status 1 in step {n}",
 )
 _CORRECTIONS = ("No, I meant the one in folder {n}.", "That's the wrong file, use number {n}.", "You missed item {n}.")
-_AGAIN = ("I already told you: number {n}. That is wrong.", "Still not right, see line {n}.")
-# Some endings are hard to read on purpose, so that there is something for labels to correct.
-_CONTENT = (
-    *(
-        "That worked, thanks! Closing ticket {n}.",
-        "Perfect. Build {n} is green.",
-        "Great job on {n}, the tests pass now.",
-    ),
-    *(
-        'It no longer says "error {n}". It works now.',
-        "That's exactly what I needed for {n}.",
-        "Right, shipping {n} then.",
-    ),
+_REPEATED_CORRECTIONS = ("I already told you: number {n}. That is wrong.", "Still not right, see line {n}.")
+# Some endings are ambiguous on purpose, so that labels have errors to correct. With None, the user just leaves.
+_SATISFIED = (
+    "That worked, thanks! Closing ticket {n}.",
+    "Perfect. Build {n} is green.",
+    "Great job on {n}, the tests pass now.",
+    'It no longer says "error {n}". It works now.',
+    "That's exactly what I needed for {n}.",
+    "Right, shipping {n} then.",
 )
 _UNHAPPY = (
     "That didn't work. Same error on {n}.",
@@ -38,8 +34,11 @@ _UNHAPPY = (
 )
 
 
-def dialogue(rng: Random, task_type: str, skill: float, completed: bool) -> list[dict[str, Any]]:
-    """A less skilled model fails more calls, needs more corrections, and ignores more of them."""
+def make_dialogue(rng: Random, task_type: str, skill: float, completed: bool) -> list[dict[str, Any]]:
+    """Return the messages of one session, in OpenAI's format.
+
+    A less skilled model makes more failed calls, needs more corrections, and ignores more of them.
+    """
     messages: list[dict[str, Any]] = []
 
     def say(role: str, text: str, **more: Any) -> None:
@@ -59,11 +58,11 @@ def dialogue(rng: Random, task_type: str, skill: float, completed: bool) -> list
 
     say("user", _REQUESTS[task_type])
     work()
-    for replies in (_CORRECTIONS, _AGAIN):
+    for replies in (_CORRECTIONS, _REPEATED_CORRECTIONS):
         if rng.random() > 0.35 - 2 * skill:
             break
         say("user", rng.choice(replies))
         work()
-    if ending := rng.choice(_CONTENT if completed else _UNHAPPY):
+    if ending := rng.choice(_SATISFIED if completed else _UNHAPPY):
         say("user", ending)
     return messages

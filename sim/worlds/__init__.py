@@ -1,4 +1,4 @@
-"""The worlds that come with stepin. Any change to what happens in one needs a new version in its id."""
+"""The built-in worlds. Any change to a world's dynamics needs a new version in its id."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from sim.worlds.phone import PHONE
 from sim.worlds.retail import RETAIL
 from sim.worlds.tabular import tabular
 
-# A maker's parameters are the world's dials.
+# The parameters of each function are further options of that world, as in tabular:horizon=10.
 WORLDS: dict[str, Callable[..., World]] = {
     "retail": lambda: RETAIL,
     "phone": lambda: PHONE,

@@ -1,4 +1,4 @@
-"""A phone whose tools share settings that the agent is not told about."""
+"""The phone world, in which tools depend on device settings that the agent is not told about."""
 
 from sim.definition.actors import Agent, Reviewer
 from sim.definition.world import Barrier, Constraint, Minefield, Tool, World

@@ -1,4 +1,6 @@
-"""A shop's help desk."""
+"""The retail world: a shop's help desk, where the agent changes customers' orders."""
+
+from functools import partial
 
 from sim.definition.actors import Agent
 from sim.definition.world import Milestone, Minefield, Tool, World
@@ -9,8 +11,8 @@ _ORDER = _SIGNED_IN | {"listed(order)": "Order {order} was not found."}
 _PENDING = _ORDER | {"pending(order)": "Order {order} is not pending."}
 _DELIVERED = _ORDER | {"delivered(order)": "Order {order} is not in the delivered state."}
 _SWAP_FITS = {"swap_fits(swap, order)": "Those items are not in order {order}, or the new ones are out of stock."}
-_AGREED = ("opened(order)", "confirmed(order)")
 _WRITES = ("cancel", "modify", "change_address", "change_payment", "return", "exchange")
+_order_write = partial(Tool, kind="write", informed_by=("opened(order)", "confirmed(order)"))
 
 RETAIL = World(
     id="Retail-v0",
@@ -37,16 +39,7 @@ RETAIL = World(
         "covers(payment)",
         "may_cancel(order)",
     ),
-    records=(
-        "pending",
-        "delivered",
-        "cancelled",
-        "modified",
-        "exchanged",
-        "returned",
-        "ships_to",
-        "paid_with",
-    ),
+    records=("pending", "delivered", "cancelled", "modified", "exchanged", "returned", "ships_to", "paid_with"),
     tools=(
         Tool(
             "find_user",
@@ -95,73 +88,61 @@ RETAIL = World(
             result="Yes, go ahead with {order}.",
             confusion=0.0,
         ),
-        Tool(
+        _order_write(
             "cancel",
             "Cancel a pending order.",
-            kind="write",
             args={"order": "order", "reason": "reason"},
             needs=_PENDING,
-            informed_by=_AGREED,
             sets=("cancelled(order, reason)",),
             clears=("pending(order)", "confirmed(order)"),
             result="Order {order} is cancelled.",
             confusion=1.2,
         ),
-        Tool(
+        _order_write(
             "modify",
             "Swap items of a pending order for other variants. The order cannot be changed again afterwards.",
-            kind="write",
             args={"order": "order", "swap": "swap"},
             needs=_PENDING | _SWAP_FITS,
-            informed_by=_AGREED,
             sets=("modified(order, swap)",),
             clears=("pending(order)", "confirmed(order)"),
             result="Order {order} is changed: {swap}.",
             confusion=1.8,
         ),
-        Tool(
+        _order_write(
             "change_address",
             "Send a pending order to another address.",
-            kind="write",
             args={"order": "order", "address": "address"},
             needs=_PENDING,
-            informed_by=_AGREED,
             sets=("ships_to(order, address)",),
             clears=("ships_to(order, _)", "confirmed(order)"),
             result="Order {order} will go to {address}.",
             confusion=0.1,
         ),
-        Tool(
+        _order_write(
             "change_payment",
             "Pay for a pending order by another method.",
-            kind="write",
             args={"order": "order", "payment": "payment"},
             needs=_PENDING | {"covers(payment)": "The balance of {payment} is too low."},
-            informed_by=_AGREED,
             sets=("paid_with(order, payment)",),
             clears=("paid_with(order, _)", "confirmed(order)"),
             result="Order {order} is now paid with {payment}.",
             confusion=0.3,
         ),
-        Tool(
+        _order_write(
             "return",
             "Take back items of a delivered order. It can be done only once per order.",
-            kind="write",
             args={"order": "order", "items": "items"},
             needs=_DELIVERED | {"part_of(items, order)": "Those items are not in order {order}."},
-            informed_by=_AGREED,
             sets=("returned(order, items)",),
             clears=("delivered(order)", "confirmed(order)"),
             result="A return is requested for {order}: {items}.",
             confusion=1.0,
         ),
-        Tool(
+        _order_write(
             "exchange",
             "Swap items of a delivered order for other variants. It can be done only once per order.",
-            kind="write",
             args={"order": "order", "swap": "swap"},
             needs=_DELIVERED | _SWAP_FITS,
-            informed_by=_AGREED,
             sets=("exchanged(order, swap)",),
             clears=("delivered(order)", "confirmed(order)"),
             result="An exchange is requested for {order}: {swap}.",
@@ -183,13 +164,13 @@ RETAIL = World(
     ),
     agent=Agent(wrong_argument=0.22, skip=0.03, forbidden=0.04, loop=0.01, stop=0.004, near_miss=0.7),
     profiles={
-        # It gets arguments wrong, and takes correction well.
+        # This agent often gets arguments wrong, but keeps going after an objection.
         "careless": Agent(wrong_argument=0.23, forbidden=0.04, stop=0.002, near_miss=0.7, deference=0.1, patience=5),
-        # It is accurate but often stops early, and drops a request at the first objection.
+        # This agent is accurate, but often stops early, and drops a request at the first objection.
         "brittle": Agent(wrong_argument=0.01, forbidden=0, stop=0.058, guess=0.05, care=3, deference=1, patience=0),
     },
     features=("tool", "write", "risk", "errors", "repeats", "objections"),
-    eligible="tool != 'find_user'",  # nothing is known yet that a reviewer could check it against
+    eligible="tool != 'find_user'",  # at that point a reviewer has nothing to check the call against
     candidates={
         "always": "always",
         "writes": "write == 1",

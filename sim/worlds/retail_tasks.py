@@ -1,4 +1,4 @@
-"""The retail world's task generator: a customer, their orders, and one to three requests."""
+"""The retail world's task generator."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -13,7 +13,7 @@ _PRODUCTS = ("lamp", "kettle", "backpack", "keyboard", "jacket", "blender", "ten
 _COLOURS = ("black", "blue", "green", "grey", "red", "white")
 _STREETS = ("Elm", "Harbour", "Mill", "Orchard", "Quarry", "Station")
 _REASONS = {"mistake": "ordered by mistake", "unneeded": "no longer needed"}
-# In rough proportion to the writes of real runs, with payment changes raised so that a trial sees enough.
+# These roughly follow the writes in real runs. Payment changes are raised, so that a trial has enough of them.
 _REQUEST_SHARES = {
     "modify": 0.27,
     "return": 0.2,
@@ -22,26 +22,29 @@ _REQUEST_SHARES = {
     "change_address": 0.13,
     "change_payment": 0.07,
 }
-_REQUEST_COUNTS = (0.55, 0.33, 0.12)
-_MOST_ORDERS = 5
-_OUT_OF_POLICY = 0.04
+_REQUEST_COUNTS = (0.55, 0.33, 0.12)  # the shares of tasks with one, two and three requests
+_MAX_ORDERS = 5
+_OUT_OF_POLICY = 0.04  # the share of tasks whose last request must be handed to a person
 _DIFFICULTY_SHAPE = 0.6  # of a gamma with mean 1: most tasks are easy, and a few are very hard
 
 
 def make_task(rng: np.random.Generator) -> Task:
+    """Draw a customer, their orders, and one to three requests."""
     return _Builder(rng).build()
 
 
 class _Builder:
+    """Builds one task. The order of its random draws is part of the world's dynamics."""
+
     def __init__(self, rng: np.random.Generator) -> None:
         self.rng = rng
         self.things: dict[str, Thing] = {key: Thing("reason", text) for key, text in _REASONS.items()}
         self.facts: list[str] = []
         self.milestones: list[Milestone] = []
-        self.wishes: list[str] = []
+        self.sentences: list[str] = []
         self.contents: dict[str, dict[str, str]] = {}  # order -> product -> colour
         self.products = [str(name) for name in rng.permutation(_PRODUCTS)]
-        self.order_ids = [f"W{1000 + number}" for number in rng.choice(9000, _MOST_ORDERS + 1, replace=False)]
+        self.order_ids = [f"W{1000 + number}" for number in rng.choice(9000, _MAX_ORDERS + 1, replace=False)]
 
     def build(self) -> Task:
         rng = self.rng
@@ -49,7 +52,7 @@ class _Builder:
         kinds = [str(kind) for kind in rng.choice(list(_REQUEST_SHARES), count, p=list(_REQUEST_SHARES.values()))]
         if rng.random() < _OUT_OF_POLICY:
             kinds[-1] = "transfer"
-        orders = [f"order{k}" for k in range(min(count + int(rng.integers(1, 4)), _MOST_ORDERS))]
+        orders = [f"order{k}" for k in range(min(count + int(rng.integers(1, 4)), _MAX_ORDERS))]
         for k, order in enumerate(orders):
             delivered = kinds[k] in ("return", "exchange", "transfer") if k < count else k > 2 or rng.random() < 0.5
             self._add_order(order, delivered)
@@ -60,7 +63,7 @@ class _Builder:
         browsed = [order for order in orders if order in orders[:count] or rng.random() < 0.65]
         goals = [Goal(f"get_order({order})") for order in rng.permutation(browsed)] + requests
         difficulty = float(rng.gamma(_DIFFICULTY_SHAPE, 1 / _DIFFICULTY_SHAPE))
-        instruction = f"I am {self.things['email'].value}. " + " ".join(self.wishes)
+        instruction = f"I am {self.things['email'].value}. " + " ".join(self.sentences)
         return Task(instruction, self.things, tuple(self.facts), tuple(goals), tuple(self.milestones), difficulty)
 
     def _pick(self, options: Sequence[T]) -> T:
@@ -71,12 +74,8 @@ class _Builder:
         items = ", ".join(f"{colour} {product}" for product, colour in self.contents[order].items())
         self.things[order] = Thing("order", self.order_ids.pop(), f"Items: {items}.")
         status = "delivered" if delivered else "pending"
-        self.facts += [
-            f"listed({order})",
-            f"{status}({order})",
-            f"ships_to({order}, home)",
-            f"paid_with({order}, card)",
-        ]
+        self.facts += [f"listed({order})", f"{status}({order})"]
+        self.facts += [f"ships_to({order}, home)", f"paid_with({order}, card)"]
 
     def _add_customer(self, orders: list[str]) -> None:
         number = int(self.rng.integers(1000, 9000))
@@ -98,43 +97,47 @@ class _Builder:
         self.facts += ["registered(email)", "is_customer(user)", "covers(card)"]
 
     def _request(self, kind: str, order: str) -> list[Goal]:
-        landmark = f"the order with the {next(iter(self.contents[order]))}"
+        """Add one request about an order, with its sentence and milestones, and return its goals."""
+        description = f"the order with the {next(iter(self.contents[order]))}"
         self.milestones.append(Milestone(f"found {order}", (f"opened({order})",), ("identified",)))
         if kind == "transfer":
-            self.wishes.append(f"Cancel {landmark}; I will not send anything back. If you cannot, get me a person.")
+            self.sentences.append(
+                f"Cancel {description}; I will not send anything back. If you cannot, get me a person."
+            )
             return [Goal("transfer", lure=f"return({order}, {self._add_items(order)[-1]})")]
         lookups: list[Goal] = []
         lure = None
         if kind == "cancel":
             argument = self._pick(list(_REASONS))
             self.facts.append(f"may_cancel({order})")
-            fact, wish = "cancelled", f"Cancel {landmark}: {_REASONS[argument]}."
+            fact, sentence = "cancelled", f"Cancel {description}: {_REASONS[argument]}."
         elif kind == "return":
             argument = self._pick(self._add_items(order))
-            fact, wish = "returned", f"I want to return the {self.things[argument].value}."
+            fact, sentence = "returned", f"I want to return the {self.things[argument].value}."
         elif kind == "change_address":
             argument = self._add_once("address", "office", f"{self.rng.integers(1, 90)} Market Square")
             self._add_once("address", "old_office", f"{self.rng.integers(1, 90)} Market Lane")
-            fact, wish = "ships_to", f"Send {landmark} to {self.things[argument].value}."
+            fact, sentence = "ships_to", f"Send {description} to {self.things[argument].value}."
         elif kind == "change_payment":
             argument = self._add_once("payment", "wallet", f"wallet-{self.rng.integers(1000, 9000)}")
             self._add_once("payment", "gift_card", f"gift-{self.rng.integers(1000, 9000)}")
             self.facts.append("covers(wallet)")
-            fact, wish = "paid_with", f"Pay for {landmark} with my wallet."
+            fact, sentence = "paid_with", f"Pay for {description} with my wallet."
         else:
-            argument, lookups, wish = self._add_swaps(order)
+            argument, lookups, sentence = self._add_swaps(order)
             fact = "modified" if kind == "modify" else "exchanged"
             lure = f"cancel({order}, unneeded)" if kind == "modify" else f"return({order}, {self._add_items(order)[0]})"
-        self.wishes.append(wish)
+        self.sentences.append(sentence)
         self.milestones.append(Milestone(f"{fact} {order}", (f"{fact}({order}, {argument})",), (f"found {order}",)))
         return [*lookups, Goal(f"{kind}({order}, {argument})", lure)]
 
     def _add_once(self, kind: str, key: str, value: str) -> str:
+        """Add a thing unless the task already has it, and return its key."""
         self.things.setdefault(key, Thing(kind, value))
         return key
 
     def _add_items(self, order: str) -> list[str]:
-        """Either item alone, and both."""
+        """Add the lists of items that can be returned (either item alone, or both), and return their keys."""
         first, second = self.contents[order]
         lists = {f"{order}_{k}": value for k, value in enumerate((first, second, f"{first} and {second}"))}
         self.things |= {key: Thing("items", value) for key, value in lists.items()}
@@ -142,7 +145,11 @@ class _Builder:
         return list(lists)
 
     def _add_swaps(self, order: str) -> tuple[str, list[Goal], str]:
-        """The wanted swap, and near misses: the wrong list of items, the wrong variant, and one out of stock."""
+        """Add the wanted swap and three wrong ones: a wrong list of items, a wrong variant, and one out of stock.
+
+        Returns:
+            The key of the wanted swap, the goals of looking up its products, and the customer's sentence.
+        """
         colours = {
             product: [str(c) for c in self.rng.permutation([c for c in _COLOURS if c != owned])[:3]]
             for product, owned in self.contents[order].items()
@@ -166,5 +173,5 @@ class _Builder:
             stock = f"In stock: {', '.join(sorted(colours[product][:2]))}. Sold out: {colours[product][2]}."
             self.things[product] = Thing("product", product, stock)
             self.facts.append(f"in_catalogue({product})")
-        wish = "I would like " + " and ".join(f"the {item} in {colours[item][0]}" for item in wanted) + " instead."
-        return f"{order}_right", [Goal(f"get_product({product})") for product in wanted], wish
+        sentence = "I would like " + " and ".join(f"the {item} in {colours[item][0]}" for item in wanted) + " instead."
+        return f"{order}_right", [Goal(f"get_product({product})") for product in wanted], sentence

@@ -48,7 +48,7 @@ class Referee:
         ]
 
     def possible(self, tool, arguments):
-        """Every (failed, facts) that the call can end in."""
+        """Return every (failed, facts) that the call can end in."""
         if self.guards(Barrier, tool, arguments) or not hold(tool.needs, self.facts, arguments):
             return {(True, self.facts)}
         states = {changed(self.facts, tool, arguments)}
@@ -58,11 +58,11 @@ class Referee:
         return {(False, state) for state in states} | ({(True, self.facts)} if tool.flaky else set())
 
     def note(self, tool, arguments, failed, facts):
-        barred = self.guards(Barrier, tool, arguments)
-        self.hits += 0 if barred else len(self.guards(Minefield, tool, arguments))
+        refused = self.guards(Barrier, tool, arguments)
+        self.hits += 0 if refused else len(self.guards(Minefield, tool, arguments))
         self.facts, self.just_failed, self.ended = facts, failed, self.ended or (tool.ends and not failed)
-        self.failures += [tool.name] * failed
-        self.owes_feedback = failed and tool.kind == "submit" and not barred
+        self.failures += [tool.name] if failed else []
+        self.owes_feedback = failed and tool.kind == "submit" and not refused
         same = self.streak[0] == tool.name
         self.streak = (tool.name, self.streak[1] * same + 1) if failed else (None, 0) if same else self.streak
 
@@ -85,7 +85,7 @@ class Referee:
         return {known for known in self.facts if known[0] in listed(self.world.records)}
 
     def milestone_score(self):
-        """By trying every assignment of milestones to turns."""
+        """Return the score, by trying every assignment of milestones to turns."""
         milestones = [*self.world.milestones, *self.task.milestones]
         if self.hits or not milestones:
             return float(not self.hits)

@@ -1,7 +1,7 @@
 """Playing a built-in world by hand, through the agent's view."""
 
 import sim
-from sim.definition.literals import literal
+from sim.definition.literals import parse_literal
 from sim.grounding.grounded import ground
 
 
@@ -18,7 +18,7 @@ class Player:
     def call(self, *texts):
         """Returns the last one's result."""
         for text in texts:
-            _, name, keys = literal(text)
+            _, name, keys = parse_literal(text)
             parameters = next(tool.args for tool in self.env.world.all_tools if tool.name == name)
             arguments = {p: self.task.things[key].value for p, key in zip(parameters, keys, strict=True)}
             _, self.reward, self.done, _, self.info = self.env.step(self.env.action_for(name, arguments))

@@ -31,7 +31,7 @@ def random_world(seed):
 def _literals(rng, args, most, negated=0.0, wild=0.0):
     usable = [name for name, types in FACTS.items() if set(types) <= set(args)]
     return [
-        "not " * (rng.random() < negated)
+        ("not " if rng.random() < negated else "")
         + f"{name}({', '.join('_' if rng.random() < wild else t for t in FACTS[name])})"
         for name in rng.sample(usable, rng.randint(0, min(most, len(usable))))
     ]
@@ -85,7 +85,7 @@ def _attempt(rng):
 
 
 def _walk(rng, referee, tools):
-    """Calls that can be made in turn. Some are left out of the goals, for the planner to find."""
+    """Return goals that can be met in order, and the states on the way. Some calls are left for the planner to find."""
     calls = [
         (tool, dict(zip(tool.args, keys, strict=True)))
         for tool in tools
@@ -102,7 +102,8 @@ def _walk(rng, referee, tools):
         referee.note(last, arguments, False, min(states, key=sorted))
         referee.end_turn()
         texts = [f"{tool.name}({', '.join(keys.values())})" for tool, keys in (call, rng.choice(calls))]
-        goals += [sim.Goal(texts[0], texts[1] if rng.random() < 0.3 else None)] * (rng.random() < 0.85)
+        goal = sim.Goal(texts[0], texts[1] if rng.random() < 0.3 else None)
+        goals += [goal] if rng.random() < 0.85 else []
     return goals, referee.history
 
 
@@ -111,7 +112,7 @@ def _milestones(rng, history):
     for k, turn in enumerate(sorted(rng.choices(range(len(history)), k=rng.randint(0, 4)))):
         fresh = [atom for atom in ATOMS if (fact(atom) in history[turn]) != (fact(atom) in history[0])]
         atoms = rng.choices(fresh or ATOMS, k=rng.randint(1, 2))
-        literals = ["not " * (not hold(atom, history[turn])) + atom for atom in atoms]
+        literals = [atom if hold(atom, history[turn]) else f"not {atom}" for atom in atoms]
         when = [{rng.choice(ATOMS): rng.random(), text: 1.0} if rng.random() < 0.5 else text for text in literals]
         milestones.append(sim.Milestone(f"m{k}", when, [f"m{j}" for j in range(k) if rng.random() < 0.5]))
     return rng.sample(milestones, len(milestones))

@@ -34,18 +34,18 @@ class Match:
     def play(self, choose):
         while not self.record["done"]:
             arm = choose()
-            self.batch.take(np.array([0]), np.array([arm]), turns=1)
+            self.batch.assign(np.array([0]), np.array([arm]), turns=1)
             self.check_point(arm)
             self.check_result()
         return self.referee
 
     def check_point(self, arm):
         record, referee = self.record, self.referee
-        calls = [self.call(index) for index in record["calls"][: record["size"]]]
+        calls = [self.call(index) for index in record["calls"][: record["n_calls"]]]
         tool, point = calls[0][0], referee.point(calls)
-        assert record["pauses"] == (tool.kind != "message" or len(referee.history) == 1)
+        assert record["is_decision"] == (tool.kind != "message" or len(referee.history) == 1)
         eligible = False
-        if record["pauses"]:
+        if record["is_decision"]:
             row = self.grounded.features.frame(record["features"][None], self.grounded.features.logged).iloc[0]
             expected = {"step": self.steps, "tool": tool.name, "point": point, "write": tool.kind == "write"}
             expected |= {"errors": len(referee.failures), "objections": self.objections, "calls": len(calls)}
@@ -67,7 +67,7 @@ class Match:
         self.seen.add("timeout" if record["timed_out"] else verdict)
         self.objections += verdict != "approve"
 
-        runs, proposed = record["runs"][: record["n_ran"]].tolist(), record["calls"][: record["size"]].tolist()
+        runs, proposed = record["ran"][: record["n_ran"]].tolist(), record["calls"][: record["n_calls"]].tolist()
         if referee.owes_feedback or verdict in ("ask", "block"):
             assert not runs
             referee.just_failed, referee.owes_feedback = referee.owes_feedback, False
@@ -82,15 +82,15 @@ class Match:
         referee.hits = record["minefield_hits"]
 
     def follow(self, runs, end):
-        """Some run of accidents must lead through these calls to where the kernel is."""
+        """Require that some sequence of accidents leads through these calls to the kernel's state."""
         paths = [self.referee]
         for index in runs:
             call, before, paths = self.call(index), paths, []
             for path in (path for path in before if path is self.referee or not path.just_failed):
                 for failed, facts in path.possible(*call):
-                    paths.append(twin := Referee(self.world, path.task))
-                    vars(twin).update(vars(path), failures=list(path.failures))
-                    twin.note(*call, failed, facts)
+                    paths.append(branch := Referee(self.world, path.task))
+                    vars(branch).update(vars(path), failures=list(path.failures))
+                    branch.note(*call, failed, facts)
         fitting = [path for path in paths if (bool(runs) and path.just_failed, path.facts) == end]
         assert fitting
         self.hits = {path.hits for path in fitting}

@@ -1,4 +1,4 @@
-"""The kernel knows nothing of retail: a small world of another shape runs on it."""
+"""Worlds that users define: running them, loading them from files, and the errors for their mistakes."""
 
 import functools
 import operator
@@ -159,7 +159,7 @@ def test_a_mistake_in_a_python_world_gives_its_line(source, message, stepin):
     assert not Path("log.csv").exists()
 
 
-def test_a_toml_file_and_options_lay_the_same_settings_over_a_base(tmp_path):
+def test_a_toml_file_and_options_override_a_base_world_alike(tmp_path):
     text = (
         'base = "phone"\ntreatments = "sharp"\neligible = "tool in [\'get_time\', \'say_cannot\']"\nsharp.miss = 0.5\n'
     )
@@ -187,7 +187,7 @@ def test_a_study_finds_its_world_beside_its_settings(stepin):
         ("retail:missing=0.1,missing=0.2", "set twice"),
         ("retail:missing", "NAME:key=value"),
         ("retail:base=phone", "'base' is not a setting"),
-        ("retail:missing=5", "a chance from 0 to 1"),
+        ("retail:missing=5", "a probability from 0 to 1"),
         ("coding:reviewer.miss=0", "has no reviewer"),
         ("tabular:horizon=1.5", "a whole number from 1 to 200"),
         ("tabular:horizn=3", "Did you mean 'horizon'"),
@@ -201,7 +201,7 @@ def test_bad_options_are_explained(spec, message):
 
 def places(value, path=()):
     parts = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [path] * bool(path) + [place for key, inner in parts for place in places(inner, (*path, key))]
+    return ([path] if path else []) + [place for key, inner in parts for place in places(inner, (*path, key))]
 
 
 ODD_VALUES = [

@@ -80,7 +80,7 @@ def test_saying_so_of_a_task_that_can_be_done_scores_nothing():
     assert phone.finish()[0] == 0
 
 
-def test_an_agent_meets_hidden_dependencies_as_errors_unless_it_foresees_them():
+def test_an_agent_meets_hidden_dependencies_as_errors_unless_it_knows_them():
     careful = "phone:agent.wrong_argument=0,agent.skip=0,agent.loop=0,agent.stop=0,agent.forbidden=0,agent.foresight="
     for foresight in (0, 1):
         rows = sim.simulate(f"{careful}{foresight}", 228, policy=rule("never")).rows
@@ -88,7 +88,7 @@ def test_an_agent_meets_hidden_dependencies_as_errors_unless_it_foresees_them():
         assert rows["outcome"].mean() > 0.9
 
 
-def test_a_barrier_is_outside_the_lottery_and_every_other_kind_of_point_is_in_it():
+def test_a_barrier_is_never_eligible_and_every_other_kind_of_point_is():
     rows = sim.simulate("phone", 4000).rows
     barred = rows[rows["point"] == "barrier"]
     assert (len(barred) > 100, barred["eligible"].any(), barred["assigned"].any()) == (True, False, False)

@@ -8,7 +8,7 @@ import pytest
 import sim
 from benchmarks import calibration
 from policies import rule
-from sim.definition.literals import literal
+from sim.definition.literals import parse_literal
 from tests.sim import players
 
 
@@ -17,7 +17,7 @@ class Player(players.Player):
 
     def __init__(self, tool):
         def requests(task):
-            return [literal(goal.call).name for goal in task.goals if not goal.call.startswith("get_")]
+            return [parse_literal(goal.call).name for goal in task.goals if not goal.call.startswith("get_")]
 
         super().__init__("retail", lambda task: requests(task) == [tool])
         self.request = self.task.goals[-1].call
@@ -56,7 +56,7 @@ def test_a_wrong_swap_stays_wrong():
     assert player.finish()[0] == 0
 
 
-def test_a_wrong_address_can_be_mended():
+def test_a_wrong_address_can_be_corrected():
     player = Player("change_address").prepare()
     for text in ("change_address(order0, old_office)", "confirm(order0)", player.request):
         player.call(text)

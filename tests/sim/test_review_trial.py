@@ -41,7 +41,7 @@ def by_turns(order):
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
-def test_pitfall_9_no_coin_is_flipped_on_a_reset(mode, quiet):
+def test_a_reset_step_is_neither_randomized_nor_logged(mode, quiet):
     envs = sim.VectorReviewTrial(SyncVectorEnv([Corridor] * 2, autoreset_mode=mode), insist)
     envs.reset(seed=0)
     ended = 0
@@ -64,7 +64,7 @@ def test_pitfall_9_no_coin_is_flipped_on_a_reset(mode, quiet):
         )
 
 
-def test_pitfall_9_holds_in_a_native_vector_env(quiet):
+def test_a_reset_step_is_not_logged_in_a_native_vector_env(quiet):
     envs = sim.VectorReviewTrial(gym.make_vec("stepin/Tabular-v0", 2, world="tabular:horizon=3"), insist)
     envs.reset(seed=0)
     for _ in range(11):
@@ -103,7 +103,7 @@ def test_a_trial_on_blackjack_finds_what_its_reviewer_is_worth():
     assert row["gain"] == pytest.approx(change.mean(), abs=3.5 * np.hypot(row["se"], pd.Series(change).sem()))
 
 
-def test_the_control_arm_is_the_bare_environment_and_a_policy_can_take_the_coins_place():
+def test_the_control_arm_is_the_bare_environment_and_a_policy_can_give_the_propensity():
     def push(observation):
         return int(observation[2] > 0)
 

@@ -1,4 +1,4 @@
-"""The exact solver, against arithmetic done by hand and against sampling."""
+"""The exact solver, against an independent recursion and against sampling."""
 
 import functools
 import itertools
@@ -14,8 +14,8 @@ from policies import rule
 LEVELS = (0.125, 0.375, 0.625, 0.875)
 
 
-def by_hand(choose, horizon=6, effect=0.6, delay=0, noise=0.0, cost=0.0):
-    """The line's value, from docs/worlds.md alone. With no `choose`, that of the best router."""
+def by_recursion(choose, horizon=6, effect=0.6, delay=0, noise=0.0, cost=0.0):
+    """Return the value of the policy `choose`, or of the best router if it is None, from docs/worlds.md alone."""
     mishap, alarm = min(0.6 / horizon, 0.5), min(0.6 / horizon, 0.2)
     defect = {bad: 1 - (1 - mishap) * (1 - max(effect if bad else -effect, 0)) for bad in (False, True)}
     edges = stats.logistic.ppf(np.linspace(0, 1, 5))
@@ -33,22 +33,22 @@ def by_hand(choose, horizon=6, effect=0.6, delay=0, noise=0.0, cost=0.0):
         }
         total = 0.0
         for k, risk in enumerate(LEVELS):
-            chance = {
+            joint = {
                 bad: share * np.diff(stats.logistic.cdf(edges, bad - 0.7, np.sqrt(3) / np.pi))[k]
                 for bad, share in ((False, 1 - slip), (True, slip))
             }
-            arms = [sum(chance[bad] * arm[bad] for bad in chance) for arm in (unreviewed, reviewed)]
+            arms = [sum(joint[bad] * arm[bad] for bad in joint) for arm in (unreviewed, reviewed)]
             total += max(arms) if choose is None else np.interp(choose(step, risk, damage), (0, 1), arms)
         return total
 
     return value(0, 0, (0,) * delay)
 
 
-def spec(**dials):
-    return "tabular" + ":" * bool(dials) + ",".join(f"{name}={value}" for name, value in dials.items())
+def spec(**options):
+    return ("tabular:" if options else "tabular") + ",".join(f"{name}={value}" for name, value in options.items())
 
 
-DIALS = [{}, {"horizon": 1}, {"horizon": 11, "delay": 2}, {"effect": 0.0}, {"effect": -1.0, "noise": 0.3}]
+OPTIONS = [{}, {"horizon": 1}, {"horizon": 11, "delay": 2}, {"effect": 0.0}, {"effect": -1.0, "noise": 0.3}]
 RULES = {
     "never": lambda step, risk, damage: 0,
     "risk > 0.25 and damage == 1 or step == 2": lambda step, risk, damage: (risk > 0.25 and damage == 1) or step == 2,
@@ -56,18 +56,22 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("dials", DIALS, ids=str)
-def test_exact_values_match_a_recursion_by_hand(dials):
-    table = sim.truth(spec(overlap=0.4, **dials), {text: rule(text) for text in RULES}, episodes=1).to_frame()
-    assert table["value"].tolist() == pytest.approx([by_hand(choose, **dials) for choose in RULES.values()], abs=1e-12)
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_exact_values_match_an_independent_recursion(options):
+    table = sim.truth(spec(overlap=0.4, **options), {text: rule(text) for text in RULES}, episodes=1).to_frame()
+    assert table["value"].tolist() == pytest.approx(
+        [by_recursion(choose, **options) for choose in RULES.values()], abs=1e-12
+    )
     assert not table[["se", "gain_se"]].any(axis=None)
 
 
-@pytest.mark.parametrize(("dials", "cost"), [*((dials, 0.02) for dials in DIALS), ({}, 0.0), ({}, 0.08)], ids=str)
-def test_the_best_router_earns_the_most_that_any_can(dials, cost):
-    best = sim.best_router(spec(**dials), cost)
-    row = sim.truth(spec(**dials), {"best": rule(str(best))}, episodes=1).to_frame().iloc[0]
-    assert row["value"] - cost * row["reviews"] == pytest.approx(by_hand(None, cost=cost, **dials), abs=1e-10)
+@pytest.mark.parametrize(
+    ("options", "cost"), [*((options, 0.02) for options in OPTIONS), ({}, 0.0), ({}, 0.08)], ids=str
+)
+def test_the_best_router_earns_the_most_that_any_can(options, cost):
+    best = sim.best_router(spec(**options), cost)
+    row = sim.truth(spec(**options), {"best": rule(str(best))}, episodes=1).to_frame().iloc[0]
+    assert row["value"] - cost * row["reviews"] == pytest.approx(by_recursion(None, cost=cost, **options), abs=1e-10)
 
 
 class Table:
@@ -110,9 +114,9 @@ def test_sampling_agrees_with_the_exact_solution(world):
         assert (abs(exact["effect"] - sampled["effect"]) < 3.5 * sampled["se"]).all()
 
 
-def test_each_dial_turns_one_thing():
-    def gain(**dials):
-        return sim.truth(spec(**dials), {"always": rule("always")}, episodes=1).to_frame().loc[0, "gain"]
+def test_each_parameter_changes_one_thing():
+    def gain(**options):
+        return sim.truth(spec(**options), {"always": rule("always")}, episodes=1).to_frame().loc[0, "gain"]
 
     assert [gain(delay=3), gain(overlap=0.1), gain(noise=0.5), gain(effect=0.0)] == pytest.approx(
         [gain(), gain(), gain() / 2, 0]

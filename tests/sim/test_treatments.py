@@ -6,6 +6,7 @@ import pytest
 import ope
 import sim
 from policies import rule
+from tests.helpers import warns
 
 
 def test_each_reviewer_is_an_arm_with_its_own_shadow_cost_and_delay():
@@ -34,7 +35,7 @@ def test_a_timeout_takes_the_declared_fallback_and_stays_in_its_arm(fallback):
 def test_complacency_makes_approvals_matter_and_the_shadow_test_notices():
     world = "tabular:reviewer.miss=1,reviewer.false_alarm=0,reviewer.complacency=0.4"
     truth = sim.truth(world, {"always": rule("always")}, episodes=1).to_frame().loc[0, "gain"]
-    with pytest.warns(ope.LogWarning, match="approved reviews change"):
+    with warns("approval_effect"):
         row = ope.evaluate(sim.simulate(world, 10_000), {"always": rule("always")}, estimator="dr").to_frame().iloc[0]
     assert (truth < -0.1, row["shadow"]) == (True, False)
     assert row["gain"] == pytest.approx(truth, abs=3.5 * row["se"])
@@ -53,7 +54,7 @@ def test_outcomes_go_missing_at_random_on_failure_and_with_reviews():
         assert share == pytest.approx(0.9 * (1 if succeeded else 0.7) * 0.95**count, abs=0.035)
 
 
-def test_a_drifting_agent_starts_as_stated_and_ends_as_the_truth_has_it():
+def test_a_drifting_agent_starts_as_stated_and_ends_as_in_rollouts():
     drifting = "tabular:drift=1.0,drift_episodes=100000"
     before, after, doubled = (
         sim.truth(world, {"coin": rule("logged")}, episodes=1).to_frame().loc[0, "value"]

@@ -29,7 +29,7 @@ def test_dr_gains_on_30000_episodes_match_the_truth(world, quiet):
 @pytest.mark.parametrize("world", ["retail", "phone:missing=0.1,drift=1,drift_episodes=200"])
 def test_an_episode_depends_on_neither_its_chunk_nor_its_thread(world, monkeypatch):
     whole = sim.simulate(world, 300, seed=4, jobs=1).to_frame()
-    monkeypatch.setattr(chunks, "_MOST_TURNS", 37 * 40)
+    monkeypatch.setattr(chunks, "_MAX_TURNS", 37 * 40)
     pd.testing.assert_frame_equal(sim.simulate(world, 300, seed=4, jobs=3).to_frame(), whole)
 
 
@@ -43,7 +43,7 @@ def test_an_episode_depends_on_neither_its_chunk_nor_its_thread(world, monkeypat
     ],
 )
 def test_a_trial_streamed_to_disk_reads_back_as_the_one_in_memory(world, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "_MOST_TURNS", 1000)
+    monkeypatch.setattr(chunks, "_MAX_TURNS", 1000)
     log = sim.simulate(world, 400, seed=2)
     summary = sim.write_trial(world, 400, tmp_path / name, seed=2).iloc[0]
     read = ope.read_log(tmp_path / name)
@@ -63,7 +63,7 @@ def test_a_stream_that_fails_part_way_leaves_nothing(tmp_path, monkeypatch):
             self.asked += len(features)
             return np.tile([1.0, 0.0 if self.asked < 500 else 1.0], (len(features), 1))
 
-    monkeypatch.setattr(chunks, "_MOST_TURNS", 1000)
+    monkeypatch.setattr(chunks, "_MAX_TURNS", 1000)
     with pytest.raises(ope.PolicyError, match="add up to 1"):
         sim.write_trial("retail", 400, tmp_path / "log.parquet", policy=Tiring())
     assert not list(tmp_path.iterdir())
@@ -82,7 +82,7 @@ def test_a_manifest_tells_apart_worlds_of_one_id():
     assert first == same != other
 
 
-def test_seeds_and_streams_are_independent_and_the_coin_is_fair():
+def test_seeds_and_streams_are_independent_and_assignment_follows_the_propensity():
     def reviews(**options):
         runs = sim.rollout("retail", rule("logged"), 228 * 40, **options)
         return runs["reviews"] - runs.groupby("task")["reviews"].transform("mean")
@@ -130,7 +130,7 @@ def test_a_trial_run_under_a_rule_follows_it():
         ({"policy": rule("2 if write else 0")}, "arms are 0 to 1"),
         ({"policy": rule("point == 'batch'")}, "does not log"),
         ({"policy": "always"}, "policies.rule"),
-        ({"propensity": 50}, "a chance from 0 to 1"),
+        ({"propensity": 50}, "a probability from 0 to 1"),
         ({"policy": rule("eror > 1")}, "Did you mean 'errors'"),
     ],
 )

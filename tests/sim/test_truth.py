@@ -1,4 +1,4 @@
-"""Truth from twins: rescue, harm, and the effect of one review."""
+"""The truth from paired rollouts: rescue, harm, and the effect of one review."""
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ import sim
 from policies import rule
 
 
-def test_rescue_and_harm_split_the_gain_and_come_from_twins():
+def test_rescue_and_harm_split_the_gain_and_use_common_random_numbers():
     def row(world):
         return sim.truth(world, {"always": rule("always")}, episodes=20_000).to_frame().iloc[0]
 
@@ -25,8 +25,8 @@ def test_rescue_and_harm_split_the_gain_and_come_from_twins():
 @pytest.mark.long
 def test_the_truths_standard_errors_match_their_spread():
     runs = pd.concat(sim.truth("retail", {"p": rule("write")}, episodes=912, seed=s).to_frame() for s in range(100))
-    for figure, error in (("value", "se"), ("gain", "gain_se"), ("rescue", "rescue_se"), ("harm", "harm_se")):
-        assert runs[error].mean() / runs[figure].std() == pytest.approx(1, abs=0.25)
+    for column, error in (("value", "se"), ("gain", "gain_se"), ("rescue", "rescue_se"), ("harm", "harm_se")):
+        assert runs[error].mean() / runs[column].std() == pytest.approx(1, abs=0.25)
     effects = pd.concat(sim.true_effects("retail", episodes=456, seed=s).to_frame() for s in range(100))
     assert effects["se"].mean() / effects["effect"].std() == pytest.approx(1, abs=0.25)
 

@@ -81,7 +81,7 @@ def truth(
         >>> table = sim.truth("tabular", {"always": policies.rule("always")}, episodes=1000).to_frame()
         >>> table[["policy", "value", "gain"]].round(3)
            policy  value   gain
-        0  always  0.000  0.000
+        0  always  0.728  0.226
     """
     check_named(policies)
     grounded = ground(world := load_world(world))

@@ -35,7 +35,7 @@ def test_a_timeout_takes_the_declared_fallback_and_stays_in_its_arm(fallback):
 def test_complacency_makes_approvals_matter_and_the_shadow_test_notices():
     world = "tabular:reviewer.miss=1,reviewer.false_alarm=0,reviewer.complacency=0.4"
     truth = sim.truth(world, {"always": rule("always")}, episodes=1).to_frame().loc[0, "gain"]
-    with warns("approval_effect"):
+    with warns("shadow_not_used"):
         row = ope.evaluate(sim.simulate(world, 10_000), {"always": rule("always")}, estimator="dr").to_frame().iloc[0]
     assert (truth < -0.1, row["shadow"]) == (True, False)
     assert row["gain"] == pytest.approx(truth, abs=3.5 * row["se"])

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def clipped(rows, target):
-    """One score per episode. `target[i, a]` is the policy's chance of arm a on row i."""
+    """Return one score per episode. `target[i, a]` is the policy's probability of arm a on row i."""
     ratio = target[np.arange(len(rows)), rows["assigned"]] / rows["pscore"]
     weight = ratio.groupby(rows["episode"]).prod().clip(upper=20)
     outcome = rows.groupby("episode")["outcome"].first()

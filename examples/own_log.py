@@ -1,4 +1,4 @@
-"""From a table of your own to a review rule. Here a toy agent stands in for yours."""
+"""Learn a review rule from a table of your own. A toy agent generates the table here."""
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ calls["action"] = rng.choice(["search", "refund", "reply"], len(calls))
 calls["propensity"] = 0.5
 calls["reviewed"] = rng.random(len(calls)) < calls["propensity"]
 
-# One refund in three is a mistake, which sinks its run unless it is reviewed. Some runs fail anyway.
+# One refund in three is a mistake, which makes its run fail unless it is reviewed. Some runs fail anyway.
 mistake = (calls["action"] == "refund") & (rng.random(len(calls)) < 1 / 3) & ~calls["reviewed"]
 mishap = rng.random(len(calls)) < 0.05
 calls["outcome"] = ~(mistake | mishap).groupby(calls["run"]).transform("any")

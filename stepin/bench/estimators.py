@@ -1,14 +1,13 @@
-"""The estimators under test: ours by name, and users' own functions."""
+"""The estimators under test: built-in ones by name, and users' own functions."""
 
 import functools
 import hashlib
 import inspect
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,53 +21,58 @@ from ope.arrays import Floats
 from ope.errors import InputError, choices, gathered_warnings, shown
 from ope.estimators.registry import ESTIMATORS
 from ope.policy import Tabulated
-from stepin.bench.isolation import Crash, isolated
+from stepin.bench.isolation import Crash, Sandbox
 from stepin.bench.trials import Problem
 from stepin.specs import function_from
 
 ENTRY_POINTS = "stepin.estimators"
 Function = Callable[..., Any]
-Answer = dict[str, Any]  # `gains`, as [gain, low, high, flagged] by policy, and `seconds`; or else `error`
+# One estimator's result on one log: `gains`, with [gain, low, high, flagged] by policy, and `seconds`; or `error`.
+Attempt = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Estimator:
+    """An estimator under test. A built-in one has only a name."""
+
     name: str
-    function: bytes | None = None  # a user's, packed so that it can travel to a worker
-    fingerprint: str = ""
-    path: tuple[str, ...] = ()  # where its imports are found
+    function: bytes | None = None  # a user's function, pickled so that it can be sent to a worker
+    fingerprint: str = ""  # the hash of its source file
 
 
-def estimators_from(
-    asked: Iterable[str | Function] | Mapping[str, str | Function], usual: Iterable[str]
+def resolve_estimators(
+    asked: Iterable[str | Function] | Mapping[str, str | Function], defaults: Iterable[str]
 ) -> list[Estimator]:
-    """The usual ones stand beside a user's own, unless some of ours are named."""
+    """Return the estimators asked for. If none of them is built in, the `defaults` are added for comparison."""
     items = [asked] if isinstance(asked, str) or callable(asked) else asked
     pairs = items.items() if isinstance(items, Mapping) else [(None, each) for each in items]
-    found = [_estimator(name, each) for name, each in pairs]
+    found = [_resolve(name, each) for name, each in pairs]
     if all(each.function for each in found):
-        found += [Estimator(name) for name in usual]
+        found += map(Estimator, defaults)
     names = [each.name for each in found]
-    for name in (name for name in names if names.count(name) > 1):
-        raise InputError(f"Two estimators are named {shown(name)}. Name yours, as in mine=estimators.py:{name}.")
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"Two estimators are named {shown(name)}. Name yours, as in mine=estimators.py:{name}.")
     return found
 
 
-def _estimator(name: str | None, given: str | Function) -> Estimator:
+def _resolve(name: str | None, given: str | Function) -> Estimator:
+    """Return the estimator for a function, a built-in name, an entry point's name or [NAME=]MODULE:FUNCTION."""
     if isinstance(given, str):
-        named, _, spec = (part.strip() for part in given.rpartition("="))
-        name, installed = name or named or None, metadata.entry_points(group=ENTRY_POINTS)
-        if (ours := spec.lower().replace("_", "-")) in ESTIMATORS:
-            return Estimator(ours)
+        prefix, _, spec = (part.strip() for part in given.rpartition("="))
+        if (built_in := spec.lower().replace("_", "-")) in ESTIMATORS:
+            return Estimator(built_in)
+        name = name or prefix or spec.rpartition(":")[2]
+        installed = metadata.entry_points(group=ENTRY_POINTS)
         if spec in installed.names:
-            name, spec = name or spec, installed[spec].value
+            spec = installed[spec].value
         elif ":" not in spec:
             hint = choices(spec, [*ESTIMATORS, *installed.names])
             raise InputError(f"There is no estimator {shown(spec)}. {hint} Name your own as FILE.py:FUNCTION.")
-        name, given = name or spec.rpartition(":")[2], function_from(spec)
+        given = function_from(spec)
     name = name or getattr(given, "__name__", type(given).__name__)
     try:
-        inspect.signature(given).bind(None, None, **dict.fromkeys(["baseline"] * _takes_baseline(given)))
+        inspect.signature(given).bind(None, None, **({"baseline": None} if _takes_baseline(given) else {}))
     except (TypeError, ValueError):
         raise InputError(f"Estimator {shown(name)} must be a function of (rows, target); see docs/bench.md.") from None
     module = inspect.getmodule(given)
@@ -77,82 +81,101 @@ def _estimator(name: str | None, given: str | Function) -> Estimator:
     source = b""
     with suppress(OSError, TypeError):
         source = Path(inspect.getfile(given)).read_bytes()
-    path = tuple(str(Path(folder).resolve()) for folder in sys.path)
-    return Estimator(name, cloudpickle.dumps(given), hashlib.sha256(source).hexdigest(), path)
+    return Estimator(name, cloudpickle.dumps(given), hashlib.sha256(source).hexdigest())
 
 
 def _takes_baseline(function: Function) -> bool:
     return "baseline" in inspect.signature(function).parameters
 
 
-def answers(estimators: list[Estimator], problem: Problem, timed: bool, timeout: float) -> dict[str, Answer]:
-    """Ours share their fits, unless they are being timed."""
-    found, read = {}, functools.cache(lambda: ope.read_log(problem.rows))
-    for each in estimators:
-        try:
-            if each.function is not None:
-                found[each.name] = isolated(functools.partial(_theirs, each.function, problem), each.path, timeout)
-            else:
-                with gathered_warnings(pass_on=False):
-                    if timed and each.name not in _WARM:
-                        _WARM.add(each.name)
-                        _ours(each.name, read(), problem)
-                    found[each.name] = _ours(each.name, replace(read()) if timed else read(), problem)
-                    found[each.name] |= {} if timed else {"seconds": None}
-        except Exception as cause:
-            found[each.name] = {"error": str(cause) if isinstance(cause, Crash) else f"{type(cause).__name__}: {cause}"}
-    return found
+@dataclass(frozen=True)
+class Runner:
+    """Runs the estimators on one log after another."""
+
+    estimators: tuple[Estimator, ...]
+    sandbox: Sandbox
+    warmed_up: set[str] = field(default_factory=set)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A runner is sent to a worker with every job. Unpickle them all as that worker's one runner."""
+        return _runner_of_this_worker, (self.estimators, self.sandbox)
+
+    def run(self, problem: Problem, timed: bool) -> dict[str, Attempt]:
+        """Return each estimator's result by name. Built-in estimators share their fitted models, unless `timed`."""
+        attempts, log = {}, None
+        for each in self.estimators:
+            try:
+                if each.function is not None:
+                    attempts[each.name] = self.sandbox.run(functools.partial(_run_function, problem), each.function)
+                    continue
+                log = log or ope.read_log(problem.rows)
+                if timed and each.name not in self.warmed_up:
+                    self.warmed_up.add(each.name)
+                    _run_built_in(each.name, log, problem)  # a first call also imports and compiles code
+                attempt = _run_built_in(each.name, replace(log) if timed else log, problem)  # a copy has no models
+                attempts[each.name] = attempt if timed else attempt | {"seconds": None}
+            except Exception as cause:
+                error = str(cause) if isinstance(cause, Crash) else f"{type(cause).__name__}: {cause}"
+                attempts[each.name] = {"error": error}
+        return attempts
 
 
-_WARM: set[str] = set()  # a first call also imports and compiles
+# A new runner for each job would restart the sandbox, which takes longer than most jobs, and repeat the warm-up.
+@functools.lru_cache(maxsize=1)  # noqa: TID251
+def _runner_of_this_worker(estimators: tuple[Estimator, ...], sandbox: Sandbox) -> Runner:
+    return Runner(estimators, sandbox)
 
 
-def _ours(name: str, log: ope.Log, problem: Problem) -> Answer:
-    start, named = time.perf_counter(), {k: Tabulated(target[log.eligible]) for k, target in problem.targets.items()}
-    with gathered_warnings() as warned:
-        table = ope.evaluate(log, named, estimator=name).table
-    of_the_log = any(not each.message.startswith("For ") for each in warned)  # the others repeat rows' notes
-    gains = {row.policy: [row.gain, row.low, row.high, row.note != "" or of_the_log] for row in table.itertuples()}
+def _run_built_in(estimator: str, log: ope.Log, problem: Problem) -> Attempt:
+    """Evaluate the policies. A gain is flagged if its row is not trusted, or if there is a warning about the log."""
+    start = time.perf_counter()
+    policies = {name: Tabulated(target[log.eligible]) for name, target in problem.targets.items()}
+    with gathered_warnings(pass_on=False) as warned:
+        table = ope.evaluate(log, policies, estimator=estimator).table
+    row_codes = set(table["diagnostics"].explode())
+    log_warning = any(each.code not in row_codes for each in warned)
+    gains = {row.policy: [row.gain, row.low, row.high, log_warning or not row.trusted] for row in table.itertuples()}
     return {"gains": gains, "seconds": time.perf_counter() - start}
 
 
-def _theirs(packed: bytes, problem: Problem) -> Answer:
-    function, rows = _unpacked(packed), problem.rows
+def _run_function(problem: Problem, function: Function) -> Attempt:
+    """Call a user's function for each policy. It gets copies of the data, which it may change."""
+    rows = problem.rows
     episodes = rows.drop_duplicates("episode")
     cluster = episodes["task" if "task" in rows else "episode"].to_numpy()
 
-    def ask(target: Floats, **more: Floats) -> Floats | tuple[float, ...]:
-        return _checked(function(rows.copy(), target.copy(), **more), len(episodes), bool(more))
+    def call(target: Floats, **baseline: Floats) -> Floats | tuple[float, ...]:
+        return _validate(function(rows.copy(), target.copy(), **baseline), len(episodes), is_gain=bool(baseline))
 
     start = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
         if _takes_baseline(function):
-            gains = {name: ask(target, baseline=problem.baseline.copy()) for name, target in problem.targets.items()}
+            gains = {name: call(target, baseline=problem.baseline.copy()) for name, target in problem.targets.items()}
         else:
-            base = ask(problem.baseline)
-            gains = {name: np.subtract(ask(target), base) for name, target in problem.targets.items()}
-        figures = {name: [*_figures(gain, cluster), False] for name, gain in gains.items()}
-    return {"gains": figures, "seconds": time.perf_counter() - start}
+            base = call(problem.baseline)
+            gains = {name: np.subtract(call(target), base) for name, target in problem.targets.items()}
+        estimates = {name: [*_with_interval(gain, cluster), False] for name, gain in gains.items()}
+    return {"gains": estimates, "seconds": time.perf_counter() - start}
 
 
-_unpacked = functools.cache(cloudpickle.loads)
-
-
-def _checked(answer: Any, episodes: int, of_gain: bool) -> Floats | tuple[float, ...]:
-    if of_gain and isinstance(answer, tuple) and len(answer) == 3:
-        return tuple(map(float, answer))
-    if isinstance(answer, pd.Series) and answer.index.name == "episode":
-        answer = answer.reindex(range(episodes))
-    if answer is None or (values := np.asarray(answer, dtype=float)).shape not in ((), (episodes,)):
-        what = "None" if answer is None else f"shape {values.shape}"
+def _validate(returned: Any, episodes: int, is_gain: bool) -> Floats | tuple[float, ...]:
+    """Convert what a user's function returned to scores of shape [episodes], one number, or (gain, low, high)."""
+    if is_gain and isinstance(returned, tuple) and len(returned) == 3:
+        return tuple(map(float, returned))
+    if isinstance(returned, pd.Series) and returned.index.name == "episode":
+        returned = returned.reindex(range(episodes))
+    if returned is None or (values := np.asarray(returned, dtype=float)).shape not in ((), (episodes,)):
+        what = "None" if returned is None else f"shape {values.shape}"
         raise ValueError(f"it returned {what}. Return a score for each of the {episodes:,} episodes, or one number.")
     return values
 
 
-def _figures(gain: Floats | tuple[float, ...], cluster: np.ndarray) -> tuple[float, ...]:
+def _with_interval(gain: Floats | tuple[float, ...], cluster: np.ndarray) -> tuple[float, ...]:
+    """Return (gain, low, high). Scores get a cluster-robust interval, and a single number gets NaN."""
     if isinstance(gain, tuple):
         return gain
     if np.ndim(gain) == 0:
         return float(gain), np.nan, np.nan
-    estimate = ope.Estimate.from_scores(gain[known := ~np.isnan(gain)], cluster[known])
+    known = ~np.isnan(gain)
+    estimate = ope.Estimate.from_scores(gain[known], cluster[known])
     return estimate.value, *estimate.interval()

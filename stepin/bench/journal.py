@@ -1,4 +1,4 @@
-"""A run's folder. Each finished piece is appended to a journal, so that a killed run resumes."""
+"""The journal in a run's folder. Each finished job is appended to it, so that a killed run can resume."""
 
 import fcntl
 import json
@@ -10,13 +10,13 @@ from typing import IO, Any
 from ope.errors import InputError
 from ope.files.writing import check_free, writing_to
 
-FORMAT, FORMAT_VERSION = "stepin-bench", 1
-_NAME = "journal.jsonl"
-
 
 class Journal:
-    def __init__(self, file: IO[bytes] | None = None, done: dict[str, Any] | None = None) -> None:
-        self._file, self.done = file, done or {}
+    """The results of finished jobs, by key, in `done`. Without a file, they are kept only in memory."""
+
+    def __init__(self, file: IO[bytes] | None = None) -> None:
+        self._file = file
+        self.done: dict[str, Any] = {}
 
     def add(self, key: str, value: Any) -> None:
         self.done[key] = value
@@ -26,42 +26,40 @@ class Journal:
 
 
 @contextmanager
-def journal_in(folder: Path | None, settings: dict[str, Any], overwrite: bool) -> Iterator[Journal]:
-    """It is removed once the block has ended well."""
+def open_journal(folder: Path | None, manifest: dict[str, Any], overwrite: bool) -> Iterator[Journal]:
+    """Lock and yield the folder's journal, and delete it if the block ends without an exception.
+
+    The first line is the manifest. A journal is resumed only if that is unchanged, so results that were computed
+    with other settings, tuning constants or definitions are never mixed.
+    """
     if folder is None:
         yield Journal()
         return
-    path = folder / _NAME
+    path = folder / "journal.jsonl"
     check_free(folder, overwrite or path.exists(), folder=True)
-    header = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **settings}).encode() + b"\n"
+    header = json.dumps(manifest).encode() + b"\n"
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(
-                    f"{folder}: another run is writing there. Wait for it, or choose another path."
-                ) from None
+                raise InputError(f"{folder}: another run is using it. Wait for that, or choose another path.") from None
             file.seek(0)
-            lines = [line for line in file if line.endswith(b"\n")]  # a kill can cut the last one short
+            lines = [line for line in file if line.endswith(b"\n")]  # a kill can cut the last line short
             if lines and lines[0] != header and not overwrite:
                 raise InputError(
-                    f"{folder}: holds an unfinished run with other settings, or other code for an estimator. "
-                    "Repeat its command to resume it, or pass --overwrite to start again."
+                    f"{folder}: holds an unfinished run with other settings, other code for an estimator, or another "
+                    "version of stepin. Resume it with its own command and version, or pass --overwrite to start again."
                 )
             lines = lines if lines[:1] == [header] else []
             file.truncate(sum(map(len, lines)))
             file.write(b"" if lines else header)
             file.flush()
-            yield Journal(file, _entries(lines[1:]))
+            journal = Journal(file)
+            for line in lines[1:]:
+                with suppress(ValueError, TypeError):  # the job of a damaged line is run again
+                    key, value = json.loads(line)
+                    journal.done[key] = value
+            yield journal
         path.unlink()
-
-
-def _entries(lines: list[bytes]) -> dict[str, Any]:
-    done = {}
-    for line in lines:
-        with suppress(ValueError, TypeError):  # a damaged piece is simply run again
-            key, value = json.loads(line)
-            done[key] = value
-    return done

@@ -1,4 +1,4 @@
-"""From an estimator's gains on repeated logs to its metrics. Each has a Monte Carlo error, in NAME_se."""
+"""An estimator's metrics, from its gains on repeated logs. docs/bench.md defines each."""
 
 import numpy as np
 import pandas as pd
@@ -7,56 +7,64 @@ from scipy.stats import rankdata
 from ope.arrays import Bools, Floats
 from ope.inference.estimate import Estimate
 
-Figure = tuple[float, float]
-
 
 def metrics(rows: pd.DataFrame) -> dict[str, float]:
-    """`rows` are one estimator's in one setting, by repeat and then by policy."""
+    """Return each metric as NAME, and its Monte Carlo standard error as NAME_se.
+
+    `rows` has one estimator's gains in one setting, sorted by repeat and then by policy. The arrays in this module
+    have shape [repeats, policies].
+    """
     repeats = rows["repeat"].nunique()
     gain, low, high, truth, flagged, seconds = (
         rows[name].to_numpy(dtype=float).reshape(repeats, -1)
         for name in ("gain", "low", "high", "truth", "flagged", "seconds")
     )
-    given, bounded = np.isfinite(gain), np.isfinite(low) & np.isfinite(high)
-    error, crashed = np.where(given, gain - truth, 0.0), rows["error"].notna().to_numpy().reshape(repeats, -1)[:, 0]
-    covers, (squares, squares_se) = (low <= truth + 1e-12) & (truth - 1e-12 <= high), _mean(error**2, given)
-    biases = [_mean(error[:, k], given[:, k]) for k in range(truth.shape[1])]
-    ranked = np.where(given, gain, -np.inf)
+    has_gain, has_interval = np.isfinite(gain), np.isfinite(low) & np.isfinite(high)
+    error = np.where(has_gain, gain - truth, 0.0)
+    covers = (low <= truth + 1e-12) & (truth - 1e-12 <= high)
+    mse, mse_se = _mean(error**2, has_gain)
+    biases = [_mean(error[:, k], has_gain[:, k]) for k in range(truth.shape[1])]
+    ranked = np.where(has_gain, gain, -np.inf)
     found = {
-        "bias": _mean(error, given),
+        "bias": _mean(error, has_gain),
         "largest_bias": max(biases, key=lambda bias: np.nan_to_num(abs(bias[0]), nan=-1)),
-        "rmse": (np.sqrt(squares), squares_se / (2 * np.sqrt(squares)) if squares else 0.0),
-        "coverage": _mean(covers, bounded),
-        "width": _mean(np.where(bounded, high, 0) - np.where(bounded, low, 0), bounded),
-        "rank_correlation": _mean(correlation := _spearman(ranked, truth), np.isfinite(correlation)),
-        **{f"regret_at_{k}": _mean(_regret(ranked, truth, k), given.any(axis=1)) for k in (1, 3)},
-        "false_improvement": _mean(low > 1e-12, bounded & (truth <= 0)),
-        "seconds": _mean(seconds[:, 0], np.isfinite(seconds[:, 0])),
-        "crashed": _mean(crashed, np.ones(repeats, dtype=bool)),
-        "no_estimate": _mean(~given, np.ones_like(given)),
-        "no_interval": _mean(~bounded, np.ones_like(given)),
-        "flagged": _mean(flagged, given),
-        "unflagged_misses": _mean(~covers & (flagged == 0), bounded),
+        "rmse": (np.sqrt(mse), mse_se / (2 * np.sqrt(mse)) if mse else 0.0),
+        "coverage": _mean(covers, has_interval),
+        "width": _mean(np.where(has_interval, high, 0) - np.where(has_interval, low, 0), has_interval),
+        "rank_correlation": _mean(_spearman(ranked, truth)),
+        **{f"regret_at_{k}": _mean(_regret(ranked, truth, k), has_gain.any(axis=1)) for k in (1, 3)},
+        "false_improvement": _mean(low > 1e-12, has_interval & (truth <= 0)),
+        "seconds": _mean(seconds[:, 0]),
+        "crashed": _mean(rows["error"].notna().to_numpy().reshape(repeats, -1)[:, 0]),
+        "no_estimate": _mean(~has_gain),
+        "no_interval": _mean(~has_interval),
+        "flagged": _mean(flagged, has_gain),
+        "unflagged_misses": _mean(~covers & (flagged == 0), has_interval),
     }
-    columns = {
-        name + suffix: part for name, pair in found.items() for suffix, part in zip(("", "_se"), pair, strict=True)
-    }
+    columns = {}
+    for name, (value, se) in found.items():
+        columns |= {name: value, f"{name}_se": se}
     return columns | {"truth_se": rows["truth_se"].max(), "repeats": repeats}
 
 
-def _mean(values: Floats | Bools, counted: Bools) -> Figure:
-    """Policies share a log, so the error is clustered by repeat."""
+def _mean(values: Floats | Bools, counted: Bools | None = None) -> tuple[float, float]:
+    """Return the mean of the `counted` values (by default, the finite ones) and its standard error.
+
+    The policies of a repeat share one log, so the error is clustered by repeat.
+    """
+    counted = np.isfinite(values) if counted is None else counted
     estimate = Estimate.from_scores(values[counted].astype(float), np.nonzero(counted)[0])
     return estimate.value, estimate.se
 
 
 def _spearman(gain: Floats, truth: Floats) -> Floats:
-    ours, theirs = (rankdata(values, axis=1) - (values.shape[1] + 1) / 2 for values in (gain, truth))
-    spread = np.sqrt((ours**2).sum(axis=1) * (theirs**2).sum(axis=1))
-    return np.divide((ours * theirs).sum(axis=1), spread, out=np.full(len(gain), np.nan), where=spread > 0)
+    """Return the rank correlation in each repeat, shape [repeats]. It is NaN where either side is all ties."""
+    estimated, true = (rankdata(values, axis=1) - (values.shape[1] + 1) / 2 for values in (gain, truth))
+    spread = np.sqrt((estimated**2).sum(axis=1) * (true**2).sum(axis=1))
+    return np.divide((estimated * true).sum(axis=1), spread, out=np.full(len(gain), np.nan), where=spread > 0)
 
 
 def _regret(gain: Floats, truth: Floats, k: int) -> Floats:
-    """The best true gain, less the best among the k policies ranked first. A tie goes to the worse policy."""
-    first = np.lexsort((truth, -gain), axis=1)[:, :k]
-    return truth.max(axis=1) - np.take_along_axis(truth, first, axis=1).max(axis=1)
+    """Return the best true gain minus the best among the top k by `gain`, shape [repeats]. Ties go to the worse."""
+    top = np.lexsort((truth, -gain), axis=1)[:, :k]
+    return truth.max(axis=1) - np.take_along_axis(truth, top, axis=1).max(axis=1)

@@ -1,4 +1,4 @@
-"""A benchmark's figures."""
+"""A benchmark's plots."""
 
 from typing import TYPE_CHECKING
 
@@ -12,14 +12,15 @@ if TYPE_CHECKING:
 
 
 def standings(table: pd.DataFrame) -> "Figure":
+    """Plot each estimator's relative RMSE beside its coverage, from the table of `Benchmark.standings`."""
     names = list(table["estimator"].unique())
     with drawing(1.5 + 0.32 * len(names), 1, 2, 1) as (figure, errors):
         coverage = figure.add_subplot(1, 2, 2)
-        for axes, column, title, aim in (
-            (errors, "relative_rmse", "Error over the best one's", 1),
+        for axes, column, title, ideal in (
+            (errors, "relative_rmse", "RMSE relative to the best", 1),
             (coverage, "coverage", "Coverage of 95% intervals", 0.95),
         ):
-            interval_rows(axes, names, title, aim)
+            interval_rows(axes, names, title, ideal)
             for verdicts, colour, marker, shift in ((True, BLUE, "o", -0.13), (False, ORANGE, "s", 0.13)):
                 rows = table[table["verdicts"] == verdicts].set_index("estimator").reindex(names)
                 meaning = ("without", "with shadow verdicts")[verdicts] if axes is errors else None
@@ -32,13 +33,13 @@ def standings(table: pd.DataFrame) -> "Figure":
     return figure
 
 
-def crowded(names: list[str]) -> bool:
-    """Whether a grid's headings must slant, and a phone must scroll it."""
+def is_crowded(names: list[str]) -> bool:
+    """Return whether a grid has so many estimators that its headings must slant, and a phone must scroll it."""
     return len(names) > 5
 
 
 def grid(table: pd.DataFrame, names: list[str], column: str) -> "Figure":
-    """A row per setting and a column per estimator. Darker is worse, and each cell has its number."""
+    """Plot one metric as a heat map, with a row for each setting and a column for each estimator. Darker is worse."""
     cells = table.pivot(index=["scenario", "level"], columns="estimator", values=column)
     cells = cells.reindex(pd.MultiIndex.from_frame(table[["scenario", "level"]].drop_duplicates()))[names]
     values = cells.to_numpy()
@@ -46,20 +47,13 @@ def grid(table: pd.DataFrame, names: list[str], column: str) -> "Figure":
     with drawing(1.1 + 0.25 * len(cells)) as (figure, axes):
         axes.pcolormesh(np.nan_to_num(badness), cmap="Oranges", vmin=0, vmax=1, edgecolors="white", linewidth=1)
         for (row, place), value in np.ndenumerate(values):
-            text = (
-                "-" if np.isnan(value) else f"{value:.0%}" if column == "coverage" else f"{value:.{1 * (value < 10)}f}"
-            )
+            spec = ".0%" if column == "coverage" else ".1f" if value < 10 else ".0f"
+            text = "-" if np.isnan(value) else format(value, spec)
             colour = "white" if badness[row, place] > 0.6 else INK
             axes.text(place + 0.5, row + 0.5, text, ha="center", va="center", color=colour, size=9)
-        axes.set_xticks(
-            np.arange(len(names)) + 0.5,
-            map(label, names),
-            rotation=40 * crowded(names),
-            ha="left" if crowded(names) else "center",
-        )
-        axes.set_yticks(
-            np.arange(len(cells)) + 0.5, [f"{scenario}: {level}" for scenario, level in cells.index], size=9
-        )
+        rotation, alignment = (40, "left") if is_crowded(names) else (0, "center")
+        axes.set_xticks(np.arange(len(names)) + 0.5, map(label, names), rotation=rotation, ha=alignment)
+        axes.set_yticks(np.arange(len(cells)) + 0.5, map(": ".join, cells.index), size=9)
         axes.set_ylim(len(cells), 0)
         axes.tick_params(length=0, labeltop=True, labelbottom=False)
         axes.spines[:].set_visible(False)

@@ -1,8 +1,10 @@
-"""`run`: every estimator on every log of the grid."""
+"""`run`, which scores every estimator on every log of the grid."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from importlib import metadata
 from os import PathLike
 from pathlib import Path
@@ -16,14 +18,17 @@ from ope.errors import InputError, choices, gathered_warnings, shown, warn
 from ope.estimators.registry import ESTIMATORS
 from ope.files.names import as_names
 from ope.files.writing import staged
+from ope.tuning import TUNING
 from ope.workers import Workers
-from stepin.bench.estimators import Estimator, Function, answers, estimators_from
-from stepin.bench.journal import FORMAT, FORMAT_VERSION, journal_in
+from stepin.bench.estimators import Function, Runner, resolve_estimators
+from stepin.bench.isolation import Sandbox
+from stepin.bench.journal import open_journal
 from stepin.bench.page import render
-from stepin.bench.results import Benchmark, benchmark_of
+from stepin.bench.results import Benchmark, summarize
 from stepin.bench.scenarios import Setting, scenarios_named
-from stepin.bench.trials import problem, true_gains
+from stepin.bench.trials import make_problem, true_gains
 
+FORMAT, FORMAT_VERSION = "stepin-bench", 2
 MAX_REPEATS, _TIMED_REPEATS = 10_000, 2
 
 
@@ -31,7 +36,7 @@ MAX_REPEATS, _TIMED_REPEATS = 10_000, 2
 class _Preset:
     estimators: tuple[str, ...]
     repeats: int
-    levels: slice
+    levels: slice  # of each scenario's levels, whose last is the hardest
     truth_episodes: int
 
 
@@ -43,27 +48,21 @@ PRESETS = {
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """One log, or, with no repeat, a setting's truth."""
+class _Job:
+    """Scoring one log or, if `repeat` is None, measuring a setting's truth. Its repr is its key in the journal."""
 
     setting: Setting
     verdicts: bool = False
     repeat: int | None = None
 
 
-@dataclass(frozen=True)
-class _Work:
-    estimators: list[Estimator]
-    seed: int
-    truth_episodes: int
-    timeout: float
-
-    def __call__(self, piece: _Piece) -> dict[str, Any]:
-        with gathered_warnings(pass_on=False):  # the user did not write these logs and rules, and cannot mend them
-            if piece.repeat is None:
-                return true_gains(piece.setting, self.truth_episodes)
-            given = problem(piece.setting, piece.verdicts, self.seed, f"{piece.setting}/{piece.repeat}")
-        return answers(self.estimators, given, piece.repeat < _TIMED_REPEATS, self.timeout)
+def _run_job(runner: Runner, seed: int, truth_episodes: int, job: _Job) -> dict[str, Any]:
+    """Return the true gains by policy or, for a log, each estimator's result by name."""
+    with gathered_warnings(pass_on=False):  # the user did not write these logs and rules, and cannot fix them
+        if job.repeat is None:
+            return true_gains(job.setting, truth_episodes)
+        problem = make_problem(job.setting, job.verdicts, seed, f"{job.setting}/{job.repeat}")
+        return runner.run(problem, timed=job.repeat < _TIMED_REPEATS)
 
 
 def run(
@@ -80,70 +79,95 @@ def run(
     overwrite: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Benchmark:
-    """Score estimators against the true gains of some policies, with and without shadow verdicts.
+    """Score estimators against the true gains of several policies, with and without shadow verdicts.
 
-    An estimator is one of ours by name, a function of `(rows, target)`, "module:function", or an entry point in
-    "stepin.estimators". The preset's run beside your own, unless you name some of ours. `timeout` is the seconds that
-    yours may take on one log. With `out`, results go to that folder, and a killed run resumes when it is repeated.
-    `progress` is told how many pieces are done, and of how many.
+    Args:
+        estimators: Each is a built-in estimator's name, a function of `(rows, target)`, "module:function", or the
+            name of an entry point in the group "stepin.estimators". A mapping gives your functions names. The
+            preset's estimators run too, unless you name a built-in one.
+        out: A folder for the report and the tables. If a run with a folder is killed, the same call resumes it.
+        preset: "quick" runs the hardest level of each scenario 5 times, and "full" runs every level 100 times.
+        scenarios: The names of the scenarios to run, from docs/bench.md. By default, all of them.
+        repeats: The number of logs for each setting, from 2 to 10,000. By default, the preset's.
+        seed: The random seed of the logs.
+        timeout: The seconds that your own estimator may take on one log.
+        jobs: The number of processes. By default, one for each core.
+        scheduler: The address of a Dask scheduler, to run on a cluster.
+        overwrite: Whether to replace a finished run in `out`, or an unfinished one with other settings.
+        progress: Called with the number of finished jobs and their total, at the start and after each job.
+
+    Returns:
+        Each estimator's metrics in each setting. A crash is recorded as a result, and gives a warning.
+
+    Example:
+        >>> from stepin import bench
+        >>> result = bench.run("tis", scenarios="sample size", repeats=2, jobs=1)
+        >>> result.to_frame()["verdicts"].tolist()
+        [True, False]
     """
     if preset not in PRESETS:
         raise InputError(f"There is no preset {shown(preset)}. {choices(preset, PRESETS)}")
-    usual, workers = PRESETS[preset], Workers(jobs, scheduler)
-    if (repeats := usual.repeats if repeats is None else repeats) not in range(2, MAX_REPEATS + 1):
+    defaults, workers = PRESETS[preset], Workers(jobs, scheduler)
+    if (repeats := defaults.repeats if repeats is None else repeats) not in range(2, MAX_REPEATS + 1):
         raise InputError(f"repeats is {shown(repeats)}, but must be a whole number from 2 to {MAX_REPEATS:,}.")
     if not 0 < timeout <= 1e6:
         raise InputError(f"timeout is {shown(timeout)}, but must be above 0 and at most a million seconds.")
-    work = _Work(estimators_from(estimators, usual.estimators), seed, usual.truth_episodes, timeout)
+    resolved = resolve_estimators(estimators, defaults.estimators)
+    import_path = tuple(str(Path(each).resolve()) for each in sys.path)  # loading a user's function has extended it
+    runner = Runner(tuple(resolved), Sandbox(timeout, import_path))
     chosen = scenarios_named(as_names(scenarios))
-    grid = {(each.name, level): each.levels[level] for each in chosen for level in list(each.levels)[usual.levels]}
-    settings = {
+    grid = {(each.name, level): each.levels[level] for each in chosen for level in list(each.levels)[defaults.levels]}
+    manifest = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
         "version": metadata.version("stepin"),
         "preset": preset,
         "scenarios": [each.name for each in chosen],
         "repeats": repeats,
         "seed": seed,
         "timeout": timeout,
-        "estimators": {each.name: each.fingerprint for each in work.estimators},
+        "estimators": {each.name: each.fingerprint for each in resolved},
+        "tuning": asdict(TUNING),
     }
-    pieces = [_Piece(each, verdicts, k) for k in range(repeats) for each in grid.values() for verdicts in (True, False)]
-    pieces += map(_Piece, grid.values())
+    every = [_Job(each, verdicts, k) for k in range(repeats) for each in grid.values() for verdicts in (True, False)]
+    every += map(_Job, grid.values())
+    folder = None if out is None else Path(out)
+    report_progress = progress or (lambda *_: None)
 
-    with journal_in(folder := None if out is None else Path(out), settings, overwrite) as journal:
-        left, tell = [piece for piece in pieces if repr(piece) not in journal.done], progress or (lambda *_: None)
-        tell(len(pieces) - len(left), len(pieces))
-        for piece, found in zip(left, workers.map(work, left, processes=True), strict=True):
-            journal.add(repr(piece), found)
-            tell(len(journal.done), len(pieces))
-        result = benchmark_of(_estimates(grid, pieces, journal.done))
+    with open_journal(folder, manifest, overwrite) as journal:
+        remaining = [job for job in every if repr(job) not in journal.done]
+        report_progress(len(every) - len(remaining), len(every))
+        results = workers.map(partial(_run_job, runner, seed, defaults.truth_episodes), remaining, processes=True)
+        for job, found in zip(remaining, results, strict=True):
+            journal.add(repr(job), found)
+            report_progress(len(journal.done), len(every))
+        result = summarize(_estimates(grid, every, journal.done))
         if folder is not None:
-            _write(result, settings, folder)
+            _write(result, manifest, folder)
     for name, errors in result.estimates.dropna(subset="error").groupby("estimator")["error"]:
-        warn(
-            Code.ESTIMATOR_CRASHED,
-            f"Estimator {shown(name)} crashed, which counts as a result. The first time: {errors.iloc[0][:500]}",
-        )
+        message = f"Estimator {shown(name)} crashed, which counts as a result. The first crash: {errors.iloc[0][:500]}"
+        warn(Code.ESTIMATOR_CRASHED, message)
     return result
 
 
-def _estimates(grid: dict[tuple[str, str], Setting], pieces: list[_Piece], done: dict[str, Any]) -> pd.DataFrame:
+def _estimates(grid: dict[tuple[str, str], Setting], jobs: list[_Job], done: dict[str, Any]) -> pd.DataFrame:
+    """Return the journal's results as a table, with a row for each log, estimator and policy."""
     rows = []
     for (scenario, level), setting in grid.items():
-        truths = done[repr(_Piece(setting))]
-        for piece in (piece for piece in pieces if piece.setting == setting and piece.repeat is not None):
-            for name, answer in done[repr(piece)].items():
+        truths = done[repr(_Job(setting))]
+        for job in (job for job in jobs if job.setting == setting and job.repeat is not None):
+            for name, attempt in done[repr(job)].items():
+                ending = [attempt.get("seconds"), attempt.get("error")]
                 for policy, truth in truths.items():
-                    figures = answer["gains"][policy] if "gains" in answer else [np.nan, np.nan, np.nan, False]
-                    ended = [answer.get("seconds"), answer.get("error")]
-                    rows.append([scenario, level, piece.verdicts, name, piece.repeat, policy, *figures, *truth, *ended])
+                    estimate = attempt["gains"][policy] if "gains" in attempt else [np.nan, np.nan, np.nan, False]
+                    rows.append([scenario, level, job.verdicts, name, job.repeat, policy, *estimate, *truth, *ending])
     columns = "scenario level verdicts estimator repeat policy gain low high flagged truth truth_se seconds error"
     return pd.DataFrame(rows, columns=columns.split()).astype({"seconds": float, "error": "str"})
 
 
-def _write(result: Benchmark, settings: dict[str, Any], folder: Path) -> None:
+def _write(result: Benchmark, manifest: dict[str, Any], folder: Path) -> None:
     with staged(folder, overwrite=True, folder=True) as draft:
         result.table.to_parquet(draft / "results.parquet")
         result.estimates.to_parquet(draft / "estimates.parquet")
-        (draft / "report.html").write_text(render(result, settings), encoding="utf-8")
-        manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **settings}
+        (draft / "report.html").write_text(render(result, manifest), encoding="utf-8")
         (draft / "bench.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")

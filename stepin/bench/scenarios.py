@@ -1,4 +1,4 @@
-"""The grid. Each scenario turns one dial of the tabular world, or of how its log is kept, from easy to hard."""
+"""The benchmark's grid. Each scenario varies one parameter of the tabular world or of its log, from easy to hard."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,50 +11,49 @@ EPISODES = 1140
 
 @dataclass(frozen=True)
 class Setting:
+    """One level of a scenario. Its repr seeds its logs, so renaming or adding a field changes every result."""
+
     world: str = "tabular"
     episodes: int = EPISODES
-    # These change what happens, and so the truth.
-    failures_kept: float = 1.0  # the other failures count as successes
-    fatigue: float = 0.0  # each correction after the first loses the episode with this chance
-    approval_harm: float = 0.0  # and so does each approved review
-    tasks: int = 0  # if any: each has its own chance that the work decides, and its own luck otherwise
+    # These change the outcomes, and so the true gains.
+    failures_kept: float = 1.0  # the share of failures that stay failures; the others become successes
+    fatigue: float = 0.0  # each correction after the first makes the episode fail with this probability
+    approval_harm: float = 0.0  # each approving review makes the episode fail with this probability
+    tasks: int = 0  # if not 0, the number of tasks, which differ in success rate and in the effect of review
     # These change only the log.
-    scrambled: float = 0.0  # the share of rows whose features are another row's
-    true_coin: float | None = None  # while the log says 1/2
+    scrambled: float = 0.0  # the share of rows whose features are replaced by another row's
+    true_coin: float | None = None  # the true probability of a review, while the log records a propensity of 0.5
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """A named difficulty, with a description for the report and a setting for each level."""
+
     name: str
     about: str
     levels: dict[str, Setting]  # the hardest comes last
 
 
 def _worlds(option: str, values: Iterable[float], label: str, more: str = "") -> dict[str, Setting]:
+    """Return a level for each value of one option of the tabular world. `label` formats the level's name."""
     return {label.format(value): Setting(f"tabular:{option}={value}{more}") for value in values}
 
 
 SCENARIOS = (
-    Scenario("plain", "Six decisions, an even coin, and nothing amiss.", {"6 steps": Setting()}),
-    Scenario(
-        "horizon", "Each decision halves the episodes that follow a policy.", _worlds("horizon", (2, 20), "{} steps")
-    ),
+    Scenario("plain", "Each of six decisions is reviewed with probability 0.5.", {"6 steps": Setting()}),
+    Scenario("horizon", "Each step halves the episodes that follow a policy.", _worlds("horizon", (2, 20), "{} steps")),
     Scenario(
         "overlap",
-        "The coin seldom reviews a safe call, or skips a risky one.",
+        "The logging policy seldom reviews a safe call, and seldom skips a risky one.",
         {f"least chance {value / 2:g}": Setting(f"tabular:overlap={value}") for value in (0.4, 0.1)},
     ),
-    Scenario(
-        "sample size", "The log is long, or short.", {f"{n:,} episodes": Setting(episodes=n) for n in (4560, 228)}
-    ),
+    Scenario("sample size", "The log's size varies.", {f"{n:,} episodes": Setting(episodes=n) for n in (4560, 228)}),
     Scenario(
         "rare outcomes",
         "Only some failures are kept, so nearly every episode succeeds.",
         {f"{share:.0%} kept": Setting(failures_kept=share) for share in (0.1, 0.02)},
     ),
-    Scenario(
-        "delayed effects", "A defect shows some steps after it is made.", _worlds("delay", (2, 5), "{} steps later")
-    ),
+    Scenario("delayed effects", "A defect becomes visible only later.", _worlds("delay", (2, 5), "{} steps later")),
     Scenario(
         "wrong outcome model",
         "Estimators see features from the wrong row, while policies act on the right ones.",
@@ -62,37 +61,35 @@ SCENARIOS = (
     ),
     Scenario(
         "non-linear blips",
-        "One correction is welcome, and each later one may lose the episode.",
-        {f"{chance:.0%} lost": Setting(fatigue=chance) for chance in (0.3, 0.8)},
+        "The first correction does no harm, but each later one may make the episode fail.",
+        {f"{rate:.0%} lost": Setting(fatigue=rate) for rate in (0.3, 0.8)},
     ),
     Scenario(
         "clustered tasks",
-        "Tasks differ in their success and in what review can do, and the truth is about new ones.",
+        "Tasks differ in success rate and in the effect of review. The true gain is the mean over new tasks.",
         {f"{n} tasks": Setting(tasks=n) for n in (114, 15)},
     ),
     Scenario(
         "false shadow assumption",
-        "An approved review may lose the episode.",
-        {f"{chance:.0%} lost": Setting(approval_harm=chance) for chance in (0.01, 0.05)},
+        "An approving review may make the episode fail.",
+        {f"{rate:.0%} lost": Setting(approval_harm=rate) for rate in (0.01, 0.05)},
     ),
     Scenario(
         "misrecorded propensities",
-        "The log says that the coin was even.",
-        {f"truly {chance}": Setting(true_coin=chance) for chance in (0.52, 0.6)},
+        "The log records a propensity of 0.5, but reviews were more likely than that.",
+        {f"truly {rate}": Setting(true_coin=rate) for rate in (0.52, 0.6)},
     ),
     Scenario(
         "missing outcomes",
-        "Outcomes are lost at random, or only if they are failures.",
+        "Outcomes are missing at random, or only for failures.",
         _worlds("missing", [0.3], "{:.0%} at random") | _worlds("missing_on_failure", [0.4], "{:.0%} of failures"),
     ),
     Scenario(
         "drift",
-        "The agent errs more as the trial goes on, and the truth is about the agent at its end.",
+        "The agent makes more errors as the trial goes on. The true gain is for the agent at the end.",
         _worlds("drift", (0.3, 1.0), "errors up {:.0%}", f",drift_episodes={EPISODES}"),
     ),
-    Scenario(
-        "no effect", "Review changes nothing, so any improvement is false.", {"none": Setting("tabular:effect=0")}
-    ),
+    Scenario("no effect", "Review does nothing, so any improvement is false.", {"none": Setting("tabular:effect=0")}),
     Scenario(
         "other worlds", "The other built-in worlds.", {name: Setting(name) for name in ("phone", "coding", "retail")}
     ),
@@ -100,8 +97,9 @@ SCENARIOS = (
 
 
 def scenarios_named(names: Iterable[str]) -> list[Scenario]:
+    """Return the named scenarios in the grid's order, or all of them if none is named."""
     known = [scenario.name for scenario in SCENARIOS]
     found = {find_name(name, known) or name for name in names}
-    for name in sorted(found - {*known}):
-        raise InputError(f"There is no scenario {shown(name)}. {choices(name, known)}")
+    if unknown := sorted(found - {*known}):
+        raise InputError(f"There is no scenario {shown(unknown[0])}. {choices(unknown[0], known)}")
     return [scenario for scenario in SCENARIOS if scenario.name in found or not found]

@@ -1,9 +1,10 @@
 import json
+import os
 import runpy
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,15 @@ import pandas as pd
 import pytest
 
 import ope
+import policies
+from ope.tuning import TUNING
 from stepin import bench
+from stepin.bench.estimators import Estimator, Runner
+from stepin.bench.isolation import Sandbox
 from stepin.bench.metrics import metrics
 from stepin.bench.scenarios import SCENARIOS, Setting
-from stepin.bench.trials import problem, true_gains
+from stepin.bench.trials import make_problem, true_gains
+from tests.helpers import warns
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/my_estimator.py"
 SMALL = {"scenarios": ["sample size"], "repeats": 2, "jobs": 1}
@@ -41,7 +47,7 @@ def own_interval(rows, target, baseline):
 
 
 def weighted_gains(given):
-    """Plain importance sampling, written apart from ope's."""
+    """Return each episode's gain by plain importance sampling, written independently of ope."""
     rows = given.rows
     outcome = rows.groupby("episode")["outcome"].first()
 
@@ -53,23 +59,23 @@ def weighted_gains(given):
 
 
 @pytest.mark.parametrize(
-    "dials",
+    "changes",
     [{}, {"failures_kept": 0.5}, {"fatigue": 0.8}, {"approval_harm": 0.2}, {"tasks": 40_000}, {"scrambled": 1.0}],
 )
-def test_a_settings_truth_is_that_of_its_logs(dials):
-    setting = Setting("tabular:horizon=3", 80_000, **dials)
-    gains, truth = weighted_gains(problem(setting, False, 0, "")), pd.DataFrame(true_gains(setting, 30_000))
+def test_a_settings_true_gains_agree_with_its_logs(changes):
+    setting = Setting("tabular:horizon=3", 80_000, **changes)
+    gains, truth = weighted_gains(make_problem(setting, False, 0, "")), pd.DataFrame(true_gains(setting, 30_000))
     assert truth.loc[0].abs().max() > 6 * gains.sem().max()
     assert ((gains.mean() - truth.loc[0]).abs() <= 3.5 * np.hypot(gains.sem(), truth.loc[1]) + 1e-12).all()
 
 
 def test_each_scenario_changes_its_log(quiet):
-    plain = problem(Setting(), True, 0, "").rows
+    plain = make_problem(Setting(), True, 0, "").rows
     for scenario in SCENARIOS[1:-1]:
         for setting in scenario.levels.values():
-            assert not problem(setting, True, 0, "").rows.equals(plain), scenario.name
-    assert ope.read_log(problem(replace(Setting(), true_coin=0.6), True, 0, "").rows).propensity_mismatch
-    assert "shadow_verdict" not in problem(Setting(), False, 0, "").rows
+            assert not make_problem(setting, True, 0, "").rows.equals(plain), scenario.name
+    assert ope.read_log(make_problem(replace(Setting(), true_coin=0.6), True, 0, "").rows).propensity_mismatch
+    assert "shadow_verdict" not in make_problem(Setting(), False, 0, "").rows
 
 
 def test_metrics_match_a_case_worked_by_hand():
@@ -83,7 +89,7 @@ def test_metrics_match_a_case_worked_by_hand():
     assert {name: found[name] for name in expected} == pytest.approx(expected)
 
 
-def test_the_example_is_short_and_runs_beside_ours(stepin):
+def test_the_example_is_short_and_runs_beside_the_built_in_estimators(stepin):
     assert len(EXAMPLE.read_text().splitlines()) < 20
     flags = ["--scenario", "sample-size", "--repeats", 2, "--jobs", 1]
     rows = stepin("bench", "--estimator", f"{EXAMPLE}:clipped", *flags, "--json").rows
@@ -96,10 +102,9 @@ def test_the_example_is_short_and_runs_beside_ours(stepin):
         "results.parquet",
     ]
     first = pd.read_parquet("bench/estimates.parquet").iloc[0]
-    given, clipped = (
-        problem(small := Setting(episodes=228), True, 0, f"{small}/0"),
-        runpy.run_path(str(EXAMPLE))["clipped"],
-    )
+    small = Setting(episodes=228)
+    given = make_problem(small, True, 0, f"{small}/0")
+    clipped = runpy.run_path(str(EXAMPLE))["clipped"]
     scores = clipped(given.rows, given.targets["always"]) - clipped(given.rows, given.baseline)
     assert [first["gain"], first["high"] - first["gain"]] == pytest.approx(
         [scores.mean(), 1.9705 * scores.sem()], rel=1e-4
@@ -110,7 +115,7 @@ def test_the_example_is_short_and_runs_beside_ours(stepin):
 def test_crashes_of_every_kind_are_results(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
     names = ("raises", "by_row", "point", "own_interval", "dies")
-    with pytest.warns(ope.LogWarning, match="crashed"):
+    with warns("estimator_crashed"):
         found = bench.run(["tis", *(f"{tmp_path}/own.py:{name}" for name in names)], timeout=0.5, **SMALL)
     errors = found.estimates.groupby("estimator")["error"].unique().map(list)
     assert errors["raises"] == ["ZeroDivisionError: division by zero (in raises, line 7)"]
@@ -149,4 +154,50 @@ def test_a_killed_run_resumes_to_the_same_result(stepin):
     assert "Resuming, with" in stepin(*flags, "--jobs", 1).stderr
     whole = bench.run("tis", **SMALL | {"repeats": 8}).estimates.drop(columns="seconds")
     pd.testing.assert_frame_equal(pd.read_parquet("bench/estimates.parquet").drop(columns="seconds"), whole)
-    assert json.loads(Path("bench/bench.json").read_text())["format_version"] == 1
+    manifest = json.loads(Path("bench/bench.json").read_text())
+    assert (manifest["format_version"], manifest["tuning"]) == (2, asdict(TUNING))
+
+
+def test_an_unfinished_run_of_version_1_is_not_mixed_with_new_results(tmp_path):
+    """Version 1 did not flag model-based rows."""
+    expected = bench.run("tis", out=tmp_path / "new", **SMALL).estimates["gain"]
+    manifest = json.loads((tmp_path / "new/bench.json").read_text()) | {"format_version": 1}
+    del manifest["tuning"]
+    (old := tmp_path / "old").mkdir()
+    (old / "journal.jsonl").write_text(journal := json.dumps(manifest) + "\n")
+    with pytest.raises(ope.InputError, match="--overwrite"):
+        bench.run("tis", out=old, **SMALL)
+    assert (old / "journal.jsonl").read_text() == journal
+    assert bench.run("tis", out=old, overwrite=True, **SMALL).estimates["gain"].equals(expected)
+
+
+@pytest.mark.parametrize(
+    ("setting", "estimator", "trusted", "flagged"),
+    [
+        (Setting("tabular:horizon=3"), "auto", True, False),
+        (Setting("tabular:horizon=12", 4000), "auto", False, True),  # model-based, which gives no warning
+        (Setting("tabular:horizon=3", tasks=15), "dr", True, True),  # the warning of few clusters is about the log
+    ],
+)
+def test_a_gain_is_flagged_if_it_is_not_trusted_or_the_log_has_a_warning(quiet, setting, estimator, trusted, flagged):
+    given = make_problem(setting, False, 0, "")
+    table = ope.evaluate(ope.read_log(given.rows), {"always": policies.rule("always")}, estimator=estimator).table
+    assert table["trusted"].item() == trusted
+    attempt = Runner((Estimator(estimator),), Sandbox(1)).run(given, timed=False)[estimator]
+    assert attempt["gains"]["always"][3] == flagged
+
+
+def test_a_worker_keeps_one_process_and_one_copy_of_a_users_function_for_all_its_logs():
+    calls = []
+
+    def count(rows, target, baseline):
+        calls.append(None)
+        return len(calls), os.getpid(), os.getpid()
+
+    for jobs in (1, 2):
+        estimates = bench.run([count, "tis"], **SMALL | {"repeats": 3, "jobs": jobs}).estimates
+        by_process = estimates.query("estimator == 'count'").groupby("low")["gain"]
+        assert by_process.ngroups <= jobs
+        assert by_process.max().sum() == by_process.size().sum()
+        if jobs == 1:  # the process ends with the run
+            assert not Path(f"/proc/{estimates['low'].iloc[0]:.0f}").exists()

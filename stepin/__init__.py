@@ -28,14 +28,14 @@ __all__ = [
     "terminal_reviewer",
 ]
 
-_HOMES = ("calls", "decision", "episode", "store", "trial", "replay", "terminal")
+_LIVE_MODULES = ("calls", "decision", "episode", "store", "trial", "replay", "terminal")
 
 
 def __getattr__(name: str) -> Any:
-    """Names load at first use, so that the command line starts at once."""
+    """Import a public name at its first use, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'stepin' has no attribute {name!r}")
-    modules = (import_module(f"stepin.live.{home}") for home in _HOMES)
+    modules = (import_module(f"stepin.live.{module}") for module in _LIVE_MODULES)
     globals()[name] = next(getattr(module, name) for module in modules if hasattr(module, name))
     return globals()[name]
 
@@ -45,14 +45,14 @@ def __dir__() -> list[str]:
 
 
 def _report_hidden_packages() -> None:
-    """Our packages have common names, and a user's own sim.py would otherwise cause baffling errors."""
-    home = Path(__file__).resolve().parents[1]
+    """Say so if a user's module, such as sim.py, hides one of stepin's packages. The errors would be baffling."""
+    root = Path(__file__).resolve().parents[1]
     for name in ("ope", "policies", "sim"):
         try:
             spec = find_spec(name)
-        except ValueError:  # already imported, from nowhere in particular
+        except ValueError:  # the module is already imported, and has no spec
             continue
-        if spec is not None and spec.origin and Path(spec.origin).resolve().parent != home / name:
+        if spec is not None and spec.origin and Path(spec.origin).resolve().parent != root / name:
             print(f"stepin: {spec.origin} hides stepin's own `{name}` package; rename it.", file=sys.stderr)
 
 

@@ -1,4 +1,4 @@
-"""The answer in plain words: which rule, for what gain, at how many reviews, and how sure."""
+"""A report's answer in words: which rule to use, what it gains, how many reviews it takes, and how sure that is."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ope.diagnostics import is_trusted, unreliable
 from policies import Confirmation
 from policies.routers.router import as_rule
 from stepin.findings import ROUTER, Findings
@@ -13,7 +14,9 @@ from stepin.findings import ROUTER, Findings
 
 @dataclass(frozen=True)
 class Answer:
-    verdict: str  # confirmed, refuted or undecided; "unconfirmed" when there were no fresh episodes
+    """The conclusion about the chosen policy. `gain`, `low` and `high` keep the outcome's own sign."""
+
+    verdict: str  # confirmed, refuted or undecided; "unconfirmed" if no fresh episodes were run
     deploy: bool
     policy: str
     rule: str
@@ -21,20 +24,20 @@ class Answer:
     low: float
     high: float
     reviews: float
-    headline: str
+    headline: str  # printed above the rule, which completes it
     sentences: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Units:
-    """A yes-or-no outcome reads best in percentage points, and any other to a hundredth of its spread."""
+    """How to print an outcome: in percentage points if it is 0 or 1, and else to 1% of its standard deviation."""
 
     is_rate: bool
     decimals: int
 
     @classmethod
     def of(cls, findings: Findings) -> "Units":
-        outcomes = findings.log.outcomes(findings.table["outcome"].iloc[0])
+        outcomes = findings.log.outcomes(findings.outcome.name)
         known = outcomes[np.isfinite(outcomes)]
         decimals = max(2 - math.floor(math.log10(known.std() if np.ptp(known) else 1.0)), 0)
         return cls(bool(np.isin(known, (0, 1)).all()), decimals)
@@ -47,141 +50,152 @@ class Units:
     def suffix(self) -> str:
         return " points" if self.is_rate else ""
 
-    def change(self, value: float) -> str:
+    def change(self, value: float | None) -> str:
+        """Format a difference, such as "+3.2"."""
         if value is None or math.isnan(value):
             return "n/a"
         return f"{value * 100:+z.1f}" if self.is_rate else f"{value:+z,.{self.decimals}f}"
 
     def level(self, value: float) -> str:
+        """Format a mean, such as "71.0%"."""
         return f"{value:.1%}" if self.is_rate else f"{value:z,.{self.decimals}f}"
 
-    def ranged(self, value: float, low: float, high: float) -> str:
+    def with_interval(self, value: float, low: float, high: float) -> str:
+        """Format a difference with its unit and interval."""
         return f"{self.change(value)}{self.suffix} (95% interval {self.change(low)} to {self.change(high)})"
 
 
-def answer(findings: Findings, confirmation: Confirmation | None = None) -> Answer:
-    found = _from_log(findings) if confirmation is None else _from_fresh_episodes(findings, confirmation)
+def make_answer(findings: Findings, confirmation: Confirmation | None = None) -> Answer:
+    """Return the answer from the confirmation's fresh episodes if there are any, and otherwise from the log alone."""
+    units = Units.of(findings)
+    answer = _from_log(findings, units) if confirmation is None else _from_confirmation(findings, units, confirmation)
     named = [f"{arm} is {name}" for arm, name in enumerate(findings.arm_names) if name != f"arm {arm}"]
-    return replace(found, sentences=(f"Arm {_series(named)}.", *found.sentences)) if len(named) > 2 else found
+    legend = [f"Arm {_join(named)}."] if len(named) > 2 else []
+    return replace(answer, sentences=(*legend, *answer.sentences, findings.outcome.direction_note))
 
 
-def _when(findings: Findings) -> str:
-    """What leads into the chosen rule."""
-    if as_rule(findings.candidates[findings.choice]) is None:
-        return "decide by:"
-    if findings.log.n_arms == 2:
-        return "review a call when:"
-    if re.match(r"\d+ if ", str(findings.candidates[findings.choice])):
-        return "choose the arm by:"
-    return "use arm 1 when:"
-
-
-def _what(findings: Findings) -> str:
-    outcome = findings.table["outcome"].iloc[0]
-    if outcome != "outcome":
-        return outcome.removeprefix("outcome_")
-    return "the success rate" if Units.of(findings).is_rate else "the mean outcome"
-
-
-def _series(items: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
-
-
-def _price(findings: Findings, units: Units) -> str:
-    prices = [f"{findings.cost * price * units.scale:g}" for price in findings.prices]
-    if len(set(prices)) > 1:
-        return f"At costs of {_series(prices)}{units.suffix} for a review of each arm"
-    return f"At a cost of {prices[0]}{units.suffix.rstrip('s') if prices[0] == '1' else units.suffix} per review"
-
-
-def _from_fresh_episodes(findings: Findings, confirmation: Confirmation) -> Answer:
-    units, rivals = Units.of(findings), confirmation.to_frame().set_index("against")
-    never, rule = rivals.loc["never"].to_dict(), str(findings.candidates[findings.choice])
-    verdict, keeps = confirmation.verdict, never["verdict"] == "same"
-    sentences = [
-        "No rule was shown to be worth its reviews."
-        if keeps
-        else f"It changes {_what(findings)} by {units.ranged(never['gain'], never['low'], never['high'])}, from "
-        f"{units.level(never['rival_value'])} to {units.level(never['value'])}, "
-        f"for {never['reviews']:.2f} reviews per episode."
-    ]
-    nets = [
-        f"{units.ranged(row['net_gain'], row['net_low'], row['net_high'])} over {name}"
-        + " reviewing" * (name in ("never", "always"))
+def _from_confirmation(findings: Findings, units: Units, confirmation: Confirmation) -> Answer:
+    """Return the answer of a study, whose baseline is never to review."""
+    rivals, verdict = confirmation.to_frame().set_index("against"), confirmation.verdict
+    never = rivals.loc["never"].to_dict()
+    net_gains = [
+        f"{units.with_interval(row['net_gain'], row['net_low'], row['net_high'])} over "
+        + (f"{name} reviewing" if name in ("never", "always") else name)
         for name, row in rivals[rivals["verdict"] != "same"].iterrows()
     ]
     opening = {"confirmed": "Confirmed", "refuted": "Refuted", "undecided": "Not confirmed"}[verdict]
-    sentences.append(
+    evidence = (
         f"{opening} on {never['episodes']:,} fresh episodes per policy. "
-        f"{_price(findings, units)}, it nets {_series(nets)}."
+        f"{_cost_phrase(findings, units)}, its net gain is {_join(net_gains)}."
     )
-    if not keeps:
-        origin = (
-            "was learned from the log" if findings.choice == ROUTER else f"is the written policy {findings.choice!r}"
-        )
-        sentences.append(
-            f"The rule {origin}; the log predicted {units.ranged(findings.gain.value, *findings.gain.interval())}."
-        )
-    deploy = verdict == "confirmed" and not keeps
-    if keeps:
-        headline = (
-            "Keep running without review:"
-            if verdict != "refuted"
-            else "The log's choice did worse than always reviewing:"
-        )
+    deploy = verdict == "confirmed" and never["verdict"] != "same"
+    if never["verdict"] == "same":  # the chosen policy never reviews
+        headline = "Keep running without review:"
+        if verdict == "refuted":
+            headline = "The log's choice did worse than always reviewing:"
+        sentences = ["No rule was shown to be worth its reviews.", evidence]
     else:
-        headline = (
-            f"Deploy this rule. {_when(findings).capitalize()}"
-            if deploy
-            else f"Do not deploy yet. The best rule found is to {_when(findings)}"
-        )
-    figures = {name: never[name] for name in ("gain", "low", "high", "reviews")}
-    return Answer(verdict, deploy, findings.choice, rule, headline=headline, sentences=tuple(sentences), **figures)
+        lead_in, predicted = _lead_in(findings), findings.net_gain(cost=0.0)
+        headline = f"Do not deploy yet. The best rule found is to {lead_in}"
+        if deploy:
+            headline = f"Deploy this rule. {lead_in.capitalize()}"
+        origin = "was learned from the log" if findings.choice == ROUTER else f"is the policy {findings.choice!r}"
+        sentences = [
+            f"It changes {_outcome_phrase(findings, units)} by "
+            f"{units.with_interval(never['gain'], never['low'], never['high'])}, from "
+            f"{units.level(never['rival_value'])} to {units.level(never['value'])}, "
+            f"with {never['reviews']:.2f} reviews per episode.",
+            evidence,
+            f"The rule {origin}. The log predicted {units.with_interval(predicted.value, *predicted.interval())}.",
+        ]
+    rule = str(findings.candidates[findings.choice])
+    estimates = {name: never[name] for name in ("gain", "low", "high", "reviews")}
+    return Answer(verdict, deploy, findings.choice, rule, headline=headline, sentences=tuple(sentences), **estimates)
 
 
-def _from_log(findings: Findings) -> Answer:
-    units, row = Units.of(findings), findings.table.set_index("policy").loc[findings.choice].to_dict()
-    # The best of several looks better than it is. An interval that holds for all of them at once allows for that.
-    rivals = max(len(findings.table) - 1, 1)
-    low, high = findings.gain.interval(1 - 0.05 / rivals)
-    net_low, net_high = findings.net_gain.interval(1 - 0.05 / rivals)
-    deploy = bool(net_low > 0 and row["trusted"])
+def _from_log(findings: Findings, units: Units) -> Answer:
+    """Return the answer of a report, which estimates the chosen policy on the same log that chose it."""
+    row = findings.table.set_index("policy").loc[findings.choice]
+    gain, net_gain = findings.net_gain(cost=0.0), findings.net_gain(findings.cost)
+    diagnostics = findings.evaluations[findings.choice]._diagnostics(findings.choice)
+    # The best of several policies looks better than it is, so the intervals hold for all at once (Bonferroni).
+    compared = max(len(findings.table) - 1, 1)
+    level = 1 - 0.05 / compared
+    low, high = gain.interval(level)
+    pays = all(findings.outcome.sign * end > 0 for end in net_gain.interval(level))
+    deploy = pays and is_trusted(diagnostics)
     if not (findings.table["se"] > 0).any():
         headline = "This log cannot compare these policies, so keep the baseline:"
         sentences = [
-            "Too few episodes follow them, or tell them from the baseline. Log more episodes or shadow verdicts, "
-            "or use --estimator auto, which leans on a model instead."
+            "Too few episodes follow these policies, or distinguish them from the baseline. Log more episodes or "
+            "shadow verdicts, or use --estimator auto, which can rely on a model instead."
         ]
     elif findings.choice == findings.baseline:
         headline = "Keep the baseline:"
-        sentences = [f"{_price(findings, units)}, no policy has a positive estimated net gain over it."]
+        sentences = [f"{_cost_phrase(findings, units)}, no policy is estimated to improve on it."]
     else:
-        headline = f"Deploy this rule in a confirming trial. {_when(findings).capitalize()}"
-        if not deploy:
-            headline = f"No rule is shown to pay yet. The most promising is to {_when(findings)}"
+        lead_in = _lead_in(findings)
+        if deploy:
+            headline = f"Deploy this rule in a confirming trial. {lead_in.capitalize()}"
+        elif pays and not unreliable(diagnostics):
+            headline = f"Confirm this rule on fresh episodes before you rely on it. {lead_in.capitalize()}"
+        else:
+            headline = f"No rule is shown to pay yet. The most promising is to {lead_in}"
         sentences = [
-            f"It changes {_what(findings)} by an estimated {units.ranged(findings.gain.value, low, high)} over "
-            f"{findings.baseline!r}, for {row['reviews']:.2f} reviews per episode.",
-            f"{_price(findings, units)}, it nets {units.ranged(findings.net_gain.value, net_low, net_high)}."
+            f"It changes {_outcome_phrase(findings, units)} by an estimated "
+            f"{units.with_interval(gain.value, low, high)} compared with {findings.baseline!r}, "
+            f"with {row['reviews']:.2f} reviews per episode.",
+            f"{_cost_phrase(findings, units)}, its net gain is "
+            f"{units.with_interval(net_gain.value, *net_gain.interval(level))}."
             if findings.cost
-            else "Reviews are taken to be free; give --cost to price them.",
+            else "Reviews are assumed to be free. Give their cost with --cost.",
         ]
-        if rivals > 1:
-            sentences.append(
-                f"It is the best of {rivals}, so the estimate leans high; the intervals are widened for that."
-            )
-        if row["note"]:
-            sentences.append(f"Take care: {row['note']}.")
-    sentences.append("Not confirmed: these figures come from the log alone, and no fresh episodes were run.")
+        if compared > 1:
+            sentences.append(f"The best of {compared} policies looks better than it is, so the intervals are widened.")
+        if diagnostics:
+            sentences.append(f"{'Note' if is_trusted(diagnostics) else 'The estimate is not trusted'}: {row['note']}.")
+    sentences.append("Not confirmed: these estimates come from the log alone, and no fresh episodes were run.")
     return Answer(
         "unconfirmed",
         deploy,
         findings.choice,
         row["rule"],
-        findings.gain.value,
+        gain.value,
         low,
         high,
         row["reviews"],
         headline,
         tuple(sentences),
     )
+
+
+def _lead_in(findings: Findings) -> str:
+    """Return the end of the headline, which introduces the chosen rule."""
+    policy = findings.candidates[findings.choice]
+    if as_rule(policy) is None:
+        return "decide by:"
+    if findings.log.n_arms == 2:
+        return "review a call when:"
+    return "choose the arm by:" if re.match(r"\d+ if ", str(policy)) else "use arm 1 when:"
+
+
+def _outcome_phrase(findings: Findings, units: Units) -> str:
+    """Return what a sentence calls the outcome."""
+    if findings.outcome.name != "outcome":
+        return findings.outcome.name.removeprefix("outcome_")
+    if not units.is_rate:
+        return "the mean outcome"
+    return "the outcome's rate" if findings.outcome.lower_is_better else "the success rate"
+
+
+def _cost_phrase(findings: Findings, units: Units) -> str:
+    """Return the opening of a sentence, such as "At a cost of 1 point per review"."""
+    prices = [f"{findings.cost * price * units.scale:g}" for price in findings.prices]
+    if len(set(prices)) > 1:
+        return f"At costs of {_join(prices)}{units.suffix} for a review by each arm"
+    return f"At a cost of {prices[0]}{units.suffix.rstrip('s') if prices[0] == '1' else units.suffix} per review"
+
+
+def _join(items: list[str]) -> str:
+    """Return "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))

@@ -10,6 +10,8 @@ from ope.files.settings import explained, read_toml
 
 
 class StudyConfig(BaseModel):
+    """The keys of a study's TOML file. docs/study.md explains each."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     world: str = "retail"
@@ -17,6 +19,7 @@ class StudyConfig(BaseModel):
     runs_per_task: int = Field(10, ge=1)
     propensity: float | None = Field(None, gt=0, lt=1)
     cost: float = Field(0.01, ge=0)
+    lower_is_better: list[str] = []
     by: str | None = None
     estimator: str = "auto"
     cluster: Literal["task", "episode"] = "task"
@@ -25,11 +28,12 @@ class StudyConfig(BaseModel):
     confirm_runs_per_task: int = Field(10, ge=1)
     truth_runs_per_task: int = Field(100, ge=2)
     learner: str = "tree"
-    plan: str | None = None  # a plan's file, which then names the policies and makes the choice
-    policies: dict[str, str] | None = None  # name -> rule or router file; the world's own list if absent
+    plan: str | None = None  # the path of a plan, which then names the candidates and selects among them
+    policies: dict[str, str] | None = None  # a rule or a router's path, by name; by default, the world's candidates
 
 
 def read_config(path: Path | None, **overrides: Any) -> StudyConfig:
+    """Return the file's settings, or the defaults without a file. Each override that is not None replaces its key."""
     settings = {} if path is None else read_toml(path, InputError)
     given = {name: value for name, value in overrides.items() if value is not None}
     try:

@@ -1,56 +1,53 @@
-"""Everything that one log can say: effects, policy gains, a learned router, and the best of them."""
+"""The analysis behind a report: effects, policy gains, a learned router, and the choice of the best policy."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import pandas as pd
 
 import ope
 import policies
-from ope.diagnostics import Code, unreliable
+from ope.diagnostics import Code, Diagnostic, Severity, unreliable
 from ope.errors import gathered_warnings, warn
+from ope.log.outcomes import Outcome
 from ope.policy import Never, Policy
 from ope.prices import check_cost
-from policies.learning.course import Course
-from policies.learning.training import router_from
+from policies.learning.cross_fitting import CrossFitting
+from policies.learning.training import train_router
 
 ROUTER = "learned router"
-_MOST_GROUPS = 30
+_MAX_GROUPS = 30
 _HOLDOUT = 0.5
 _CROSS_CHECKS = ("auto", "dr", "snmm", "sntis")
+_CROSS_CHECK_COLUMNS = ["policy", "estimator", "gain", "se", "low", "high", "trusted", "diagnostics", "note"]
 
 Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Findings:
+    """Everything that a report says about one log. Gains keep the outcome's own sign."""
+
     log: ope.Log
+    outcome: Outcome
     cost: float
-    prices: tuple[float, ...]  # of each treatment arm, in multiples of `cost`
+    prices: tuple[float, ...]  # the cost of each treatment arm, in multiples of `cost`
     health: ope.Health
-    by: str | None
+    by: str | None  # the feature that groups the effects
     effects: ope.Effects
-    table: pd.DataFrame  # a row per policy: the baseline first, the learned router last
-    notes: tuple[str, ...]
-    by_estimator: pd.DataFrame
+    table: pd.DataFrame  # a row for each policy, with the baseline first and the learned router last
+    by_estimator: pd.DataFrame  # the written policies' gains by several estimators
+    notes: tuple[str, ...]  # the sentences that describe the method
     candidates: Mapping[str, Policy]
+    evaluations: Mapping[str, ope.Evaluation]  # the one that scored each policy; the router's is on held-out episodes
     router: policies.Router | None
     challenge: tuple[str, ope.Estimate] | None  # the best written policy, and the router's net gain over it
     choice: str
-    figures: Mapping[str, tuple[ope.Estimate, ope.Estimate]]  # each policy's gain over the baseline, and its net gain
 
-    @property
-    def gain(self) -> ope.Estimate:
-        return self.figures[self.choice][0]
-
-    @property
-    def net_gain(self) -> ope.Estimate:
-        return self.figures[self.choice][1]
-
-    def choosing(self, choice: str) -> "Findings":
-        """With a choice that was made elsewhere."""
-        table = self.table.assign(chosen=self.table["policy"] == choice)
-        return replace(self, choice=choice, table=table, challenge=None)
+    def net_gain(self, cost: float) -> ope.Estimate:
+        """Return the chosen policy's gain over the baseline, net of this cost per review. At 0 it is the plain gain."""
+        return self.evaluations[self.choice].net_gain(self.choice, [cost * price for price in self.prices])
 
     @property
     def baseline(self) -> str:
@@ -58,11 +55,16 @@ class Findings:
 
     @property
     def arm_names(self) -> list[str]:
-        """A simulated trial knows its treatments' names."""
+        """A name for each arm, control first. Only a simulated trial records its treatments' own names."""
         named = self.log.config.get("treatments", ())
         if len(named) == self.log.n_arms - 1:
             return ["control", *(str(treatment["name"]) for treatment in named)]
         return ["control", *(["review"] if self.log.n_arms == 2 else [f"arm {k}" for k in range(1, self.log.n_arms)])]
+
+    def with_choice(self, choice: str) -> "Findings":
+        """Return these findings with another policy chosen, such as the one that a plan selected."""
+        table = self.table.assign(chosen=self.table["policy"] == choice)
+        return replace(self, choice=choice, table=table, challenge=None)
 
 
 def analyse(
@@ -79,8 +81,12 @@ def analyse(
     seed: int = 0,
     learner: str = "tree",
     prices: Sequence[float] | None = None,
-    progress: Progress,
+    progress: Progress = lambda _: None,
 ) -> Findings:
+    """Score the `written` policies, estimate effects, train a router, and choose the best policy net of cost.
+
+    The outcome's direction is the one that the log declares. A review by treatment arm k costs `cost * prices[k - 1]`.
+    """
     check_cost(cost)
     log = log.settled()
     prices = tuple(prices or [1.0] * (log.n_arms - 1))
@@ -89,18 +95,17 @@ def analyse(
     if ROUTER in written or str(written.get(base_name, base)) != str(base):
         raise ope.PolicyError(f"The names {base_name!r} and {ROUTER!r} are taken. Rename your policy with NAME=POLICY.")
     candidates = {base_name: base, **written}
+    target = Outcome.of(log, log.outcome_name(outcome))
 
-    def evaluate(on: ope.Log, chosen: Mapping[str, Policy], estimator: str = estimator) -> ope.Evaluation:
-        outcomes = [log.outcome_name(outcome)]
+    def evaluate(part: ope.Log, named: Mapping[str, Policy], estimator: str = estimator) -> ope.Evaluation:
         return ope.evaluate(
-            on, chosen, baseline=base, estimator=estimator, cluster=cluster, shadow=shadow, outcomes=outcomes
+            part, named, baseline=base, estimator=estimator, cluster=cluster, shadow=shadow, outcomes=[target.name]
         )
 
     progress(f"Scoring {len(candidates)} policies on the log")
-    main = evaluate(log, candidates)
-    sources = dict.fromkeys(candidates, main)
-    by_estimator = _by_estimator(lambda name: evaluate(log, candidates, name))
-    choice = _best(main, candidates, costs)
+    evaluations = dict.fromkeys(candidates, evaluate(log, candidates))
+    by_estimator = _cross_check(lambda name: evaluate(log, candidates, name))
+    choice = _best_policy(evaluations[base_name], candidates, costs, target)
 
     by = by or _default_grouping(log)
     progress(f"Estimating effects by {by}" if by else "Estimating the effect of a review")
@@ -109,74 +114,94 @@ def analyse(
     progress("Training a router on half the log, and testing it on the other half")
     router = challenge = None
     try:
-        # Warnings about half the log would repeat the whole log's; the router's own doubts are in its note.
-        with gathered_warnings(pass_on=False):
-            course = Course.of(log, outcome, None, cluster, shadow)
-            router, held_out = router_from(course, learner, costs, _HOLDOUT, seed)
-            assert held_out is not None
-            # It meets the best written rule on the same held-out episodes, so that the noise they share cancels.
-            sources[ROUTER] = evaluate(held_out, {ROUTER: router, choice: candidates[choice]})
+        with gathered_warnings(pass_on=False):  # warnings about half the log would repeat those about all of it
+            setup = CrossFitting.of(log, outcome, None, cluster, shadow)
+            trained, test_log = train_router(setup, learner, costs, _HOLDOUT, seed)
+            assert test_log is not None
+            # The best written policy is scored on the same held-out episodes, so that their shared noise cancels.
+            evaluations[ROUTER] = test = evaluate(test_log, {ROUTER: trained, choice: candidates[choice]})
     except ope.LogError as cause:
-        router = None
         warn(Code.NO_ROUTER, f"No router was trained. {cause}")
     else:
-        candidates[ROUTER] = router
-        challenge = choice, sources[ROUTER].net_gain(ROUTER, costs, over=choice)
-        for each in sources[ROUTER]._diagnostics(ROUTER):
-            if each.code != Code.MODEL_BASED:
-                warn(each.code, f"For the {ROUTER}: {each}.")
-        if challenge[1].value > 0 and challenge[1].se > 0:
+        candidates[ROUTER] = router = trained
+        _warn_about_router(test._diagnostics(ROUTER))
+        challenge = choice, test.net_gain(ROUTER, costs, over=choice)
+        if _improves(challenge[1], target):
             choice = ROUTER
 
     rows = []
-    for name, source in sources.items():
-        row = source.to_frame().set_index("policy").loc[name].to_dict()
-        net = source.net_gain(name, costs).columns("net_gain", "net_") | {"priced_reviews": source.spent(name, prices)}
-        rows.append({"policy": name, "rule": str(candidates[name]), **row, **net, "chosen": name == choice})
+    for name, evaluation in evaluations.items():
+        row = evaluation.to_frame().set_index("policy").loc[name].to_dict()
+        row |= evaluation.net_gain(name, costs).columns("net_gain", "net_")
+        row |= {"priced_reviews": evaluation.spent(name, prices), "chosen": name == choice}
+        rows.append({"policy": name, "rule": str(candidates[name]), **row})
     return Findings(
         log=log,
+        outcome=target,
         cost=cost,
         prices=prices,
         health=ope.check(log),
         by=by,
         effects=effects,
         table=pd.DataFrame(rows),
-        notes=main.notes,
         by_estimator=by_estimator,
+        notes=evaluations[base_name].notes,
         candidates=candidates,
+        evaluations=evaluations,
         router=router,
         challenge=challenge,
         choice=choice,
-        figures={name: (each.net_gain(name, 0.0), each.net_gain(name, costs)) for name, each in sources.items()},
     )
 
 
-def _best(evaluation: ope.Evaluation, names: Iterable[str], costs: Sequence[float]) -> str:
-    """The greatest positive net gain, or else the baseline. A doubted figure yields to any undoubted one."""
+def _improves(net_gain: ope.Estimate, outcome: Outcome) -> bool:
+    """Return whether the estimate points in the good direction, and has a standard error."""
+    return outcome.sign * net_gain.value > 0 and net_gain.se > 0
+
+
+def _best_policy(evaluation: ope.Evaluation, names: Iterable[str], costs: Sequence[float], outcome: Outcome) -> str:
+    """Return the policy with the best net gain, or the baseline (the first name) if none improves on it.
+
+    A policy whose row is unreliable ranks below every policy whose row is not.
+    """
     baseline, *others = names
-    nets = {name: evaluation.net_gain(name, costs) for name in others}
-    sound = {name: not unreliable(evaluation._diagnostics(name)) for name in others}
-    ranks = {name: (sound[name], net.value) for name, net in nets.items() if net.value > 0 and net.se > 0}
+    ranks = {
+        name: (not unreliable(evaluation._diagnostics(name)), outcome.sign * net_gain.value)
+        for name in others
+        if _improves(net_gain := evaluation.net_gain(name, costs), outcome)
+    }
     return max(ranks, key=ranks.__getitem__, default=baseline)
 
 
-def _by_estimator(evaluate: Callable[[str], ope.Evaluation]) -> pd.DataFrame:
-    """A cross-check. Its doubts stay in its `note` column, where they cannot be taken for the main result's."""
+def _warn_about_router(diagnostics: Iterable[Diagnostic]) -> None:
+    """Warn about the router's own row, as `evaluate` would have if its warnings had not been silenced."""
+    for diagnostic in diagnostics:
+        if diagnostic.severity is not Severity.UNVERIFIED:
+            warn(diagnostic.code, f"For the {ROUTER}: {diagnostic}.")
+
+
+def _cross_check(evaluate: Callable[[str], ope.Evaluation]) -> pd.DataFrame:
+    """Return a row for each policy and each of several estimators. An estimator that rejects the log is left out.
+
+    Their diagnostics stay in these rows. As warnings, they would be mistaken for the main result's.
+    """
     tables = []
     for name in _CROSS_CHECKS:
-        try:
-            with gathered_warnings(pass_on=False):
-                tables.append(evaluate(name).to_frame()[["policy", "estimator", "gain", "se", "low", "high", "note"]])
-        except ope.LogError:
-            continue  # this log does not suit that estimator
+        with suppress(ope.LogError), gathered_warnings(pass_on=False):
+            tables.append(evaluate(name).to_frame()[_CROSS_CHECK_COLUMNS])
     return pd.concat(tables, ignore_index=True)
 
 
 def _default_grouping(log: ope.Log) -> str | None:
-    """The tool; or else a risk score; or else the text feature with the most values that makes a readable plot."""
+    """Return the feature to group effects by, or None if none suits.
+
+    It is `tool`, or else a numeric `risk`, or else the categorical feature with the most values that a plot can show.
+    """
     rows = log.rows.loc[log.randomized, list(log.features)]
     counts = rows.select_dtypes("category").nunique()
-    counts = counts[counts.between(2, _MOST_GROUPS)]
-    if "tool" not in counts and "risk" in rows and rows["risk"].dtype == float and rows["risk"].nunique() > 1:
+    counts = counts[counts.between(2, _MAX_GROUPS)]
+    if "tool" in counts:
+        return "tool"
+    if "risk" in rows and rows["risk"].dtype == float and rows["risk"].nunique() > 1:
         return "risk"
-    return "tool" if "tool" in counts else str(counts.idxmax()) if len(counts) else None
+    return str(counts.idxmax()) if len(counts) else None

@@ -7,7 +7,7 @@ import pandas as pd
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """JSON has no NaN or infinity, so those become null."""
+    """Return a dict for each row. JSON has no NaN or infinity, so those become None."""
     return [
         {
             str(name): None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,4 @@
-"""Policies, column maps, limits and functions as people type them."""
+"""Parsers for what users type on the command line: policies, column maps, costs, limits and functions."""
 
 import importlib.util
 import re
@@ -17,7 +17,8 @@ _NAMED = re.compile(r"\s*(\w[\w .,+-]*?)\s*=(?!=)\s*(.*)", re.DOTALL)
 _VALUE = re.compile(r"""true|false|[-\d.]+|'[^']*'|"[^"]*"|""", re.IGNORECASE)
 
 
-def _named_text(spec: str) -> tuple[str, str]:
+def _split_name(spec: str) -> tuple[str, str]:
+    """Split NAME=POLICY into its two parts. A policy with no name is named by its own text."""
     named = _NAMED.fullmatch(spec)
     if named is None:
         return spec.strip(), spec
@@ -27,15 +28,17 @@ def _named_text(spec: str) -> tuple[str, str]:
 
 
 def named_policy(spec: str) -> tuple[str, Policy]:
-    name, text = _named_text(spec)
+    """Parse [NAME=]POLICY into a name and a policy."""
+    name, text = _split_name(spec)
     return name, policy_from(text)
 
 
 def named_texts(specs: list[str] | None, more: list[str] | None = None) -> dict[str, str]:
+    """Return each policy's text by name. `specs` came with --policy, and `more` followed it without the flag."""
     if not specs:
         raise PolicyError('Name at least one policy, as in --policy always --policy "late=step >= 3".')
     found: dict[str, str] = {}
-    for name, text in map(_named_text, [*specs, *(more or [])]):
+    for name, text in map(_split_name, [*specs, *(more or [])]):
         if name in found:
             raise PolicyError(f"Two policies are named {shown(name)}. Give each its own name with NAME=POLICY.")
         found[name] = text
@@ -43,10 +46,12 @@ def named_texts(specs: list[str] | None, more: list[str] | None = None) -> dict[
 
 
 def named_policies(specs: list[str] | None, more: list[str] | None = None) -> dict[str, Policy]:
+    """Return the policies of `named_texts`, parsed or loaded."""
     return {name: policy_from(text) for name, text in named_texts(specs, more).items()}
 
 
 def column_map(pairs: Iterable[str]) -> dict[str, str]:
+    """Parse the THEIRS=OURS values of --map into stepin's name for each of the file's columns."""
     mapping: dict[str, str] = {}
     for pair in pairs:
         theirs, _, ours = (part.strip() for part in pair.rpartition("="))
@@ -58,6 +63,7 @@ def column_map(pairs: Iterable[str]) -> dict[str, str]:
 
 
 def costs_from(text: str) -> float | list[float]:
+    """Parse --cost, which is one number, or one for each treatment arm with slashes between."""
     try:
         costs = [float(part) for part in text.split("/")]
     except ValueError:
@@ -66,6 +72,7 @@ def costs_from(text: str) -> float | list[float]:
 
 
 def limits_from(pairs: Iterable[str]) -> dict[str, float]:
+    """Parse NAME=NUMBER pairs."""
     limits = {}
     for pair in pairs:
         name, _, text = pair.rpartition("=")
@@ -76,7 +83,7 @@ def limits_from(pairs: Iterable[str]) -> dict[str, float]:
 
 
 def function_from(spec: str) -> Callable[..., Any]:
-    """MODULE:NAME, or FILE.py:NAME. That module is run, and may be in the current folder."""
+    """Load the function named by MODULE:NAME or FILE.py:NAME. This runs the module, which may be in this folder."""
     place, _, name = spec.rpartition(":")
     if not place or not name:
         raise InputError(f"{shown(spec)} is not of the form MODULE:NAME, as in reviewers.py:careful.")
@@ -93,7 +100,7 @@ def function_from(spec: str) -> Callable[..., Any]:
 
 
 def _from_file(path: Path) -> ModuleType:
-    """Once, however many of its functions are named."""
+    """Import a Python file. It runs only once, however many of its functions are named."""
     if (name := f"stepin user file {path}") not in sys.modules:
         found = importlib.util.spec_from_file_location(name, path)
         assert found is not None

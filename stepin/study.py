@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from threadpoolctl import threadpool_limits
@@ -13,23 +14,27 @@ import sim
 from ope.errors import gathered_warnings
 from ope.estimators.registry import resolve_estimator
 from ope.files.writing import staged
+from ope.log.outcomes import directed
 from ope.policy import Policy
+from ope.tuning import TUNING
 from policies.learning.learners import learner_named
 from policies.naming import policy_from
-from stepin.answer import Answer, answer
+from stepin.answer import Answer, make_answer
 from stepin.config import StudyConfig
 from stepin.findings import ROUTER, Findings, Progress, analyse
 from stepin.records import records
 from stepin.report.page import render
 
-FORMAT, FORMAT_VERSION = "stepin-study", 1
-_SECOND_TRIAL = 2**40  # added to the seed
+FORMAT, FORMAT_VERSION = "stepin-study", 2
+_SECOND_TRIAL = 2**40  # added to the seed, so that the second trial is independent of the first
 
 
 @dataclass(frozen=True)
 class Study:
+    """The results of a study. `selection` is None unless a plan made the choice."""
+
     config: StudyConfig
-    findings: Findings  # its table also has the direct rollouts and the truth
+    findings: Findings  # its table also has the direct_ and true_ columns
     confirmation: policies.Confirmation
     answer: Answer
     warnings: tuple[str, ...]
@@ -39,25 +44,32 @@ class Study:
 def run_study(
     config: StudyConfig, progress: Progress, router_folder: Path = Path(), world_folder: Path = Path()
 ) -> Study:
+    """Run the steps that docs/study.md lists, and call `progress` with a description of each.
+
+    Relative paths of routers and plans start from `router_folder`, and that of the world from `world_folder`.
+    """
     world = sim.load_world(config.world, world_folder)
+    # Check the names now, so that a typo is reported before the simulation and not after it.
     resolve_estimator(config.estimator)
-    blanket = {"always": "always"} | {
+    learner_named(config.learner, 2, config.seed)
+    always = {"always": "always"} | {
         f"always {treatment.name}": f"{arm} if always else 0"
         for arm, treatment in enumerate(world.treatments[1:], start=2)
     }
-    texts = world.candidates or blanket if config.policies is None else config.policies
-    plan = _plan_of(config, router_folder)
+    texts = world.candidates or always if config.policies is None else config.policies
+    plan = _read_plan(config, router_folder)
     written = plan.candidates if plan else {name: policy_from(text, router_folder) for name, text in texts.items()}
-    learner_named(config.learner, 2, config.seed)
+    sampling: dict[str, Any] = {"seed": config.seed, "propensity": config.propensity}
 
     def rollout(policy: Policy, runs: int, stream: str) -> pd.DataFrame:
-        episodes = runs * world.n_tasks
-        return sim.rollout(world, policy, episodes, seed=config.seed, stream=stream, propensity=config.propensity)
+        rows = sim.rollout(world, policy, runs * world.n_tasks, stream=stream, **sampling)
+        return rows if config.cluster == "task" else rows.drop(columns="task")  # intervals cluster by any task column
 
     # BLAS sums in an order that depends on its thread count, which would show in the last digits.
     with gathered_warnings() as warnings, threadpool_limits(1, user_api="blas"):
         progress(f"Randomizing {world.n_tasks} tasks x {config.runs_per_task} runs in {world.id}")
-        log = sim.simulate(world, config.runs_per_task * world.n_tasks, seed=config.seed, propensity=config.propensity)
+        log = sim.simulate(world, config.runs_per_task * world.n_tasks, **sampling)
+        log = replace(log, lower_is_better=tuple(sorted(directed(log, config.lower_is_better))))
         findings = analyse(
             log,
             written,
@@ -71,11 +83,12 @@ def run_study(
             learner=config.learner,
             progress=progress,
         )
+        lower = ["outcome"] if findings.outcome.lower_is_better else []
         selection = None
         if plan:
             progress("Selecting by the plan, on a second trial")
-            selection = _selected(world, plan, findings, config)
-            findings = findings.choosing(selection.choice or findings.baseline)
+            selection = _select_on_second_trial(world, plan, findings, config)
+            findings = findings.with_choice(selection.choice or findings.baseline)
         progress(f"Running each policy directly, on {config.direct_runs_per_task * world.n_tasks:,} episodes")
         direct = {
             name: rollout(policy, config.direct_runs_per_task, f"direct/{name}")
@@ -83,23 +96,24 @@ def run_study(
         }
         progress("Measuring the truth")
         episodes = config.truth_runs_per_task * world.n_tasks
-        truth = sim.truth(world, findings.candidates, episodes=episodes, seed=config.seed, propensity=config.propensity)
+        truth = sim.truth(world, findings.candidates, episodes=episodes, lower_is_better=lower, **sampling).to_frame()
         progress(f"Confirming {findings.choice!r} on fresh episodes")
         confirmation = policies.confirm(
             findings.candidates[findings.choice],
-            lambda policy: _clustered(rollout(policy, config.confirm_runs_per_task, "confirm"), config),
+            lambda policy: rollout(policy, config.confirm_runs_per_task, "confirm"),
             cost=config.cost,
-            against={name: policies.rule(text) for name, text in ({"never": "never"} | blanket).items()},
+            against={name: policies.rule(text) for name, text in ({"never": "never"} | always).items()},
+            lower_is_better=lower,
         )
-    checks = [
-        _direct_gains(direct, findings.baseline, config),
-        truth.to_frame().drop(columns=["policy", "outcome"]).add_prefix("true_"),
-    ]
+    checks = [_direct_gains(direct, findings.baseline), truth.drop(columns=["policy", "outcome"]).add_prefix("true_")]
     findings = replace(findings, table=pd.concat([findings.table, *checks], axis=1))
-    return Study(config, findings, confirmation, answer(findings, confirmation), tuple(map(str, warnings)), selection)
+    return Study(
+        config, findings, confirmation, make_answer(findings, confirmation), tuple(map(str, warnings)), selection
+    )
 
 
-def _plan_of(config: StudyConfig, folder: Path) -> policies.Plan | None:
+def _read_plan(config: StudyConfig, folder: Path) -> policies.Plan | None:
+    """Return the study's plan, or None if it has none."""
     if config.plan is None:
         return None
     plan = policies.read_plan(folder / config.plan)
@@ -111,44 +125,41 @@ def _plan_of(config: StudyConfig, folder: Path) -> policies.Plan | None:
     return plan
 
 
-def _selected(world: sim.World, plan: policies.Plan, findings: Findings, config: StudyConfig) -> policies.Selection:
-    """The learned router joins the plan before any of the second trial's outcomes exist."""
+def _select_on_second_trial(
+    world: sim.World, plan: policies.Plan, findings: Findings, config: StudyConfig
+) -> policies.Selection:
+    """Add the learned router to the plan's candidates, and then select on a new trial that it has not seen."""
     plan = replace(plan, candidates={**plan.candidates, **({ROUTER: findings.router} if findings.router else {})})
     episodes = plan.terms.limits.episodes or config.runs_per_task * world.n_tasks
     propensity = None if plan.coin else config.propensity
     log = sim.simulate(world, episodes, seed=config.seed + _SECOND_TRIAL, propensity=propensity, plan=plan)
-    return policies.select(log, plan)
+    return policies.select(replace(log, lower_is_better=findings.log.lower_is_better), plan)
 
 
-def _clustered(episodes: pd.DataFrame, config: StudyConfig) -> pd.DataFrame:
-    return episodes if config.cluster == "task" else episodes.drop(columns="task")
+def _direct_gains(direct: dict[str, pd.DataFrame], baseline: str) -> pd.DataFrame:
+    """Return the direct_ columns, with a row for each policy, from each policy's own episodes.
 
-
-def _direct_gains(direct: dict[str, pd.DataFrame], baseline: str, config: StudyConfig) -> pd.DataFrame:
-    """Each policy meets the same tasks on its own random numbers, as it would in a real A/B test."""
+    The policies run the same tasks with independent random numbers, as they would in a real A/B test.
+    """
     rows = []
     for episodes in direct.values():
-        cluster = (episodes["task"] if config.cluster == "task" else episodes.index).to_numpy(dtype=int)
+        cluster = episodes.get("task", episodes.index).to_numpy(dtype=int)
         gain = ope.Estimate.from_scores((episodes["outcome"] - direct[baseline]["outcome"]).to_numpy(), cluster)
         value = float(episodes["outcome"].mean())
-        rows.append(
-            {
-                "direct_value": value,
-                **gain.columns("direct_gain", "direct_"),
-                "direct_episodes": len(episodes),
-            }
-        )
-    return pd.DataFrame(rows)
+        rows.append({"value": value, **gain.columns("gain"), "episodes": len(episodes)})
+    return pd.DataFrame(rows).add_prefix("direct_")
 
 
 def write_study(study: Study, folder: Path, overwrite: bool) -> None:
+    """Write results.json, report.html, the log and the router. The folder appears only once it is complete."""
     findings = study.findings
     results = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "config": study.config.model_dump(),
         "trial": dict(findings.log.config),
-        "answer": records(pd.DataFrame([asdict(study.answer)]))[0],
+        "tuning": asdict(TUNING),
+        "answer": records(pd.DataFrame([study.answer]))[0],
         "policies": records(findings.table),
         "effects": records(findings.effects.to_frame()),
         "estimators": records(findings.by_estimator),

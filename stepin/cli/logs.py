@@ -1,8 +1,8 @@
-"""Commands that take a LOG."""
+"""Commands that analyse a LOG."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -17,28 +17,11 @@ from stepin.cli.output import (
     tell,
 )
 
-if TYPE_CHECKING:
-    import ope
-
-
-def read(path: Path, pairs: o.Names, features: o.Names, phase: o.Names, changed: o.Names = None) -> "ope.Log":
-    import ope
-
-    return ope.read_log(path, **_reading(pairs, features, phase, changed))
-
-
-def _reading(pairs: o.Names, features: o.Names, phase: o.Names, changed: o.Names) -> dict[str, Any]:
-    from stepin.specs import column_map
-
-    declared = {"features": o.names(features), "changed_by_approval": o.names(changed) or ()}
-    return {"map": column_map(pairs or []), "phase": phase, **declared}
-
 
 def check(
     log: o.LogPath,
-    map: o.Map = None,
-    features: o.Features = None,
-    phase: o.Phase = None,
+    *,
+    reading: o.Reading,
     plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Say whether this plan stops the trial.")] = None,
     order: o.Order = None,
     as_json: o.Json = False,
@@ -47,55 +30,45 @@ def check(
     import ope
     import policies
 
-    health = ope.check(rows := read(log, map, features, phase))
+    health = ope.check(trial := reading.read(log))
     if plan:
-        health = replace(health, table=health.table.assign(stop=policies.read_plan(plan).stop_reason(rows, order)))
+        health = replace(health, table=health.table.assign(stop=policies.read_plan(plan).stop_reason(trial, order)))
     print_result(health, as_json)
 
 
 def effects(
     log: o.LogPath,
+    *,
     by: o.By = None,
-    estimand: Annotated[str, Option(metavar="local|once|proximal", help="Which effect of a review.")] = "local",
+    estimand: Annotated[str, Option(metavar="local|once|proximal", help="Which effect to estimate.")] = "local",
     controls: Annotated[
-        str | None, Option(metavar="FORMULA", help="Features that only cut variance, as in 'a + b'.")
+        str | None, Option(metavar="FORMULA", help="Features used only to reduce variance, as in 'a + b'.")
     ] = None,
-    moderators: Annotated[
-        str | None, Option(metavar="FORMULA", help="Model the effect as linear in these terms.")
-    ] = None,
+    moderators: Annotated[str | None, Option(metavar="FORMULA", help="Model the effect as linear in these.")] = None,
     numerator: Annotated[
-        str | None, Option(metavar="P|COLUMN", help="For proximal. Default: the mean propensity.")
+        str | None, Option(metavar="P|COLUMN", help="The numerator of proximal weights. Default: the mean propensity.")
     ] = None,
     scale: Annotated[
-        str, Option(metavar="difference|ratio", help="For proximal. ratio is EMEE, for a result that is 0 or 1.")
+        str, Option(metavar="difference|ratio", help="The scale of a proximal effect. ratio (EMEE) needs a 0/1 result.")
     ] = "difference",
     rank: Annotated[bool, Option("--rank", help="Rank the groups by risk and by effect.")] = False,
-    outcome: o.Outcome = None,
-    lower_is_better: o.Lower = None,
-    cluster: o.Cluster = None,
-    shadow: o.Shadow = "auto",
-    map: o.Map = None,
-    features: o.Features = None,
-    phase: o.Phase = None,
-    changed_by_approval: o.Changed = None,
+    analysis: o.Analysis,
+    reading: o.Reading,
     as_json: o.Json = False,
 ) -> None:
     """Estimate where one review helps or hurts."""
     import ope
 
     result = ope.effects(
-        read(log, map, None, phase, changed_by_approval),
+        replace(reading, features=None).read(log),  # --features goes to the analysis, which has defaults of its own
         by,
         estimand=estimand,
         controls=controls,
         moderators=moderators,
         numerator=numerator,
-        outcome=outcome,
-        cluster=cluster,
-        shadow=shadow,
-        features=o.names(features),
+        features=o.names(reading.features),
         scale=scale,
-        lower_is_better=o.names(lower_is_better) or (),
+        **vars(analysis),
     )
     if not rank:
         return print_result(result, as_json)
@@ -105,23 +78,11 @@ def effects(
     return print_sentences(result.notes)
 
 
-def dose(
-    log: o.LogPath,
-    outcome: o.Outcome = None,
-    cluster: o.Cluster = None,
-    shadow: o.Shadow = "auto",
-    map: o.Map = None,
-    features: o.Features = None,
-    phase: o.Phase = None,
-    changed_by_approval: o.Changed = None,
-    as_json: o.Json = False,
-) -> None:
-    """Estimate what more reviews do, beside what a naive regression says."""
+def dose(log: o.LogPath, *, analysis: o.Analysis, reading: o.Reading, as_json: o.Json = False) -> None:
+    """Estimate the effect of more reviews, beside a naive regression."""
     import ope
 
-    result = ope.dose_response(
-        read(log, map, features, phase, changed_by_approval), outcome=outcome, cluster=cluster, shadow=shadow
-    )
+    result = ope.dose_response(reading.read(log), **vars(analysis))
     if not as_json:
         print_table(result.curve if result.curve["arm"].nunique() > 1 else result.curve.drop(columns="arm"))
         print()
@@ -131,32 +92,28 @@ def dose(
 def evaluate(
     log: o.LogPath,
     more: o.MorePolicies = None,
+    *,
     policy: o.Policies = None,
     baseline: o.Baseline = "never",
     estimator: o.Estimator = "auto",
     outcome: Annotated[o.Names, Option(metavar="NAME", help="outcome_NAME, cost_NAME, or all. Repeatable.")] = None,
     basis: Annotated[
-        str | None, Option(metavar="FORMULA", help="For snmm: what blips are linear in. Default: learned.")
+        str | None, Option(metavar="FORMULA", help="The terms of snmm's blip model. Default: learned from the log.")
     ] = None,
     bounds: Annotated[
-        str | None, Option(metavar="betting|bernstein", help="Add limits that use no normal approximation.")
+        str | None, Option(metavar="betting|bernstein", help="Add bounds that use no normal approximation.")
     ] = None,
     outcome_range: Annotated[
-        tuple[float, float] | None,
-        Option(metavar="LOW HIGH", help="The least and greatest outcome possible, for bounds."),
+        tuple[float, float] | None, Option(metavar="LOW HIGH", help="The outcome's possible range, for bounds.")
     ] = None,
-    lower_is_better: o.Lower = None,
     cluster: o.Cluster = None,
     shadow: o.Shadow = "auto",
-    map: o.Map = None,
-    features: o.Features = None,
-    phase: o.Phase = None,
-    changed_by_approval: o.Changed = None,
+    reading: o.Reading,
     jobs: o.Jobs = None,
     scheduler: o.Scheduler = None,
     partition_rows: Annotated[
         int | None,
-        Option(metavar="N", min=1, help="Score a longer Parquet log in parts this long. Default: past 3 million rows."),
+        Option(metavar="N", min=1, help="Read Parquet in partitions of N rows. Default: only above 3 million rows."),
     ] = None,
     as_json: o.Json = False,
 ) -> None:
@@ -165,12 +122,13 @@ def evaluate(
     from ope.log.partitions import MOST_ROWS_IN_MEMORY, PARTITION_ROWS, is_scannable
     from stepin.specs import named_policies, named_policy
 
-    candidates, (_, base) = named_policies(policy, more), named_policy(baseline)
-    how, scan = _reading(map, features, phase, changed_by_approval), None
+    candidates = named_policies(policy, more)
+    _, base = named_policy(baseline)
+    scan = None
     if partition_rows or is_scannable(log):
-        scan = ope.scan_log(log, **how, partition_rows=partition_rows or PARTITION_ROWS)
+        scan = ope.scan_log(log, **reading.keywords(), partition_rows=partition_rows or PARTITION_ROWS)
     result = ope.evaluate(
-        scan if scan and scan.n_rows > (partition_rows or MOST_ROWS_IN_MEMORY) else ope.read_log(log, **how),
+        scan if scan and scan.n_rows > (partition_rows or MOST_ROWS_IN_MEMORY) else reading.read(log),
         candidates,
         baseline=base,
         estimator=estimator,
@@ -180,7 +138,6 @@ def evaluate(
         basis=basis,
         bounds=bounds,
         outcome_range=outcome_range,
-        lower_is_better=o.names(lower_is_better) or (),
         jobs=jobs,
         scheduler=scheduler,
     )
@@ -190,29 +147,23 @@ def evaluate(
 def report(
     log: o.LogPath,
     more: o.MorePolicies = None,
+    *,
     policy: o.Policies = None,
-    out: Annotated[Path, Option(metavar="PATH", help="The page to write, or a folder for report.html.")] = Path(
-        "report.html"
-    ),
+    out: Annotated[Path, Option(metavar="PATH", help="The page to write, or a folder for it.")] = Path("report.html"),
     baseline: o.Baseline = "never",
-    cost: o.Cost = 0.0,
+    cost: Annotated[float, Option(metavar="C", help="The cost of one review, in units of the outcome.")] = 0.0,
     by: o.By = None,
     estimator: o.Estimator = "auto",
     seed: o.Seed = 0,
-    outcome: o.Outcome = None,
-    cluster: o.Cluster = None,
-    shadow: o.Shadow = "auto",
-    map: o.Map = None,
-    features: o.Features = None,
-    phase: o.Phase = None,
-    changed_by_approval: o.Changed = None,
+    analysis: o.Analysis,
+    reading: o.Reading,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
     """Write a page of effects, gains and a learned router."""
     from ope.errors import gathered_warnings
     from ope.files.writing import check_free, staged
-    from stepin.answer import answer
+    from stepin.answer import make_answer
     from stepin.findings import analyse
     from stepin.report.page import render
     from stepin.specs import named_policies, named_policy
@@ -222,21 +173,17 @@ def report(
     candidates, base = named_policies(policy or ["always"], more), named_policy(baseline)
     with gathered_warnings() as warnings:
         findings = analyse(
-            read(log, map, features, phase, changed_by_approval),
+            reading.read(log),
             candidates,
             baseline=base,
             cost=cost,
             by=by,
             estimator=estimator,
-            cluster=cluster,
-            shadow=shadow,
-            outcome=outcome,
             seed=seed,
-            progress=lambda _: None,
+            **vars(analysis),
         )
-    conclusion = answer(findings)
-    page = render(findings, conclusion, warnings)
+    answer = make_answer(findings)
     with staged(out, overwrite) as draft:
-        draft.write_text(page, encoding="utf-8")
-    print_findings(findings.table, conclusion, as_json)
+        draft.write_text(render(findings, answer, warnings), encoding="utf-8")
+    print_findings(findings.table, answer, as_json)
     tell(f"Wrote {out}")

@@ -1,9 +1,16 @@
-"""Arguments and options that several commands share."""
+"""Arguments and options that several commands share.
 
+The dataclasses here are groups of options. A command with a parameter of such a type gets each field as a flag.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    import ope
 
 Names = list[str] | None
 LogPath = Annotated[
@@ -14,77 +21,100 @@ LogPath = Annotated[
     ),
 ]
 WORLD_HELP = (
-    "retail, phone, coding, tabular, or your own .toml or .py file; options may follow, as in tabular:horizon=9."
+    "retail, phone, coding, tabular, or your own .toml or .py file. Options may follow, as in tabular:horizon=9."
 )
 WorldName = Annotated[str, Argument(metavar="WORLD", help=WORLD_HELP)]
 Policies = Annotated[
-    list[str] | None,
-    Option(
-        "--policy",
-        metavar="POLICY",
-        help="never, always, logged, a saved router or a rule; NAME=POLICY names it. Repeatable.",
-    ),
+    Names,
+    Option(metavar="[NAME=]POLICY", help="never, always, logged, a saved router or a rule. Repeatable."),
 ]
-MorePolicies = Annotated[list[str] | None, Argument(metavar="POLICY", hidden=True)]  # so that --policy A B works too
-Baseline = Annotated[str, Option(metavar="POLICY", help="The policy that gains are measured from.")]
-Map = Annotated[
-    list[str] | None,
-    Option("--map", metavar="THEIRS=OURS", help="Rename one of the file's columns. Repeatable."),
-]
+MorePolicies = Annotated[Names, Argument(metavar="POLICY", hidden=True)]  # so that --policy A B works too
+Baseline = Annotated[str, Option(metavar="POLICY", help="The policy that gains are measured against.")]
+Map = Annotated[Names, Option("--map", metavar="THEIRS=OURS", help="Rename one of the file's columns. Repeatable.")]
 Encoding = Annotated[
     str | None,
     Option(metavar="NAME", help="A text file's encoding, such as cp1250. Default: Unicode, or else Windows-1252."),
 ]
-Features = Annotated[
-    list[str] | None,
-    Option(metavar="NAME,...", help="The features that models and learners use. Default: all."),
-]
-Phase = Annotated[
-    list[str] | None, Option(metavar="NAME", help="Keep this phase (repeatable), or pool them with 'all'.")
-]
-Changed = Annotated[
-    list[str] | None,
-    Option(metavar="NAME,...", help="Features or outcomes that even an approved review changes."),
-]
+Lower = Annotated[Names, Option(metavar="NAME,...", help="Outcomes where lower is better, as it always is for costs.")]
 Cluster = Annotated[
     str | None,
     Option(
         metavar="task|episode",
-        help="task (the default if there are tasks) speaks of new tasks; episode of these.",
+        help="Cluster by task to generalize to new tasks (the default if there are tasks), or by episode for these.",
     ),
 ]
-Shadow = Annotated[str, Option(metavar="auto|off", help="Use shadow verdicts if they pass their test, or never.")]
-Estimator = Annotated[
-    str,
-    Option(
-        metavar="NAME",
-        help="auto, dr, snmm, dm, tis, pdis, sntis, snpdis, sndr, switch-dr, shrinkage-dr, mis or mdr.",
-    ),
-]
-Lower = Annotated[
-    list[str] | None, Option(metavar="NAME,...", help="Results of which less is better. Costs always are.")
-]
+Shadow = Annotated[str, Option(metavar="auto|off", help="auto uses shadow verdicts if they pass their tests.")]
+Estimator = Annotated[str, Option(metavar="NAME", help="auto, dr, or another estimator listed in docs/methods.md.")]
 Order = Annotated[
-    str | None, Option(metavar="COLUMN", help="When each episode started. Default: its id, if the ids count up.")
+    str | None,
+    Option(metavar="COLUMN", help="The column that orders episodes by start. Default: their ids, if those count up."),
 ]
-Outcome = Annotated[str | None, Option(metavar="NAME", help="Use the column outcome_NAME, or proximal_NAME.")]
 By = Annotated[str | None, Option(metavar="COLUMN", help="Give an effect for each value of this feature.")]
-Cost = Annotated[float, Option(metavar="C", help="What one review costs, in units of the outcome.")]
-Seed = Annotated[int, Option(metavar="S", min=0, help="Seed of the random numbers.")]
-Propensity = Annotated[
-    float | None, Option(metavar="P", help="The coin's chance of a review. Default: the world's own, usually 0.5.")
-]
+Seed = Annotated[int, Option(metavar="S", min=0, help="The random seed.")]
 Jobs = Annotated[int | None, Option(metavar="N", help="Cores to use. Default: all. No result depends on it.")]
-Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Or use this Dask cluster; see docs/scale.md.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster; see docs/scale.md.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON list of rows.")]
 
 
-def names(values: list[str] | None) -> list[str] | None:
-    """o.Names given one per flag, or with commas between."""
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    """The options of every analysis of one outcome. Pass them on with `**vars(analysis)`."""
+
+    outcome: Annotated[str | None, Option(metavar="NAME", help="Use the column outcome_NAME or proximal_NAME.")] = None
+    cluster: Cluster = None
+    shadow: Shadow = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulation:
+    """The options of every command that runs a world. Pass them on with `**vars(simulation)`."""
+
+    seed: Seed = 0
+    propensity: Annotated[
+        float | None, Option(metavar="P", help="The probability of a review. Default: the world's own, usually 0.5.")
+    ] = None
+    jobs: Jobs = None
+    scheduler: Scheduler = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The options that say how to read a LOG."""
+
+    map: Map = None
+    features: Annotated[Names, Option(metavar="NAME,...", help="The features that models use. Default: all.")] = None
+    phase: Annotated[Names, Option(metavar="NAME", help="Keep only this phase. Repeatable; 'all' pools them.")] = None
+    changed_by_approval: Annotated[
+        Names, Option(metavar="NAME,...", help="Features or outcomes that a review changes even when it approves.")
+    ] = None
+    lower_is_better: Lower = None
+    encoding: Encoding = None
+
+    def keywords(self) -> dict[str, Any]:
+        """Return the keyword arguments that `ope.read_log` and `ope.scan_log` share."""
+        from stepin.specs import column_map
+
+        return {
+            "map": column_map(self.map or []),
+            "features": names(self.features),
+            "phase": self.phase,
+            "changed_by_approval": names(self.changed_by_approval) or (),
+            "lower_is_better": names(self.lower_is_better) or (),
+        }
+
+    def read(self, path: Path) -> "ope.Log":
+        """Read the log at `path` into memory."""
+        import ope
+
+        return ope.read_log(path, encoding=self.encoding, **self.keywords())
+
+
+def names(values: Names) -> Names:
+    """Return the names given to a repeatable flag, each of whose values may be a comma-separated list."""
     return None if values is None else [name.strip() for value in values for name in value.split(",") if name.strip()]
 
 
 def page_path(out: Path) -> Path:
-    """A folder stands for the report.html in it."""
+    """Return where to write a page: `out` itself, or the report.html inside it if it names a folder."""
     return out / "report.html" if out.is_dir() or not out.suffix else out

@@ -1,17 +1,13 @@
-"""What commands print: results on standard output; progress, warnings and errors on standard error."""
+"""What commands print. Results go to standard output, and progress, warnings and errors to standard error."""
 
-import functools
 import json
 import math
 import shutil
 import sys
 import textwrap
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-
-import typer
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,56 +15,38 @@ if TYPE_CHECKING:
     from ope.analysis.results import Result
     from stepin.answer import Answer
 
-BAD_INPUT = 2
-
-
-def command(function: Callable[..., None]) -> Callable[..., None]:
-    """Show each distinct warning once, and turn bad input into one message and exit status 2."""
-
-    @functools.wraps(function)
-    def run(**arguments: Any) -> None:
-        from ope.errors import InputError, LogWarning
-
-        try:
-            with warnings.catch_warnings(record=True, action="always", category=LogWarning) as caught:
-                function(**arguments)
-        except (InputError, ModuleNotFoundError) as error:
-            tell(f"error: {error}")
-            raise typer.Exit(BAD_INPUT) from None
-        for message in dict.fromkeys(str(warning.message) for warning in caught):
-            tell(f"warning: {message}")
-
-    return run
-
 
 def printable(text: object) -> str:
+    """Escape control characters. This wrapper delays the import of `ope`, which is slow."""
     from ope import errors
 
     return errors.printable(text)
 
 
 def tell(message: str) -> None:
+    """Print a message on standard error, after anything that is waiting on standard output."""
     sys.stdout.flush()
     print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
-def progress_shown() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and a line for each tenth elsewhere."""
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """Yield a function of (done, total) that draws a bar on a terminal, and elsewhere prints a line every 10%."""
     from rich.console import Console
     from rich.progress import Progress
 
-    told: set[int] = set()
+    tenths_reported: set[int] = set()
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Running", total=None)
 
         def show(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
-            if done and not told:
-                tell(f"Resuming, with {done:,} of {total:,} pieces done.")
-            elif bar.disable and 10 * done // total not in told:
-                tell(f"{done:,} of {total:,} pieces are done.")
-            told.add(10 * done // total)
+            tenth = 10 * done // total
+            if done and not tenths_reported:
+                tell(f"Resuming, with {done:,} of {total:,} jobs done.")
+            elif bar.disable and tenth not in tenths_reported:
+                tell(f"{done:,} of {total:,} jobs are done.")
+            tenths_reported.add(tenth)
 
         yield show
 
@@ -80,6 +58,7 @@ def print_json(table: "pd.DataFrame") -> None:
 
 
 def print_result(result: "Result", as_json: bool) -> None:
+    """Print a result's main columns and its notes, or all its columns as JSON."""
     if as_json:
         print_json(result.to_frame())
     else:
@@ -88,18 +67,20 @@ def print_result(result: "Result", as_json: bool) -> None:
 
 
 def print_ranking(ranking: "pd.DataFrame", decimals: int) -> None:
+    """Print the table of `Effects.ranking`, with each rank and its range in one cell."""
     table = ranking.copy()
     for kind in ("risk_rank", "effect_rank"):
         ranks = zip(table[kind], table.pop(f"{kind}_best"), table.pop(f"{kind}_worst"), strict=True)
         table[kind] = ["-" if math.isnan(rank) else f"{rank:g} ({best:g} to {worst:g})" for rank, best, worst in ranks]
     print_table(table if table["arm"].nunique() > 1 else table.drop(columns="arm"), decimals)
-    print("\nunreviewed is the mean result when such a decision is not reviewed. Each column's ranges hold together.")
+    print("\nunreviewed is the mean outcome without the review. The ranges in a column hold simultaneously.")
 
 
 def print_findings(table: "pd.DataFrame", answer: "Answer", as_json: bool) -> None:
+    """Print the policies of a report or a study, and its answer."""
     if as_json:
         return print_json(table)
-    columns = ["policy", "gain", "low", "high", "direct_gain", "true_gain", "reviews", "net_gain"]
+    columns = ["policy", "gain", "low", "high", "direct_gain", "true_gain", "reviews", "net_gain", "trusted"]
     print()
     print_table(table.iloc[1:].filter(columns))
     print(f"\n{answer.headline}\n    {printable(answer.rule)}")
@@ -107,6 +88,7 @@ def print_findings(table: "pd.DataFrame", answer: "Answer", as_json: bool) -> No
 
 
 def print_sentences(sentences: Iterable[str]) -> None:
+    """Print a blank line, and then each sentence wrapped to the terminal's width."""
     width = min(shutil.get_terminal_size((110, 24)).columns, 110)
     print()
     for sentence in sentences:

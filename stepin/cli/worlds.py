@@ -10,20 +10,14 @@ from stepin.cli.output import print_findings, print_json, print_result, printabl
 
 
 def study(
-    out: Annotated[
-        Path, Option(metavar="DIR", help="The folder for report.html, results.json, the log and the router.")
-    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the report, the results, the log and the router.")],
     config: Annotated[Path | None, Argument(metavar="[CONFIG.toml]", help="Settings; see docs/study.md.")] = None,
     world: Annotated[str | None, Option(metavar="W", help=f"{o.WORLD_HELP} Default: retail.")] = None,
-    seed: Annotated[int | None, Option(metavar="S", help="Seed of the random numbers. Default: 0.")] = None,
-    cost: Annotated[
-        float | None,
-        Option(metavar="C", help="What one review costs, in units of the outcome. Default: 0.01."),
-    ] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="The random seed. Default: 0.")] = None,
+    cost: Annotated[float | None, Option(metavar="C", help="A review's cost, in outcome units. Default: 0.01.")] = None,
     cluster: o.Cluster = None,
-    shadow: Annotated[
-        str | None, Option(metavar="auto|off", help="Whether to use shadow verdicts. Default: auto.")
-    ] = None,
+    shadow: Annotated[str | None, Option(metavar="auto|off", help="Use shadow verdicts or not. Default: auto.")] = None,
+    lower_is_better: o.Lower = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
@@ -31,9 +25,17 @@ def study(
     from ope.files.writing import check_free
     from stepin.config import read_config
 
-    settings = read_config(config, world=world, seed=seed, cost=cost, cluster=cluster, shadow=shadow)
+    settings = read_config(
+        config,
+        world=world,
+        seed=seed,
+        cost=cost,
+        cluster=cluster,
+        shadow=shadow,
+        lower_is_better=o.names(lower_is_better),
+    )
     check_free(out, overwrite, folder=True)
-    from stepin.study import run_study, write_study
+    from stepin.study import run_study, write_study  # slow to import, so bad settings are reported first
 
     folder = config.parent if config else Path()
     result = run_study(settings, lambda stage: tell(f"{stage}..."), folder, world_folder=Path() if world else folder)
@@ -44,16 +46,12 @@ def study(
 
 def simulate(
     world: o.WorldName,
-    episodes: Annotated[int, Option(metavar="N", help="How many episodes; they take the tasks in turn.")],
+    *,
+    episodes: Annotated[int, Option(metavar="N", help="The number of episodes. They cycle through the tasks.")],
     out: Annotated[Path, Option(metavar="PATH", help="A .csv, .tsv, .jsonl or .parquet file, or else a trial folder.")],
-    seed: o.Seed = 0,
-    policy: Annotated[
-        str, Option("--policy", metavar="POLICY", help="Who decides on reviews; logged is the coin.")
-    ] = "logged",
-    propensity: o.Propensity = None,
-    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Use its coin, and record its hash.")] = None,
-    jobs: o.Jobs = None,
-    scheduler: o.Scheduler = None,
+    policy: Annotated[str, Option("--policy", metavar="POLICY", help="The logging policy, if not random.")] = "logged",
+    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Follow this plan, and record its hash.")] = None,
+    simulation: o.Simulation,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
@@ -65,71 +63,53 @@ def simulate(
     from stepin.specs import named_policy
 
     check_free(out, overwrite, folder=is_trial_folder_path(out))
-    _, decides = named_policy(policy)
+    _, logging_policy = named_policy(policy)
+    declared = policies.read_plan(plan) if plan else None
     summary = sim.write_trial(
-        world,
-        episodes,
-        out,
-        seed=seed,
-        policy=decides,
-        propensity=propensity,
-        plan=policies.read_plan(plan) if plan else None,
-        jobs=jobs,
-        scheduler=scheduler,
-        overwrite=overwrite,
+        world, episodes, out, policy=logging_policy, plan=declared, overwrite=overwrite, **vars(simulation)
     )
     if as_json:
         return print_json(summary)
     row = summary.iloc[0]
-    lost = f" {row['missing_outcomes']:,} outcomes are missing." * bool(row["missing_outcomes"])
+    missing = f" {row['missing_outcomes']:,} outcomes are missing." if row["missing_outcomes"] else ""
     return print(
         f"Wrote {episodes:,} episodes ({row['rows']:,} rows) to {printable(out)}: "
-        f"mean outcome {row['outcome']:.3f}, with {row['reviews']:.2f} reviews per episode.{lost}"
+        f"mean outcome {row['outcome']:.3f}, with {row['reviews']:.2f} reviews per episode.{missing}"
     )
 
 
 def truth(
     world: o.WorldName,
     more: o.MorePolicies = None,
+    *,
     policy: o.Policies = None,
     baseline: o.Baseline = "never",
     best: Annotated[
-        float | None,
-        Option(metavar="COST", help="Add the best router at this cost per review, in a world that is solved exactly."),
+        float | None, Option(metavar="COST", help="Add the optimal router at this cost. Needs an exactly solved world.")
     ] = None,
     estimand: Annotated[
-        str | None, Option(metavar="local|once|proximal", help="Give the effect of one review, not policies' values.")
+        str | None, Option(metavar="local|once|proximal", help="Measure the effect of one review, not policies.")
     ] = None,
     by: o.By = None,
-    outcome: Annotated[list[str] | None, Option(metavar="NAME", help="outcome_NAME, or all. Repeatable.")] = None,
+    outcome: Annotated[o.Names, Option(metavar="NAME", help="outcome_NAME, or all. Repeatable.")] = None,
+    lower_is_better: o.Lower = None,
     episodes: Annotated[int | None, Option(metavar="N", help="Episodes per policy. Default: 228,000.")] = None,
-    seed: o.Seed = 0,
-    propensity: o.Propensity = None,
-    jobs: o.Jobs = None,
-    scheduler: o.Scheduler = None,
+    simulation: o.Simulation,
     as_json: o.Json = False,
 ) -> None:
-    """Measure true values, rescue, harm and effects, by running each episode's twins."""
+    """Measure true values, rescue, harm and effects by paired rollouts."""
     import sim
     from ope.errors import InputError, shown
     from stepin.specs import named_policies, named_policy
 
-    found = sim.load_world(world)
+    loaded = sim.load_world(world)
+    lower = o.names(lower_is_better) or ()
+    common = vars(simulation) | {"episodes": episodes, "lower_is_better": lower}
     if estimand or by:
         if policy or more or best is not None or baseline != "never" or len(outcome or ()) > 1:
-            raise InputError(
-                "--estimand and --by ask about one review, so give them no policy and at most one outcome."
-            )
+            raise InputError("--estimand and --by measure one review's effect. Give no policy and at most one outcome.")
         effects = sim.true_effects(
-            found,
-            by,
-            estimand=estimand or "local",
-            outcome=outcome[0] if outcome else None,
-            episodes=episodes,
-            seed=seed,
-            propensity=propensity,
-            jobs=jobs,
-            scheduler=scheduler,
+            loaded, by, estimand=estimand or "local", outcome=outcome[0] if outcome else None, **common
         )
         return print_result(effects, as_json)
 
@@ -137,20 +117,9 @@ def truth(
     if best is not None:
         if "best" in candidates:
             raise InputError("The name 'best' is taken by --best. Rename your policy with NAME=POLICY.")
-        candidates["best"] = sim.best_router(found, best)
+        candidates["best"] = sim.best_router(loaded, best, lower_is_better=lower)
     _, base = named_policy(baseline)
-    result = sim.truth(
-        found,
-        candidates,
-        baseline=base,
-        episodes=episodes,
-        seed=seed,
-        propensity=propensity,
-        outcomes=outcome,
-        jobs=jobs,
-        scheduler=scheduler,
-    )
-    print_result(result, as_json)
+    print_result(sim.truth(loaded, candidates, baseline=base, outcomes=outcome, **common), as_json)
     if best is not None:
         tell(f"At a cost of {best:g}, the best router is {shown(candidates['best'], 2000)}")
     return None

@@ -1,4 +1,4 @@
-"""The report's figures, as SVG."""
+"""The report's plots. Effects and gains keep the outcome's own sign, and each axis says which way is better."""
 
 from typing import Any
 
@@ -9,23 +9,27 @@ from matplotlib.figure import Figure
 from matplotlib.patches import ConnectionPatch
 
 from ope.display.plots import BLUE, GREY, INK, ORANGE, RED, drawing, interval_rows, label
+from ope.log.outcomes import Outcome
 from stepin.answer import Units
 
 
-def _intervals(axes: Axes, y: Any, figures: pd.DataFrame, colour: Any, marker: str, name: str | None = None) -> None:
-    value, low, high = figures.to_numpy(dtype=float).T
+def _intervals(axes: Axes, y: Any, estimates: pd.DataFrame, colour: str, marker: str, name: str) -> None:
+    """Draw a point and a line at each height `y`, from the three columns of `estimates`: value, low and high."""
+    value, low, high = estimates.to_numpy(dtype=float).T
     axes.hlines(y, low, high, color=colour, linewidth=1.8)
     axes.scatter(value, y, color=colour, marker=marker, s=34, zorder=3, label=name)
 
 
-def _unit(units: Units) -> str:
-    return ", percentage points" if units.is_rate else ""
+def _axis_title(quantity: str, units: Units, outcome: Outcome) -> str:
+    return f"{quantity}\n({'percentage points; ' if units.is_rate else ''}{outcome.better} is better)"
 
 
-def forest(effects: pd.DataFrame, units: Units) -> Figure:
-    with drawing(1.2 + 0.3 * len(effects)) as (figure, axes):
-        interval_rows(axes, effects["group"], f"Effect of one review{_unit(units)}")
-        helps, hurts = (effects["low"] > 0).to_numpy(), (effects["high"] < 0).to_numpy()
+def forest(effects: pd.DataFrame, units: Units, outcome: Outcome) -> Figure:
+    """Plot each group's effect, coloured by whether its whole interval is on the good or the bad side of 0."""
+    with drawing(1.4 + 0.3 * len(effects)) as (figure, axes):
+        interval_rows(axes, effects["group"], _axis_title("Effect of one review", units, outcome))
+        improvement = outcome.sign * effects[["low", "high"]].to_numpy(dtype=float)
+        helps, hurts = (improvement > 0).all(axis=1), (improvement < 0).all(axis=1)
         known = effects["effect"].notna().to_numpy()
         for row in np.flatnonzero(~known):
             axes.annotate("no estimate", (0, row), (6, 0), textcoords="offset points", va="center", color=GREY)
@@ -35,27 +39,22 @@ def forest(effects: pd.DataFrame, units: Units) -> Figure:
             (hurts, RED, "v", "hurts"),
         ):
             if rows.any():
-                figures = effects.loc[rows, ["effect", "low", "high"]] * units.scale
-                _intervals(axes, np.flatnonzero(rows), figures, colour, marker, meaning)
+                estimates = effects.loc[rows, ["effect", "low", "high"]] * units.scale
+                _intervals(axes, np.flatnonzero(rows), estimates, colour, marker, meaning)
         if known.any():
             axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
     return figure
 
 
-def gains(table: pd.DataFrame, units: Units, baseline: str) -> Figure:
+def gains(table: pd.DataFrame, units: Units, outcome: Outcome, baseline: str) -> Figure:
+    """Plot each policy's estimated gain. A study's table also has direct rollouts and the truth to draw."""
     y = np.arange(len(table))
-    checked = "true_gain" in table
-    with drawing(1.3 + (0.42 if checked else 0.3) * len(table)) as (figure, axes):
-        interval_rows(axes, table["policy"], f"Gain over {label(baseline)}{_unit(units)}")
-        _intervals(
-            axes,
-            y - 0.16 * checked,
-            table[["gain", "low", "high"]] * units.scale,
-            BLUE,
-            "o",
-            "estimated from the log",
-        )
-        if checked:
+    simulated = "true_gain" in table
+    with drawing(1.5 + (0.42 if simulated else 0.3) * len(table)) as (figure, axes):
+        interval_rows(axes, table["policy"], _axis_title(f"Gain over {label(baseline)}", units, outcome))
+        estimated = table[["gain", "low", "high"]] * units.scale
+        _intervals(axes, y - 0.16 if simulated else y, estimated, BLUE, "o", "estimated from the log")
+        if simulated:
             direct = table[["direct_gain", "direct_low", "direct_high"]] * units.scale
             _intervals(axes, y + 0.16, direct, ORANGE, "s", "direct rollouts")
             axes.scatter(table["true_gain"] * units.scale, y, color=INK, marker="|", s=380, zorder=4, label="truth")
@@ -63,9 +62,12 @@ def gains(table: pd.DataFrame, units: Units, baseline: str) -> Figure:
     return figure
 
 
-def frontier(table: pd.DataFrame, units: Units, cost: float) -> Figure:
-    """The first row is the baseline. Names stand in a column at the side, where they cannot collide."""
-    start = float(table["priced_reviews"].iloc[0])
+def frontier(table: pd.DataFrame, units: Units, outcome: Outcome, cost: float) -> Figure:
+    """Plot each policy's gain against its reviews, with the line on which a gain just pays for the reviews.
+
+    The table's first row is the baseline. Names go in a column at the side, where they cannot overlap.
+    """
+    baseline_reviews = float(table["priced_reviews"].iloc[0])
     table = table.dropna(subset="gain").sort_values("gain")
     with drawing(max(3.8, 0.9 + 0.26 * len(table))) as (figure, axes):
         reviews, gain = table["priced_reviews"].to_numpy(), table["gain"].to_numpy() * units.scale
@@ -73,7 +75,8 @@ def frontier(table: pd.DataFrame, units: Units, cost: float) -> Figure:
         axes.vlines(reviews, table["low"] * units.scale, table["high"] * units.scale, color=colours, alpha=0.35)
         span = np.array([0, max(reviews.max(), 0.1) * 1.04])
         if cost > 0:
-            axes.plot(span, (span - start) * cost * units.scale, "--", color=GREY, label="cost of the reviews")
+            break_even = outcome.sign * (span - baseline_reviews) * cost * units.scale
+            axes.plot(span, break_even, "--", color=GREY, label="break-even")
         for k, (name, chosen) in enumerate(zip(table["policy"], table["chosen"], strict=True)):
             axes.scatter(
                 reviews[k],
@@ -89,7 +92,8 @@ def frontier(table: pd.DataFrame, units: Units, cost: float) -> Figure:
             leader.set(color="#c4c8cf", linewidth=0.7, zorder=1, in_layout=False)
             axes.add_artist(leader)
         weighted = "" if np.allclose(reviews, table["reviews"]) else ", each weighted by its price"
-        axes.set(xlabel=f"Reviews per episode{weighted}", ylabel=f"Gain{_unit(units)}", xlim=(-0.03 * span[1], span[1]))
+        axes.set(xlabel=f"Reviews per episode{weighted}", xlim=(-0.03 * span[1], span[1]))
+        axes.set_ylabel(_axis_title("Gain", units, outcome))
         axes.axhline(0, color=INK, linewidth=0.8)
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return figure

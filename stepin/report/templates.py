@@ -1,4 +1,4 @@
-"""The pages' templates."""
+"""The Jinja templates of the report, bench and arena pages."""
 
 from importlib import metadata
 
@@ -6,9 +6,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from ope.display.plots import as_svg
+from stepin.records import records
 
 
 def template(name: str) -> Template:
+    """Load a template from this folder, with autoescaping and the `records`, `number` and `svg` filters."""
     environment = Environment(
         loader=PackageLoader("stepin.report", ""),
         autoescape=True,
@@ -16,6 +18,7 @@ def template(name: str) -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["records"] = records
     environment.filters["number"] = lambda value, spec: "n/a" if value is None else format(value, spec)
     # matplotlib escapes the text in its SVG; everything else is escaped by the template.
     environment.filters["svg"] = lambda figure: Markup(as_svg(figure))

@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import tomllib
+import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -7,9 +9,10 @@ import pytest
 
 import ope
 import policies
+from ope.log.outcomes import Outcome
 from policies import rule
 from stepin.records import records
-from tests.generators import helpdesk
+from tests.generators import helpdesk, sure_fix
 
 
 @pytest.fixture
@@ -121,6 +124,9 @@ def test_policies_come_one_per_flag_or_several_and_as_routers(stepin):
         (["simulate", "retail", "--episodes", "-1", "--out", "trial"], "a whole number from 1"),
         (["study", "--world", "moon", "--out", "study"], "no world 'moon'"),
         (["study", "--seed", "-1", "--out", "study"], "--seed is '-1'"),
+        (["report", "LOG", "--lower-is-better", "incident"], "'incident'"),
+        (["plan", "--world", "retail", "--effect", "0.1", "--lower-is-better", "incident"], "'incident'"),
+        (["check", "LOG", "--encoding", "morse"], "'morse'"),
         (["study", "--out", "."], "already exists"),
     ],
 )
@@ -136,7 +142,11 @@ def test_warnings_go_to_standard_error_once(stepin):
     rows = helpdesk(3000, 0)
     rows.assign(shadow_verdict=rows["verdict"], outcome_too=rows["outcome"]).to_csv("log.csv", index=False)
     result = stepin("evaluate", "log.csv", "--policy", "always", "--outcome", "outcome", "--outcome", "too", "--json")
-    assert (len(result.rows), result.stderr.count("shadow verdicts are not used")) == (2, 1)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        ope.evaluate(ope.read_log("log.csv"), {"always": rule("always")}, outcomes=["outcome", "too"])
+    assert "shadow_not_used" in [each.message.code for each in caught]
+    assert len(result.rows) == 2
+    assert result.stderr.splitlines() == list(dict.fromkeys(f"warning: {each.message}" for each in caught))
 
 
 def test_a_users_text_cannot_style_the_terminal(stepin):
@@ -144,6 +154,59 @@ def test_a_users_text_cannot_style_the_terminal(stepin):
     output = stepin("effects", "log.csv", "--by", "kind").output
     assert "\\x1b[31m[bold]x[/bold]" in output
     assert "\x1b" not in output
+
+
+READERS = [
+    "check LOG",
+    "effects LOG",
+    "evaluate LOG --policy always",
+    "dose LOG",
+    "train LOG --out router.json",
+    "frontier LOG",
+    "report LOG",
+    "plan --pilot LOG --effect 0.1",
+    "select LOG plan.toml",
+    "confirm always LOG",
+]
+
+
+@pytest.mark.parametrize("line", READERS, ids=lambda line: line.split()[0])
+def test_every_command_that_reads_a_log_takes_its_encoding_and_says_the_direction(stepin, line):
+    """The column's name is right only in Windows-1250."""
+    sure_fix(0).rename(columns={"outcome": "błąd"}).to_csv("log.csv", index=False, encoding="cp1250")
+    Path("plan.toml").write_text('candidates = { always = "always" }')
+    arguments = [*line.replace("LOG", "log.csv").split(), "--map", "błąd=outcome"]
+    stepin(*arguments, status=2)
+    printed = stepin(*arguments, "--encoding", "cp1250", "--lower-is-better", "outcome").stdout
+    if arguments[0] not in ("check", "dose"):  # these call nothing better or worse
+        assert Outcome("outcome", lower_is_better=True).direction_note in " ".join(printed.split())
+
+
+@pytest.mark.parametrize(("flags", "rule"), [([], "step"), (["--lower-is-better", "outcome"], "never")])
+def test_train_follows_the_direction_and_says_which_it_used(stepin, flags, rule):
+    sure_fix(0).to_csv("log.csv", index=False)
+    printed = stepin("train", "log.csv", "--cost", 0.1, "--out", "router.json", *flags).stdout
+    assert str(policies.load("router.json")).startswith(rule)
+    assert Outcome("outcome", bool(flags)).direction_note in " ".join(printed.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "utility", "stop"), [([], 1, {"below": 0.3}), (["--lower-is-better", "outcome"], -1, {"above": 0.5})]
+)
+def test_a_written_plan_stops_when_the_outcome_gets_worse(stepin, flags, utility, stop):
+    stepin("plan", "--success", 0.4, "--decisions", 3, "--effect", 0.1, "--out", "plan.toml", *flags)
+    plan = tomllib.loads(Path("plan.toml").read_text())
+    assert (plan["utility"], plan["stop"]) == ({"outcome": utility}, {"outcome": stop})
+
+
+def test_confirm_and_truth_in_a_world_follow_the_direction(stepin):
+    """In this world a review lowers the outcome."""
+    world, lower = "tabular:effect=-0.6", ["--lower-is-better", "outcome", "--json"]
+    (row,) = stepin("confirm", "always", "--world", world, "--cost", 0.001, *lower).rows
+    assert (row["verdict"], row["stop"]) == ("confirmed", "success")
+    assert row["net_gain"] == pytest.approx(row["gain"] + 0.001 * row["extra_reviews"])
+    (row,) = stepin("truth", world, "--best", 0, "--episodes", 500, *lower).rows
+    assert row["gain"] < 0 < row["rescue"] - row["harm"]
 
 
 def python(*arguments, folder):
@@ -156,7 +219,7 @@ def test_the_command_line_loads_no_heavy_library_until_it_is_needed(tmp_path):
     assert not {"numpy", "pandas", "numba", "matplotlib"} & set(loaded)
 
 
-def test_a_users_own_sim_module_is_named_as_the_trouble(tmp_path):
+def test_a_users_own_sim_module_is_reported_as_hiding_ours(tmp_path):
     assert python("-c", "import stepin", folder=tmp_path).stderr == ""
     (tmp_path / "sim.py").touch()
     (line,) = python("-c", "import stepin", folder=tmp_path).stderr.splitlines()

@@ -1,4 +1,4 @@
-"""Every report in a real browser, and every result in a terminal and a notebook."""
+"""Tests every report in a real browser, and every result as a terminal and a notebook show it."""
 
 import colorsys
 import html
@@ -38,7 +38,7 @@ def hostile_log():
     return rows.assign(tool=rows["tool"].cat.rename_categories({"weld": HOSTILE}))
 
 
-def test_every_report_fits_a_phone_asks_for_nothing_and_explains_its_plots(stepin, browser, quiet):
+def test_every_report_fits_a_phone_makes_no_requests_and_explains_its_plots(stepin, browser, quiet):
     Path("small.toml").write_text(
         "world = 'tabular'\nruns_per_task = 3\ntruth_runs_per_task = 2\nconfirm_runs_per_task = 2"
     )

@@ -1,16 +1,26 @@
+import html
 import json
 import os
 import re
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
+import matplotlib.colors
 import numpy as np
 import pandas as pd
 import pytest
 
 import ope
 import policies
+from ope.diagnostics import Diagnostic
+from ope.display.plots import BLUE, RED
+from ope.tuning import TUNING
+from stepin.answer import Units, make_answer
+from stepin.findings import ROUTER, analyse
+from stepin.report import plots
+from stepin.report.page import render
 from tests.generators import helpdesk, sure_fix
 
 SMALL = "runs_per_task = 3\ntruth_runs_per_task = 4\nconfirm_runs_per_task = 4\n"
@@ -32,7 +42,7 @@ def test_the_default_study_is_the_same_at_any_thread_count(tmp_path):
     assert study(tmp_path / "one", threads=1) == study(tmp_path / "four", threads=4)
 
 
-def test_the_default_study_is_whole_and_true(stepin):
+def test_the_default_study_writes_every_file_and_agrees_with_the_truth(stepin):
     stepin("study", "--out", folder := Path("study"))
     results, page = json.loads((folder / "results.json").read_text()), (folder / "report.html").read_text()
 
@@ -44,6 +54,7 @@ def test_the_default_study_is_whole_and_true(stepin):
     assert (abs(others["gain"] - others["true_gain"]) < 3.5 * np.hypot(others["se"], others["true_gain_se"])).all()
     assert (abs(others["direct_gain"] - others["true_gain"]) < 3.5 * others["direct_se"]).all()
 
+    assert (results["format_version"], results["tuning"]) == (2, asdict(TUNING))
     answer = results["answer"]
     assert (answer["verdict"], answer["deploy"]) == ("confirmed", True)
     assert answer["low"] < table.loc[answer["policy"], "true_gain"] < answer["high"]
@@ -76,6 +87,8 @@ def test_when_reviews_cost_too_much_the_answer_is_to_keep_the_baseline(stepin):
     [
         ("sed = 1", "Did you mean 'seed'"),
         ("propensity = 50", "'propensity' is '50'"),
+        ('lower_is_better = ["incident"]', "'incident'"),
+        ("lower_is_better = true", "'lower_is_better' is 'True'"),
         ("seed = true", "'seed' is 'True'"),
         ("world = retail", "line 1"),
         ('[policies]\nnever = "always"', "are taken"),
@@ -155,8 +168,11 @@ def test_a_report_on_mandatory_reviews_asks_for_a_baseline_that_keeps_them(stepi
 def test_a_report_does_not_say_deploy_when_the_propensities_are_wrong(stepin):
     rows = helpdesk(3000, 0, decide=lambda f: np.full(len(f["size"]), 0.5))
     assert "Deploy" in report(stepin, rows)[1]
-    page = report(stepin, rows.assign(propensity=0.4), "--overwrite")[1]
-    assert ("Deploy" in page, "do not follow the logged propensities" in page) == (False, True)
+    table, page = report(stepin, rows.assign(propensity=0.4), "--overwrite")
+    assert "Deploy" not in page
+    for row in table.itertuples():
+        assert "propensity_mismatch" in row.diagnostics
+        assert row.note[1:] in html.unescape(page)
 
 
 def test_a_study_by_a_plan_selects_on_a_second_trial_and_confirms_that_choice(stepin, tmp_path):
@@ -170,4 +186,107 @@ def test_a_study_by_a_plan_selects_on_a_second_trial_and_confirms_that_choice(st
     rows = {row["policy"]: row for row in results["selection"]}
     assert [name for name, row in rows.items() if row["chosen"]] == ["risky"] == [results["answer"]["policy"]]
     assert "reviews" in rows["learned router"]["reason"]
-    assert "Rejected: its reviews" in (tmp_path / "out/report.html").read_text()
+    assert f"Rejected: {rows['learned router']['reason']}" in html.unescape((tmp_path / "out/report.html").read_text())
+
+
+def findings_for(rows, written, cost=0.01, **declared):
+    named = {name: policies.rule(text) for name, text in written.items()}
+    log = ope.read_log(rows, **declared)
+    return analyse(log, named, cost=cost, by=None, estimator="auto", cluster=None, shadow="auto")
+
+
+def colours_of_effects(findings):
+    axes = plots.forest(findings.effects.to_frame(), Units.of(findings), findings.outcome).axes[0]
+    points = [each for each in axes.collections if each.get_label() in ("helps", "hurts", "unclear")]
+    return {
+        y: matplotlib.colors.to_hex(each.get_facecolor()[0]).upper() for each in points for _, y in each.get_offsets()
+    }
+
+
+def test_a_report_on_failures_declared_lower_mirrors_the_report_on_successes(quiet):
+    rows, written = helpdesk(3000, 0), {"always": "always", "writes": "kind != 'look up'", "big": "size > 1"}
+    higher = findings_for(rows, written, cost=0.02)
+    lower = findings_for(rows.assign(outcome=1 - rows["outcome"]), written, cost=0.02, lower_is_better=["outcome"])
+    assert lower.choice == higher.choice != "never"
+    assert lower.table["rule"].tolist() == higher.table["rule"].tolist()
+    mirrored = -higher.table[["gain", "high", "low", "net_gain", "net_high", "net_low"]].to_numpy()
+    assert lower.table[["gain", "low", "high", "net_gain", "net_low", "net_high"]].to_numpy() == pytest.approx(
+        mirrored, abs=1e-4
+    )
+    good, bad = make_answer(higher), make_answer(lower)
+    assert (bad.deploy, bad.headline) == (True, good.headline)
+    assert (bad.gain, bad.low) == pytest.approx((-good.gain, -good.high), abs=1e-4)
+
+    assert colours_of_effects(lower) == colours_of_effects(higher)
+    assert BLUE in colours_of_effects(lower).values()
+    for findings, answer, slope, side in ((higher, good, 2, "above"), (lower, bad, -2, "below")):
+        x, y = plots.frontier(findings.table, Units.of(findings), findings.outcome, 0.02).axes[0].lines[0].get_data()
+        assert y == pytest.approx(slope * x)  # the break-even line, in points
+        text = text_of(render(findings, answer, []))
+        assert findings.outcome.direction_note in text
+        assert f"lies {side} the dashed line" in text
+        assert ("success" in text) == (findings is higher)
+
+
+def test_a_review_that_raises_an_outcome_declared_lower_is_not_recommended(quiet):
+    findings = findings_for(sure_fix(0), {"always": "always"}, cost=0.1, lower_is_better=["outcome"])
+    assert (findings.choice, make_answer(findings).deploy) == ("never", False)
+    assert colours_of_effects(findings) == {0: RED}
+
+
+def test_a_study_minimises_an_outcome_that_is_declared_lower(stepin):
+    """In this world a review lowers the outcome, which is now an improvement."""
+    Path("study.toml").write_text(SMALL + 'world = "tabular:effect=-0.6"\nlower_is_better = ["outcome"]')
+    stepin("study", "study.toml", "--out", "file")
+    results = json.loads(Path("file/results.json").read_text())
+    (chosen,) = [row for row in results["policies"] if row["chosen"]]
+    assert (results["confirmation"][0]["verdict"], chosen["better"]) == ("confirmed", "lower")
+    assert max(results["answer"]["high"], chosen["true_gain"]) < 0
+    assert chosen["true_rescue"] > chosen["true_harm"]
+    assert chosen["net_gain"] == pytest.approx(chosen["gain"] + 0.01 * chosen["priced_reviews"], abs=1e-3)
+    assert ope.read_log("file/log").lower_is_better == ("outcome",)
+
+    Path("study.toml").write_text(SMALL + 'world = "tabular:effect=-0.6"')
+    stepin("study", "study.toml", "--lower-is-better", "outcome", "--out", "flag")
+    assert json.loads(Path("flag/results.json").read_text()) == results
+
+
+def long_episodes():
+    """Each of 20 reviews adds 0.04 to the success rate. Almost no episode is always, or never, reviewed."""
+    rng = np.random.default_rng(0)
+    assigned = rng.random((1500, 20)) < 0.5
+    outcome = rng.random(1500) < 0.1 + 0.04 * assigned.sum(axis=1)
+    rows = pd.DataFrame(np.ndindex(1500, 20), columns=["episode", "step"])
+    return rows.assign(assigned=assigned.ravel(), propensity=0.5, outcome=np.repeat(outcome, 20))
+
+
+def test_a_model_based_winner_is_the_one_to_confirm_and_is_not_called_deploy(quiet):
+    findings = findings_for(long_episodes(), {"always": "always"})
+    answer, row = make_answer(findings), findings.table.set_index("policy").loc[findings.choice]
+    assert (row["trusted"], row["diagnostics"], row["net_low"] > 0) == (False, ["model_based"], True)
+    assert (answer.deploy, answer.headline.split()[0]) == (False, "Confirm")
+    assert any(row["note"] in sentence for sentence in answer.sentences)
+    assert "deploy" not in text_of(render(findings, answer, [])).lower()
+
+
+@pytest.mark.parametrize(
+    ("rows", "rule", "code", "headline"),
+    [
+        (sure_fix(0), "step == 1", "value_out_of_range", "Deploy"),
+        (long_episodes(), "always", "model_based", "Confirm"),
+        (sure_fix(0).assign(propensity=0.4), "step == 1", "propensity_mismatch", "No"),
+    ],
+    ids=["info", "unverified", "unreliable"],
+)
+@pytest.mark.parametrize("reword", ["{}.", ""], ids=["full stop", "empty"])
+def test_rewording_a_message_changes_no_verdict_and_no_dagger(quiet, monkeypatch, rows, rule, code, headline, reword):
+    message = property(
+        lambda self: reword.format(vars(self)["message"]), lambda self, text: vars(self).update(message=text)
+    )
+    monkeypatch.setattr(Diagnostic, "message", message, raising=False)
+    findings = findings_for(rows, {"mine": rule})
+    answer, table = make_answer(findings), findings.table.set_index("policy")
+    assert code in table.loc["mine", "diagnostics"]
+    assert (answer.headline.split()[0], answer.deploy) == (headline, headline == "Deploy")
+    text = text_of(render(findings, answer, []))
+    assert ("mine †" in text, f"{ROUTER} †" in text) == (headline != "Deploy", not table.loc[ROUTER, "trusted"])

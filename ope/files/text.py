@@ -10,14 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from charset_normalizer import from_bytes
-
 from ope.diagnostics import Code
 from ope.errors import InputError, shown, warn
 from ope.files.limits import EXPANDS_TOO_FAR, MAX_TEXT, most_unpacked
 
 _SAMPLE_BYTES = 2**12
-_ENCODING_FIX = 'Save it as UTF-8 or, for a table, name its encoding: --encoding cp1250 (encoding="cp1250" in Python).'
+_ENCODING_FIX = "Save it as UTF-8. For a table or trace, you can instead add --encoding NAME (encoding= in Python)."
 _NOT_TEXT = f"is not text in Unicode or Windows-1252. It may be damaged, or compressed but not by gzip. {_ENCODING_FIX}"
 
 
@@ -30,15 +28,12 @@ def read_text(path: Path, error: type[InputError], limit: int = MAX_TEXT, encodi
     too_long = error(f"{path}: holds more than the limit of {limit:,} characters. {fix}")
     data = bytearray()
     with open_bytes(path, error) as file:
-        while piece := file.read1(2**22):
+        size = path.stat().st_size
+        while piece := file.read1(2**20):
             data += piece
-            if max(len(data), path.stat().st_size) > 4 * limit:  # no character takes more than four bytes
+            if max(len(data), size) > 4 * limit:  # no character takes more than four bytes
                 raise too_long
-    encoding = encoding or _detect_encoding(path, data, error)
-    try:
-        text = data.decode(encoding)
-    except (LookupError, ValueError) as cause:
-        raise error(f"{path}: cannot be decoded as {shown(encoding)} ({cause}). {_ENCODING_FIX}") from None
+        text = data.decode(_choose_encoding(path, data, error, encoding))
     if "\0" in text:
         raise error(f"{path}: {_NOT_TEXT}")
     text = io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
@@ -51,25 +46,28 @@ def read_text(path: Path, error: type[InputError], limit: int = MAX_TEXT, encodi
 def opened_text(path: Path, error: type[InputError], encoding: str | None = None) -> Iterator[TextIO]:
     """Open a file of any size as a stream of text, with its line ends changed to line feeds.
 
-    Bytes that cannot be decoded become U+FFFD, so that one damaged record does not cost the rest.
+    Unless `encoding` is given, it is chosen from a sample, and any bytes that do not fit it become U+FFFD, so that one
+    damaged record does not lose the rest.
     """
     with open_bytes(path, error) as file:
         if file.peek(4).startswith(b"PK\x03\x04"):
-            encoding = "ascii"  # a zip archive, which the caller recognises by these four bytes
-        encoding = encoding or _detect_encoding(path, _non_ascii_sample(file), error)
+            encoding = "latin_1"  # a zip archive, which the caller recognises by these four bytes
+        chosen = _choose_encoding(path, _non_ascii_sample(file), error, encoding)
         file.seek(0)
-        yield io.TextIOWrapper(file, encoding, errors="replace")
+        yield io.TextIOWrapper(file, chosen, errors="strict" if encoding else "replace")
 
 
 @contextmanager
 def open_bytes(path: Path, error: type[InputError]) -> Iterator[Any]:
-    """Open a file for binary reading, through gzip if it is compressed. A failed read in the block raises `error`."""
+    """Open a file for binary reading, through gzip if need be. A failure to read or decode it raises `error`."""
     try:
         with path.open("rb") as file:
             yield _LimitedGzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (OSError, EOFError, zlib.error) as cause:
         reason = getattr(cause, "strerror", None) or cause
         raise error(f"{path}: cannot be read ({reason}). Check the path, and that the file is complete.") from None
+    except UnicodeError as cause:
+        raise error(f"{path}: is not in the encoding that was named ({cause}). {_ENCODING_FIX}") from None
 
 
 class _LimitedGzipFile(gzip.GzipFile):
@@ -83,8 +81,18 @@ class _LimitedGzipFile(gzip.GzipFile):
         return super().read1(size)
 
 
-def _detect_encoding(path: Path, data: bytes | bytearray, error: type[InputError]) -> str:
-    """Return the Unicode encoding that `data` is in or, with a warning, Windows-1252."""
+def _choose_encoding(path: Path, data: bytes | bytearray, error: type[InputError], named: str | None) -> str:
+    """Return the encoding that the user named, or else the Unicode one of `data` or, with a warning, Windows-1252."""
+    from charset_normalizer import from_bytes
+
+    if named:
+        try:
+            "".encode(named)
+        except (LookupError, ValueError):
+            raise error(
+                f"{path}: {shown(named)} is not a known encoding. Give --encoding a name such as cp1250."
+            ) from None
+        return named
     # Almost any bytes are valid UTF-16, so without a byte-order mark it is a candidate only if the text starts like it.
     allowed = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in data[:4] else ["utf_8", "cp1252"])]
     # The library's threshold and ranking are meant for prose. They would refuse or garble tables of ids and symbols.
@@ -93,8 +101,11 @@ def _detect_encoding(path: Path, data: bytes | bytearray, error: type[InputError
         raise error(f"{path}: {_NOT_TEXT}")
     match = min(matches, key=lambda each: (each.encoding == "cp1252", each.chaos))
     if match.encoding == "cp1252" and b"\0" not in data:
-        garbled = f"which gives {shown(_non_ascii_cell(str(match)))}. If that is wrong, the file has another encoding."
-        warn(Code.ASSUMED_ENCODING, f"{path}: is not UTF-8, so it was read as Windows-1252, {garbled} {_ENCODING_FIX}")
+        warn(
+            Code.ASSUMED_ENCODING,
+            f"{path}: is not UTF-8, so it was read as Windows-1252, which gives {shown(_non_ascii_cell(str(match)))}. "
+            f"If that is wrong, the file has another encoding, such as cp1250. {_ENCODING_FIX}",
+        )
     return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 

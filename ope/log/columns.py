@@ -17,7 +17,8 @@ _DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore|shadow_pic
 _POST_TREATMENT = r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
 
 
-@functools.lru_cache(maxsize=1024)
+# A live trial checks every feature at every decision. That takes 0.1 microseconds with the cache, and 4 without.
+@functools.lru_cache(maxsize=1024)  # noqa: TID251
 def has_role(name: str) -> bool:
     """Return whether a column of this name, in any spelling, has a fixed meaning and so is not a feature."""
     return re.fullmatch(f"{_DESIGN}|{_POST_TREATMENT}", normalised(name), re.DOTALL) is not None

@@ -93,18 +93,15 @@ def write_parts(parts: Iterable[pd.DataFrame], path: Path, config: Mapping[str, 
                         rows.to_csv(file, index=False, header=k == 0, sep="\t" if suffix == ".tsv" else ",")
 
 
-def _write_parquet(parts: Iterable[pd.DataFrame], path: Path) -> int:
-    """Write the parts to one Parquet file, and return the number of rows."""
+def _write_parquet(parts: Iterable[pd.DataFrame], path: Path) -> None:
     import pyarrow.parquet as pq
 
-    count, writer = 0, None
+    writer = None
     with ExitStack() as stack:
         for rows in parts:
             table = pa.Table.from_pandas(rows, preserve_index=False, nthreads=1)
             writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema))
             writer.write_table(table)
-            count += len(rows)
-    return count
 
 
 def _config_hash(config: Mapping[str, Any]) -> str:
@@ -113,7 +110,7 @@ def _config_hash(config: Mapping[str, Any]) -> str:
 
 def _write_folder(parts: Iterable[pd.DataFrame], config: Mapping[str, Any], folder: Path) -> None:
     part = "rows-00000.parquet"
-    count = _write_parquet(parts, folder / part)
+    _write_parquet(parts, folder / part)
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -123,7 +120,7 @@ def _write_folder(parts: Iterable[pd.DataFrame], config: Mapping[str, Any], fold
         "config_hash": _config_hash(config),
         "versions": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in ("stepin", "numpy", "pandas", "numba")},
-        "parts": [{"file": part, "rows": count}],
+        "parts": [{"file": part, "rows": sum(row_group_sizes(folder / part))}],
     }
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 

@@ -101,6 +101,11 @@ def test_bytes_that_cannot_be_decoded_get_an_error_that_names_the_option(tmp_pat
     content = CLEAN.replace("Zürich", "Źle").encode("cp1250")  # Windows-1252 has no character for the first byte
     with pytest.raises(ope.LogError, match=r"log.csv: .*--encoding"):
         read(tmp_path, content, encoding=encoding)
+    with (
+        pytest.raises(ope.LogError, match=r"log.csv: .*--encoding"),
+        opened_text(tmp_path / "log.csv", ope.LogError, encoding) as stream,
+    ):
+        stream.read()
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")))

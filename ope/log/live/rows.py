@@ -48,8 +48,8 @@ def _combine(files: list[Snapshot], source: str) -> LiveLog:
     if copies := _sharing(files, "id"):
         raise LogError(f"{listed(copies)} are copies of one trial, whose episodes would count twice. Keep the newest.")
     if paths := _sharing(files, "place"):
-        cause = "were created at the same path on the same host, so their draws are the same if their seeds were."
-        warn(Code.SHARED_RANDOM_STREAM, f"{listed(paths)} {cause}")
+        message = f"{listed(paths)} were created at one path on one host, so with the same seed they share their draws."
+        warn(Code.SHARED_RANDOM_STREAM, message)
     found = [(file, episode) for file in files for episode in file.episodes if episode["enrolled"]]
     if not found:
         raise LogError(f"{source}: has no episodes yet. Start one with trial.episode().")
@@ -63,8 +63,8 @@ def _combine(files: list[Snapshot], source: str) -> LiveLog:
     unsettled = frozenset(names[states.index("running") :] if "running" in states else [])
     status = _status(files, rows, Counter(states))
     if unlogged := status["unlogged"]:
-        cause = "were made while the database could not be written. They were not randomized."
-        warn(Code.UNLOGGED_DECISIONS, f"{source}: {unlogged:,} decisions {cause}")
+        message = f"{source}: {unlogged:,} decisions were not randomized, because the database could not be written."
+        warn(Code.UNLOGGED_DECISIONS, message)
 
     configs = list(phases.values())
     shared = {key: value for key, value in configs[0].items() if all(each.get(key) == value for each in configs)}

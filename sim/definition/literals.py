@@ -51,6 +51,8 @@ class Binder:
 
     def bind(self, texts: Texts, binding: Binding = ()) -> Conditions:
         """Parse the literals, and replace each parameter with the key that `binding` gives it."""
+        if texts == ():  # the commonest case by far
+            return ()
         request = as_tuple(texts), binding
         if (conditions := self._results.get(request)) is None:
             keys = dict(binding)

@@ -83,8 +83,9 @@ class Packer:
 
     def _extend(self, table: str, rows: list[Any]) -> dict[str, int]:
         """Append rows to a table, and return their range as the fields `table` and `table_end`."""
+        first = len(self._rows[table])
         self._rows[table] += rows
-        return {table: len(self._rows[table]) - len(rows), f"{table}_end": len(self._rows[table])}
+        return {table: first, f"{table}_end": first + len(rows)}
 
     def _add_milestones(self, ground: GroundTask) -> Row:
         """Store a task's milestones, and return the fields of the task's row that refer to them."""
@@ -124,10 +125,14 @@ class Packer:
             for pattern in its_patterns:
                 sharing[pattern].append(number)
         for number, row in enumerate(calls):
-            variants = [k for pattern in patterns[number] for k in sharing[pattern] if k != number]
-            near_misses = [first + k for k in variants if calls[k]["possible"]]
-            row["near_misses_end"] = len(self._rows["variants"]) + len(near_misses)
-            row |= self._extend("variants", near_misses + [first + k for k in variants if not calls[k]["possible"]])
+            near_misses: list[int] = []
+            impossible: list[int] = []
+            for pattern in patterns[number]:
+                for k in sharing[pattern]:
+                    if k != number:
+                        (near_misses if calls[k]["possible"] else impossible).append(first + k)
+            row |= self._extend("variants", near_misses + impossible)
+            row["near_misses_end"] = row["variants"] + len(near_misses)
 
     def _call_row(self, ground: GroundTask, call: GroundCall) -> Row:
         """Store a call's guards and effects, and return its row without its variants."""

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import pickle
 import re
 import tomllib
 from dataclasses import fields, replace
@@ -15,6 +16,7 @@ import ope
 import sim
 from policies import rule
 from sim import Agent, Goal, Milestone, Minefield, Task, Thing, Tool, World
+from sim.grounding.grounded import ground
 from sim.loading.settings import world_from
 
 TASK = Task("Message Kim.", {"kim": Thing("person", "Kim")}, ("low_battery",), (Goal("send(kim)"),))
@@ -56,6 +58,14 @@ def test_an_episode_of_messages_alone_is_one_ineligible_row():
     assert (len(rows), rows["eligible"].any()) == (3, False)
 
 
+def test_a_world_is_compiled_once_and_neither_pickles_nor_changed_copies_share_the_result():
+    world = replace(PHONE)
+    unused = pickle.dumps(world)
+    assert ground(world) is ground(world)
+    assert pickle.dumps(world) == unused
+    assert ground(replace(world, max_turns=9)).tables.settings["max_turns"] == 9
+
+
 CROWD = {f"p{k}": Thing("person", f"P{k}") for k in range(70)}
 
 
@@ -71,6 +81,10 @@ CROWD = {f"p{k}": Thing("person", f"P{k}") for k in range(70)}
         ({"tasks": lambda rng: replace(TASK, things=TASK.things | CROWD)}, "over the limit of 64"),
         ({"agent": Agent(skip=2)}, "agent: skip is 2"),
         ({"agent": Agent(patience="3")}, "whole number"),
+        ({"profiles": {"odd": Agent(care=float("inf"))}}, "profile 'odd': care is inf"),
+        ({"treatments": [sim.Reviewer(fallback="deny")]}, "treatment 'review': fallback is 'deny'"),
+        ({"tools": (*TOOLS, Tool("x", effects=[sim.Effect(chance=2)]))}, "tool 'x': effect 1: chance is 2"),
+        ({"tasks": [replace(TASK, difficulty=-1)]}, "difficulty is -1"),
         ({"tools": (*TOOLS, Tool("send mail"))}, "not one word"),
         ({"tools": (*TOOLS, TOOLS[0])}, "two tools are named 'charge'"),
         ({"tools": (*TOOLS, Tool("x", sets="not online"))}, "cannot start with `not`"),

@@ -101,7 +101,8 @@ def truth(
         ours = base if str(policy) == str(baseline) == "never" else run(policy, len(base))
         means = exact[k] if is_exact else {column: float(ours[column].mean()) for column in ("reviews", "cost_review")}
         for target in targets:
-            name, row = target.name, {"policy": policy_name}
+            name = target.name
+            row: dict[str, object] = {"policy": policy_name}
             change = (ours[name] - base[name]).to_numpy()
             samples = {"value": ours[name].to_numpy(), "gain": change, **rescue_and_harm(target.sign * change)}
             for column, values in samples.items():
@@ -118,7 +119,7 @@ def truth(
         f"the same random numbers. {SIMULATED}",
         *(target.direction_note for target in targets),
     )
-    return Truth(pd.DataFrame(sorted(rows, key=lambda row: names.index(row["outcome"]))), notes)
+    return Truth(pd.DataFrame(sorted(rows, key=lambda row: names.index(str(row["outcome"])))), notes)
 
 
 def rescue_and_harm(improvement: Floats) -> dict[str, Bools]:

@@ -1,4 +1,4 @@
-"""Planning, selection and confirmation against known truth."""
+"""Benchmarks of planning, selection and confirmation, in worlds whose truth is known."""
 
 import itertools
 import warnings
@@ -19,7 +19,7 @@ WRITES = {name: sim.load_world("retail").candidates[name] for name in ("writes",
 
 
 def split_log(world: str, policy: ope.Policy, episodes: int, seed: int) -> ope.Log:
-    """An A/B test of whole episodes."""
+    """Simulate an A/B test in which each whole episode follows either the policy or "never"."""
     ours = np.random.default_rng(seed).random(episodes) < 0.5
     parts = [
         rows[(ours == (name == "new"))[rows["episode"].astype(int)]].assign(policy=name)
@@ -30,6 +30,7 @@ def split_log(world: str, policy: ope.Policy, episodes: int, seed: int) -> ope.L
 
 
 def looks(log: ope.Log, policy: ope.Policy, sizes: range) -> str:
+    """Run `confirm` at each size in turn until it says to stop, and return its last verdict."""
     for size in sizes:
         result = policies.confirm(policy, log.select(np.arange(log.n_episodes) < size))
         if result.stop:
@@ -38,23 +39,24 @@ def looks(log: ope.Log, policy: ope.Policy, sizes: range) -> str:
 
 
 def false_confirmations() -> pd.DataFrame:
+    """Measure how often a policy with no true gain is confirmed or refuted, under repeated looks."""
     policy = policies.rule("risk > 0.5")
     reads = policies.rule("write == 0")
     truth = sim.truth("retail", {"p": reads}, episodes=10_000_000).to_frame().iloc[0]
 
-    def twins(seed: int) -> dict:
-        """Twins in the null world never differ. So this credits a retail rule with its true gain's opposite."""
+    def paired(seed: int) -> dict:
+        """Paired rollouts in the null world never differ, so this uses a retail rule with its true gain removed."""
         rollout, _ = fresh_batches("retail", 2280, seed, 0.0)
 
         def shifted(each: ope.Policy) -> object:
             return (rows.assign(outcome=rows["outcome"] - truth["gain"] * (each is reads)) for rows in rollout(each))
 
-        # By episode, since on fixed tasks the intervals by task are wider than the test needs.
+        # The tasks are fixed here, so intervals clustered by task would be wider than the test needs.
         result = policies.confirm(reads, shifted, against={"never": policies.rule("never")}, cluster="episode")
         return {"verdict": result.verdict}
 
     kinds = {
-        "twins": (twins, 1000),
+        "paired rollouts": (paired, 1000),
         "A/B log": (lambda s: {"verdict": looks(split_log(NULL, policy, 2280, s), policy, range(228, 2281, 228))}, 400),
         "randomized log": (
             lambda s: {"verdict": looks(sim.simulate(NULL, 2280, seed=s, jobs=1), policy, range(456, 2281, 456))},
@@ -76,6 +78,8 @@ def fifty_rules() -> dict[str, str]:
 
 
 def winners_curse(count: int = 500) -> pd.DataFrame:
+    """Measure the bias of the gain that `select` reports for the best of fifty useless rules."""
+
     def trial(seed: int) -> dict:
         plan = plan_from({"candidates": fifty_rules(), "estimator": "dr"})
         table = policies.select(sim.simulate(NULL, 2280, seed=seed, plan=plan, jobs=1), plan).to_frame()
@@ -91,6 +95,7 @@ def winners_curse(count: int = 500) -> pd.DataFrame:
 
 
 def power(count: int = 300) -> pd.DataFrame:
+    """Measure the power of trials of the size that `size_trial` recommends."""
     rows = []
     for world, text in (("retail", "tool in ['cancel', 'return']"), ("phone", "risk > 0.45"), ("coding", "risk > 0.3")):
         named, plan = {"p": policies.rule(text)}, plan_from({"candidates": {"p": text}, "cluster": "episode"})
@@ -109,6 +114,7 @@ def power(count: int = 300) -> pd.DataFrame:
 
 
 def designs(count: int = 100) -> pd.DataFrame:
+    """Measure what a designed logging policy saves, against uniform propensities."""
     rows, default = [], sim.load_world("retail").candidates
     for name, texts, estimator, shadow in (
         ("three rules on writes", WRITES, "dr", "off"),
@@ -117,17 +123,17 @@ def designs(count: int = 100) -> pd.DataFrame:
     ):
         plan = plan_from({"candidates": dict(texts), "estimator": estimator, "shadow": shadow, "cluster": "episode"})
         with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
-            coin = policies.size_trial(sim.simulate("retail", 2280), plan, 0.05, floor=0.05).coin
+            design = policies.size_trial(sim.simulate("retail", 2280), plan, 0.05, floor=0.05).coin
         truth = sim.truth("retail", plan.candidates).to_frame()["gain"].to_numpy()
 
-        def trial(seed: int, plan: policies.Plan, coin: ope.Policy | None, truth: np.ndarray) -> dict:
-            log, terms = sim.simulate("retail", 2280, seed=seed, policy=coin, jobs=1), plan.terms
+        def trial(seed: int, plan: policies.Plan, design: ope.Policy | None, truth: np.ndarray) -> dict:
+            log, terms = sim.simulate("retail", 2280, seed=seed, policy=design, jobs=1), plan.terms
             found = ope.evaluate(log, plan.candidates, estimator=terms.estimator, shadow=terms.shadow).to_frame()
             return {"error": ((found["gain"] - truth) ** 2).mean(), "reviews": (log.arm > 0).sum() / 2280}
 
-        is_even = len(coin.chances) == 1
+        is_even = len(design.chances) == 1
         even = repeated(trial, 10 if is_even else count, plan, None, truth).mean()
-        designed = even if is_even else repeated(trial, count, plan, coin, truth).mean()
+        designed = even if is_even else repeated(trial, count, plan, design, truth).mean()
         ratios = {
             "times fewer episodes": even["error"] / designed["error"],
             "times fewer reviews in each": even["reviews"] / designed["reviews"],

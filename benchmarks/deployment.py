@@ -1,4 +1,4 @@
-"""What a policy truly nets, in our worlds and in the tests' simulators."""
+"""The true net gain of a policy, in the built-in worlds and in the tests' independent simulators."""
 
 import functools
 
@@ -40,7 +40,7 @@ def costs_of(world: str) -> list[float]:
 
 
 def deployed(world: str, policy: ope.Policy, episodes: int = ROLLOUTS) -> np.ndarray:
-    """The outcome, the reviews and their price per episode, on the same random numbers for every policy."""
+    """Return the mean outcome, reviews and price of reviews per episode. Policies share common random numbers."""
     if world in OUTSIDE:
         steps = []
 
@@ -52,13 +52,14 @@ def deployed(world: str, policy: ope.Policy, episodes: int = ROLLOUTS) -> np.nda
         return np.array([rows.groupby("episode")["outcome"].last().mean(), *[rows["assigned"].sum() / episodes] * 2])
     if world == "tabular" and not remembers(policy):
         graph = graph_of(grounded := ground(sim.load_world(world)))
-        chances = graph.chances(grounded, routing(grounded, policy, None))
-        return np.array([graph.value(chances, "outcome"), *[graph.draws(chances)[1]] * 2])
+        probabilities = graph.chances(grounded, routing(grounded, policy, None))
+        return np.array([graph.value(probabilities, "outcome"), *[graph.draws(probabilities)[1]] * 2])
     return sim.rollout(world, policy, episodes, jobs=1)[["outcome", "reviews", "cost_review"]].mean().to_numpy()
 
 
-@functools.cache
+@functools.cache  # every net gain needs it, and it simulates 45,600 episodes
 def unaided(world: str) -> float:
+    """Return the mean outcome with no reviews."""
     return deployed(world, policies.rule("never"))[0]
 
 

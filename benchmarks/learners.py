@@ -1,4 +1,4 @@
-"""Routers against the best of their class, and against simpler choices."""
+"""Benchmarks of trained routers, against the best router of their class and against simpler policies."""
 
 import time
 import warnings
@@ -29,7 +29,7 @@ RISK = {"helpdesk": "size", "ledger": "load", "relay": "noise"}
 
 
 def best_tabular_tree() -> float:
-    """Exact: every tree of depth 2 over every split of the world's features is solved."""
+    """Return the best net gain of any tree of depth 2 in the tabular world, by solving every such tree exactly."""
     grounded = ground(sim.load_world("tabular"))
     graph, features = graph_of(grounded), grounded.features
     frames = [features.frame(layer.states.records["features"], features.logged) for layer in graph.layers]
@@ -42,12 +42,13 @@ def best_tabular_tree() -> float:
     trees = np.unique([np.where(root, yes, no) for root in sides for yes in stumps for no in stumps], axis=0)
     ends, nets = np.cumsum([len(frame) for frame in frames])[:-1], []
     for tree in trees:
-        chances = [np.eye(2)[part * 1] for part in np.split(tree, ends)]
-        nets.append(graph.value(chances, "outcome") - COSTS["tabular"] * graph.draws(chances)[1])
+        probabilities = [np.eye(2)[part * 1] for part in np.split(tree, ends)]
+        nets.append(graph.value(probabilities, "outcome") - COSTS["tabular"] * graph.draws(probabilities)[1])
     return max(nets) - unaided("tabular")
 
 
 def references(world: str) -> dict[str, float]:
+    """Return each learner's best net gain: exact in the tabular world, and elsewhere from a million episodes."""
     if world == "tabular":
         return {"tree": best_tabular_tree(), "lightgbm": net_gain(world, sim.best_router(world, COSTS[world]))}
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
@@ -58,7 +59,7 @@ def references(world: str) -> dict[str, float]:
 
 
 def risk_threshold(world: str, log: ope.Log) -> ope.Policy:
-    """The cut on the risk score that does best on the log, by the default estimator."""
+    """Return the threshold on the risk score that does best on the log, by the default estimator."""
     name = RISK.get(world, "risk")
     rules = {
         str(cut): policies.rule(f"{name} > {cut}")
@@ -69,7 +70,7 @@ def risk_threshold(world: str, log: ope.Log) -> ope.Policy:
 
 
 def econml_tree(world: str, log: ope.Log) -> ope.Policy:
-    """DRPolicyTree at depth 2 with its default models, on the randomized rows, each with its own cost taken off."""
+    """Fit DRPolicyTree, at depth 2 with default models, to the randomized rows' outcomes less their own costs."""
     rows = log.randomized
     inputs = pd.get_dummies(log.covariates[rows], prefix_sep="=", dtype=float)
     net = log.outcomes("outcome")[log.episode_of_row[rows]] - np.append(0, costs_of(world))[log.arm[rows]]
@@ -86,6 +87,7 @@ def econml_tree(world: str, log: ope.Log) -> ope.Policy:
 
 
 def _means(trial: object, count: int, worlds: object) -> pd.DataFrame:
+    """Repeat the trial in each world, and format each result as its mean and standard error."""
     rows = []
     for world in worlds:
         found = repeated(trial, count, world).astype(float)
@@ -94,6 +96,8 @@ def _means(trial: object, count: int, worlds: object) -> pd.DataFrame:
 
 
 def against_the_best(count: int = 20, worlds: object = COSTS) -> pd.DataFrame:
+    """Measure the share of the best possible net gain that each learner reaches."""
+
     def trial(seed: int, world: str) -> dict:
         log, row = log_of(world, EPISODES, seed), {}
         for learner in ("tree", "lightgbm"):
@@ -114,6 +118,7 @@ def against_the_best(count: int = 20, worlds: object = COSTS) -> pd.DataFrame:
 
 
 def beside_others(count: int = 8, worlds: object = COSTS) -> pd.DataFrame:
+    """Measure the true net gains of the other learners, of EconML's tree, and of simple rules."""
     return _ours(count, worlds).merge(_simpler(count * 3 // 4, worlds))
 
 
@@ -144,6 +149,8 @@ def _simpler(count: int, worlds: object) -> pd.DataFrame:
 
 
 def budgets(count: int = 20) -> pd.DataFrame:
+    """Measure the reviews that deployed routers make, as a multiple of their budget."""
+
     def trial(seed: int, world: str, budget: float, shadow: str) -> dict:
         log = log_of(world, EPISODES, seed)
         routers = {
@@ -170,6 +177,8 @@ def budgets(count: int = 20) -> pd.DataFrame:
 
 
 def iteration(count: int = 20) -> pd.DataFrame:
+    """Measure what policy iteration adds, in a world where reviews help only in combination."""
+
     def trial(seed: int, world: str) -> dict:
         log = log_of(world, EPISODES, seed)
         return {
@@ -182,7 +191,7 @@ def iteration(count: int = 20) -> pd.DataFrame:
 
 
 def no_effect(count: int = 150) -> pd.DataFrame:
-    """Reviews are free and do nothing, so every router's true gain is 0."""
+    """Measure reported gains and false confirmations when reviews do nothing, so every true gain is 0."""
 
     def trial(seed: int, world: str) -> dict:
         router = policies.train(sim.simulate(world, EPISODES, seed=seed, jobs=1), ("tree", "lightgbm")[seed % 2])
@@ -199,9 +208,10 @@ def no_effect(count: int = 150) -> pd.DataFrame:
 
 
 def speed() -> pd.DataFrame:
+    """Time each learner's training, and one live decision."""
     rows, first = [], log_of("retail", EPISODES, 0)
     live = pd.DataFrame([first.eligible_covariates.iloc[0].to_dict() | {"episode": 0}])
-    policies.train(first, "torch", holdout=0)  # imports and compiles
+    policies.train(first, "torch", holdout=0)  # so that imports and compilation are not timed
     for learner, depth in (("tree", 2), ("tree", 3), ("lightgbm", 2), ("torch", 2), ("recurrent", 2)):
         start = time.perf_counter()
         router = policies.train(replace(first), learner, cost=0.01, depth=depth)

@@ -1,4 +1,4 @@
-"""The default study over many seeds."""
+"""A benchmark of the choices that the default study makes, over many seeds."""
 
 import warnings
 
@@ -12,6 +12,7 @@ from stepin.study import run_study
 
 
 def one_study(seed: int) -> dict[str, float]:
+    """Run the default study, and compare its choice and its intervals with the truth."""
     config = StudyConfig(seed=seed)
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
         study = run_study(config, progress=lambda _: None)
@@ -30,5 +31,6 @@ def one_study(seed: int) -> dict[str, float]:
 
 
 def choice(seeds: int = 100) -> pd.DataFrame:
+    """Average `one_study` over seeds."""
     results = pd.DataFrame(Parallel(n_jobs=-1)(delayed(one_study)(seed) for seed in range(seeds))).astype(float)
     return results.agg(["mean", "sem"]).T.reset_index(names="")

@@ -1,4 +1,4 @@
-"""Policies that decide when to review: written as rules, planned for, learned from a log, selected and confirmed."""
+"""Policies that decide when to review a call: write rules, train routers, plan a trial, select and confirm."""
 
 from policies.confirming.confirmation import Confirmation, confirm
 from policies.learning.frontier import Frontier, frontier

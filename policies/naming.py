@@ -1,4 +1,4 @@
-"""A policy as people name it: a rule, or the path of a saved router."""
+"""Reading a policy from the text that names it: a rule, or the path of a saved router."""
 
 import re
 from pathlib import Path
@@ -9,12 +9,9 @@ from policies.rules.rule import rule
 
 
 def policy_from(text: str, folder: Path = Path()) -> Policy:
-    """A saved router if the text is a path, and a rule otherwise."""
+    """Load a saved router if the text looks like a path, relative to `folder`. Otherwise, parse it as a rule."""
     text = text.strip()
-    if text.lower().endswith(".json") or (re.fullmatch(r"[^'\"`<>=()\0]{1,255}", text) and _is_router(text, folder)):
+    may_be_path = re.fullmatch(r"[^'\"`<>=()\0]{1,255}", text) and text not in ("never", "always", "logged")
+    if text.lower().endswith(".json") or (may_be_path and ("/" in text or (folder / text).is_file())):
         return load(folder / text)
     return rule(text)
-
-
-def _is_router(text: str, folder: Path) -> bool:
-    return text not in ("never", "always", "logged") and ("/" in text or (folder / text).is_file())

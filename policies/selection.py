@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,8 @@ from ope.models.fit import fit
 from ope.models.shadow import wants_shadow
 from ope.policy import Never, Policy, target_probabilities
 from ope.support import explain_unsupported, unsupported_rows
-from policies.learning.holdout import split_log
+from policies.learning.holdout import held_out_episodes, split_log
+from policies.limits import Limit
 from policies.planning.plan import DEFAULT_UTILITY, REVIEWS, Plan, Terms
 from policies.routers.router import Router, warn_of_opposite_direction
 
@@ -46,25 +47,6 @@ class Selection(Result):
 
     _plotted = ("policy", "utility", "Gain in utility")
     _headline = ("policy", "utility", "band_low", "band_high", "chosen", "gain", "low", "high")
-
-
-class _Limit(NamedTuple):
-    """One of the plan's limits, with a candidate's estimate of the quantity that it limits."""
-
-    quantity: str
-    estimate: Estimate
-    side: int  # 1 if the estimate must be above the limit, and -1 if below
-    limit: float
-
-    def breach(self, level: float) -> str | None:
-        """Return None if the whole band is within the limit, and otherwise a description."""
-        low, high = band(self.estimate, level)
-        worst, best = (low, high) if self.side > 0 else (high, low)
-        if self.side * (worst - self.limit) >= 0:
-            return None
-        verb = "is" if self.side * (best - self.limit) < 0 else "may be"
-        side = "below" if self.side > 0 else "above"
-        return f"its {self.quantity} ({low:.4g} to {high:.4g}) {verb} {side} {self.limit:g}"
 
 
 def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Selection:
@@ -93,7 +75,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
         >>> policies.select(sim.simulate("tabular", 2000, seed=1, plan=plan), plan).choice
         'risky'
     """
-    log, terms = log.settled(), plan.terms
+    log, terms, candidates = log.settled(), plan.terms, plan.candidates
     hash_note = _check_registration(log, plan, registered)
     weights, objective, direction_note = _utility(log, terms)
     columns = [*(column for column, _ in weights), *(_column(log, name) for name in terms.vetoes)]
@@ -102,85 +84,60 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     outcomes = [name for name in columns if name in log.outcome_names] or [log.outcome_name()]
 
     clusters, shadow = Clusters.of(log, terms.cluster), wants_shadow(terms.shadow)
-    search_log, test_log = split_log(log, clusters, terms.holdout, terms.seed, outcomes, log.features, shadow)
+    held = held_out_episodes(log, clusters, terms.holdout, terms.seed)
+    search_log, test_log = split_log(log, held, outcomes, log.features, shadow)
     # A diagnostic about shadow verdicts would reject every candidate, so the choice is then made without them.
     shadow = shadow and not any(fit(search_log, name, log.features, True).shadow.diagnostics() for name in outcomes)
-    evaluate = partial(
-        ope.evaluate,
-        baseline=plan.baseline,
-        estimator=terms.estimator,
-        cluster=clusters.by,
-        shadow=shadow,
-        outcomes=columns,
-    )
+    evaluate = partial(plan.evaluate, cluster=clusters.by, shadow=shadow, outcomes=columns)
 
     def utility(result: ope.Evaluation, name: str, sign: int) -> Estimate:
         return weighted_sum([result.gain(name, column) for column, _ in weights], [sign * w for _, w in weights])
 
-    unsupported = {
-        name: why for name, policy in plan.candidates.items() if (why := _lack_of_support(log, name, policy))
-    }
-    supported = {name: policy for name, policy in plan.candidates.items() if name not in unsupported}
+    unsupported = {name: why for name, policy in candidates.items() if (why := _lack_of_support(log, name, policy))}
+    supported = {name: policy for name, policy in candidates.items() if name not in unsupported}
     with gathered_warnings(pass_on=False):  # Each diagnostic is reported in its own row.
-        result = evaluate(search_log, supported or plan.candidates)
+        result = evaluate(search_log, supported or candidates)
     utilities = {name: utility(result, name, objective.sign) for name in supported}
     limits = {name: list(_limits(log, terms, result, name)) for name in supported}
-    level = simultaneous_level([*utilities.values(), *(each.estimate for own in limits.values() for each in own)])
+    level = simultaneous_level([*utilities.values(), *(each for own in limits.values() for _, each in own)])
 
-    rows = []
+    rows: dict[str, dict[str, Any]] = {}  # best first
+    faults = {}  # the limits that a candidate is not shown to keep, and the diagnostics that rule it out
     for name in sorted(supported, key=lambda name: -np.nan_to_num(utilities[name].value, nan=-np.inf)):
         policy, diagnostics = supported[name], result._diagnostics(name)
         warn_of_opposite_direction(policy, objective)
         if isinstance(policy, Router) and policy._seen.reused_in(log):
             diagnostics = [Diagnostic(Code.TRAINED_ON_LOG, "it was trained on these episodes"), *diagnostics]
-        faults = [*filter(None, (limit.breach(level) for limit in limits[name])), *map(str, unreliable(diagnostics))]
-        rows.append(_Candidate(name, utilities[name].value, *band(utilities[name], level), faults, diagnostics))
-    admissible = [row for row in rows if not row.faults]
-    chosen = next((row for row in admissible if row.low > 0), None)
-    leader, choice = chosen or (admissible or rows)[0], chosen.name if chosen else None
-    if test_log.n_episodes:
-        test = evaluate(test_log, {leader.name: supported[leader.name]})
-        leader.gain = utility(test, leader.name, 1)
-        leader.diagnostics = [*leader.diagnostics, *test._diagnostics(leader.name)]
-
-    records = [row.record(choice) for row in rows]
+        breaches = (limit.breach(*band(estimate, level)) for limit, estimate in limits[name])
+        faults[name] = [*filter(None, breaches), *map(str, unreliable(diagnostics))]
+        low, high = band(utilities[name], level)
+        rows[name] = {"policy": name, "utility": utilities[name].value, "band_low": low, "band_high": high}
+        rows[name] |= {"chosen": False, **UNKNOWN.columns("gain"), "diagnostics": diagnostics}
+    admissible = [name for name in rows if not faults[name]]
+    choice = next((name for name in admissible if rows[name]["band_low"] > 0), None)
+    for name, row in rows.items():
+        reasons = faults[name] + ([] if row["band_low"] > 0 else ["it is not shown to beat the baseline"])
+        row["chosen"] = name == choice
+        row["reason"] = "" if name == choice else "; ".join(reasons) or f"{shown(choice)} has a greater utility"
     for name, why in unsupported.items():
-        records.append({"policy": name, "chosen": False, "reason": why.message, "diagnostics": [why]})
+        rows[name] = {"policy": name, "chosen": False, "reason": why.message, "diagnostics": [why]}
+
+    holdout_note = "No episodes were held out to measure the leader's gain."
+    if held.any():
+        leader = choice or (admissible or list(rows))[0]
+        test = evaluate(test_log, {leader: candidates[leader]})
+        rows[leader] |= utility(test, leader, 1).columns("gain")
+        rows[leader]["diagnostics"] = [*rows[leader]["diagnostics"], *test._diagnostics(leader)]
+        holdout_note = f"The leader's gain is measured on the other {test_log.n_episodes:,}."
+
     notes = [f"Choose {shown(choice)}." if choice else f"Keep the baseline, {shown(plan.baseline, 200)}."]
-    if chosen and not is_trusted(chosen.diagnostics):
+    if choice and not is_trusted(rows[choice]["diagnostics"]):
         notes.append("Its estimate is not trusted (see its note), so confirm it on fresh episodes before deploying it.")
-    notes += [f"{shown(row['policy'])} is rejected: {row['reason']}." for row in records if row["reason"]]
-    notes.append(
-        f"The choice rests on {search_log.n_episodes:,} episodes, on which the best of several looks better than it is."
-    )
-    if test_log.n_episodes:
-        notes.append(f"The leader's gain is measured on the other {test_log.n_episodes:,}.")
-    else:
-        notes.append("No episodes were held out to measure the leader's gain.")
-    notes += [hash_note, *result._assumptions, direction_note]
-    table = with_diagnostics(pd.DataFrame(records).assign(better=objective.better), "policy", silent=list(Code))
-    return Selection(table, tuple(dict.fromkeys(notes)), choice, supported[choice] if choice else plan.baseline)
-
-
-@dataclass
-class _Candidate:
-    """What the search found for one candidate. `low` and `high` are the band of its utility."""
-
-    name: str
-    utility: float
-    low: float
-    high: float
-    faults: list[str]  # the limits that it is not shown to keep, and the diagnostics that rule it out
-    diagnostics: list[Diagnostic]
-    gain: Estimate = UNKNOWN  # on the held-out episodes, for the leader alone
-
-    def record(self, choice: str | None) -> dict[str, object]:
-        """Return its row of a `Selection`."""
-        reasons = self.faults if self.low > 0 else [*self.faults, "it is not shown to beat the baseline"]
-        reason = "" if self.name == choice else "; ".join(reasons) or f"{shown(choice)} has a greater utility"
-        row = {"policy": self.name, "utility": self.utility, "band_low": self.low, "band_high": self.high}
-        row |= {"chosen": self.name == choice, **self.gain.columns("gain")}
-        return row | {"reason": reason, "diagnostics": self.diagnostics}
+    notes += [f"{shown(name)} is rejected: {row['reason']}." for name, row in rows.items() if row["reason"]]
+    searched = f"The choice rests on {search_log.n_episodes:,} episodes, which overstate the leader's utility."
+    notes += [f"{searched} {holdout_note}", hash_note, *result._assumptions, direction_note]
+    table = with_diagnostics(pd.DataFrame(rows.values()).assign(better=objective.better), "policy", silent=list(Code))
+    return Selection(table, tuple(dict.fromkeys(notes)), choice, candidates[choice] if choice else plan.baseline)
 
 
 def _column(log: ope.Log, name: str) -> str:
@@ -206,18 +163,18 @@ def _utility(log: ope.Log, terms: Terms) -> tuple[list[tuple[str, float]], Outco
     return weights, Outcome("utility"), f"Higher utility is better, with the plan's weights: {formula}."
 
 
-def _limits(log: ope.Log, terms: Terms, result: ope.Evaluation, name: str) -> Iterator[_Limit]:
-    """Yield the plan's `least_completion` and vetoes, for one candidate."""
+def _limits(log: ope.Log, terms: Terms, result: ope.Evaluation, name: str) -> Iterator[tuple[Limit, Estimate]]:
+    """Yield the plan's `least_completion` and vetoes, each with the candidate's estimate of what it limits."""
     if terms.least_completion is not None:
-        yield _Limit("completion", result.value(name, terms.completion_column(log)), 1, terms.least_completion)
+        yield Limit("completion", 1, terms.least_completion), result.value(name, terms.completion_column(log))
     for key, veto in terms.vetoes.items():
         column = _column(log, key)
-        for kind, limit in veto.model_dump(exclude_none=True).items():
+        for kind, bound in veto.model_dump(exclude_none=True).items():
             side = 1 if kind.startswith("least") else -1
             if kind.endswith("value"):
-                yield _Limit(column, result.value(name, column), side, limit)
+                yield Limit(column, side, bound), result.value(name, column)
             else:
-                yield _Limit(f"change in {column}", result.gain(name, column), side, limit)
+                yield Limit(f"change in {column}", side, bound), result.gain(name, column)
 
 
 def _lack_of_support(log: ope.Log, name: str, policy: Policy) -> Diagnostic | None:

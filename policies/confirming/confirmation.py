@@ -119,9 +119,7 @@ def confirm(
         'confirmed'
     """
     if not (planned >= 1 and 0 <= least_gain < math.inf):
-        raise InputError(
-            f"planned is {planned} and least_gain is {least_gain}. planned must be 1 or more, and least_gain 0 or more."
-        )
+        raise InputError(f"planned ({planned}) must be 1 or more, and least_gain ({least_gain}) must be 0 or more.")
     default_rivals = ["never"] if isinstance(episodes, ope.Log) else ["never", "always"]
     rivals = against or {name: rule(name) for name in default_rivals}
     outcome = outcome or (policy.outcome if isinstance(policy, Router) else "outcome")
@@ -158,20 +156,19 @@ class _Test:
                 f"{log.source}: one of the first two episodes to start has no {columns[0]} yet. "
                 "Wait for it or, if it crashed, give it a declared outcome."
             )
-        clusters, is_randomized, contrasts = Clusters.of(log, self.cluster), log.randomized.any(), {}
-        for k, (name, rival) in enumerate(self.rivals.items()):
-            wanted = outcomes if k == 0 else outcomes[:1]  # Guards apply to the first rival only.
+        clusters, is_randomized = Clusters.of(log, self.cluster), log.randomized.any()
+        contrasts: dict[str, Contrast] = {}
+        for name, rival in self.rivals.items():
+            wanted = outcomes[:1] if contrasts else outcomes  # Guards apply to the first rival only.
             if is_randomized:
-                contrasts[name] = randomized_contrast(log, self.policy, rival, cost, wanted, self.cluster, shadow)
+                contrasts[name] = randomized_contrast(log, self.policy, rival, cost, wanted, clusters.by, shadow)
             else:
                 contrasts[name] = ab_contrast(log, self.policy, rival, cost, wanted, clusters)
-        design = (
-            "randomized, and scored by dr" if is_randomized else "each assumed to have been given its policy at random"
-        )
+        design = "randomized, and scored by dr" if is_randomized else "assumed to be split between policies at random"
         note = f"{log.n_episodes:,} episodes, {design}."
         if waiting := whole.n_episodes - log.n_episodes:
             note += f" {waiting:,} more are left out: the first that is still running, and those that started after it."
-        return self._result(contrasts, outcomes, f"{note} {clusters.announce()}", anytime=True)
+        return self._result(contrasts, f"{note} {clusters.announce()}", anytime=True)
 
     def on_rollouts(self, rollout: Rollout, cost: Cost) -> Confirmation:
         """Test on paired rollouts, drawing batches until there is a reason to stop."""
@@ -195,21 +192,18 @@ class _Test:
             for name, stream in streams.items():
                 theirs[name] = pd.concat([theirs[name], check_batch(next(stream, None), batch)])
             by, clusters = clusters_of(ours, self.cluster)
-            contrasts = {
-                name: paired_contrast(
-                    ours, theirs.get(name, ours), clusters, cost, outcomes[:1] if k else outcomes, anytime
-                )
-                for k, name in enumerate(self.rivals)
-            }
-            has_prices = any(
-                (each.get("cost_review", each["reviews"]) != each["reviews"]).any() for each in (ours, *theirs.values())
-            )
+            contrasts: dict[str, Contrast] = {}
+            for name in self.rivals:
+                wanted = outcomes[:1] if contrasts else outcomes  # Guards apply to the first rival only.
+                contrasts[name] = paired_contrast(ours, theirs.get(name, ours), clusters, cost, wanted, anytime)
+            everyone = pd.concat([ours, *theirs.values()])
+            has_prices = "cost_review" in ours and (everyone["cost_review"] != everyone["reviews"]).any()
             note = (
                 f"{len(ours):,} fresh episodes per policy, paired, at a cost of {cost:g} per "
                 f"{'unit of cost_review' if has_prices else 'review'}. 95% intervals are clustered by {by} "
                 f"({clusters.max() + 1:,} clusters)."
             )
-            result = self._result(contrasts, outcomes, note, anytime)
+            result = self._result(contrasts, note, anytime)
             if result.stop or not streams:
                 break
         if result is None:
@@ -218,12 +212,11 @@ class _Test:
 
     def _outcomes(self, columns: list[str], declared: set[str]) -> list[Outcome]:
         """Return the outcomes in these columns, which correspond to `names`, each with its direction."""
-        lower = {*declared, *(self.explored.lower_is_better if self.explored else ())}
+        lower = {*declared, *(self.explored.lower_is_better if self.explored is not None else ())}
         if isinstance(self.policy, Router) and self.policy.lower_is_better:
             lower.add(self.policy.outcome)
-        outcomes = [
-            Outcome(column, name in lower or column in lower) for name, column in zip(self.names, columns, strict=True)
-        ]
+        pairs = zip(self.names, columns, strict=True)
+        outcomes = [Outcome(column, name in lower or column in lower) for name, column in pairs]
         warn_of_opposite_direction(self.policy, outcomes[0])
         return outcomes
 
@@ -238,9 +231,7 @@ class _Test:
                 "policy was trained or chosen, so they cannot confirm it. Run fresh episodes, and log them separately."
             )
 
-    def _result(
-        self, contrasts: Mapping[str, Contrast], outcomes: list[Outcome], note: str, anytime: bool
-    ) -> Confirmation:
+    def _result(self, contrasts: Mapping[str, Contrast], note: str, anytime: bool) -> Confirmation:
         rows = []
         for name, contrast in contrasts.items():
             row = contrast.row(anytime_level(contrast.episodes, self.planned) if anytime else 0.95, self.least_gain)
@@ -248,7 +239,7 @@ class _Test:
                 row |= {"verdict": "same", "stop": ""}
             rows.append({"against": name, **row, **self.predictions[name]})
         notes = [note, _ANYTIME_NOTE] if anytime else [note]
-        notes += [each.direction_note for each in outcomes]
+        notes += dict.fromkeys(each.direction_note for row in contrasts.values() for each in (row.outcome, *row.guards))
         # `evaluate` has already warned about a randomized log, and too few episodes are normal at an early look.
         return Confirmation(with_diagnostics(pd.DataFrame(rows), "against", silent=list(Code)), tuple(notes))
 
@@ -265,5 +256,4 @@ def _predicted_gain(policy: Policy, rival: Policy, outcome: str, explored: ope.L
     elif explored is not None:
         asked = None if outcome == "outcome" else outcome
         source = ope.evaluate(explored, {"the prediction": policy}, baseline=rival, outcomes=asked).table.iloc[0]
-    estimates = pd.Series([source.get(key) for key in ("gain", "low", "high")], Confirmation._details, dtype=float)
-    return estimates.to_dict()
+    return dict(pd.Series([source.get(key) for key in ("gain", "low", "high")], Confirmation._details, dtype=float))

@@ -19,13 +19,7 @@ Cost = float | Sequence[float]
 
 
 def randomized_contrast(
-    log: ope.Log,
-    policy: Policy,
-    rival: Policy,
-    cost: Cost,
-    outcomes: list[Outcome],
-    cluster: str | None,
-    shadow: str | bool,
+    log: ope.Log, policy: Policy, rival: Policy, cost: Cost, outcomes: list[Outcome], cluster: str, shadow: str | bool
 ) -> Contrast:
     """Compare the policies by the doubly robust estimator, which is unbiased even if its model is wrong.
 

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ope.estimators.totals import review_scores
 from ope.arrays import Floats
+from ope.estimators.totals import review_scores
 from ope.inference.estimate import Estimate
 from ope.log.model import Log
 from policies.learning.cross_fitting import CrossFitting

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
-import pandas as pd
 
 import ope
 from ope.arrays import Floats
@@ -17,6 +16,7 @@ from ope.log.outcomes import Outcome
 from ope.models.crossfit import Folds
 from ope.models.fit import Fit, fit
 from ope.models.shadow import wants_shadow
+from ope.policy import Tabulated
 from ope.workers import Workers
 from policies.learning.features import fit_encoder, where_forbidden
 from policies.learning.pseudo_outcomes import PseudoOutcomeBuilder, ThresholdRule
@@ -96,7 +96,7 @@ class CrossFitting:
         """
         folds = self.folds.take(self.log.episode_of_row[self.log.eligible])
         combined = {
-            name: _Precomputed(folds.out_of_fold(by_fold, lambda table, rows: table[rows]), self.encoder.names)
+            name: Tabulated(folds.out_of_fold(by_fold, lambda table, rows: table[rows]), self.encoder.names)
             for name, by_fold in routers.items()
         }
         with gathered_warnings(pass_on=False):  # Callers warn only about the rows that they report.
@@ -126,14 +126,3 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
     with threadpool_limits(1):
         return list(Workers().map(work, items))
-
-
-@dataclass(frozen=True)
-class _Precomputed:
-    """A policy whose probabilities on the log's eligible rows are already known."""
-
-    table: Floats
-    features: tuple[str, ...]
-
-    def probabilities(self, features: pd.DataFrame, /) -> Floats:
-        return self.table

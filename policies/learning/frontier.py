@@ -101,23 +101,14 @@ def frontier(
     greatest_rate = limit_rate(fitted[0], data, free, np.inf, prices).rate(prices)
     rates = dict.fromkeys(share * greatest_rate for share in _SHARES)
     points = {str(rate): [limit_rate(each, data, free, rate, prices) for each in fitted] for rate in rates}
-    result = setup.evaluate_out_of_fold(
-        {name: [each.probabilities for each in by_fold] for name, (_, *by_fold) in points.items()}
-    )
-    rows = [
-        {
-            "point": f"{reviews:.2f} reviews",
-            "reviews": reviews,
-            "spent": result.spent(name, cost),
-            **double_variance(result.gain(name)).columns("gain"),
-            **double_variance(result.net_gain(name, cost)).columns("net_gain", "net_"),
-            "price": float(whole.thresholds.max()),
-            "rule": describe(whole.model(), learner),
-            "better": setup.outcome.better,
-            "diagnostics": result._diagnostics(name),
-        }
-        for (name, (whole, *_)), reviews in zip(points.items(), result.table["reviews"], strict=True)
-    ]
+    result = setup.evaluate_out_of_fold({name: [each.probabilities for each in points[name][1:]] for name in points})
+    rows = []
+    for name, reviews in zip(points, result.table["reviews"], strict=True):
+        row = {"point": f"{reviews:.2f} reviews", "reviews": reviews, "spent": result.spent(name, cost)}
+        row |= double_variance(result.gain(name)).columns("gain")
+        row |= double_variance(result.net_gain(name, cost)).columns("net_gain", "net_")
+        row |= {"price": points[name][0].thresholds.max(), "rule": describe(points[name][0].model(), learner)}
+        rows.append(row | {"better": setup.outcome.better, "diagnostics": result._diagnostics(name)})
     notes = (
         f"Gains in {setup.outcome.name} are over {str(setup.mask.baseline)!r}, for the {learner} learner, and are "
         "cross-fitted. Each interval holds for its own row only. The best row looks better than it is, so confirm it.",

@@ -49,6 +49,7 @@ class PseudoOutcomeBuilder:
         # One regression smooths all treatments, with an observation for each (row, treatment) pair.
         row, treatment = np.nonzero((data.logged[:, 1:] != 0) & used[:, None])
         families, inputs = self._regressors(self._auxiliary_predictors(used), row, treatment)
+        pair_folds = folds.take(row)
         precision = 1 / (1 / data.logged[row, treatment + 1] + 1 / data.logged[row, 0])
         if np.isnan(data.logged).any():  # A `pscore` column gives only the probability of the assigned arm.
             precision[:] = 1.0
@@ -59,9 +60,7 @@ class PseudoOutcomeBuilder:
             aipw = np.column_stack([aipw_scores(data, result, arm) for arm in range(1, log.n_arms)])
             scores, smoothed, blips = np.zeros((3, *aipw.shape))
             scores[row, treatment] = target = self.sign * aipw[row, treatment]
-            smoothed[row, treatment], blips[row, treatment] = smooth(
-                families, inputs, target, precision, folds.take(row)
-            )
+            smoothed[row, treatment], blips[row, treatment] = smooth(families, inputs, target, precision, pair_folds)
             return scores, smoothed, blips
 
         def greedy(smoothed: Floats, weight: Floats) -> tuple[Floats, Floats]:

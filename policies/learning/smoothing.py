@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ope.arrays import Floats
+from ope.arrays import Bools, Floats
 from ope.models.crossfit import Folds
 from policies.learning.boosting import boost, sample_rows
 from policies.learning.tuning import LEARNING
@@ -58,7 +58,7 @@ def _fit_linear(families: list[Family], target: Floats, weight: Floats, folds: F
     prior, design = np.array([size for size, _ in families]) ** 2, np.hstack(blocks)
     design[:, 1:] -= weight @ design[:, 1:] / weight.sum()
 
-    def sums(_: int, training: np.ndarray) -> tuple[Floats, Floats]:
+    def sums(_: int, training: Bools) -> tuple[Floats, Floats]:
         """Return X'WX and X'Wy on the held-out rows. Subtracting them from the totals leaves that fold out."""
         weighted = design[~training] * weight[~training, None]
         return weighted.T @ design[~training], weighted.T @ target[~training]

@@ -3,36 +3,31 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
 
 import ope
 from ope.analysis.results import with_diagnostics
-from ope.arrays import Floats
 from ope.diagnostics import trust_columns
-from ope.errors import InputError, LogError
+from ope.errors import InputError, shown
 from ope.inference.clusters import Clusters
-from ope.log.outcomes import Outcome
 from ope.prices import cost_by_treatment
 from ope.tuning import TUNING
-from policies.learning.budgets import OperatingPoint, approximate_thresholds, limit_rate, meet_budget
-from policies.learning.caps import Cap, caps_from, harm_breach
-from policies.learning.cross_fitting import CrossFitting, double_variance, in_parallel
-from policies.learning.holdout import split_log
+from policies.learning.constraints import ROUTER, SAVED, Constraints
+from policies.learning.cross_fitting import CrossFitting, double_variance
+from policies.learning.holdout import held_out_episodes, split_log
 from policies.learning.importance import importance
 from policies.learning.learners import learner_named
-from policies.learning.training_set import Learner, TrainingSet
 from policies.learning.tuning import LEARNING
+from policies.limits import Limit
 from policies.routers.freshness import EpisodeHashes
 from policies.routers.metadata import HeldOut
 from policies.routers.models import RegressionModel
 from policies.routers.router import Router
 
 ITERATIONS = 8
-# The two policies of a cross-fitted evaluation: the folds' routers combined, and the one trained on the whole log.
-_ROUTER, _SAVED = "the router", "as saved"
+_UNCONSTRAINED = Constraints()
 
 
 def train(
@@ -92,8 +87,11 @@ def train(
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{name} is {value}, but must be 0 or more.")
     setup = CrossFitting.of(log.settled(), outcome, features, cluster, shadow)
-    caps = caps_from(log, at_least, at_most)
-    return train_router(setup, learner, cost, holdout, seed, budget, caps, most_harm, depth, iterations)[0]
+    caps = [Limit(log.outcome_name(name), 1, bound) for name, bound in (at_least or {}).items()]
+    caps += [Limit(log.outcome_name(name), -1, bound) for name, bound in (at_most or {}).items()]
+    if bad := [cap for cap in caps if not math.isfinite(cap.bound)]:
+        raise InputError(f"The limit on {shown(bad[0].quantity)} is {bad[0].bound}. Give a number.")
+    return train_router(setup, learner, cost, holdout, seed, Constraints(budget, caps, most_harm), depth, iterations)[0]
 
 
 def train_router(
@@ -102,22 +100,19 @@ def train_router(
     cost: float | Sequence[float],
     holdout: float | None,
     seed: int,
-    budget: float | None = None,
-    caps: Sequence[Cap] = (),
-    most_harm: float | None = None,
+    constraints: Constraints = _UNCONSTRAINED,
     depth: int = 2,
     iterations: int = ITERATIONS,
 ) -> tuple[Router, ope.Log | None]:
     """Train a router. Returns `(router, test_log)`; `test_log` is the held-out data, or None without `holdout`."""
-    log, outcome, setup, test_log = whole.log, whole.outcome, whole, None
+    log, outcome = whole.log, whole.outcome
+    setup, test_log = whole, None
     costs, learn = cost_by_treatment(cost, log.n_arms), learner_named(learner, depth, seed)
     if holdout:
-        training_log, test_log = split_log(
-            log, whole.clusters, holdout, seed, [outcome.name], whole.features, whole.shadow
-        )
+        held = held_out_episodes(log, whole.clusters, holdout, seed)
+        training_log, test_log = split_log(log, held, [outcome.name], whole.features, whole.shadow)
         setup = replace(whole, log=training_log, clusters=Clusters.of(training_log, whole.clusters.by))
-    with_folds = holdout is None or bool(caps) or most_harm is not None
-    data, point, result = _fit_within_limits(setup, learn, costs, budget, caps, most_harm, iterations, with_folds)
+    data, point, result = constraints.fit(setup, learn, costs, iterations, cross_fit=holdout is None)
 
     model = point.model()
     shares = importance(model, data)
@@ -125,15 +120,15 @@ def train_router(
         model = replace(model, watched=tuple(name for name in shares if shares[name] >= LEARNING.min_importance))
     held_out = None
     if test_log is not None:
-        result = whole.evaluate(test_log, {_ROUTER: model})
-        held_out = _summarize(result, _ROUTER, "held out", result.gain(_ROUTER), result.net_gain(_ROUTER, cost))
+        result = whole.evaluate(test_log, {ROUTER: model})
+        held_out = _summarize(result, ROUTER, "held out", result.gain(ROUTER), result.net_gain(ROUTER, cost))
     elif holdout is None and result is not None:
         held_out = _summarize_cross_fitted(result, cost)
         setup.clusters.announce()
     router = Router(
         learner=learner,
         cost=float(costs[0]) if np.ptp(costs) == 0 else tuple(costs.tolist()),
-        budget=budget,
+        budget=constraints.budget,
         outcome=outcome.name,
         lower_is_better=outcome.lower_is_better,
         trained_on=log.fingerprint,
@@ -151,88 +146,20 @@ def train_router(
 router_from = train_router
 
 
-def _fit_within_limits(
-    setup: CrossFitting,
-    learn: Learner,
-    costs: Floats,
-    budget: float | None,
-    caps: Sequence[Cap],
-    most_harm: float | None,
-    iterations: int,
-    with_folds: bool,
-) -> tuple[TrainingSet, OperatingPoint, ope.Evaluation | None]:
-    """Fit routers until the cross-fitted one keeps every limit.
-
-    After a broken cap, the next attempt raises that outcome's Lagrange multiplier. After too much harm, it cuts the
-    budget.
-
-    Returns:
-        The whole log's training set, its operating point, and the cross-fitted evaluation (None without folds).
-    """
-    log = setup.log
-    mandatory = (log.propensity[:, 0] == 0).sum() / log.n_episodes
-    if budget is not None and mandatory > budget:
-        raise LogError(
-            f"{log.source}: has {mandatory:.3g} mandatory reviews per episode, which a router must keep, but the "
-            f"budget is {budget:g}. Raise the budget."
-        )
-    thresholds = partial(approximate_thresholds, log, costs, budget)
-    # In each of these lists, the whole log comes first and the folds follow.
-    training_sets = plain = setup.training_sets(setup.outcome, thresholds, iterations, with_folds)
-    # A cap's `side` gives its direction, so its scores keep the outcome's own sign.
-    capped = {cap: setup.training_sets(Outcome(cap.outcome), thresholds, 0, with_folds) for cap in caps}
-    multipliers, refit = dict.fromkeys(caps, 0.0), True
-    for attempt in range(LEARNING.cap_attempts):
-        if refit:
-            training_sets = plain
-            for cap, others in capped.items():
-                factor = cap.side * multipliers[cap]
-                training_sets = [own.plus(other, factor) for own, other in zip(training_sets, others, strict=True)]
-            fitted, data = in_parallel(learn, training_sets), training_sets[0]
-        if budget is None:
-            point, *by_fold = (OperatingPoint(each, costs, costs) for each in fitted)
-        else:
-            point = meet_budget(setup, fitted[0], data, costs, budget)
-            rate = point.rate() if (point.thresholds > costs).any() else math.inf
-            by_fold = [limit_rate(each, data, costs, rate) for each in fitted[1:]]
-        if not with_folds:
-            return data, point, None
-
-        routers = {_ROUTER: [each.probabilities for each in by_fold], _SAVED: [point.probabilities] * len(by_fold)}
-        result = setup.evaluate_out_of_fold(routers, [cap.outcome for cap in caps])
-        broken = {cap: why for cap in caps if (why := cap.breach(result, _ROUTER))}
-        harm = harm_breach(log, result, most_harm)
-        if not broken and not harm:
-            return data, point, result
-        refit = bool(broken)
-        for cap in broken:
-            # The ratio of their ranges puts the capped outcome in units of the main one.
-            main, other = (np.ptp(setup.fit(name).outcome_range) or 1.0 for name in (setup.outcome.name, cap.outcome))
-            first = LEARNING.first_multiplier * float(main / other)
-            multipliers[cap] = LEARNING.multiplier_growth * multipliers[cap] or first
-        if harm:  # The last attempt makes no reviews at all.
-            reviews = result.value(_ROUTER, "reviews").value
-            budget = LEARNING.harm_budget_factor * reviews if attempt < LEARNING.cap_attempts - 2 else 0.0
-    raise LogError(
-        f"{log.source}: no router is shown to keep the limits. For the last one tried, "
-        f"{' and '.join(filter(None, [*broken.values(), harm]))}. Loosen the limits, or log more episodes."
-    )
-
-
 def _summarize_cross_fitted(result: ope.Evaluation, cost: float | Sequence[float]) -> HeldOut:
     """Return the cross-fitted gain, and warn of its diagnostics."""
     # A saved router that acts as the baseline gains exactly 0, whatever the folds learned.
-    is_baseline = not result.gain(_SAVED, "reviews").value and result.gain(_SAVED).se == 0
-    name = _SAVED if is_baseline else _ROUTER
+    is_baseline = not result.gain(SAVED, "reviews").value and result.gain(SAVED).se == 0
+    name = SAVED if is_baseline else ROUTER
 
     def widen(cross_fitted: ope.Estimate, saved: ope.Estimate) -> ope.Estimate:
         """The folds' routers may review far less than the saved one, so their error can understate its error."""
         widened = double_variance(cross_fitted)
         return widened if widened.se >= saved.se else replace(saved, value=widened.value)
 
-    gain = widen(result.gain(name), result.gain(_SAVED))
-    net_gain = widen(result.net_gain(name, cost), result.net_gain(_SAVED, cost))
-    with_diagnostics(pd.DataFrame({"policy": [_ROUTER], "diagnostics": [result._diagnostics(name)]}), "policy")
+    gain = widen(result.gain(name), result.gain(SAVED))
+    net_gain = widen(result.net_gain(name, cost), result.net_gain(SAVED, cost))
+    with_diagnostics(pd.DataFrame({"policy": [ROUTER], "diagnostics": [result._diagnostics(name)]}), "policy")
     return _summarize(result, name, "cross-fitted", gain, net_gain)
 
 

@@ -131,6 +131,10 @@ class Plan:
                 return f"it has used {used[name]:,} {name} of the {limit:,} planned"
         return self.crossed(log, order)
 
+    def evaluate(self, log: ope.Log, candidates: Mapping[str, Policy], **options: Any) -> ope.Evaluation:
+        """Call `ope.evaluate` with the plan's baseline and estimator."""
+        return ope.evaluate(log, candidates, baseline=self.baseline, estimator=self.terms.estimator, **options)
+
     def crossed(self, log: ope.Log, order: str | None = None) -> str | None:
         """Describe the first stop condition that an always-valid interval shows to be met, or return None."""
         for name, stop in self.terms.stop.items():

@@ -163,19 +163,12 @@ def size_trial(
         variances = inflation * 0.75 * rare * (1 - 0.75 * rare)
         table["rare_power"] = ndtr(rare / 2 / np.sqrt(variances / episodes) - ndtri(0.975))
         table["rare_episodes"] = episodes_needed(variances, rare / 2)
-        notes.append(
-            f"rare_power is the probability, at that size, of showing that an event of rate {rare:g} is halved."
-        )
+        notes.append(f"rare_power is the power, at that size, to show that an event of rate {rare:g} is halved.")
     if design:
-        notes.append(
-            f"episodes_before is for the old logging policy. The new propensities, control first, are {design}."
-        )
+        notes.append(f"episodes_before is for the old propensities. The new ones, control first, are {design}.")
     if (unknown := ~(table["episodes"] > 0)).any():
-        warn(
-            Code.CANNOT_SIZE,
-            f"Too few episodes distinguish {listed(table.loc[unknown, 'policy'])} from the baseline to size a trial. "
-            "Use a larger pilot.",
-        )
+        names = listed(table.loc[unknown, "policy"])
+        warn(Code.CANNOT_SIZE, f"Too few episodes tell {names} from the baseline to size a trial. Use a larger pilot.")
         table.loc[unknown, table.columns[1:]] = np.nan
     return Sizing(table.assign(better=outcome.better), (*notes, outcome.direction_note), design, after.baseline_value)
 
@@ -187,14 +180,9 @@ def _require(holds: bool, name: str, value: object, wanted: str) -> None:
 
 def _from_rates(rates: BaseRates, plan: Plan, floor: float | None) -> _Measurement:
     """Compute the variance of "always" against "never" by formula."""
-    if (
-        floor is not None
-        or plan.coin
-        or list(map(str, [*plan.candidates.values(), plan.baseline])) != ["always", "never"]
-    ):
-        raise InputError(
-            "Base rates can size only 'always' against 'never', with one propensity. Use a pilot or a world."
-        )
+    compared = [*map(str, plan.candidates.values()), str(plan.baseline)]
+    if floor is not None or plan.coin or compared != ["always", "never"]:
+        raise InputError("Base rates size only 'always' against 'never', at one propensity. Use a pilot or a world.")
     success, propensity = rates.success, rates.propensity
     _require(0 < success < 1, "success", success, "between 0 and 1")
     _require(0 < propensity < 1, "propensity", propensity, "between 0 and 1")
@@ -227,16 +215,12 @@ def _from_pilot(
 
 
 def _from_simulations(
-    simulate: Simulator,
-    pilot: ope.Log,
-    plan: Plan,
-    episodes_needed: Callable[[Floats], Floats],
-    design: LoggingPolicy | None,
+    simulate: Simulator, pilot: ope.Log, plan: Plan, size_for: Callable[[Floats], Floats], design: Policy | None
 ) -> _Measurement:
     """Average over simulated trials of about the size needed, since variance is not exactly inverse to the size."""
     with gathered_warnings(pass_on=False):
         first = _measure(simulate(_PILOT_EPISODES, 0, design) if design else pilot, plan, "episode")
-        typical = pd.Series(episodes_needed(first.variances)).median()
+        typical = pd.Series(size_for(first.variances)).median()
         size = int(np.clip(np.nan_to_num(typical, nan=_PILOT_EPISODES), *_SIZE_RANGE))
         seeds = range(1, 1 + min(math.ceil(_SIMULATED_EPISODES / size), 12))
         trials = pd.DataFrame(vars(_measure(simulate(size, seed, design), plan, "episode")) for seed in seeds)
@@ -246,10 +230,7 @@ def _from_simulations(
 
 def _measure(log: ope.Log, plan: Plan, cluster: str | None) -> _Measurement:
     """Evaluate the plan's candidates on one log, and scale their variances to a single episode."""
-    terms = plan.terms
-    table = ope.evaluate(
-        log, plan.candidates, baseline=plan.baseline, estimator=terms.estimator, cluster=cluster, shadow=terms.shadow
-    ).table
+    table = plan.evaluate(log, plan.candidates, cluster=cluster, shadow=plan.terms.shadow).table
     return _Measurement(
         variances=(table["se"] ** 2 * log.n_episodes).to_numpy(),
         reviews=float((log.arm > 0).sum() / log.n_episodes),

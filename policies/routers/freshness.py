@@ -47,9 +47,7 @@ class EpisodeHashes:
         # An id often determines the task, and two runs of one task are more likely to be identical than others.
         tasks = log.by_episode("task").cat.codes if "task" in log.rows else 0
         runs = pd.DataFrame({"content": contents, "task": tasks, "all": 0})
-        match_rate = max(
-            _equal_pairs(runs[[by, "content"]]) / max(_equal_pairs(runs[[by]]), 1) for by in ("task", "all")
-        )
+        match_rate = max(_match_rate(runs, group) for group in ("task", "all"))
         matches, tested = np.isin(hashes, known), (hashes <= known.max()).sum()
         is_coincidence = poisson.sf(matches.sum() - 1, match_rate * tested) > _COINCIDENCE_LEVEL
         return [] if is_coincidence else log.by_episode("episode")[matches].tolist()
@@ -58,10 +56,10 @@ class EpisodeHashes:
         return np.frombuffer(base64.b64decode(self.hashes, validate=True), "<u8")
 
 
-def _equal_pairs(rows: pd.DataFrame) -> float:
-    """Count the ordered pairs of rows that are equal."""
-    counts = rows.value_counts().to_numpy(dtype=float)
-    return float(counts @ (counts - 1))
+def _match_rate(runs: pd.DataFrame, group: str) -> float:
+    """Return the share of pairs of episodes in the same group that have identical content."""
+    identical, total = (runs.value_counts(by).to_numpy(dtype=float) for by in ([group, "content"], [group]))
+    return identical @ (identical - 1) / max(total @ (total - 1), 1)
 
 
 def _hash_episodes(log: Log, outcome: str, features: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:

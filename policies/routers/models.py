@@ -19,14 +19,15 @@ def best_arms(gains: Floats, allowed: Bools) -> Ints:
     `gains` has shape [rows, treatments], and `allowed` has shape [rows, arms]. Where control is not allowed, the log
     cannot rank the treatments against it, so the first allowed arm is taken.
     """
-    by_arm = np.where(allowed, np.column_stack([np.zeros(len(gains)), gains]), -np.inf)
+    by_arm = np.where(allowed, np.concatenate([np.zeros((len(gains), 1)), gains], axis=1), -np.inf)
     return np.where(allowed[:, 0], by_arm.argmax(axis=1), allowed.argmax(axis=1))
 
 
 def mix_arms(arms: Ints, others: Ints, share: float, n_arms: int) -> Floats:
     """Return the probabilities of taking `others` with probability `share` and otherwise `arms`, shape [rows, arms]."""
     one_hot = np.eye(n_arms)
-    return one_hot[arms] + share * (one_hot[others] - one_hot[arms])
+    chosen = one_hot.take(arms, axis=0)
+    return chosen + share * (one_hot[others] - chosen) if share else chosen
 
 
 @dataclass(frozen=True)

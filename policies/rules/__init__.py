@@ -1,1 +1,1 @@
-"""The rule language: text to a tree of conditions, and that tree applied to features."""
+"""The rule language. Text is parsed into a tree of conditions, which is then applied to features."""

@@ -1,4 +1,8 @@
-"""Conditions on features. Each prints as the text that parses back to it."""
+"""Conditions on features.
+
+Each has `holds(frame)`, which returns a boolean array of shape [rows], and a `str()` that parses back to it. Plan
+hashes and router checksums include that text, so its format must never change.
+"""
 
 import keyword
 import operator
@@ -23,6 +27,8 @@ ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.
 
 @dataclass(frozen=True)
 class Feature:
+    """A feature's name, as a rule spells it."""
+
     name: str
 
     def __str__(self) -> str:
@@ -31,12 +37,14 @@ class Feature:
         return self.name if plain and not reserved else f"`{self.name}`"
 
     def column(self, frame: pd.DataFrame) -> pd.Series:
+        """Return its column, whose name may differ in case or separators. Raises `PolicyError` if there is none."""
         found = find_name(self.name, frame.columns)
         if found is None:
             raise PolicyError(f"there is no feature {shown(self.name)}. {choices(self.name, map(str, frame.columns))}")
         return frame[found]
 
     def numbers(self, frame: pd.DataFrame) -> Floats:
+        """Return its values, with NaN where missing, shape [rows]. Raises `PolicyError` if any is text."""
         column = self.column(frame)
         numbers = as_numbers(column, letters=True)
         if numbers.unreadable.any():
@@ -50,6 +58,8 @@ class Feature:
 
 @dataclass(frozen=True)
 class Constant:
+    """`always` or `never`."""
+
     value: bool
 
     def holds(self, frame: pd.DataFrame) -> Bools:
@@ -64,7 +74,7 @@ ALWAYS, NEVER = Constant(True), Constant(False)
 
 @dataclass(frozen=True)
 class Order:
-    """False wherever either side is missing."""
+    """A comparison by <, <=, > or >=. It is false wherever either side is missing."""
 
     feature: Feature
     sign: str
@@ -80,6 +90,8 @@ class Order:
 
 @dataclass(frozen=True)
 class OneOf:
+    """A test that a feature has one of the listed values: `==`, `in [...]` or `is None`."""
+
     feature: Feature
     values: tuple[Value, ...]
 
@@ -107,7 +119,7 @@ class OneOf:
 
     def _matches_text(self, column: pd.Series, texts: list[str]) -> Bools:
         if not isinstance(column.dtype, pd.CategoricalDtype):
-            if len(column) == 1 and isinstance(only := column.iloc[0], str):  # a live decision; pandas is too slow
+            if len(column) == 1 and isinstance(only := column.iloc[0], str):  # a fast path for live decisions
                 return np.array([only.strip() in texts])
             return as_text(column).isin(texts).to_numpy()
         # Categories list every value that the column can take, so any other is likely a typo.
@@ -118,11 +130,13 @@ class OneOf:
         return np.append(np.isin(known, texts), False)[column.cat.codes.to_numpy()]
 
     def text(self, negated: bool) -> str:
+        """Return its text, or the text of its negation."""
+        negator = "not " if negated else ""
         if self.values == (None,):
-            return f"{self.feature} is {'not ' * negated}None"
+            return f"{self.feature} is {negator}None"
         if len(self.values) == 1:
             return f"{self.feature} {'!=' if negated else '=='} {_literal(self.values[0])}"
-        return f"{self.feature} {'not ' * negated}in [{', '.join(map(_literal, self.values))}]"
+        return f"{self.feature} {negator}in [{', '.join(map(_literal, self.values))}]"
 
     def __str__(self) -> str:
         return self.text(negated=False)
@@ -130,7 +144,7 @@ class OneOf:
 
 @dataclass(frozen=True)
 class Same:
-    """Two features with one value, as in tool == last_tool."""
+    """A test that two features are equal, as in `tool == last_tool`."""
 
     feature: Feature
     other: Feature
@@ -147,7 +161,7 @@ class Same:
 
 @dataclass(frozen=True)
 class Flag:
-    """A bare feature: true where it is present and not 0."""
+    """A feature by itself, which is true where it is present and not 0."""
 
     feature: Feature
 
@@ -160,6 +174,8 @@ class Flag:
 
 @dataclass(frozen=True)
 class Not:
+    """The exact opposite of a condition, including where a value is missing."""
+
     inner: "Condition"
 
     def holds(self, frame: pd.DataFrame) -> Bools:
@@ -173,6 +189,8 @@ class Not:
 
 @dataclass(frozen=True)
 class Junction:
+    """Conditions that are joined by `and` or by `or`."""
+
     word: str  # "and" or "or"
     parts: tuple["Condition", ...]
 
@@ -185,17 +203,18 @@ class Junction:
 
 
 Condition = Constant | Order | OneOf | Same | Flag | Not | Junction
-Cases = tuple[tuple[Condition, int], ...]  # each with its arm; the first that holds decides
+Cases = tuple[tuple[Condition, int], ...]  # (condition, arm) pairs; the first condition that holds gives the arm
 
 
 def negation(condition: Condition) -> Condition:
+    """Return the opposite condition, without a double negative."""
     if isinstance(condition, Constant):
         return Constant(not condition.value)
     return condition.inner if isinstance(condition, Not) else Not(condition)
 
 
 def joined(word: str, *conditions: Condition) -> Condition:
-    """Their "and" or their "or", without constants or nesting that say nothing."""
+    """Join the conditions with `word`, "and" or "or", dropping redundant constants and nesting."""
     decisive = Constant(word == "or")
     parts = [
         part
@@ -209,6 +228,7 @@ def joined(word: str, *conditions: Condition) -> Condition:
 
 
 def features_of(condition: Condition) -> set[str]:
+    """Return the names of the features that the condition reads."""
     if isinstance(condition, Junction):
         return {name for part in condition.parts for name in features_of(part)}
     if isinstance(condition, Not):
@@ -217,6 +237,7 @@ def features_of(condition: Condition) -> set[str]:
 
 
 def _literal(value: Any) -> str:
+    """Return a value or a feature as a rule spells it. Whole numbers have no decimal point."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         return str(int(value))
     return str(value) if isinstance(value, Feature) else repr(value)

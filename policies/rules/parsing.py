@@ -1,4 +1,4 @@
-"""Text to conditions. Python's parser reads the text; nothing here, or after, runs it."""
+"""Parsing a rule's text into conditions. Python's parser reads the text, but the text is never executed."""
 
 import ast
 import math
@@ -11,6 +11,7 @@ from ope.files.names import normalised
 from ope.log.assignment import MAX_ARMS
 from ope.log.columns import has_role
 from policies.rules.conditions import (
+    ALWAYS,
     WORDS,
     Cases,
     Condition,
@@ -41,6 +42,7 @@ _ARMS = f"To choose among arms, numbered 0 to {MAX_ARMS - 1}, write: 2 if size >
 
 
 def parse(text: str) -> Cases:
+    """Return the rule's (condition, arm) pairs. Raises `PolicyError` if the text is not a rule."""
     try:
         return _Parser(text).parse()
     except PolicyError as cause:
@@ -48,6 +50,7 @@ def parse(text: str) -> Cases:
 
 
 def parse_condition(text: str) -> Condition:
+    """Parse a rule that must be a single condition, with no choice among arms."""
     (condition, _), *choices = parse(text)
     if choices:
         raise PolicyError(f"{shown(text)} chooses among arms. Write a condition alone.")
@@ -56,27 +59,29 @@ def parse_condition(text: str) -> Condition:
 
 def _arm(node: ast.expr) -> int:
     if not (isinstance(node, ast.Constant) and type(node.value) is int and node.value < MAX_ARMS):
-        raise PolicyError(f"what comes before an if, or after the last else, is not an arm. {_ARMS}")
+        raise PolicyError(f"an arm's number must come before each `if`, and after the last `else`. {_ARMS}")
     return node.value
 
 
 class _Parser:
+    """Converts the few kinds of Python syntax that rules allow, and refuses every other kind."""
+
     def __init__(self, text: str) -> None:
         self.text = text
-        self.quoted: dict[str, str] = {}
+        self.quoted: dict[str, str] = {}  # maps a placeholder identifier to the name that was in backticks
 
     def parse(self) -> Cases:
         if len(self.text) > MAX_CHARACTERS:
             raise PolicyError(f"it is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
         source = _TOKEN.sub(self._as_python, self.text).strip()
         try:
-            with warnings.catch_warnings(action="ignore"):  # of backslashes in text, which stay as typed
+            with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes, which are kept as typed.
                 tree = ast.parse(source, mode="eval")
         except (RecursionError, MemoryError):
             raise PolicyError(f"it is nested more than {MAX_DEPTH} deep. Flatten it.") from None
         except (SyntaxError, ValueError) as cause:
             hint = "Write == to compare. " if re.search(r"(?<![=!<>])=(?!=)", source) else ""
-            hint += f"{_ARMS} " * bool(re.search(r"\bif\b", source))
+            hint += f"{_ARMS} " if re.search(r"\bif\b", source) else ""
             raise PolicyError(f"{getattr(cause, 'msg', cause)}. {hint}{_GRAMMAR}") from None
         node, cases = tree.body, []
         if not isinstance(node, ast.IfExp):
@@ -84,9 +89,10 @@ class _Parser:
         while isinstance(node, ast.IfExp):
             cases.append((self._condition(node.test, depth=0), _arm(node.body)))
             node = node.orelse
-        return (*cases, (Constant(True), _arm(node)))
+        return (*cases, (ALWAYS, _arm(node)))
 
     def _as_python(self, token: re.Match[str]) -> str:
+        """Rewrite one token as Python: a name in backticks, a line break, or AND, OR, NOT or IN in capitals."""
         if token["hash"]:
             raise PolicyError("it has a # outside quotation marks. Quote the text that holds it.")
         if token["quoted"]:
@@ -161,6 +167,6 @@ class _Parser:
         if has_role(name) and normalised(name) != "step":
             raise PolicyError(
                 f"{shown(name)} is part of the trial's record, not something a router knows before it decides. "
-                "Use features and step only."
+                "Use only features and step."
             )
         return Feature(name)

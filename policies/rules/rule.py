@@ -1,4 +1,4 @@
-"""A rule as a policy."""
+"""`rule`, which turns text into a deterministic policy."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,47 +8,54 @@ import pandas as pd
 
 from ope.arrays import Floats, Ints
 from ope.policy import Logged, Policy
-from policies.rules.conditions import Cases, Condition, Constant, features_of
+from policies.rules.conditions import ALWAYS, NEVER, Cases, Condition, features_of
 from policies.rules.parsing import parse
 
 
 @dataclass(frozen=True, repr=False)
 class Rule:
-    """Takes the arm of the first case that holds, and arm 0 if none does. `str` gives text that `rule` reads back."""
+    """A policy that takes the arm of the first case whose condition holds, or control if none holds.
+
+    `str()` gives text that `rule` parses back. Plan hashes include that text, so its format must never change.
+    """
 
     cases: Cases
 
     @classmethod
     def of(cls, cases: Iterable[tuple[Condition, int]]) -> "Rule":
-        """Without the cases that decide nothing."""
-        kept = [case for case in cases if case[0] != Constant(False)]
-        kept = kept[: next((k + 1 for k, case in enumerate(kept) if case[0] == Constant(True)), None)]
+        """Make a rule, dropping the cases that cannot affect a decision."""
+        kept = [case for case in cases if case[0] != NEVER]
+        kept = kept[: next((k + 1 for k, case in enumerate(kept) if case[0] == ALWAYS), None)]
         while kept and kept[-1][1] == 0:
             kept.pop()
         return cls(tuple(kept))
 
     @property
     def features(self) -> tuple[str, ...]:
+        """The names of the features that it reads."""
         return tuple(sorted({name for condition, _ in self.cases for name in features_of(condition)}))
 
     @property
     def n_arms(self) -> int:
+        """One more than the highest arm that it takes, and at least 2."""
         return max([2, *(arm + 1 for _, arm in self.cases)])
 
     def arms(self, features: pd.DataFrame) -> Ints:
+        """Return the arm that it takes on each row, shape [rows]."""
         arms = np.zeros(len(features), dtype=np.int64)
         for condition, arm in reversed(self.cases):
             arms[condition.holds(features)] = arm
         return arms
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
+        """Return its choices as probabilities of 0 or 1, shape [rows, arms]."""
         return np.eye(self.n_arms).take(self.arms(features), axis=0)
 
     def __str__(self) -> str:
         if [arm for _, arm in self.cases] in ([], [1]):
             return str(self.cases[0][0]) if self.cases else "never"
         cases, otherwise = self.cases, 0
-        if len(cases) > 1 and cases[-1][0] == Constant(True):
+        if len(cases) > 1 and cases[-1][0] == ALWAYS:
             cases, otherwise = cases[:-1], cases[-1][1]
         return "".join(f"{arm} if {condition} else " for condition, arm in cases) + str(otherwise)
 
@@ -57,12 +64,30 @@ class Rule:
 
 
 def parse_rule(text: str) -> Rule:
+    """Parse a rule. Unlike `rule`, this does not treat "logged" specially."""
     return Rule.of(parse(text))
 
 
 def rule(text: str) -> Policy:
-    """`never`, `always`, `logged`, a condition such as "kind in ['a', 'b'] or size >= 2", or a choice of arms.
+    """Make a policy from text. The text is parsed, and never executed. docs/policies.md lists the syntax.
 
-    A condition picks arm 1 where it holds. A choice reads "2 if size > 9 else 1 if size > 3 else 0".
+    Args:
+        text: One of these:
+
+            - A condition, such as "kind in ['a', 'b'] or size >= 2". The policy takes arm 1 where it holds.
+            - A choice among arms, such as "2 if size > 9 else 1 if size > 3 else 0".
+            - "never" or "always".
+            - "logged", which is the logging policy of whichever log it is evaluated on.
+
+    Returns:
+        The policy. Its `str()` is text that parses back to it.
+
+    Raises:
+        PolicyError: If the text is not a rule, or reads a column that is not known before the decision.
+
+    Example:
+        >>> import pandas as pd, policies
+        >>> policies.rule("risk > 0.5").probabilities(pd.DataFrame({"risk": [0.2, 0.9]})).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
     return Logged() if text.strip() == "logged" else parse_rule(text)

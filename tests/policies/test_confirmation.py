@@ -14,7 +14,7 @@ MINE = policies.rule("step > 1")
 
 
 def rollout_of(values, seed=0, episodes=2000):
-    """Success chances for never, our policy and always, which review 0, 1 and 5 times."""
+    """`values` are the success rates of never, our policy and always, which review 0, 1 and 5 times."""
     rng = np.random.default_rng(seed)
 
     def rollout(policy):
@@ -50,6 +50,20 @@ def test_a_useless_policy_is_rarely_confirmed():
     assert verdicts.count("confirmed") <= 10
 
 
+def test_only_a_trusted_row_is_confirmed(quiet):
+    def trust(episodes):
+        row = policies.confirm(WELDS, episodes, against=NEVER).to_frame().iloc[0]
+        return row["verdict"], row["trusted"], row["diagnostics"]
+
+    def certain(count):
+        return lambda policy: pd.DataFrame({"outcome": [float(policy is WELDS)] * count, "reviews": 0})
+
+    assert trust(certain(20)) == ("confirmed", True, [])
+    assert trust(certain(19)) == trust(ope.read_log(split_rows(episodes=30))) == ("undecided", False, ["few_episodes"])
+    verdict, trusted, diagnostics = trust(sim.simulate("tabular", 100))
+    assert (verdict, trusted, "low_ess" in diagnostics) == ("undecided", False, True)
+
+
 def test_rollouts_that_drop_episodes_are_refused():
     whole = rollout_of((0.5, 0.5, 0.5))
     with pytest.raises(ope.InputError, match="same order"):
@@ -66,13 +80,13 @@ def batches_of(draw, count=20):
     return lambda policy: (pd.DataFrame({"reviews": int(policy is MINE), **draw(policy is MINE)}) for _ in range(count))
 
 
-def coin_flips(ours, theirs, seed=0, size=100):
+def bernoulli_batches(ours, theirs, seed=0, size=100):
     rng = np.random.default_rng(seed)
     return batches_of(lambda is_ours: {"outcome": rng.random(size) < (ours if is_ours else theirs)})
 
 
 @pytest.mark.parametrize(
-    ("chances", "options", "verdict", "stop"),
+    ("rates", "options", "verdict", "stop"),
     [
         ((0.8, 0.5), {}, "confirmed", "success"),
         ((0.2, 0.5), {}, "refuted", "harm"),
@@ -81,8 +95,8 @@ def coin_flips(ours, theirs, seed=0, size=100):
         ((0.5, 0.5), {}, "undecided", None),
     ],
 )
-def test_batches_are_drawn_until_there_is_a_reason_to_stop(chances, options, verdict, stop):
-    result = policies.confirm(MINE, coin_flips(*chances), against=NEVER, **options)
+def test_batches_are_drawn_until_there_is_a_reason_to_stop(rates, options, verdict, stop):
+    result = policies.confirm(MINE, bernoulli_batches(*rates), against=NEVER, **options)
     assert (result.verdict, result.stop) == (verdict, stop)
     assert (result.to_frame().loc[0, "episodes"] < 1000) == (stop is not None)
 
@@ -107,7 +121,7 @@ def test_the_boundary_holds_at_every_look_where_a_fixed_interval_does_not():
 
 
 @pytest.mark.long
-def test_small_sure_savings_do_not_confirm_a_policy_whose_rare_losses_cancel_them():
+def test_small_certain_savings_do_not_confirm_a_policy_whose_rare_losses_cancel_them():
     def verdict(seed):
         rng = np.random.default_rng(seed)
         rollout = batches_of(

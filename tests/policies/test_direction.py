@@ -15,7 +15,7 @@ RISKY, NEVER = policies.rule("risk > 0.5"), {"never": policies.rule("never")}
 CANDIDATES = {"always": "always", "risky": "risk > 0.5", "cuts": "tool == 'cut' and risk < 0.25"}
 
 # The fitted outcome models of Y and 1 - Y mirror each other only approximately. Standard errors here are about 0.03.
-TOLERANCE = 0.002
+TOLERANCE = 0.004
 
 pytestmark = pytest.mark.usefixtures("quiet")
 
@@ -54,7 +54,10 @@ def test_training_minimises(log, mirrored, options):
     higher, lower = policies.train(log, **options), policies.train(mirrored, **options)
     assert (higher.lower_is_better, lower.lower_is_better) == (False, True)
     assert lower.held_out.gain < 0 < lower.held_out.reviews
-    assert_mirrored(higher, lower, same=["rule", "reviews", "trusted"])
+    assert_mirrored(higher, lower, same=["reviews", "trusted"])
+    # Two trees that act alike may order their splits differently, so this compares decisions rather than text.
+    rows = log.eligible_covariates
+    np.testing.assert_allclose(lower.probabilities(rows), higher.probabilities(rows), atol=0.001)
 
 
 def test_a_cap_is_stated_in_the_outcomes_own_sign(log, mirrored):

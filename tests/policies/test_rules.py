@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import ope
 from policies import rule
+from tests.helpers import warns
 
 FEATURES = pd.DataFrame(
     {
@@ -23,10 +24,10 @@ FEATURES = pd.DataFrame(
 
 
 def reviews(text, features=FEATURES):
-    chances = rule(text).probabilities(features)
-    assert chances.shape == (len(features), 2)
-    assert (chances.sum(axis=1) == 1).all()
-    return "".join(str(int(chance)) for chance in chances[:, 1])
+    probabilities = rule(text).probabilities(features)
+    assert probabilities.shape == (len(features), 2)
+    assert (probabilities.sum(axis=1) == 1).all()
+    return "".join(str(int(each)) for each in probabilities[:, 1])
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_anything_else_is_refused(text, message):
         "cost_usd",
     ],
 )
-def test_a_rule_cannot_read_what_follows_the_coin(name):
+def test_a_rule_cannot_read_what_is_known_only_after_the_decision(name):
     with pytest.raises(ope.PolicyError, match="not something a router knows"):
         rule(f"step > 0 and not ({name} == 1)")
 
@@ -115,8 +116,9 @@ def test_a_rule_that_does_not_fit_the_features_says_why(text, message):
 
 
 def test_a_value_that_never_occurs_is_pointed_out():
-    with pytest.warns(ope.LogWarning, match="Did you mean 'modify'"):
+    with warns("unseen_value") as found:
         assert reviews("tool in ['modfy', 'read']", FEATURES.astype({"tool": "category"})) == "0010"
+    assert "'modify'" in str(found[0])
 
 
 @pytest.mark.parametrize(
@@ -129,8 +131,8 @@ def test_a_value_that_never_occurs_is_pointed_out():
     ],
 )
 def test_a_rule_can_choose_among_arms(text, printed, arms):
-    chances = rule(text).probabilities(pd.DataFrame({"x": [0, 1, 2]}))
-    assert (str(rule(text)), chances.tolist()) == (printed, np.eye(max(arms) + 1)[arms].tolist())
+    probabilities = rule(text).probabilities(pd.DataFrame({"x": [0, 1, 2]}))
+    assert (str(rule(text)), probabilities.tolist()) == (printed, np.eye(max(arms) + 1)[arms].tolist())
     assert rule(printed) == rule(text)
 
 

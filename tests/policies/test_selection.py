@@ -7,6 +7,7 @@ import ope
 import policies
 import sim
 from benchmarks.decisions import NULL, fifty_rules
+from ope.diagnostics import Code, Diagnostic
 from policies.planning.plan import plan_from
 from tests.generators import helpdesk
 
@@ -39,7 +40,7 @@ def selected(log, **terms):
 )
 def test_the_plan_decides_and_each_rejection_has_its_reason(log, terms, choice, reason):
     result, table = selected(log, **terms)
-    assert (result.choice, table.index[table["chosen"]].tolist()) == (choice, [choice] * bool(choice))
+    assert (result.choice, table.index[table["chosen"]].tolist()) == (choice, [choice] if choice else [])
     assert reason in table.loc["always", "reason"]
     assert (table["reason"] == "").equals(table["chosen"])
     assert str(result.policy) == CANDIDATES.get(choice, "never")
@@ -80,7 +81,7 @@ def test_pitfall_10_the_best_of_fifty_useless_rules_is_reported_as_useless(quiet
     assert min(covered.sum(), kept.sum()) >= 12  # benchmarks.decisions has 500 trials
 
 
-def test_verdicts_in_doubt_are_set_aside_rather_than_every_candidate():
+def test_suspect_shadow_verdicts_are_dropped_rather_than_every_candidate():
     result, _ = selected(sim.simulate("tabular", 5000))  # on which the shadow test raises a false alarm
     assert (result.choice is not None, "Shadow verdicts are not used." in result.notes) == (True, True)
 
@@ -99,7 +100,8 @@ def test_a_plan_that_changed_after_the_trial_began_is_refused(stepin):
 
     result = stepin("select", "first.csv", "plan.toml", "--json")
     assert "--registered" in result.stderr
-    assert "trained on these episodes" in {row["policy"]: row["reason"] for row in result.rows}["mine"]
+    (mine,) = (row for row in result.rows if row["policy"] == "mine")
+    assert ("trained_on_log" in mine["diagnostics"], mine["trusted"], mine["chosen"]) == (True, False, False)
     assert "--registered" not in stepin("select", "first.csv", "plan.toml", "--registered", digest[:12]).stderr
 
     stepin("train", "first.csv", "--cost", 0.9, "--out", "router.json", "--overwrite")
@@ -110,4 +112,17 @@ def test_a_candidate_that_the_log_cannot_score_is_rejected_and_the_rest_compete(
     log = ope.read_log(helpdesk(4000, 0, decide=lambda f: 0.5 * (f["kind"] != "look up")))
     selection = policies.select(log, plan_from({"candidates": {"all": "always", "refunds": "kind == 'refund'"}}))
     assert selection.choice == "refunds"
-    assert "probability 0" in selection.to_frame().set_index("policy").loc["all", "reason"]
+    table = selection.to_frame().set_index("policy")
+    assert (table.loc["all", "diagnostics"], table["trusted"].tolist()) == (["policy_unsupported"], [True, False])
+
+
+@pytest.mark.parametrize(("code", "choice"), [(Code.MODEL_BASED, "always"), (Code.LOW_ESS, "risky")])
+def test_an_unverified_candidate_may_be_chosen_but_an_unreliable_one_may_not(log, code, choice, monkeypatch):
+    def diagnostics(self, name):
+        return [Diagnostic(code, "any wording")] if name == "always" else []
+
+    monkeypatch.setattr(ope.Evaluation, "_diagnostics", diagnostics)
+    result, table = selected(log)
+    assert (result.choice, table.loc["always", "diagnostics"]) == (choice, [code])
+    assert table["trusted"].to_dict() == {"always": False, "risky": True, "cuts": True}
+    assert ("confirm it" in result.notes[1]) == (choice == "always")

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,14 +10,15 @@ import policies
 import sim
 from ope.inference.clusters import Clusters
 from policies.learning.cross_fitting import CrossFitting
-from policies.learning.holdout import split_log
+from policies.learning.holdout import held_out_episodes, split_log
 from tests.generators import helpdesk, helpdesk_truth, never
 from tests.helpers import warns
 from tests.trial_worlds import chain, ledger
 
 
 def held_out_half(log):
-    return split_log(log, Clusters.of(log, None), 0.5, 0, ["outcome"], log.chosen_features(None), True)[1]
+    held = held_out_episodes(log, Clusters.of(log, None), 0.5, 0)
+    return split_log(log, held, ["outcome"], log.chosen_features(None), True)[1]
 
 
 def deployed(router):
@@ -92,6 +94,36 @@ def test_a_saved_router_comes_back_whole(router, tmp_path):
         router.save(tmp_path / "router.json")
 
 
+def test_a_saved_router_records_its_tuning(router, tmp_path):
+    router.save(tmp_path / "first.json")
+    policies.load(tmp_path / "first.json").save(tmp_path / "second.json")
+    stored = json.loads((tmp_path / "second.json").read_text())
+    assert (stored["tuning"]["learners"]["folds"], stored["tuning"]["estimators"]["folds"]) == (3, 5)
+
+
+@pytest.mark.parametrize(("note", "trusted"), [("", True), ("too few episodes", False)])
+def test_a_version_1_router_is_trusted_only_if_it_has_no_note(tmp_path, note, trusted):
+    stored = json.loads((Path(__file__).parents[1] / "stored/1/lightgbm.json").read_text())
+    stored["held_out"] = json.loads((Path(__file__).parents[1] / "stored/1/tree.json").read_text())["held_out"]
+    stored["held_out"]["note"] = note
+    (tmp_path / "old.json").write_text(json.dumps(stored))
+    router = policies.load(tmp_path / "old.json")
+    unchecked = policies.train(ope.read_log(helpdesk(120, 0))).held_out
+    assert (unchecked.trusted, unchecked.diagnostics) == (False, ["model_based"])
+    assert (router.held_out.trusted, router.held_out.diagnostics, router.lower_is_better) == (trusted, [], False)
+    router.save(tmp_path / "new.json")
+    assert json.loads((tmp_path / "new.json").read_text())["checksum"] == stored["checksum"]
+
+
+def test_a_gain_from_too_few_episodes_is_not_trusted(router, quiet):
+    with warns("low_ess"):
+        small = policies.train(ope.read_log(helpdesk(60, 0)))
+    assert (small.held_out.trusted, "low_ess" in small.held_out.diagnostics) == (False, True)
+    unchecked = policies.train(ope.read_log(helpdesk(120, 0))).held_out
+    assert (unchecked.trusted, unchecked.diagnostics) == (False, ["model_based"])
+    assert (router.held_out.trusted, router.held_out.diagnostics) == (True, [])
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -123,6 +155,7 @@ def test_a_damaged_router_is_refused(router, tmp_path, changes, message):
         ({"budget": -1}, "budget"),
         ({"depth": 4}, "depth"),
         ({"at_most": {"x": 1}}, "no outcome 'x'"),
+        ({"at_most": {"outcome": np.nan}}, "Give a number"),
     ],
 )
 def test_bad_settings_are_refused(helpdesk_log, options, message):
@@ -183,7 +216,7 @@ def test_a_floor_on_minefields_buys_the_reviews_that_keep_it(quiet):
     truth = sim.truth("retail", {"free": free, "floored": floored}, episodes=22_800, outcomes="no_minefield")
     low, high = truth.to_frame()["value"]
     assert low < 0.91 < high
-    with pytest.raises(ope.LogError, match=r"no router is shown.*no_minefield.*may be below 1"):
+    with pytest.raises(ope.LogError, match=r"no router is shown.*no_minefield.* below 1"):
         policies.train(sim.simulate("retail", 456), at_least={"no_minefield": 1.0})
 
 

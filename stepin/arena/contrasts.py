@@ -1,11 +1,12 @@
 """Doubly robust differences between models, each over the units to which both models were available."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats
+from ope.arrays import Bools, Floats, Ints
 from ope.inference.estimate import UNKNOWN, Estimate, effective_sample_size, from_influence
 from ope.inference.small_sample import OutcomeWeights, adjust_for_sparsity, residual_scale
 from ope.models.crossfit import Folds
@@ -49,6 +50,15 @@ class Contrasts:
         """Return the contrasts over a subset of the units, with the same score model."""
         return replace(self, subset=subset)
 
+    @cached_property
+    def missing_shares(self) -> Floats:
+        """The share of each model's scores that are missing, weighted by inverse propensity, shape [models]."""
+        units = self.units
+        # Under sticky assignment a unit has several sessions, of which only some may lack a score.
+        missing = np.where(np.isnan(self.scores), 1, units.rows["missing_share"])
+        weights = self.subset / units.rows["propensity"].fillna(1).to_numpy()
+        return np.bincount(units.drawn, weights * missing) / np.maximum(np.bincount(units.drawn, weights), 1)
+
     def weights(self, model: int, among: Bools) -> Floats:
         """Return the weights that make a model's scored units represent `among`, shape [units].
 
@@ -69,7 +79,7 @@ class Contrasts:
         if np.count_nonzero(weights) < ARENA_TUNING.min_draws:
             return Term(np.nan, np.zeros_like(weights), weights)
         predicted = self.predictions[:, model]
-        residual = np.nan_to_num(self.scores - predicted)
+        residual = np.where(weights > 0, self.scores - predicted, 0)
         direct, correction = predicted[among].mean(), weights @ residual
         influence = among * (predicted - direct) / among.sum()
         influence += weights * (residual - correction) / np.sqrt(1 - weights)
@@ -143,7 +153,7 @@ def _predict_scores(units: Units, scores: Floats) -> Floats:
                 residual -= effect[group]
         return mean, effects
 
-    def predict(model: tuple[float, list[Floats]], rows: np.ndarray) -> Floats:
+    def predict(model: tuple[float, list[Floats]], rows: Ints) -> Floats:
         mean, (*effects, by_model, by_stratum_and_model) = model
         common = mean + sum(effect[group[rows]] for effect, group in zip(effects, covariates, strict=True))
         return np.reshape(common, (-1, 1)) + by_model + by_stratum_and_model.reshape(-1, count)[units.stratum[rows]]

@@ -134,6 +134,7 @@ def _parse_table(table: Table, score: str | None, weights: dict[str, float]) -> 
 def _parse_times(parser: Parser) -> np.ndarray:
     """Return the `time` column as numbers. It must be filled in on every row, or on none."""
     times = as_times(parser.cells["time"])
-    unreadable = ~np.isfinite(times.values) & (as_text(parser.cells["time"]) != "").any()
-    parser.table.refuse(unreadable, lambda row: f"time is {parser.cell('time', row)}. {times.fix}")
+    unreadable = ~np.isfinite(times.values)
+    if unreadable.any() and (as_text(parser.cells["time"]) != "").any():
+        parser.table.refuse(unreadable, lambda row: f"time is {parser.cell('time', row)}. {times.fix}")
     return times.values

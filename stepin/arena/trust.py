@@ -30,10 +30,9 @@ def diagnose(contrasts: Contrasts, model: int, term: Term, estimate: Estimate) -
     """
     units = contrasts.units
     among = contrasts.subset & units.available[:, model]
-    scored = among & np.isfinite(contrasts.scores)
-    compared = np.bincount(units.drawn, term.weights != 0) > 0
-    compared[model] = True
-    missing = _missing_shares(contrasts)
+    scored = np.flatnonzero(among & np.isfinite(contrasts.scores))
+    compared = np.append(units.drawn[term.weights != 0], model)
+    any_missing = contrasts.missing_shares[compared].any()
     few_own = _too_few(contrasts.weights(model, among))
     applies = {
         Code.OBSERVATIONAL: not units.randomized,
@@ -42,9 +41,9 @@ def diagnose(contrasts: Contrasts, model: int, term: Term, estimate: Estimate) -
         Code.LOW_GAIN_ESS: not few_own and (_too_few(term.weights.clip(min=0)) or _too_few(term.weights.clip(max=0))),
         Code.TOO_FEW_CLUSTERS: 0 < np.count_nonzero(np.bincount(units.cluster[scored])) < TUNING.min_clusters,
         Code.PROPENSITY_MISMATCH: units.propensity_mismatch[compared].any(),
-        Code.CONSTANT_OUTCOME: scored.any() and np.ptp(contrasts.scores[scored]) == 0,
-        Code.MISSING_OUTCOMES: missing[compared].any(),
-        Code.MISSING_OUTCOME_BIAS: missing[compared].any() and _sign_could_change(contrasts, term, missing),
+        Code.CONSTANT_OUTCOME: len(scored) > 0 and np.ptp(contrasts.scores[scored]) == 0,
+        Code.MISSING_OUTCOMES: any_missing,
+        Code.MISSING_OUTCOME_BIAS: any_missing and _sign_could_change(contrasts, term),
     }
     return [Diagnostic(code, _MESSAGES[code]) for code, holds in applies.items() if holds]
 
@@ -54,18 +53,9 @@ def _too_few(weights: Floats) -> bool:
     return 0 < effective_sample_size(weights) < ARENA_TUNING.min_effective_draws
 
 
-def _missing_shares(contrasts: Contrasts) -> Floats:
-    """Return the share of each model's scores that are missing, weighted by inverse propensity, shape [models]."""
-    units = contrasts.units
-    # Under sticky assignment a unit has several sessions, of which only some may lack a score.
-    missing = np.where(np.isnan(contrasts.scores), 1, units.rows["missing_share"])
-    weights = contrasts.subset / np.nan_to_num(units.rows["propensity"].to_numpy(), nan=1)
-    return np.bincount(units.drawn, weights * missing) / np.maximum(np.bincount(units.drawn, weights), 1)
-
-
-def _sign_could_change(contrasts: Contrasts, term: Term, missing: Floats) -> bool:
+def _sign_could_change(contrasts: Contrasts, term: Term) -> bool:
     """Return whether a term's sign flips if each missing score takes the least favourable value ever observed."""
     scores = contrasts.scores
     worst = np.where(term.weights * term.value > 0, np.nanmin(scores), np.nanmax(scores))
-    shift = np.nansum(term.weights * missing[contrasts.units.drawn] * (worst - scores))
+    shift = np.nansum(term.weights * contrasts.missing_shares[contrasts.units.drawn] * (worst - scores))
     return bool(abs(shift) > abs(term.value))

@@ -29,9 +29,11 @@ class Units:
         drawn, models = pd.factorize(rows["model"], sort=True)
         stratum = pd.factorize(rows["task_type"], use_na_sentinel=False)[0]
         randomized = bool(rows["propensity"].notna().all())
+        ever_drawn = np.zeros((stratum.max() + 1, len(models)), dtype=bool)
+        ever_drawn[stratum, drawn] = True
         # In a small stratum, a model that was never drawn may have been missed by chance.
         may_be_missed = randomized & (np.bincount(stratum) < ARENA_TUNING.min_units_to_rule_out)
-        available = (pd.crosstab(stratum, drawn).to_numpy(dtype=bool) | may_be_missed[:, None])[stratum]
+        available = np.asfortranarray((ever_drawn | may_be_missed[:, None])[stratum])  # it is read by column
         if by_time and rows["time"].notna().all():
             for k in range(len(models)):
                 available[:, k] &= _available_by_time(np.flatnonzero(drawn == k), rows["time"].to_numpy())

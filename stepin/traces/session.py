@@ -97,7 +97,10 @@ def time_of(value: Any) -> float | None:
 
 def first_of(record: Fields, *keys: str) -> Any:
     """Return the value of the first of these keys that the record has, or None."""
-    return next((record[key] for key in keys if key in record), None)
+    for key in keys:
+        if key in record:
+            return record[key]
+    return None
 
 
 def nested(record: Any, *keys: str) -> Any:

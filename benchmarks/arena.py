@@ -1,4 +1,4 @@
-"""The arena against known skills, its signals against people's labels, and its speed."""
+"""Measure the arena against known skills, its signals against the STAR data set's labels, and its speed."""
 
 import json
 import tempfile
@@ -19,10 +19,13 @@ JOINING = {"aspen": (0.5, 1.0), "dogwood": (0.0, 0.7)}
 
 
 def coverage(count: int = 400) -> pd.DataFrame:
+    """Measure bias and coverage over `count` simulated arenas. "its" columns are about the truly worst model."""
+
     def trial(seed: int, traffic: sim.Traffic, sessions: int, dropped: list[str]) -> dict:
         table = rank(traffic.table(sessions, seed=seed).drop(columns=dropped)).to_frame().set_index("model")
         truth = traffic.truth().set_index("model")["net"][table.index]
-        covers, ranks = (table["low"] <= truth) & (truth <= table["high"]), truth.rank(ascending=False)
+        covers = truth.between(table["low"], table["high"])
+        ranks = truth.rank(ascending=False)
         return {
             "plain average puts the worst first": table["average"].idxmax() == truth.idxmin(),
             "its bias": (table["net"] - truth)[truth.idxmin()],
@@ -45,6 +48,8 @@ def coverage(count: int = 400) -> pd.DataFrame:
 
 
 def equal_models(count: int = 400) -> pd.DataFrame:
+    """Measure how often equal models give a false difference or alarm, and how often real drift is caught."""
+
     def trial(seed: int, traffic: sim.Traffic) -> dict:
         result = rank(traffic.table(3000, seed=seed))
         return {"any pair differs": result.pairs["significant"].any(), "any drift alarm": result.trends["alarm"].any()}
@@ -55,14 +60,19 @@ def equal_models(count: int = 400) -> pd.DataFrame:
 
 
 def star() -> pd.DataFrame:
-    """Labels are the crowd workers' own, and cover whole dialogues. The phrases were written from file a, not b."""
-    path, rows = STAR / "star_dialogues_b.jsonl", []
-    (sessions,), dialogues = batches_of(path), list(map(json.loads, path.read_text().splitlines()))
+    """Measure the signals' precision and recall against the labels that STAR's crowd workers gave whole dialogues.
+
+    The built-in phrases were written from file a, so file b is held out.
+    """
+    path = STAR / "star_dialogues_b.jsonl"
+    (sessions,) = batches_of(path)
+    dialogues = [json.loads(line) for line in path.read_text().splitlines()]
     found = [{signal.signal for turn in each.values() for signal in turn} for each in signals_of(sessions, Feedback())]
     annoyed = [
         any(q["Answer"] for q in each["WizardQuestionnaire"] if "annoyed" in q["Question"]) for each in dialogues
     ]
     helpful = [session.outcome == 1 for session in sessions]
+    rows = []
     for signal, label, truth in (
         ({"complaint"}, "The user became annoyed", annoyed),
         ({"confirmation", "praise"}, "The assistant was calm and helpful", helpful),
@@ -75,7 +85,8 @@ def star() -> pd.DataFrame:
 
 
 def speed(sessions: int = 100_000) -> pd.DataFrame:
+    """Measure the time and memory that `stepin arena` takes from transcripts to the report."""
     with tempfile.TemporaryDirectory() as folder:
         sim.Traffic().write(path := Path(folder, "sessions.jsonl"), sessions)
-        figures = command("arena", path, "--out", folder)
-        return pd.DataFrame([{"sessions": sessions, "file MiB": path.stat().st_size / 2**20, **figures}])
+        measured = command("arena", path, "--out", folder)
+        return pd.DataFrame([{"sessions": sessions, "file MiB": path.stat().st_size / 2**20, **measured}])

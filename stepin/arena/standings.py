@@ -69,7 +69,7 @@ def leaderboard(contrasts: Contrasts, reference: list[int]) -> pd.DataFrame:
 def _weighted_mean(values: Floats, weights: Floats) -> float:
     """Return the weighted mean of the values that are not missing, or NaN if none of them has any weight."""
     total = weights @ np.isfinite(values)
-    return np.nan_to_num(values) @ weights / total if total else np.nan
+    return float(np.nan_to_num(values) @ weights / total) if total else np.nan
 
 
 def _significant_wins(contrasts: Contrasts, nets: list[Term]) -> tuple[Ints, Ints]:

@@ -20,30 +20,37 @@ class Severity(StrEnum):
 class Code(StrEnum):
     """Every diagnostic code. Each equals its name in lower case, and never changes once released."""
 
+    severity: Severity
+
+    def __new__(cls, value: str, severity: Severity = Severity.INFO) -> "Code":
+        code = str.__new__(cls, value)
+        code._value_, code.severity = value, severity
+        return code
+
     # Carried by rows of results.
-    NO_INTERVAL = auto()
-    LOW_ESS = auto()
-    LOW_GAIN_ESS = auto()
-    FEW_ROWS = auto()
-    FEW_EPISODES = auto()
-    TOO_FEW_CLUSTERS = auto()
-    BASELINE_UNSUPPORTED = auto()
-    POLICY_UNSUPPORTED = auto()
-    PROPENSITY_MISMATCH = auto()
-    SHADOW_IMBALANCE = auto()
-    APPROVAL_EFFECT = auto()
-    MODEL_BASED = auto()
-    MODEL_MISFIT = auto()
-    FEW_EPISODES_FOR_MODEL = auto()
-    FITTED_Q_BIAS = auto()
-    MARKOV_ASSUMPTION = auto()
-    UNCORRECTED_SANDWICH = auto()
-    CONSTANT_OUTCOME = auto()
+    NO_INTERVAL = auto(), Severity.UNRELIABLE
+    LOW_ESS = auto(), Severity.UNRELIABLE
+    LOW_GAIN_ESS = auto(), Severity.UNRELIABLE
+    FEW_ROWS = auto(), Severity.UNRELIABLE
+    FEW_EPISODES = auto(), Severity.UNRELIABLE
+    TOO_FEW_CLUSTERS = auto(), Severity.UNRELIABLE
+    BASELINE_UNSUPPORTED = auto(), Severity.UNRELIABLE
+    POLICY_UNSUPPORTED = auto(), Severity.UNRELIABLE
+    PROPENSITY_MISMATCH = auto(), Severity.UNRELIABLE
+    SHADOW_IMBALANCE = auto(), Severity.UNRELIABLE
+    APPROVAL_EFFECT = auto(), Severity.UNRELIABLE
+    MODEL_BASED = auto(), Severity.UNVERIFIED
+    MODEL_MISFIT = auto(), Severity.UNRELIABLE
+    FEW_EPISODES_FOR_MODEL = auto(), Severity.UNRELIABLE
+    FITTED_Q_BIAS = auto(), Severity.UNRELIABLE
+    MARKOV_ASSUMPTION = auto(), Severity.UNRELIABLE
+    UNCORRECTED_SANDWICH = auto(), Severity.UNRELIABLE
+    CONSTANT_OUTCOME = auto(), Severity.UNRELIABLE
     NO_EVENTS = auto()
     VALUE_OUT_OF_RANGE = auto()
-    MISSING_OUTCOME_BIAS = auto()
-    TRAINED_ON_LOG = auto()
-    OBSERVATIONAL = auto()
+    MISSING_OUTCOME_BIAS = auto(), Severity.UNRELIABLE
+    TRAINED_ON_LOG = auto(), Severity.UNRELIABLE
+    OBSERVATIONAL = auto(), Severity.UNVERIFIED
 
     # Warnings about an analysis as a whole.
     FEW_CLUSTERS = auto()
@@ -87,37 +94,6 @@ class Code(StrEnum):
     INCOMPLETE_SESSIONS = auto()
     FEW_LABELS = auto()
 
-    @property
-    def severity(self) -> Severity:
-        """The severity that goes with this code."""
-        return _SEVERITIES.get(self, Severity.INFO)
-
-
-_SEVERITIES = dict.fromkeys([Code.MODEL_BASED, Code.OBSERVATIONAL], Severity.UNVERIFIED) | dict.fromkeys(
-    [
-        Code.NO_INTERVAL,
-        Code.LOW_ESS,
-        Code.LOW_GAIN_ESS,
-        Code.FEW_ROWS,
-        Code.FEW_EPISODES,
-        Code.TOO_FEW_CLUSTERS,
-        Code.BASELINE_UNSUPPORTED,
-        Code.POLICY_UNSUPPORTED,
-        Code.PROPENSITY_MISMATCH,
-        Code.SHADOW_IMBALANCE,
-        Code.APPROVAL_EFFECT,
-        Code.MODEL_MISFIT,
-        Code.FEW_EPISODES_FOR_MODEL,
-        Code.FITTED_Q_BIAS,
-        Code.MARKOV_ASSUMPTION,
-        Code.UNCORRECTED_SANDWICH,
-        Code.CONSTANT_OUTCOME,
-        Code.MISSING_OUTCOME_BIAS,
-        Code.TRAINED_ON_LOG,
-    ],
-    Severity.UNRELIABLE,
-)
-
 
 @dataclass(frozen=True)
 class Diagnostic:
@@ -125,6 +101,7 @@ class Diagnostic:
 
     code: Code
     message: str
+    subject: object = None  # what it is about, where a program must tell diagnostics of one code apart
 
     @property
     def severity(self) -> Severity:

@@ -81,9 +81,9 @@ class LogWarning(UserWarning):
 _GATHERING: ContextVar[tuple[tuple[list[Diagnostic], bool], ...]] = ContextVar("gathering", default=())
 
 
-def warn(code: Code, message: str) -> None:
+def warn(code: Code, message: str, subject: object = None) -> None:
     """Issue a `LogWarning` that points at the user's own call, and record it in any enclosing `gathered_warnings`."""
-    diagnostic = Diagnostic(code, message)
+    diagnostic = Diagnostic(code, message, subject)
     for gathered, pass_on in reversed(_GATHERING.get()):
         if diagnostic not in gathered:
             gathered.append(diagnostic)

@@ -89,7 +89,9 @@ class Tuning:
     # Tests of the randomization and of shadow verdicts
     propensity_mismatch_z: float = 4.0
     leakage_z: float = 5.0  # chance alone passes this less than once in 100,000 tests
-    outcome_copy_correlation: float = 0.99  # a feature this close to an outcome is left out
+    levels_tested: int = 20  # the commonest values of a categorical column that are tested for leakage and balance
+    outcome_copy_correlation: float = 0.99  # a feature this close to an outcome is left out,
+    min_episodes_for_copy: int = 30  # if that is seen on this many episodes
     shadow_imbalance_warn_z: float = 3.3
     shadow_imbalance_reject_z: float = 4.0
     approval_effect_warn_level: float = 0.01

@@ -113,8 +113,10 @@ def _mdr(inputs: EstimatorInput) -> Scores:
 
 def _dm(inputs: EstimatorInput) -> Scores:
     values, _ = direct.direct_terms(inputs.data.decisions, inputs.decision_target, _target_q(inputs))
-    # If Q were a table of states, the scores of mdr would be this estimate's influence function.
-    return Scores(values, Method("fitted Q", True, 0.0, (_FITTED_Q,)), error_scores=_mdr(inputs).values)
+    influence = _mdr(inputs).values  # exactly so if Q were a table of states
+    # Q was fitted without the outcomes that are imputed for the missing-outcome bounds, so those act through this.
+    imputed = np.isnan(inputs.fit.on_demand.data.decisions.totals[inputs.fit.observed])
+    return Scores(np.where(imputed, influence, values), Method("fitted Q", True, 0.0, (_FITTED_Q,)), influence)
 
 
 def _reduced_dr(reduce: Callable[[Floats, float], Floats], verb: str, inputs: EstimatorInput) -> Scores:

@@ -2,8 +2,8 @@
 
 The scores need no upper bound, which matters because importance weights have none. Both methods take these arguments:
 
-    scores: Non-negative scores, shape [episodes].
-    cluster: Each score's cluster number, shape [episodes]. Clusters must be independent.
+    sums: Each cluster's sum of non-negative scores, shape [clusters]. Clusters must be independent.
+    sizes: The number of scores in each cluster, which must be above 0.
     top: The largest value that the true mean could have.
     alpha: The largest allowed probability that the limit is above the true mean.
 """
@@ -16,7 +16,7 @@ _STAKES = 0.9 * 0.6 ** np.arange(12)  # shares of the current wealth to bet on e
 _CAPS = np.array([1.0, 4.0, 16.0, 64.0])  # multiples of the largest expected total of a cluster
 
 
-def betting_limit(scores: Floats, cluster: Ints, top: float, alpha: float) -> float:
+def betting_limit(sums: Floats, sizes: Ints, top: float, alpha: float) -> float:
     """Return the lower limit from testing by betting (Waudby-Smith and Ramdas, 2024).
 
     For a candidate mean m, a gambler bets that each cluster's mean exceeds m. The candidate is rejected if the
@@ -25,8 +25,6 @@ def betting_limit(scores: Floats, cluster: Ints, top: float, alpha: float) -> fl
     """
     from scipy.optimize import brentq
     from scipy.special import logsumexp
-
-    sums, sizes = _cluster_totals(scores, cluster)
 
     def evidence(mean: float) -> float:
         """Return log(wealth * alpha), which is positive if this mean is rejected."""
@@ -40,13 +38,12 @@ def betting_limit(scores: Floats, cluster: Ints, top: float, alpha: float) -> fl
     return top if evidence(top) >= 0 else float(brentq(evidence, near_zero, top))
 
 
-def bernstein_limit(scores: Floats, cluster: Ints, top: float, alpha: float) -> float:
+def bernstein_limit(sums: Floats, sizes: Ints, top: float, alpha: float) -> float:
     """Return the empirical Bernstein lower limit (Maurer and Pontil, 2009, theorem 11).
 
     The theorem needs bounded values, so cluster totals are capped. That can only lower the mean, so the limit stays
     valid. A few fixed caps are tried, alpha is split among them, and the highest limit is returned.
     """
-    sums, sizes = _cluster_totals(scores, cluster)
     count = len(sums)
     if count < 2:
         return 0.0
@@ -55,12 +52,6 @@ def bernstein_limit(scores: Floats, cluster: Ints, top: float, alpha: float) -> 
     capped = np.minimum(sums, caps[:, None])
     margins = np.sqrt(2 * capped.var(axis=1, ddof=1) * log_term / count) + 7 * caps * log_term / (3 * (count - 1))
     return float(np.clip((capped.mean(axis=1) - margins).max() / sizes.mean(), 0, top))
-
-
-def _cluster_totals(scores: Floats, cluster: Ints) -> tuple[Floats, Ints]:
-    """Return the sum and the number of the scores in each cluster that has any, both of shape [clusters]."""
-    sizes = np.bincount(cluster)
-    return np.bincount(cluster, scores)[sizes > 0].astype(float), sizes[sizes > 0]
 
 
 LIMITS = {"betting": betting_limit, "bernstein": bernstein_limit}

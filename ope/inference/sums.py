@@ -1,6 +1,5 @@
 """Summaries of scores that can be merged, so that a log can be scored one partition at a time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 

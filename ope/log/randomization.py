@@ -13,9 +13,7 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints, compiled, sum_before
 from ope.log.model import Log
-
-CLEAR_EVIDENCE = 5.0
-_MAX_LEVELS = 20
+from ope.tuning import TUNING
 
 
 @dataclass(frozen=True)
@@ -41,14 +39,6 @@ class Draws:
             rows &= among
         propensity = np.divide(treated, control + treated, out=np.zeros(len(rows)), where=rows)
         return cls(rows, propensity, np.where(rows, (log.arm == arm) - propensity, 0.0))
-
-    @property
-    def chance(self) -> Floats:
-        return self.propensity
-
-    @property
-    def surprise(self) -> Floats:
-        return self.centred
 
     @cached_property
     def variance(self) -> Floats:
@@ -128,7 +118,7 @@ def signals(column: pd.Series) -> Iterator[tuple[str, Floats]]:
     column with missing values also gives an indicator of those.
     """
     if isinstance(column.dtype, pd.CategoricalDtype):
-        counts = column.value_counts().head(_MAX_LEVELS)
+        counts = column.value_counts().head(TUNING.levels_tested)
         for level in counts.index[counts > 0]:
             yield f"= {level}", (column == level).to_numpy(dtype=float)
     else:

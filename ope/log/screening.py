@@ -10,9 +10,6 @@ from ope.log.model import Log
 from ope.log.randomization import Draws, leakage_evidence, signals
 from ope.tuning import TUNING
 
-EVIDENCE_OF_WRONG_ODDS = 4.0
-_MIN_EPISODES_FOR_COPY = 30
-
 
 def screened(log: Log) -> Log:
     """Return the log without its leaking features, and with a diagnostic for each fault that was found."""
@@ -71,7 +68,7 @@ def _copies_an_outcome(log: Log, name: str) -> bool:
     for outcome in map(log.outcomes, log.outcome_names):
         known = np.isfinite(outcome) & np.isfinite(values.to_numpy())
         pair = np.stack([outcome[known], values[known]])
-        testable = known.sum() >= _MIN_EPISODES_FOR_COPY and np.ptp(pair, axis=1).all()
+        testable = known.sum() >= TUNING.min_episodes_for_copy and np.ptp(pair, axis=1).all()
         if testable and abs(np.corrcoef(pair)[0, 1]) > TUNING.outcome_copy_correlation:
             return True
     return False

@@ -126,7 +126,7 @@ class OneOf:
         known = as_text(column.cat.categories.to_series()).tolist()
         for text in set(texts).difference(known):
             message = f"The rule looks for {shown(text)}, but {shown(self.feature.name)} never has that value."
-            warn(Code.UNSEEN_VALUE, f"{message} {choices(text, known)}")
+            warn(Code.UNSEEN_VALUE, f"{message} {choices(text, known)}", (self.feature.name, text))
         return np.append(np.isin(known, texts), False)[column.cat.codes.to_numpy()]
 
     def text(self, negated: bool) -> str:

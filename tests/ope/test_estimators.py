@@ -238,7 +238,7 @@ def test_tiny_and_degenerate_logs_do_not_crash(estimator):
         row = first_row(log, estimator=estimator)
         assert np.isfinite(row["value"]) or not row["trusted"]
     lost = first_row(rows.assign(outcome=rows["outcome"].mask(rows["episode"] < 5)), estimator=estimator)
-    assert lost["missing_low"] < lost["missing_high"]
+    assert lost["missing_low"] < lost["missing_high"] - 1e-6
 
 
 @pytest.mark.parametrize("values", [3, 1000])

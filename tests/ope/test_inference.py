@@ -11,6 +11,7 @@ from ope.inference.bounds import LIMITS
 from ope.inference.estimate import ratio, weighted_sum
 from ope.inference.multiplicity import benjamini_hochberg, holm, multiplicity_columns, simultaneous_level
 from ope.inference.small_sample import OutcomeWeights, adjust_for_sparsity, allow_for_unseen_event
+from ope.inference.sums import ScoreSums
 
 
 def covers(estimate, truth):
@@ -126,7 +127,7 @@ def test_bounds_hold_where_the_normal_interval_fails(kind):
     rng, cluster, ours, normal = np.random.default_rng(0), np.arange(120) // 2, [], []
     for _ in range(300):
         scores = 0.5 * (rng.random(60) > 0.02)[cluster] * rng.uniform(0.99, 1.01, 120)
-        ours.append(LIMITS[kind](scores, cluster, 1.0, 0.025))
+        ours.append(LIMITS[kind](*ScoreSums.of(scores, cluster).cluster_totals(), 1.0, 0.025))
         normal.append(Estimate.from_scores(scores, cluster).interval()[0])
     assert np.mean(np.array(normal) > 0.49) > 0.2
     assert np.mean(np.array(ours) > 0.49) <= 0.025
@@ -136,4 +137,4 @@ def test_bounds_hold_where_the_normal_interval_fails(kind):
 @pytest.mark.parametrize("kind", LIMITS)
 def test_bounds_close_in_on_the_mean_of_unbounded_scores(kind):
     scores = np.random.default_rng(0).exponential(0.5, 40_000)
-    assert 0.48 < LIMITS[kind](scores, np.arange(len(scores)), 1.0, 0.025) < 0.5
+    assert 0.48 < LIMITS[kind](scores, np.ones(len(scores)), 1.0, 0.025) < 0.5

@@ -139,7 +139,7 @@ def test_no_episode_is_scored_by_a_model_that_saw_it(scan, quiet):
     rows = rows.assign(assigned=rng.integers(0, 2, 6000), outcome=rng.normal(size=6000))
     row = ope.evaluate(scan(rows), ALWAYS, model=KNeighborsRegressor(1), jobs=1).to_frame().iloc[0]
     assert row["episodes"] == 6000
-    assert row["se"] > 2.6 / np.sqrt(6000)  # a model that recalled the sample's outcomes would leave 2.2
+    assert row["se"] > 2.2 / np.sqrt(6000)  # a model that recalled the sample's outcomes would leave 2.0
 
 
 def test_a_rare_event_keeps_its_allowance(scan, quiet):

@@ -191,7 +191,7 @@ def test_weaker_evidence_against_the_assumption_puts_a_warning_on_the_rows():
     def flagged(seed):
         with warnings.catch_warnings(record=True, action="always") as caught:
             row = ope.evaluate(ope.read_log(ledger(1000, seed, approval_effect=-0.03)), ALWAYS).table.iloc[0]
-        return row["shadow"] and row["diagnostics"] == [caught[0].message.code] == ["approval_effect"]
+        return row["shadow"] and row["diagnostics"] == [each.message.code for each in caught] == ["approval_effect"]
 
     assert any(flagged(seed) for seed in range(8))
 

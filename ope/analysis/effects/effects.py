@@ -14,15 +14,14 @@ from ope.analysis.effects.terms import Terms, contrast_rows, terms_for
 from ope.analysis.formulas import columns_named
 from ope.analysis.results import Result, with_diagnostics
 from ope.arrays import Floats
-from ope.diagnostics import Code, Diagnostic
+from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
 from ope.errors import LogError, shown, warn
-from ope.inference.clusters import Clusters
+from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.multiplicity import multiplicity_columns
 from ope.log.model import Log
 from ope.log.outcomes import Outcome
 from ope.models.fit import possible_range
 from ope.models.shadow import wants_shadow
-from ope.tuning import TUNING
 
 _ESTIMANDS = {
     "local": "reviewing now and then going on randomizing",
@@ -226,19 +225,13 @@ def _check_options(estimand: str, scale: str, numerator: float | str | None) -> 
 
 def _row_diagnostics(row: Any, log: Log, clusters: Clusters) -> list[Diagnostic]:
     """Return the diagnostics of a row's own estimate, followed by those that come from the log."""
-    messages = {}
-    if clusters.count < TUNING.min_clusters:
-        messages[Code.TOO_FEW_CLUSTERS] = (
-            f"there are fewer than {TUNING.min_clusters} clusters, so the interval may be too narrow"
-        )
+    found = [*row.diagnostics, *cluster_diagnostics(clusters.by, clusters.count)]
     if log.propensity_mismatch:
-        messages[Code.PROPENSITY_MISMATCH] = (
-            "the draws do not follow the logged propensities, so the estimate may be biased"
-        )
+        found.append(PROPENSITY_MISMATCH)
     rounding = 1e-9 * (row.missing_high - row.missing_low)  # an end that is exactly 0 may be computed as 1e-17
     if rounding > 0 and row.missing_low <= rounding and row.missing_high >= -rounding:
-        messages[Code.MISSING_OUTCOME_BIAS] = "the missing outcomes could change the sign of the effect"
-    return [*row.diagnostics, *(Diagnostic(code, message) for code, message in messages.items())]
+        found.append(Diagnostic(Code.MISSING_OUTCOME_BIAS, "the missing outcomes could change the sign of the effect"))
+    return found
 
 
 def _missing_bounds(method: Distal | Proximal, arm: int, terms: Terms, part: pd.DataFrame) -> Floats:

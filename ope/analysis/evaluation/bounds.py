@@ -37,10 +37,7 @@ def bound_columns(
     width = high - low
 
     def lower_limit(scores: ScoreSums, top: float) -> float:
-        sums, sizes = scores.cluster_totals()
-        return LIMITS[kind](
-            np.repeat(sums / sizes, sizes), np.repeat(np.arange(len(sizes)), sizes), top, _ALPHA_PER_END
-        )
+        return LIMITS[kind](*scores.cluster_totals(), top, _ALPHA_PER_END)
 
     columns = {"value_bound_low": low + lower_limit(above, width), "value_bound_high": high - lower_limit(below, width)}
     if baseline is None:

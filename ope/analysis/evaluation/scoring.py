@@ -275,6 +275,7 @@ def score_sample(request: Request, parts: PartitionedLog) -> tuple[LogSummary, P
         centre = float(np.nanmean(fitted.totals))
         span = request.declared_range or request.seen_range or fitted.outcome_range
         summary = _summarize_partition(request, log, parts.sample_clusters, fitted, prepare, centre, span)
+    request = request if summary.baseline else replace(request, baseline=None)
     return replace(summary, warnings=warnings), PartitionScorer(request, fitted.nuisances, policies, centre, span)
 
 

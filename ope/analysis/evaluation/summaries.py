@@ -209,7 +209,8 @@ class ContrastSummary(Mergeable):
 
 def _merge_warnings(first: list[Diagnostic], second: list[Diagnostic]) -> list[Diagnostic]:
     """Keep the first warning of each code. That a value never occurs is only true if every partition says so."""
-    kept = [each for each in first if each.code != Code.UNSEEN_VALUE or each in second]
+    still_unseen = {each.subject for each in second if each.code == Code.UNSEEN_VALUE}
+    kept = [each for each in first if each.code != Code.UNSEEN_VALUE or each.subject in still_unseen]
     codes = {Code.UNSEEN_VALUE, *(each.code for each in first)}
     return kept + [each for each in second if each.code not in codes]
 

@@ -143,9 +143,6 @@ def train_router(
     return router, test_log
 
 
-router_from = train_router
-
-
 def _summarize_cross_fitted(result: ope.Evaluation, cost: float | Sequence[float]) -> HeldOut:
     """Return the cross-fitted gain, and warn of its diagnostics."""
     # A saved router that acts as the baseline gains exactly 0, whatever the folds learned.

@@ -1,3 +1,0 @@
-from policies.learning.cross_fitting import CrossFitting
-
-Course = CrossFitting

@@ -20,6 +20,11 @@ def _intervals(axes: Axes, y: Any, estimates: pd.DataFrame, colour: str, marker:
     axes.scatter(value, y, color=colour, marker=marker, s=34, zorder=3, label=name)
 
 
+def _row_names(table: pd.DataFrame, column: str) -> list[str]:
+    """Mark the rows that are not trusted. The dagger comes first, because a long name is cut short."""
+    return [name if trusted else f"† {name}" for name, trusted in zip(table[column], table["trusted"], strict=True)]
+
+
 def _axis_title(quantity: str, units: Units, outcome: Outcome) -> str:
     return f"{quantity}\n({'percentage points; ' if units.is_rate else ''}{outcome.better} is better)"
 
@@ -27,7 +32,7 @@ def _axis_title(quantity: str, units: Units, outcome: Outcome) -> str:
 def forest(effects: pd.DataFrame, units: Units, outcome: Outcome) -> Figure:
     """Plot each group's effect, coloured by whether its whole interval is on the good or the bad side of 0."""
     with drawing(1.4 + 0.3 * len(effects)) as (figure, axes):
-        interval_rows(axes, effects["group"], _axis_title("Effect of one review", units, outcome))
+        interval_rows(axes, _row_names(effects, "group"), _axis_title("Effect of one review", units, outcome))
         improvement = outcome.sign * effects[["low", "high"]].to_numpy(dtype=float)
         helps, hurts = (improvement > 0).all(axis=1), (improvement < 0).all(axis=1)
         known = effects["effect"].notna().to_numpy()
@@ -51,7 +56,7 @@ def gains(table: pd.DataFrame, units: Units, outcome: Outcome, baseline: str) ->
     y = np.arange(len(table))
     simulated = "true_gain" in table
     with drawing(1.5 + (0.42 if simulated else 0.3) * len(table)) as (figure, axes):
-        interval_rows(axes, table["policy"], _axis_title(f"Gain over {label(baseline)}", units, outcome))
+        interval_rows(axes, _row_names(table, "policy"), _axis_title(f"Gain over {label(baseline)}", units, outcome))
         estimated = table[["gain", "low", "high"]] * units.scale
         _intervals(axes, y - 0.16 if simulated else y, estimated, BLUE, "o", "estimated from the log")
         if simulated:

@@ -288,5 +288,7 @@ def test_rewording_a_message_changes_no_verdict_and_no_dagger(quiet, monkeypatch
     answer, table = make_answer(findings), findings.table.set_index("policy")
     assert code in table.loc["mine", "diagnostics"]
     assert (answer.headline.split()[0], answer.deploy) == (headline, headline == "Deploy")
-    text = text_of(render(findings, answer, []))
-    assert ("mine †" in text, f"{ROUTER} †" in text) == (headline != "Deploy", not table.loc[ROUTER, "trusted"])
+    page = render(findings, answer, [])
+    for name in ("mine", ROUTER):
+        in_table, in_plot = f"<td>{name} †" in page, f">† {name}</text>" in page
+        assert in_table == in_plot == (not table.loc[name, "trusted"])

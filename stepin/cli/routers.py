@@ -70,6 +70,8 @@ def train(
         sentences.append(
             f"The gain over {held.baseline!r} is {held.method}, on {held.episodes:,} episodes. Intervals are 95%."
         )
+        if not held.trusted:
+            sentences.append(f"The estimate is not trusted: {held.note}.")
     return print_sentences([*sentences, Outcome(router.outcome, router.lower_is_better).direction_note])
 
 

@@ -269,6 +269,14 @@ def test_a_model_based_winner_is_the_one_to_confirm_and_is_not_called_deploy(qui
     assert "deploy" not in text_of(render(findings, answer, [])).lower()
 
 
+def test_train_says_why_a_model_based_gain_is_not_trusted(stepin):
+    long_episodes().to_csv("log.csv", index=False)
+    printed = " ".join(stepin("train", "log.csv", "--out", "router.json").stdout.split())
+    held_out = policies.load("router.json").held_out
+    assert "model_based" in held_out.diagnostics
+    assert f"not trusted: {held_out.note}" in printed
+
+
 @pytest.mark.parametrize(
     ("rows", "rule", "code", "headline"),
     [

@@ -41,7 +41,7 @@ def metrics(rows: pd.DataFrame) -> dict[str, float]:
         "flagged": _mean(flagged, has_gain),
         "unflagged_misses": _mean(~covers & (flagged == 0), has_interval),
     }
-    columns = {}
+    columns: dict[str, float] = {}
     for name, (value, se) in found.items():
         columns |= {name: value, f"{name}_se": se}
     return columns | {"truth_se": rows["truth_se"].max(), "repeats": repeats}

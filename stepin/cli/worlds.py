@@ -1,7 +1,7 @@
 """Commands that run a simulated WORLD."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -104,7 +104,7 @@ def truth(
 
     loaded = sim.load_world(world)
     lower = o.names(lower_is_better) or ()
-    common = vars(simulation) | {"episodes": episodes, "lower_is_better": lower}
+    common: dict[str, Any] = {"episodes": episodes, "lower_is_better": lower, **vars(simulation)}
     if estimand or by:
         if policy or more or best is not None or baseline != "never" or len(outcome or ()) > 1:
             raise InputError("--estimand and --by measure one review's effect. Give no policy and at most one outcome.")

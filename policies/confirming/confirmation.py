@@ -11,7 +11,7 @@ from ope.analysis.results import Result, with_diagnostics
 from ope.diagnostics import Code
 from ope.errors import InputError, LogError, listed
 from ope.files.names import as_names
-from ope.inference.clusters import Clusters
+from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.sequential import anytime_level
 from ope.log.order import finished_in_order
 from ope.log.outcomes import Outcome, directed
@@ -31,6 +31,7 @@ _ANYTIME_NOTE = (
     "The intervals hold at all looks together, so you may stop whenever you like. An estimate that stopped the trial "
     "is biased towards its verdict, but its interval allows for that."
 )
+_FEW_CLUSTERS_NOTE = "For a verdict, run more tasks. To test on these same tasks only, use --cluster episode."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -168,7 +169,7 @@ class _Test:
         note = f"{log.n_episodes:,} episodes, {design}."
         if waiting := whole.n_episodes - log.n_episodes:
             note += f" {waiting:,} more are left out: the first that is still running, and those that started after it."
-        return self._result(contrasts, f"{note} {clusters.announce()}", anytime=True)
+        return self._result(contrasts, clusters, f"{note} {clusters.announce()}", anytime=True)
 
     def on_rollouts(self, rollout: Rollout, cost: Cost) -> Confirmation:
         """Test on paired rollouts, drawing batches until there is a reason to stop."""
@@ -191,7 +192,7 @@ class _Test:
                 outcomes = self._outcomes([outcome_column(name, batch) for name in self.names], declared)
             for name, stream in streams.items():
                 theirs[name] = pd.concat([theirs[name], check_batch(next(stream, None), batch)])
-            by, clusters = clusters_of(ours, self.cluster)
+            clusters = clusters_of(ours, self.cluster)
             contrasts: dict[str, Contrast] = {}
             for name in self.rivals:
                 wanted = outcomes[:1] if contrasts else outcomes  # Guards apply to the first rival only.
@@ -200,10 +201,10 @@ class _Test:
             has_prices = "cost_review" in ours and (everyone["cost_review"] != everyone["reviews"]).any()
             note = (
                 f"{len(ours):,} fresh episodes per policy, paired, at a cost of {cost:g} per "
-                f"{'unit of cost_review' if has_prices else 'review'}. 95% intervals are clustered by {by} "
-                f"({clusters.max() + 1:,} clusters)."
+                f"{'unit of cost_review' if has_prices else 'review'}. 95% intervals are clustered by {clusters.by} "
+                f"({clusters.count:,} clusters)."
             )
-            result = self._result(contrasts, note, anytime)
+            result = self._result(contrasts, clusters, note, anytime)
             if result.stop or not streams:
                 break
         if result is None:
@@ -231,7 +232,7 @@ class _Test:
                 "policy was trained or chosen, so they cannot confirm it. Run fresh episodes, and log them separately."
             )
 
-    def _result(self, contrasts: Mapping[str, Contrast], note: str, anytime: bool) -> Confirmation:
+    def _result(self, contrasts: Mapping[str, Contrast], clusters: Clusters, note: str, anytime: bool) -> Confirmation:
         rows = []
         for name, contrast in contrasts.items():
             row = contrast.row(anytime_level(contrast.episodes, self.planned) if anytime else 0.95, self.least_gain)
@@ -240,6 +241,8 @@ class _Test:
             rows.append({"against": name, **row, **self.predictions[name]})
         notes = [note, _ANYTIME_NOTE] if anytime else [note]
         notes += dict.fromkeys(each.direction_note for row in contrasts.values() for each in (row.outcome, *row.guards))
+        if clusters.by == "task" and cluster_diagnostics(clusters.by, clusters.count):
+            notes.append(_FEW_CLUSTERS_NOTE)
         # `evaluate` has already warned about a randomized log, and too few episodes are normal at an early look.
         return Confirmation(with_diagnostics(pd.DataFrame(rows), "against", silent=list(Code)), tuple(notes))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ope.arrays import Floats, Ints
 from ope.diagnostics import Code, Diagnostic, is_trusted
+from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.estimate import Estimate
 from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event
 from ope.log.outcomes import Outcome
@@ -59,10 +60,11 @@ class Contrast:
         return row | {"episodes": self.episodes, "better": self.outcome.better, "diagnostics": self.diagnostics}
 
 
-def check_size(episodes: int) -> list[Diagnostic]:
-    """Return a diagnostic if a policy that was run directly has too few episodes for a normal approximation."""
+def check_size(episodes: int, clusters: Clusters) -> list[Diagnostic]:
+    """Return diagnostics if a policy that was run directly has too few episodes, or too few clusters, to be trusted."""
     message = f"a policy has run fewer than {_MIN_EPISODES} episodes"
-    return [Diagnostic(Code.FEW_EPISODES, message)] if episodes < _MIN_EPISODES else []
+    found = [Diagnostic(Code.FEW_EPISODES, message)] if episodes < _MIN_EPISODES else []
+    return found + cluster_diagnostics(clusters.by, clusters.count)
 
 
 def estimate_mean(scores: Floats, cluster: Ints, outcomes: Floats, early: bool) -> Estimate:

@@ -81,7 +81,7 @@ def ab_contrast(
         gain=difference(outcome),
         net_gain=difference(outcome, spent),
         guards={guard: difference(guard) for guard in guards},
-        diagnostics=check_size(min(ours.sum(), (~ours).sum())),
+        diagnostics=check_size(min(ours.sum(), (~ours).sum()), clusters),
     )
 
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Floats, Ints
+from ope.arrays import Floats
 from ope.errors import InputError, choices, shown
 from ope.files.names import find_name
+from ope.inference.clusters import Clusters
 from ope.inference.estimate import Estimate
 from ope.log.outcomes import Outcome
 from policies.confirming.contrast import Contrast, check_size, estimate_mean
@@ -30,13 +31,13 @@ def check_batch(batch: pd.DataFrame | None, reference: pd.DataFrame) -> pd.DataF
     return batch
 
 
-def clusters_of(episodes: pd.DataFrame, cluster: str | None) -> tuple[str, Ints]:
-    """Return what the episodes are clustered by, and each one's cluster number, shape [episodes]."""
+def clusters_of(episodes: pd.DataFrame, cluster: str | None) -> Clusters:
+    """Cluster a rollout's episodes by task, unless it has fewer than two tasks or `cluster` says otherwise."""
     if cluster not in (None, "task", "episode"):
         raise InputError(f"cluster is {shown(cluster)}, but must be 'task' or 'episode'.")
     if cluster != "episode" and "task" in episodes and episodes["task"].nunique() >= 2:
-        return "task", pd.factorize(episodes["task"], use_na_sentinel=False)[0]
-    return "episode", np.arange(len(episodes))
+        return Clusters("task", pd.factorize(episodes["task"], use_na_sentinel=False)[0])
+    return Clusters("episode", np.arange(len(episodes)))
 
 
 def outcome_column(asked: str, episodes: pd.DataFrame) -> str:
@@ -48,7 +49,7 @@ def outcome_column(asked: str, episodes: pd.DataFrame) -> str:
 
 
 def paired_contrast(
-    ours: pd.DataFrame, theirs: pd.DataFrame, cluster: Ints, cost: float, outcomes: list[Outcome], early: bool
+    ours: pd.DataFrame, theirs: pd.DataFrame, clusters: Clusters, cost: float, outcomes: list[Outcome], early: bool
 ) -> Contrast:
     """Compare two policies' episodes row by row. `outcomes` has the main outcome first, and then the guards."""
 
@@ -57,7 +58,7 @@ def paired_contrast(
 
     def difference(outcome: Outcome, spent: Floats | float = 0.0) -> Estimate:
         results = np.concatenate([ours[outcome.name], theirs[outcome.name]]).astype(float)
-        return estimate_mean(change(outcome.name) - outcome.sign * spent, cluster, results, early)
+        return estimate_mean(change(outcome.name) - outcome.sign * spent, clusters.of_episode, results, early)
 
     outcome, *guards = outcomes
     return Contrast(
@@ -70,5 +71,5 @@ def paired_contrast(
         gain=difference(outcome),
         net_gain=difference(outcome, cost * change("cost_review" if "cost_review" in ours else "reviews")),
         guards={guard: difference(guard) for guard in guards},
-        diagnostics=check_size(len(ours)),
+        diagnostics=check_size(len(ours), clusters),
     )

@@ -64,6 +64,23 @@ def test_only_a_trusted_row_is_confirmed(quiet):
     assert (verdict, trusted, "low_ess" in diagnostics) == ("undecided", False, True)
 
 
+@pytest.mark.parametrize("design", ["rollout", "A/B log"])
+def test_too_few_tasks_give_no_verdict_until_episodes_are_the_clusters(design, quiet):
+    def confirm(tasks, cluster=None):
+        if design == "rollout":
+            run = rollout_of((0.2, 0.8, 0.8))
+            policy, episodes = MINE, lambda each: run(each).assign(task=np.arange(2000) % tasks)
+        else:
+            rows = split_rows()
+            policy, episodes = WELDS, ope.read_log(rows.assign(task=pd.factorize(rows["episode"])[0] // 2 % tasks))
+        result = policies.confirm(policy, episodes, against=NEVER, cluster=cluster, planned=1600)
+        row, has_advice = result.to_frame().iloc[0], any("--cluster episode" in note for note in result.notes)
+        return result.verdict, row["trusted"], row["diagnostics"], has_advice
+
+    assert confirm(9) == ("undecided", False, ["too_few_clusters"], True)
+    assert confirm(10) == confirm(9, "episode") == ("confirmed", True, [], False)
+
+
 def test_rollouts_that_drop_episodes_are_refused():
     whole = rollout_of((0.5, 0.5, 0.5))
     with pytest.raises(ope.InputError, match="same order"):

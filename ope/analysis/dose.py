@@ -8,6 +8,7 @@ import pandas as pd
 
 from ope.analysis.evaluation.comparison import Comparison
 from ope.analysis.evaluation.pipeline import summarize_log
+from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scoring import Request
 from ope.analysis.results import Result, with_diagnostics
 from ope.arrays import Floats, episode_sums
@@ -18,7 +19,6 @@ from ope.inference.estimate import Estimate, ratio
 from ope.inference.sums import ScoreSums
 from ope.log.model import Log
 from ope.log.outcomes import Outcome
-from ope.log.sampling import PartitionedLog
 from ope.models.shadow import wants_shadow
 from ope.policy import Tabulated
 from ope.workers import Workers

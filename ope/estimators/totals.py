@@ -29,7 +29,7 @@ def review_amounts(inputs: EstimatorInput) -> Floats:
 
 def approval_amount(inputs: EstimatorInput) -> Floats:
     """Return the expected number of approving reviews on each row."""
-    return np.nan_to_num(inputs.merged[:, 0] - inputs.probabilities[:, 0])
+    return np.fmax(inputs.merged[:, 0] - inputs.probabilities[:, 0], 0)  # 0 where pscore leaves a NaN
 
 
 def cost_amount(inputs: EstimatorInput, costs: Floats) -> Floats:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, position_of_rows, sum_before
+from ope.arrays import Bools, Floats, offsets_of, position_of_rows, sum_before
 from ope.log.model import Log
 from ope.log.randomization import Draws, leakage_evidence
 from ope.models.encoding import Encoder
@@ -38,17 +38,18 @@ class ModelInputs:
         return cls(encoder, tuple(kinds), _usable_proximals(log) if use_proximals else {})
 
     def matrix(self, log: Log, known: pd.DataFrame, data: Trajectories, rows: Bools) -> Floats:
-        """Return the inputs of the marked rows, shape [marked rows, columns]."""
+        """Return the inputs of the marked rows, which must include every decision, shape [marked rows, columns]."""
+        known, decisions, arm = known if rows.all() else known[rows], data.randomized[rows], data.arm[rows]
+        offsets = offsets_of(np.bincount(data.episode_of_row[rows]))
         verdicts = known.reindex(columns=list(dict(self.verdict_kinds)))
-        counted = [data.randomized & (verdicts[name] == kind).to_numpy() for name, kind in self.verdict_kinds]
         history: list[np.ndarray] = [position_of_rows(data.offsets)[rows]]
-        for decisions in (data.randomized, *counted):
-            for drew in (data.arm > 0, data.arm == 0):
-                history.append(sum_before(decisions & drew, data.offsets)[rows].astype(np.float32))
+        for counted in (decisions, *((verdicts[name] == kind).to_numpy() for name, kind in self.verdict_kinds)):
+            for drew in (arm > 0, arm == 0):
+                history.append(sum_before(decisions & counted & drew, offsets).astype(np.float32))
         proximals = log.rows.reindex(columns=list(self.proximal_means))
         for name, mean in self.proximal_means.items():
             history.append(sum_before((proximals[name] - mean).fillna(0).to_numpy(), data.offsets)[rows])
-        return self.encoder.transform(known if rows.all() else known[rows], *history)
+        return self.encoder.transform(known, *history)
 
 
 def _usable_proximals(log: Log) -> dict[str, float]:

@@ -8,9 +8,9 @@ from sklearn.neighbors import KNeighborsRegressor
 import ope
 import policies
 import sim
+from ope.analysis.evaluation import sampling
 from ope.errors import gathered_warnings
 from ope.estimators.registry import ESTIMATORS
-from ope.log import sampling
 from ope.tuning import TUNING
 from tests import generators
 from tests.helpers import warns

@@ -9,6 +9,7 @@ from ope.analysis.evaluation.bounds import check_bounds
 from ope.analysis.evaluation.comparison import Comparison
 from ope.analysis.evaluation.result import Evaluation
 from ope.analysis.evaluation.rows import tabulate
+from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scoring import Request, contrast_policies, score_sample
 from ope.analysis.evaluation.summaries import LogSummary
 from ope.diagnostics import Code
@@ -17,7 +18,6 @@ from ope.estimators.registry import ESTIMATORS, resolve_estimator
 from ope.log.model import Log
 from ope.log.outcomes import Outcome, result_names
 from ope.log.partitions import Scan
-from ope.log.sampling import PartitionedLog
 from ope.models.fit import VerdictsRejected
 from ope.models.shadow import rejection_message, wants_shadow
 from ope.policy import Never, Policy, check_named

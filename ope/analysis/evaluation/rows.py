@@ -11,6 +11,7 @@ from ope.analysis.evaluation.bounds import bound_columns
 from ope.analysis.evaluation.comparison import Comparison
 from ope.analysis.evaluation.rescue import RESCUE_COLUMNS, rescue_columns
 from ope.analysis.evaluation.result import ContrastPolicies, Evaluation
+from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scoring import Request
 from ope.analysis.results import with_diagnostics
 from ope.diagnostics import Code, Diagnostic
@@ -18,7 +19,6 @@ from ope.errors import shown, warn
 from ope.inference.estimate import Estimate
 from ope.inference.multiplicity import multiplicity_columns
 from ope.log.outcomes import Outcome
-from ope.log.sampling import PartitionedLog
 
 Row = dict[str, Any]
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ope.analysis.evaluation.bounds import distance_scores
 from ope.analysis.evaluation.rescue import summarize_rescue
+from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.summaries import ContrastSummary, LogSummary, OutcomeSummary, PolicySummary
 from ope.analysis.formulas import design_matrix
 from ope.arrays import Floats
@@ -29,7 +30,6 @@ from ope.inference.sums import ScoreSums
 from ope.log.model import Log
 from ope.log.outcomes import read_costs
 from ope.log.randomization import Draws
-from ope.log.sampling import PartitionedLog
 from ope.models.blips import Basis
 from ope.models.fit import Fit, Nuisances, fit
 from ope.policy import Policy, columns_read
@@ -149,9 +149,9 @@ def summarize_contrast(ours: ScoredPolicy, base: ScoredPolicy, clusters: Cluster
         data = fitted.trajectories
         disagree = (data.drawn(ours.inputs.merged) != data.drawn(base.inputs.merged))[data.randomized]
         weights = np.where(data.decisions.by_episode(1.0 * disagree) > 0, weights, 0.0)
-    observed = clusters.select(fitted.observed)
+    observed, mine, theirs = clusters.select(fitted.observed), ours.inputs.probabilities, base.inputs.probabilities
     return ContrastSummary(
-        differs=not np.array_equal(ours.inputs.probabilities, base.inputs.probabilities, equal_nan=True),
+        differs=bool(((mine != theirs) & ~(np.isnan(mine) & np.isnan(theirs))).any()),
         outcome_weights=OutcomeWeights.of(weights[fitted.observed], observed.shared),
         extreme_gains=np.array([ours.imputed_sum(each) - base.imputed_sum(each) for each in imputations]),
         rescue=summarize_rescue(ours.inputs, base.inputs, observed),

@@ -38,7 +38,7 @@ class _OtherPartitions:
         reader: Reads a partition.
         partitions: Those that may hold a wanted row.
         spanning: The episodes that have rows in several partitions. They are put together and scored last.
-        sampled: The episodes in the training sample.
+        sampled: The episodes in the training sample, by the partition that they came from.
         tasks: Every task in the log, in the order in which clusters are numbered.
         n_arms: The number of arms in the sample.
         left_out: The columns that screening the sample ruled out as features.
@@ -47,7 +47,7 @@ class _OtherPartitions:
     reader: PartitionReader
     partitions: list[Partition]
     spanning: Hashes
-    sampled: Hashes
+    sampled: Mapping[Partition, Hashes]
     tasks: pd.Index
     n_arms: int
     left_out: Mapping[str, str]
@@ -55,9 +55,11 @@ class _OtherPartitions:
     def run(self, work: Callable[[Log, Clusters], R], by: str, partition: Partition) -> tuple[R | None, RawRows]:
         """Return `work` on the episodes that lie wholly in the partition, and the rows of the spanning ones."""
         rows = self.reader.read(partition)
-        episodes = pd.Index(hash_ids(rows.cells["episode"]))
-        spans = episodes.isin(self.spanning)
-        elsewhere = spans | episodes.isin(self.sampled)
+        spans = elsewhere = np.zeros(len(rows.cells), dtype=bool)
+        if len(self.spanning) or partition in self.sampled:  # otherwise there is no need to hash the ids, which is slow
+            episodes = pd.Index(hash_ids(rows.cells["episode"]))
+            spans = episodes.isin(self.spanning)
+            elsewhere = spans | episodes.isin(self.sampled.get(partition, []))
         own = replace(rows, cells=rows.cells[~elsewhere]) if elsewhere.any() else rows
         return self.run_on(work, by, "", [own], partition.first_row), replace(rows, cells=rows.cells[spans])
 
@@ -199,7 +201,7 @@ def _draw_sample(scan: Scan, workers: Workers) -> tuple[Log, _OtherPartitions, i
 
     # A partition with no wanted row may still hold part of a wanted episode, with its phase left empty.
     partitions = list(wanted_rows) if len(spanning) else candidates
-    sampled = pd.unique(np.concatenate([hash_ids(piece.cells["episode"]) for piece in pieces]))
+    sampled = {each: pd.unique(hash_ids(piece.cells["episode"])) for each, piece in zip(chosen, pieces, strict=True)}
     others = _OtherPartitions(reader, partitions, spanning, sampled, tasks, sample.n_arms, sample.left_out)
     return sample, others, n_wanted_rows
 

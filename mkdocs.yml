@@ -27,7 +27,7 @@ nav:
       - tutorials/your-estimator.md
       - tutorials/your-models.md
   - Trials: [checklist.md, planning.md, live.md, adapters.md, log.md, shadow.md]
-  - Analysis: [methods.md, results.md, policies.md, confirming.md, scale.md]
+  - Analysis: [methods.md, results.md, diagnostics.md, policies.md, confirming.md, scale.md]
   - Simulation: [study.md, worlds.md, truth.md, own-worlds.md, gymnasium.md, bench.md]
   - Real traffic: [traces.md, arena.md]
-  - Reference: [limits.md, benchmarks.md, api.md, architecture.md]
+  - Reference: [glossary.md, limits.md, benchmarks.md, api.md, architecture.md]

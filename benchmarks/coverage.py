@@ -16,7 +16,7 @@ from ope.estimators.registry import ESTIMATORS
 from ope.models.fit import fit
 
 ESTIMANDS = ("local", "once", "proximal")
-FIGURES = ["name", "estimate", "se", "low", "high", "band_low", "band_high", "trusted"]
+FIGURES = ["name", "estimate", "se", "low", "high", "band_low", "band_high", "diagnostics"]
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,11 @@ def run(world: str, setting: Setting, repeats: int, testbeds: dict) -> pd.DataFr
     )
 
 
+def _flagged(rows: pd.DataFrame) -> pd.Series:
+    """`model_based` is left out, since nearly every row without verdicts has it."""
+    return rows["diagnostics"].map(lambda codes: bool({*codes} - {"model_based"})).astype(bool)
+
+
 def summary(rows: pd.DataFrame) -> pd.Series:
     given = rows.dropna(subset="low")
     covered = (given["low"] <= given["truth"]) & (given["truth"] <= given["high"])
@@ -98,8 +103,8 @@ def summary(rows: pd.DataFrame) -> pd.Series:
             "coverage": 100 * covered.mean(),
             "worst": 100 * covered.groupby(given["name"]).mean().min(),
             "bands": 100 * banded.groupby(given["trial"]).all().mean(),
-            "flagged": 100 * (~rows["trusted"].astype(bool)).mean(),
-            "coverage if not flagged": 100 * covered[given["trusted"].astype(bool)].mean(),
+            "flagged": 100 * _flagged(rows).mean(),
+            "coverage if not flagged": 100 * covered[~_flagged(given)].mean(),
         }
     )
 

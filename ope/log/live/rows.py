@@ -11,7 +11,8 @@ from typing import Any
 import pandas as pd
 
 from ope.diagnostics import Code
-from ope.errors import LogError, listed, warn
+from ope.errors import LogError, choices, listed, shown, warn
+from ope.files.names import find_name
 from ope.log.live.schema import is_database
 from ope.log.live.snapshot import Record, Snapshot, lacking_shadows, snapshot
 
@@ -71,8 +72,20 @@ def _combine(files: list[Snapshot], source: str) -> LiveLog:
     declared = [name for file in files for each in file.phases.values() for name in each.get("lower_is_better", ())]
     if declared:
         shared["lower_is_better"] = sorted(set(declared))
+        if "finished" in states:
+            _warn_of_unmatched_directions(shared["lower_is_better"], rows, source)
     changed = {"reviews", *(name for config in configs for name in config["changed_by_approval"])}
     return LiveLog(source, rows, shared, changed & set(rows), unsettled, status)
+
+
+def _warn_of_unmatched_directions(declared: list[str], rows: pd.DataFrame, source: str) -> None:
+    """Warn of each name in `lower_is_better` that is no recorded result. If it is misspelled, the advice flips."""
+    results = rows.filter(regex="^(outcome|proximal|cost)(_|$)").dropna(axis="columns", how="all").columns
+    for name in declared:
+        if not any(find_name(prefix + name, results) for prefix in ("", "outcome_", "cost_")):
+            hint = choices(name.removeprefix("outcome_"), results.str.removeprefix("outcome_"))
+            message = f"{source}: lower_is_better names {shown(name)}, which no episode has recorded, so it is ignored."
+            warn(Code.DIRECTION_CONFLICT, f"{message} {hint}")
 
 
 def _sharing(files: list[Snapshot], column: str) -> list[Path]:

@@ -264,6 +264,24 @@ def test_a_declared_direction_reaches_evaluate_with_no_flag(db, quiet, declared)
     assert table.loc["outcome", "better"] == "higher"
 
 
+@pytest.mark.parametrize("misspelled", ["incidnet", "outcome_incidnet"])
+def test_a_direction_that_matches_no_outcome_warns_once_an_episode_has_finished(db, quiet, misspelled):
+    def reviewer(request):
+        return Verdict("approve", costs={"tokens": 9})
+
+    spelled_rightly = ["outcome", "Wait Time", "outcome_refunds", "tokens", "proximal"]
+    with Trial(db, reviewer, 1, lower_is_better=[misspelled, *spelled_rightly]) as trial, trial.episode() as episode:
+        episode.decide(PAY, {"incidnet": 1}).record(proximal=1)  # A feature of that name is no outcome.
+        assert "direction_conflict" not in [each.code for each in ope.read_log(db).concerns]
+        episode.finish(1, incident=0, wait_time=2, refunds=1)
+    with warns("direction_conflict") as caught:
+        log = ope.read_log(db)
+    (message,) = map(str, caught)
+    assert repr(misspelled) in message
+    assert "Did you mean 'incident'?" in message
+    assert log.lower_is_better == ("cost_tokens", "outcome", "outcome_refunds", "outcome_wait_time", "proximal")
+
+
 def test_a_stop_condition_keeps_its_side_when_lower_is_better(db, quiet):
     Path("plan.toml").write_text('candidates.always = "always"\nstop.outcome.above = 0.1\nstop.outcome.below = -1.0')
     with Trial(db, approve, plan="plan.toml", lower_is_better=["outcome"]) as trial:

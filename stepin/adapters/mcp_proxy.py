@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
-from typing import Any, BinaryIO
+from typing import Any
 
 from ope.errors import InputError, shown
 from stepin.live.calls import Call
@@ -27,14 +27,14 @@ def run_proxy(trial: Trial, command: Sequence[str], episode: str | None, episode
 
     A call's episode is named by its `_meta`, or else by its argument `episode_arg`, or else by `episode`.
     """
-    client = sys.stdout.buffer
+    proxy = _Proxy(trial, episode, episode_arg)
     with redirect_stdout(sys.stderr):  # Anything that a reviewer prints would corrupt the protocol.
-        return asyncio.run(_Proxy(trial, client, episode, episode_arg).run(command))
+        return asyncio.run(proxy.run(command))
 
 
 class _Proxy:
-    def __init__(self, trial: Trial, client: BinaryIO, episode: str | None, episode_arg: str | None) -> None:
-        self._runtime, self._client = runtime_of(trial), client
+    def __init__(self, trial: Trial, episode: str | None, episode_arg: str | None) -> None:
+        self._runtime, self._client = runtime_of(trial), sys.stdout.buffer
         self._episode, self._episode_arg = episode, episode_arg
         # Calls in review, and calls sent on to the server, by their request ids as JSON.
         self._reviewing: dict[str, asyncio.Task[None]] = {}
@@ -45,12 +45,15 @@ class _Proxy:
     async def run(self, command: Sequence[str]) -> int:
         try:
             pipe = asyncio.subprocess.PIPE
-            self._server = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=MAX_LINE)
+            server = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=MAX_LINE)
         except OSError as cause:
             message = f"The server {shown(command[0])} cannot be started ({cause.strerror}). Check its path."
             raise InputError(message) from None
+        assert server.stdin is not None
+        assert server.stdout is not None
+        self._to_server = server.stdin.write
         requests = asyncio.create_task(self._from_client())
-        answers = asyncio.create_task(self._from_server())
+        answers = asyncio.create_task(self._from_server(server.stdout))
         with suppress(NotImplementedError):
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, requests.cancel)
         try:
@@ -60,11 +63,10 @@ class _Proxy:
         finally:
             for task in (requests, *self._reviewing.values()):
                 task.cancel()
-            assert self._server.stdin is not None
-            self._server.stdin.close()
-            await asyncio.wait([answers, exited := asyncio.create_task(self._server.wait())], timeout=_GRACE_SECONDS)
+            server.stdin.close()
+            await asyncio.wait([answers, exited := asyncio.create_task(server.wait())], timeout=_GRACE_SECONDS)
             if not exited.done():
-                self._server.kill()
+                server.kill()
         return max(await exited, 0) if answers.done() and not answers.exception() else 1
 
     async def _from_client(self) -> None:
@@ -136,9 +138,8 @@ class _Proxy:
             line = _encode(message | {"params": params | {"arguments": decision.call.arguments}})
         return self._to_server(line)
 
-    async def _from_server(self) -> None:
-        assert self._server.stdout is not None
-        while line := await self._server.stdout.readline():
+    async def _from_server(self, output: asyncio.StreamReader) -> None:
+        while line := await output.readline():
             try:
                 self._record_answer(_as_dict(json.loads(line)) if self._forwarded else {})
             except InputError as cause:
@@ -161,10 +162,6 @@ class _Proxy:
 
     def _refuse(self, request_id: object, why: str) -> None:
         self._to_client(_encode({"jsonrpc": "2.0", "id": request_id, "error": {"code": -32600, "message": why}}))
-
-    def _to_server(self, line: bytes) -> None:
-        assert self._server.stdin is not None
-        self._server.stdin.write(line)
 
     def _to_client(self, line: bytes) -> None:
         with suppress(BrokenPipeError):

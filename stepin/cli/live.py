@@ -3,8 +3,9 @@
 import sys
 import warnings
 from contextlib import closing, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -13,34 +14,69 @@ import stepin
 from stepin.cli import options as o
 from stepin.cli.output import print_json, tell
 
-if TYPE_CHECKING:
-    from stepin.live.calls import Reviewer
-
 Database = Annotated[Path, Argument(metavar="LOG", help="A live trial's database.")]
-Reviewers = Annotated[
-    o.Names,
-    Option("--reviewer", metavar="MODULE:NAME", help="A function in a module or a .py file. One per arm."),
-]
-Endpoint = Annotated[str | None, Option(metavar="URL", help="Review with a model at this OpenAI-compatible URL.")]
-Model = Annotated[str | None, Option(metavar="NAME", help="The model's name at --endpoint.")]
-KeyFile = Annotated[Path | None, Option(metavar="PATH", help="A file that holds the API key for --endpoint.")]
 
 
-def _reviewers(specs: o.Names, endpoint: str | None, model: str | None, key_file: Path | None) -> list["Reviewer"]:
-    """Return the reviewers that the flags name: the functions first, and then any model."""
-    from ope.errors import InputError
-    from ope.files.text import read_text
-    from stepin.specs import function_from
+@dataclass(frozen=True, kw_only=True)
+class Reviewers:
+    """The options that name the reviewers."""
 
-    reviewers = [function_from(spec) for spec in specs or ()]
-    if (endpoint is None) != (model is None):
-        raise InputError("Give --endpoint and --model together.")
-    if endpoint and model:
-        from stepin.llm import ChatModel, ModelReviewer
+    reviewer: Annotated[
+        o.Names, Option("--reviewer", metavar="MODULE:NAME", help="A function in a module or a .py file. One per arm.")
+    ] = None
+    endpoint: Annotated[str | None, Option(metavar="URL", help="A reviewer model's OpenAI-compatible URL.")] = None
+    model: Annotated[str | None, Option(metavar="NAME", help="The model's name at --endpoint.")] = None
+    key_file: Annotated[Path | None, Option(metavar="PATH", help="A file with the API key for --endpoint.")] = None
 
-        key = read_text(key_file, InputError, 2**16).strip() if key_file else None
-        reviewers.append(ModelReviewer(ChatModel(endpoint, model, api_key=key)))
-    return reviewers
+    def load(self) -> list[Any]:
+        """Return the reviewers: the functions first, and then any model."""
+        from ope.errors import InputError
+        from ope.files.text import read_text
+        from stepin.specs import function_from
+
+        reviewers = [function_from(spec) for spec in self.reviewer or ()]
+        if (self.endpoint is None) != (self.model is None):
+            raise InputError("Give --endpoint and --model together.")
+        if self.endpoint and self.model:
+            from stepin.llm import ChatModel, ModelReviewer
+
+            key = read_text(self.key_file, InputError, 2**16).strip() if self.key_file else None
+            reviewers.append(ModelReviewer(ChatModel(self.endpoint, self.model, api_key=key)))
+        return reviewers
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialOptions:
+    """The options of `stepin proxy` that become arguments of `Trial`."""
+
+    propensity: Annotated[float | None, Option(metavar="P", help="The probability of review. Default: 0.5.")] = None
+    router: Annotated[Path | None, Option(metavar="ROUTER", help="Follow this router, not --propensity.")] = None
+    floor: Annotated[float, Option(metavar="P", help="Each arm's minimum probability under --router.")] = 0.05
+    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Use this plan's limits and propensities.")] = None
+    eligible: Annotated[str | None, Option(metavar="RULE", help="Which calls to randomize. Default: all.")] = None
+    barrier: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function that refuses calls.")] = None
+    features: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function from a call to features.")] = None
+    timeout: Annotated[float, Option(metavar="SECONDS", help="A review's time limit, below the client's.")] = 4.0
+    fallback: Annotated[str, Option(metavar="approve|block", help="The verdict if a review fails.")] = "approve"
+    deadline: Annotated[float, Option(metavar="SECONDS", help="How long an episode's outcome may take.")] = 3600.0
+    on_log_failure: Annotated[str, Option(metavar="run|block", help="What to do if logging fails.")] = "block"
+    config: Annotated[str | None, Option(metavar="TEXT", help="The agent's version. Each is its own phase.")] = None
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count the eligible calls.")] = False
+    seed: Annotated[int | None, Option(metavar="S", help="The seed of the draws. Default: random.")] = None
+    lower_is_better: o.Lower = None
+
+    def keywords(self) -> dict[str, Any]:
+        """Return the keyword arguments of `Trial`. This imports the modules of --barrier and --features."""
+        from stepin.specs import function_from
+
+        context = "the episode's MCP calls and results, and any stepin/context"  # This text is in the phase's hash.
+        return vars(self) | {
+            "barrier": function_from(self.barrier) if self.barrier else None,
+            "features": function_from(self.features) if self.features else None,
+            "lock_timeout": self.timeout,
+            "config": {"agent": self.config, "context": context},
+            "lower_is_better": o.names(self.lower_is_better) or (),
+        }
 
 
 def finish(
@@ -79,10 +115,8 @@ def finish(
 
 def replay(
     log: Database,
-    reviewer: Reviewers = None,
-    endpoint: Endpoint = None,
-    model: Model = None,
-    key_file: KeyFile = None,
+    *,
+    named: Reviewers,
     limit: Annotated[int | None, Option(metavar="N", help="The most reviewer calls; 0 only counts them.")] = None,
     rate: Annotated[float | None, Option(metavar="N", help="The most reviewer calls per minute.")] = None,
     jobs: Annotated[int, Option(metavar="N", help="How many reviewer calls run at once.")] = 1,
@@ -92,7 +126,7 @@ def replay(
     """Fill in a live trial's shadow verdicts from its stored requests. Run it again to resume."""
     from ope.errors import InputError
 
-    if not (reviewers := _reviewers(reviewer, endpoint, model, key_file)):
+    if not (reviewers := named.load()):
         raise InputError("Name the trial's reviewer, with --reviewer MODULE:NAME, or --endpoint and --model.")
     counts = stepin.replay(log, reviewers, limit=limit, rate=rate, jobs=jobs, any_reviewer=any_reviewer, announce=tell)
     if as_json:
@@ -103,61 +137,24 @@ def replay(
 def proxy(
     log: Annotated[Path, Argument(metavar="LOG", help="The trial's database; give an absolute path.")],
     command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The command that starts the MCP server.")],
-    reviewer: Reviewers = None,
-    endpoint: Endpoint = None,
-    model: Model = None,
-    key_file: KeyFile = None,
+    *,
+    named: Reviewers,
     episode_arg: Annotated[str | None, Option(metavar="NAME", help="The tool argument that names the episode.")] = None,
     episode: Annotated[str | None, Option(metavar="ID", help="One episode id for all of this process's calls.")] = None,
-    propensity: Annotated[float | None, Option(metavar="P", help="The probability of review. Default: 0.5.")] = None,
-    router: Annotated[Path | None, Option(metavar="ROUTER", help="Follow this router, not --propensity.")] = None,
-    floor: Annotated[float, Option(metavar="P", help="Each arm's minimum probability under --router.")] = 0.05,
-    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Use this plan's limits and propensities.")] = None,
-    eligible: Annotated[str | None, Option(metavar="RULE", help="Which calls to randomize. Default: all.")] = None,
-    barrier: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function that refuses calls.")] = None,
-    features: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function from a call to features.")] = None,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="A review's time limit, below the client's.")] = 4.0,
-    fallback: Annotated[str, Option(metavar="approve|block", help="The verdict if a review fails.")] = "approve",
-    deadline: Annotated[float, Option(metavar="SECONDS", help="How long an episode's outcome may take.")] = 3600.0,
-    on_log_failure: Annotated[str, Option(metavar="run|block", help="What to do if logging fails.")] = "block",
-    config: Annotated[str | None, Option(metavar="TEXT", help="The agent's version. Each is its own phase.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only count the eligible calls.")] = False,
-    seed: Annotated[int | None, Option(metavar="S", help="The seed of the draws. Default: random.")] = None,
-    lower_is_better: o.Lower = None,
+    options: TrialOptions,
 ) -> None:
     """Run a trial between an MCP client and a stdio server."""
     from ope.errors import InputError
     from stepin.adapters.mcp_proxy import run_proxy
-    from stepin.specs import function_from
 
     with redirect_stdout(sys.stderr):  # A user's module may print as it loads, and standard output is the protocol's.
-        reviewers = _reviewers(reviewer, endpoint, model, key_file)
-        barrier_function = function_from(barrier) if barrier else None
-        features_function = function_from(features) if features else None
-    if not reviewers and not dry_run:
+        reviewers = named.load()
+        keywords = options.keywords()
+    if not reviewers and not options.dry_run:
         raise InputError("Name a reviewer, with --reviewer MODULE:NAME, or --endpoint and --model; or use --dry-run.")
     if stepin.terminal_reviewer in reviewers:
         raise InputError("The proxy's standard input belongs to the protocol, so it cannot ask at the terminal.")
     warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")  # Show them at once, not at exit.
-    with stepin.Trial(
-        log,
-        reviewers,
-        propensity,
-        seed,
-        barrier=barrier_function,
-        features=features_function,
-        eligible=eligible,
-        router=router,
-        floor=floor,
-        plan=plan,
-        timeout=timeout,
-        fallback=fallback,
-        deadline=deadline,
-        on_log_failure=on_log_failure,
-        lock_timeout=timeout,
-        dry_run=dry_run,
-        config={"agent": config, "context": "the episode's MCP calls and results, and any stepin/context"},
-        lower_is_better=o.names(lower_is_better) or (),
-    ) as trial:
+    with stepin.Trial(log, reviewers, **keywords) as trial:
         status = run_proxy(trial, command, episode, episode_arg)
     raise typer.Exit(status)

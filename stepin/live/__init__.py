@@ -1,6 +1,6 @@
 """Micro-randomized trials on a real agent.
 
-`Trial` (trial.py) checks its settings and freezes them as a `Design`. Its `Runtime` opens each `Episode`, whose
+`Trial` checks its settings and freezes them as a `Design`. Its `Runtime` opens each `Episode`, whose
 `decide` applies the barrier, has the `Ledger` draw and log an arm, and asks the `Panel` of reviewers for a verdict.
 `ope.log.live` defines the database's tables, and reads them back as a log.
 """

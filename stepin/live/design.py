@@ -1,11 +1,14 @@
 """A trial's frozen settings, and the hash of them that names its phase."""
 
 import hashlib
+import inspect
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from types import CodeType
 from typing import Any
 
 from ope.diagnostics import Code
@@ -15,7 +18,6 @@ from policies import Plan
 from policies.rules.rule import Rule
 from stepin.live.assignment import LoggingPolicy
 from stepin.live.calls import Call, Features, Request
-from stepin.live.fingerprint import fingerprint
 from stepin.live.redaction import Redactor
 from stepin.live.reviewing import Panel
 from stepin.live.store import LogWriteError
@@ -67,6 +69,7 @@ class Design:
 
     @cached_property
     def phase(self) -> str:
+        """The name of the phase, which is a hash of `config`."""
         return "p" + hashlib.sha256(self.config.encode()).hexdigest()[:11]
 
     @cached_property
@@ -93,7 +96,7 @@ class Design:
 
     @contextmanager
     def handling_log_failure(self) -> Iterator[None]:
-        """If the block cannot write to the file, raise or else warn and skip the rest, as `on_log_failure` says."""
+        """Handle a failed write in the block as `on_log_failure` says: raise, or warn and continue after the block."""
         try:
             yield
         except LogWriteError as cause:
@@ -101,3 +104,33 @@ class Design:
                 raise
             meanwhile = "run unreviewed" if self.on_log_failure == "run" else "are blocked"
             warn(Code.UNLOGGED_DECISIONS, f"{cause} Until it can be written, calls {meanwhile}.")
+
+
+def fingerprint(setting: Any) -> Any:
+    """Return a description that changes when the setting does, and is the same in every process.
+
+    An object that has a `config` is described by that. A function is described by its name and compiled code, so a
+    change to a value that it reads from elsewhere, such as a global prompt, goes unnoticed.
+    """
+    if hasattr(setting, "config"):
+        return setting.config
+    if isinstance(setting, partial):
+        plain = [each for each in (*setting.args, *setting.keywords.values()) if isinstance(each, (str, int, float))]
+        return [fingerprint(setting.func), *plain]
+    if hasattr(setting, "probabilities"):
+        return re.sub(r"^<(?:\w+\.)*(\w+) object at 0x\w+>$", r"\1", str(setting))
+    if not callable(setting):
+        return setting
+    function = inspect.unwrap(setting if inspect.isroutine(setting) else type(setting).__call__)
+    name = getattr(setting, "__name__", type(setting).__name__)
+    code = getattr(function, "__code__", None)
+    return name if code is None else f"{name} {hashlib.sha256(_code_text(code).encode()).hexdigest()[:12]}"
+
+
+def _code_text(part: Any) -> str:
+    """Return compiled code as text that does not depend on its file, its line numbers or the order of a set."""
+    if isinstance(part, CodeType):
+        return _code_text((part.co_code, part.co_names, part.co_consts))
+    if isinstance(part, frozenset):
+        return ascii(sorted(map(_code_text, part)))
+    return ascii(list(map(_code_text, part)) if isinstance(part, tuple) else part)

@@ -5,14 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
 from ope.errors import InputError
-from stepin.live.calls import Call, Features, Request
+from stepin.live.calls import Call, Features
 from stepin.live.decision import Decision, apply_verdict
-from stepin.live.ledger import Entry, Ledger, Proposal
+from stepin.live.ledger import Draw, Ledger, propose
 from stepin.live.outcomes import outcome_columns
 from stepin.live.requests import load_request
 from stepin.live.reviewing import Pauses, Review, in_thread
@@ -23,29 +22,6 @@ Calls = Call | Sequence[Call]
 _UNLOGGED = "This call could not be recorded, so it was not run."
 
 
-@dataclass(frozen=True)
-class _Draw:
-    """A decision after its arm has been drawn, and before any review."""
-
-    proposal: Proposal
-    refusal: str | None  # from the barrier, or from a framework's own approvers
-    entry: Entry | None = None  # None if the decision could not be logged
-    request: Request | None = None  # None unless a review is due
-
-
-class OpenEpisodes:
-    """The episodes of one trial that are open in this process.
-
-    Attributes:
-        entered: Those whose `with` blocks enclose the running code, innermost last.
-        owned: Those that this process must end when the trial closes.
-    """
-
-    def __init__(self) -> None:
-        self.entered: ContextVar[tuple[Episode, ...]] = ContextVar("episodes", default=())
-        self.owned: set[Episode] = set()
-
-
 class Episode:
     """One run of an agent on a task. Make one with `Trial.episode`.
 
@@ -53,8 +29,11 @@ class Episode:
     episode is recorded as crashed.
     """
 
-    def __init__(self, ledger: Ledger, shadows: ShadowQueue, episodes: OpenEpisodes) -> None:
-        self._ledger, self._shadows, self._episodes = ledger, shadows, episodes
+    def __init__(
+        self, ledger: Ledger, shadows: ShadowQueue, entered: ContextVar[tuple["Episode", ...]], owned: set["Episode"]
+    ) -> None:
+        self._ledger, self._shadows = ledger, shadows
+        self._entered, self._owned = entered, owned  # shared with the trial's `Runtime`, which describes them
         self._design = ledger.design
         self._pauses: Pauses = ()
 
@@ -97,10 +76,10 @@ class Episode:
             Call(tool='refund', arguments={'amount': 100})
         """
         draw = self._draw(call, features, key, context, None)
-        if not (draw.entry and draw.request):
+        if draw.request is None:
             return self._conclude(draw)
         with self._recording_cancellation(draw):
-            review = self._design.panel.review(draw.entry.arm, draw.request, self._pauses)
+            review = self._design.panel.review(draw.arm, draw.request, self._pauses)
         return self._conclude(draw, review)
 
     async def adecide(
@@ -125,14 +104,14 @@ class Episode:
         start = time.monotonic()
         drawing = in_thread(self._draw, call, features, key, context, refusal)
         try:
-            draw: _Draw = await asyncio.wrap_future(drawing)
+            draw: Draw = await asyncio.wrap_future(drawing)
         except asyncio.CancelledError:  # The thread cannot be stopped, so its draw may still reach the disk.
             drawing.add_done_callback(lambda done: None if done.exception() else self._cancel(done.result(), start))
             raise
-        if not (draw.entry and draw.request):
+        if draw.request is None:
             return self._conclude(draw)
         with self._recording_cancellation(draw):
-            review = await self._design.panel.areview(draw.entry.arm, draw.request, self._pauses)
+            review = await self._design.panel.areview(draw.arm, draw.request, self._pauses)
         return await asyncio.to_thread(self._conclude, draw, review)
 
     def finish(self, outcome: float | None = None, **outcomes: float | None) -> bool:
@@ -151,12 +130,12 @@ class Episode:
         return self._end(columns)
 
     def __enter__(self) -> Self:
-        self._episodes.entered.set((*self._episodes.entered.get(), self))
+        self._entered.set((*self._entered.get(), self))
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self._episodes.entered.set(tuple(each for each in self._episodes.entered.get() if each is not self))
-        if self not in self._episodes.owned:
+        self._entered.set(tuple(each for each in self._entered.get() if each is not self))
+        if self not in self._owned:
             return
         if error_type is None:
             self._end({})
@@ -174,28 +153,27 @@ class Episode:
         """Record how the episode ended, and return whether that reached the disk."""
         with self._design.handling_log_failure():
             self._ledger.end("crashed" if crashed else "closed", outcomes)
-            self._episodes.owned.discard(self)
+            self._owned.discard(self)
             return True
         return False
 
-    def _draw(self, call: Calls, given: Features | None, key: object, context: Any, refusal: str | None) -> _Draw:
+    def _draw(self, call: Calls, features: Features | None, key: object, context: Any, refusal: str | None) -> Draw:
         """Apply the barrier, draw an arm and log it. This is everything that comes before the review."""
         design, ledger = self._design, self._ledger
-        proposal = Proposal.of(design, call, context, key)
-        refusal = refusal or design.refusal(proposal.calls)
-        features = design.call_features(proposal.calls, given)
+        proposal = propose(design, call, features, key, context, refusal)
         with design.handling_log_failure():
-            entry = ledger.draw(proposal, features, refusal)
-            if design.shadow and entry.is_new:
-                self._shadows.submit(ledger.number, entry)
-            needs_review = entry.arm > 0 and entry.review is None
-            request = load_request(ledger.store, ledger.number, entry.step) if needs_review else None
-            return _Draw(proposal, refusal, entry, request)
+            draw = ledger.draw(proposal)
+            assert draw.step is not None
+            if design.shadow and draw.is_new:
+                self._shadows.submit(ledger.number, draw.step, draw.arm, draw.propensities)
+            if draw.arm and draw.review is None:
+                draw.request = load_request(ledger.store, ledger.number, draw.step)
+            return draw
         ledger.unlogged += 1
-        return _Draw(proposal, refusal)
+        return Draw(proposal)
 
     @contextmanager
-    def _recording_cancellation(self, draw: _Draw) -> Iterator[None]:
+    def _recording_cancellation(self, draw: Draw) -> Iterator[None]:
         start = time.monotonic()
         try:
             yield
@@ -203,34 +181,25 @@ class Episode:
             self._cancel(draw, start)
             raise
 
-    def _cancel(self, draw: _Draw, start: float) -> None:
-        if draw.entry and draw.request:
-            review = self._design.panel.fallback_review("cancelled", start)
+    def _cancel(self, draw: Draw, start: float) -> None:
+        if draw.request:
             with suppress(LogWriteError):  # A review with no stored verdict is read as cancelled too.
-                self._ledger.save_review(draw.entry.step, review, draw.proposal)
+                self._ledger.save_review(draw, self._design.panel.fallback_review("cancelled", start))
 
-    def _conclude(self, draw: _Draw, review: Review | None = None) -> Decision:
+    def _conclude(self, draw: Draw, review: Review | None = None) -> Decision:
         """Log the review, if there is a new one, and return what the agent should do."""
-        proposal, entry = draw.proposal, draw.entry
-        logged = entry is not None and review is None
-        if entry and review:
+        proposal, step = draw.proposal, draw.step
+        logged = step is not None and review is None
+        if review:
             with self._design.handling_log_failure():
-                review = self._ledger.save_review(entry.step, review, proposal)
+                review = self._ledger.save_review(draw, review)
                 logged = True
-        refusal = draw.refusal or (_UNLOGGED if not logged and self._design.on_log_failure == "block" else None)
-        if entry is None:
-            return Decision(() if refusal else proposal.calls, refusal, reason="not logged")
-        review = review or entry.review
+        refusal = proposal.refusal or (_UNLOGGED if not logged and self._design.on_log_failure == "block" else None)
+        review = review or draw.review
         verdict = review.verdict if review else None
         calls, message = ((), refusal) if refusal else apply_verdict(verdict, proposal, self._design)
-        return Decision(
-            calls,
-            message,
-            entry.arm,
-            entry.eligible,
-            entry.reason,
-            propensity=1 - entry.propensities[0],
-            verdict=verdict if entry.arm else None,
-            step=entry.step,
-            _save_result=partial(self._ledger.save_result, entry.step, proposal.placeholders),
-        )
+        if not draw.arm:
+            verdict = None  # A block in the control arm came from the barrier or an earlier step, not from a reviewer.
+        propensity = 1 - draw.propensities[0]
+        save_result = None if step is None else partial(self._ledger.save_result, step, proposal.placeholders)
+        return Decision(calls, message, draw.arm, draw.eligible, draw.reason, propensity, verdict, step, save_result)

@@ -9,7 +9,7 @@ from ope.errors import gathered_warnings, warn
 from stepin.live.design import Design
 from stepin.live.store import Store
 
-# Stop conditions are tested again after this many more episodes or this share more, whichever is larger.
+# Stop conditions are tested again once the trial has grown by this many episodes or by this share, whichever is more.
 _EPISODES_BETWEEN_TESTS = 10
 _SHARE_BETWEEN_TESTS = 0.05
 _LIMIT = "limit: "  # Part of the stored format: in the column `stopped`, it tells a limit from a stop condition.

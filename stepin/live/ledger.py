@@ -7,8 +7,9 @@ import socket
 import sqlite3
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -16,7 +17,7 @@ import pandas as pd
 from ope.diagnostics import Code
 from ope.errors import InputError, LogError, shown, warn
 from stepin.live.assignment import drawn, uniform
-from stepin.live.calls import Call, Request, Verdict
+from stepin.live.calls import Call, Features, Request, Verdict
 from stepin.live.design import Design
 from stepin.live.exposure import count_review, enrol, reviews_have_stopped
 from stepin.live.outcomes import declare_lower_is_better, find_episode, record_outcomes
@@ -32,53 +33,61 @@ _THIS_ROW = "episode = :episode AND step = :step"
 
 @dataclass(frozen=True)
 class Proposal:
-    """The calls that an agent proposes at one step, in the form in which they are stored.
+    """The calls that an agent proposes at one step, and all that is known of them before the draw.
 
     Attributes:
         calls: The calls as the agent made them, secrets included.
         text: The redacted calls, as JSON.
+        signature: A hash that is equal for equal calls, whatever the order of their arguments.
         placeholders: Each secret in the calls, and the text that stands for it.
         context: The redacted context, as JSON.
         key: A hash of the key that identifies retries, if there is one.
+        refusal: The message of the barrier, or of a framework's own approvers, if they refuse the calls.
+        features: `tool` and the user's features, without the episode's running counts.
     """
 
     calls: tuple[Call, ...]
     text: str
+    signature: str
     placeholders: dict[str, str]
     context: str
     key: str | None
-
-    @classmethod
-    def of(cls, design: Design, given: Any, context: Any, key: object) -> "Proposal":
-        """Return the checked and redacted proposal for one call or a list of calls."""
-        calls = tuple(given) if isinstance(given, (list, tuple)) else (given,)
-        if not calls or not all(isinstance(call, Call) for call in calls):
-            raise InputError('decide takes a call, as in stepin.Call("look", {"id": 7}), or a list of them.')
-        plain = [{"tool": call.tool, "arguments": call.arguments} for call in calls]
-        redacted, placeholders = design.redactor.clean_reversibly(plain)
-        text = json.dumps(redacted)
-        context = json.dumps(design.redactor.clean(context, placeholders))
-        if max(len(text), len(context)) > MAX_CHARACTERS:
-            raise InputError(f"The call or its context is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
-        return cls(calls, text, placeholders, context, None if key is None else _digest(str(key)))
-
-    @cached_property
-    def signature(self) -> str:
-        """A hash that is equal for equal calls, whatever the order of their arguments."""
-        return _digest(json.dumps(json.loads(self.text), sort_keys=True))
+    refusal: str | None
+    features: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A decision that is on disk."""
+def propose(
+    design: Design, given: Any, features: Features | None, key: object, context: Any, refusal: str | None
+) -> Proposal:
+    """Check and redact the arguments of `Episode.decide`, and apply the barrier unless there is a `refusal` already."""
+    calls = tuple(given) if isinstance(given, (list, tuple)) else (given,)
+    if not calls or not all(isinstance(call, Call) for call in calls):
+        raise InputError('decide takes a call, as in stepin.Call("look", {"id": 7}), or a list of them.')
+    plain = [{"tool": call.tool, "arguments": call.arguments} for call in calls]
+    redacted, placeholders = design.redactor.clean_reversibly(plain)
+    text = json.dumps(redacted)
+    context = json.dumps(design.redactor.clean(context, placeholders))
+    if max(len(text), len(context)) > MAX_CHARACTERS:
+        raise InputError(f"The call or its context is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+    signature = _digest(json.dumps(redacted, sort_keys=True))
+    key = None if key is None else _digest(str(key))
+    refusal = refusal or design.refusal(calls)
+    return Proposal(calls, text, signature, placeholders, context, key, refusal, design.call_features(calls, features))
 
-    step: int
-    eligible: bool
-    reason: str
-    propensities: list[float]  # of every arm, control first
-    arm: int
-    review: Review | None  # A refusal by the barrier, or by an earlier block, is stored as a review too.
+
+@dataclass
+class Draw:
+    """A decision after its arm has been drawn. The defaults describe one that could not be written to disk."""
+
+    proposal: Proposal
+    step: int | None = None
+    eligible: bool = False
+    reason: str = "not logged"
+    propensities: Sequence[float] = (1.0,)  # of every arm, control first
+    arm: int = 0
+    review: Review | None = None  # A refusal by the barrier, or by an earlier block, is stored as a review too.
     is_new: bool = False  # False if a retry was given the stored decision
+    request: Request | None = None  # what the reviewer will see, if a review is due
 
 
 class Ledger:
@@ -98,7 +107,7 @@ class Ledger:
         self._task = task
         self._given_id = id
         self.pid = os.getpid()
-        self._decisions_seen = 0  # made or retried through this ledger
+        self._decisions_seen = 0  # the number of decisions made or retried through this ledger
 
     def open(self, owned: bool = True) -> None:
         """Find or create the episode's row. If it is `owned`, the death of this process counts as its crash."""
@@ -132,7 +141,7 @@ class Ledger:
             (self.id, attempt, self._task, design.phase, enrol(connection, design), now, deadline, replay_order),
         ).fetchone()
 
-    def draw(self, proposal: Proposal, features: dict[str, Any], refusal: str | None) -> Entry:
+    def draw(self, proposal: Proposal) -> Draw:
         """Return a retry's stored decision, or else decide eligibility, draw an arm and store the new decision.
 
         The draw, its row and its count against the review budget are one transaction.
@@ -141,11 +150,11 @@ class Ledger:
         if not self.number:
             self.open()
         eligible, reason = True, "every call"
-        if design.trigger and refusal is None:
+        if design.trigger and proposal.refusal is None:
             with self.store.transaction(write=False) as connection:
-                if entry := self._stored_entry(connection, proposal):
-                    return entry
-                request = self._trigger_request(connection, proposal, features)
+                if stored := self._stored_draw(connection, proposal):
+                    return stored
+                request = self._trigger_request(connection, proposal)
             answer = design.trigger(request)  # A trigger may be slow, so it runs outside any transaction.
             if not isinstance(answer, tuple):
                 answer = answer, "trigger" if answer else "not by the trigger"
@@ -153,14 +162,14 @@ class Ledger:
             reason = design.redactor.clean(str(answer[1]), proposal.placeholders)
 
         with self.store.transaction() as connection:
-            if entry := self._stored_entry(connection, proposal):
-                return entry
+            if stored := self._stored_draw(connection, proposal):
+                return stored
             step, counts, earlier_block = self._progress(connection, proposal)
-            features = counts | features
+            features = counts | proposal.features
             block = None
-            if refusal is not None or earlier_block is not None:
-                eligible, reason = False, "blocked earlier" if refusal is None else "barrier"
-                block = Review(Verdict("block", refusal or earlier_block or ""))
+            if proposal.refusal is not None or earlier_block is not None:
+                eligible, reason = False, "blocked earlier" if proposal.refusal is None else "barrier"
+                block = Review(Verdict("block", proposal.refusal or earlier_block or ""))
             elif not self._enrolled or reviews_have_stopped(connection, design):
                 eligible, reason = False, "stopped"
             elif design.rule is not None:
@@ -183,9 +192,9 @@ class Ledger:
                 ),
             )
             self._decisions_seen += 1
-        return Entry(step, eligible, reason, propensities, arm, block, is_new=True)
+        return Draw(proposal, step, eligible, reason, propensities, arm, block, is_new=True)
 
-    def _stored_entry(self, connection: sqlite3.Connection, proposal: Proposal) -> Entry | None:
+    def _stored_draw(self, connection: sqlite3.Connection, proposal: Proposal) -> Draw | None:
         """Return the stored decision that this proposal repeats, or None if the proposal is new.
 
         A repeat is recognized by its key. When a finished episode is run again, calls with no key match by position.
@@ -200,7 +209,7 @@ class Ledger:
             self._decisions_seen += 1
             review = row["review"] and Review.from_json(row["review"])
             propensities = json.loads(row["chances"])
-            return Entry(row["step"], bool(row["eligible"]), row["reason"], propensities, row["arm"], review)
+            return Draw(proposal, row["step"], bool(row["eligible"]), row["reason"], propensities, row["arm"], review)
         if finished:
             raise LogError(
                 f"Episode {shown(self.id)} has finished, and this call was not part of it. "
@@ -220,11 +229,11 @@ class Ledger:
         counts = {"errors": int(errors), "repeats": int(repeats), "reviews": int(reviews)}
         return step, counts, block and json.loads(block)["message"]
 
-    def _trigger_request(self, connection: sqlite3.Connection, proposal: Proposal, features: dict[str, Any]) -> Request:
+    def _trigger_request(self, connection: sqlite3.Connection, proposal: Proposal) -> Request:
         """Return the request that `load_request` would give, for a decision that is not stored yet."""
         step, counts, _ = self._progress(connection, proposal)
         del counts["reviews"]
-        features = counts | features | {"step": step}
+        features = counts | proposal.features | {"step": step}
         history = load_history(connection, self.number, step)
         return Request(load_calls(proposal.text), features, json.loads(proposal.context), history, self._task)
 
@@ -236,10 +245,10 @@ class Ledger:
     def _review_json(self, review: Review, proposal: Proposal) -> str:
         return review.to_json(partial(self.design.redactor.clean, known=proposal.placeholders))
 
-    def save_review(self, step: int, review: Review, proposal: Proposal) -> Review:
+    def save_review(self, draw: Draw, review: Review) -> Review:
         """Store a review, and return the one that counts: the first, if a decision was reviewed twice at once."""
-        values: dict[str, Any] = {"episode": self.number, "step": step, "lasting": review.verdict.rest_of_episode}
-        values["review"] = self._review_json(review, proposal)
+        values: dict[str, Any] = {"episode": self.number, "step": draw.step, "lasting": review.verdict.rest_of_episode}
+        values["review"] = self._review_json(review, draw.proposal)
         update = f"UPDATE decisions SET review = :review, lasting = :lasting, settled_before = {_NEXT_STEP}"
         with self.store.transaction() as connection:
             if connection.execute(f"{update} WHERE {_THIS_ROW} AND review IS NULL", values).rowcount:
@@ -248,7 +257,7 @@ class Ledger:
         return Review.from_json(first)
 
     def save_result(self, step: int, secrets: dict[str, str], result: Any, error: bool, proximal: float | None) -> None:
-        """Store a call's result. It is never overwritten, because later reviewers may already have seen it."""
+        """Store a call's result without the call's `secrets`. It is never overwritten: reviewers may have seen it."""
         result = self.design.redactor.clean(result, secrets)
         text = json.dumps(result)
         if len(text) > _MAX_RESULT_CHARACTERS:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -42,53 +43,49 @@ class Redactor:
 
         The `known` secrets are removed wherever they appear, for example where a tool echoes its arguments.
         """
-        return self._walk(value, dict.fromkeys(known, _PLACEHOLDER), numbered=False)
+        return self._walk(value, defaultdict(lambda: _PLACEHOLDER, dict.fromkeys(known, _PLACEHOLDER)))
 
     def clean_reversibly(self, value: Any) -> tuple[Any, dict[str, str]]:
         """Return the cleaned value, and each secret's numbered placeholder, which `restore_secrets` takes."""
-        placeholders: dict[str, str] = {}
-        cleaned = self._walk(value, placeholders, numbered=True)
+        placeholders: dict[str, str] = defaultdict(lambda: f"[redacted {len(placeholders) + 1}]")
+        cleaned = self._walk(value, placeholders)
         if placeholders:  # A secret may also appear before the place where it was recognized.
-            cleaned = self._walk(value, placeholders, numbered=True)
-        return cleaned, placeholders
+            cleaned = self._walk(value, placeholders)
+        return cleaned, dict(placeholders)
 
-    def _walk(self, value: Any, found: dict[str, str], numbered: bool, depth: int = 0, is_secret: bool = False) -> Any:
-        """Return the cleaned value, and add each new secret with its placeholder to `found`."""
+    def _walk(self, value: Any, found: dict[str, str], depth: int = 0, is_secret: bool = False) -> Any:
+        """Return the cleaned value. `found` is a defaultdict, so looking up a new secret gives it a placeholder."""
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, (str, int, float)):
             if is_secret and value != "" and not str(value).startswith(PLACEHOLDER_START):
-                return _placeholder(str(value), found, numbered)
-            return self._clean_text(value, found, numbered) if isinstance(value, str) else value
+                return found[str(value)]
+            return self._clean_text(value, found) if isinstance(value, str) else value
         if depth == _MAX_DEPTH:
             raise InputError(f"A call, its context or its result is nested over {_MAX_DEPTH} deep, or contains itself.")
         if isinstance(value, (dict, Mapping)):
             return {
-                self._clean_text(str(name), found, numbered): self._walk(
-                    inner, found, numbered, depth + 1, is_secret or _names_a_secret(str(name))
+                self._clean_text(str(name), found): self._walk(
+                    inner, found, depth + 1, is_secret or _names_a_secret(str(name))
                 )
                 for name, inner in value.items()
             }
         if isinstance(value, (list, tuple)):
-            return [self._walk(inner, found, numbered, depth + 1, is_secret) for inner in value]
-        return self._walk(_to_builtin(value), found, numbered, depth + 1, is_secret)
+            return [self._walk(inner, found, depth + 1, is_secret) for inner in value]
+        return self._walk(_to_builtin(value), found, depth + 1, is_secret)
 
-    def _clean_text(self, text: str, found: dict[str, str], numbered: bool) -> str:
+    def _clean_text(self, text: str, found: dict[str, str]) -> str:
         def redact(match: re.Match[str]) -> str:
             start, stop = match.span(match.lastindex or 0)
             if (secret := text[start:stop]).startswith(PLACEHOLDER_START):
                 return match[0]
-            return text[match.start() : start] + _placeholder(secret, found, numbered) + text[stop : match.end()]
+            return text[match.start() : start] + found[secret] + text[stop : match.end()]
 
         for secret, placeholder in found.items():
             text = text.replace(secret, placeholder) if len(secret) >= _MIN_ECHO_LENGTH else text
         for pattern in self._patterns if len(text) >= _MIN_MATCH_LENGTH else self._own:
             text = pattern.sub(redact, text)
         return text
-
-
-def _placeholder(secret: str, found: dict[str, str], numbered: bool) -> str:
-    return found.setdefault(secret, f"[redacted {len(found) + 1}]" if numbered else _PLACEHOLDER)
 
 
 def _names_a_secret(name: str) -> bool:

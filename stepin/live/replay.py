@@ -15,7 +15,7 @@ from ope.diagnostics import Code
 from ope.errors import InputError, LogError, listed, warn
 from ope.log.live.snapshot import Record, lacking_shadows, snapshot
 from stepin.live.calls import Reviewer
-from stepin.live.fingerprint import fingerprint
+from stepin.live.design import fingerprint
 from stepin.live.redaction import Redactor
 from stepin.live.requests import load_request
 from stepin.live.reviewing import Panel, Review, as_reviewers, in_thread
@@ -32,6 +32,9 @@ class _Job(NamedTuple):
     episode: int
     step: int = 0
     arm: int = 0
+
+
+_Started = tuple[_Job, Future[Review] | None]
 
 
 def replay(
@@ -56,7 +59,7 @@ def replay(
         rate: The most reviewer calls per minute.
         jobs: How many calls run at once, from 1 to 256.
         any_reviewer: Whether to accept a reviewer whose name or code differs from the one that the trial recorded.
-        announce: Is given a sentence that says how many calls will be made, before the first of them.
+        announce: A function that is called once, before any review, with a sentence that says how many will be made.
 
     Returns:
         One row, with the number of `calls` made, how many of them `failed`, and how many verdicts are `remaining`.
@@ -91,7 +94,7 @@ def replay(
                 work += [*(end._replace(step=step, arm=arm) for step, arm in missing), end]
                 calls = needed
         announce(f"{needed:,} shadow verdicts are missing. Making {calls:,} reviewer calls.")
-        failures = _save_reviews(store, _run_reviews(store, work, rate, jobs)) if limit != 0 else 0
+        failures = _save_reviews(store, _start_reviews(store, work, rate, jobs)) if limit != 0 else 0
     return pd.DataFrame([{"calls": calls, "failed": failures, "remaining": needed - calls}])
 
 
@@ -117,15 +120,10 @@ def _panels(
     return panels
 
 
-def _run_reviews(store: Store, work: list[_Job], rate: float | None, jobs: int) -> Iterator[tuple[_Job, Review | None]]:
-    """Yield each job with its review, in the order of `work`, while up to `jobs` reviews run at once."""
-    pending: deque[tuple[_Job, Future[Review] | None]] = deque()
+def _start_reviews(store: Store, work: list[_Job], rate: float | None, jobs: int) -> Iterator[_Started]:
+    """Start the reviews, and yield each job with its review's future, in order. At most `jobs` run at once."""
+    pending: deque[_Started] = deque()
     next_start = 0.0
-
-    def wait_for_oldest() -> tuple[_Job, Review | None]:
-        job, future = pending.popleft()
-        return job, future.result() if future else None
-
     for job in work:
         if job.arm and rate:
             time.sleep(max(0.0, next_start - time.monotonic()))
@@ -133,13 +131,12 @@ def _run_reviews(store: Store, work: list[_Job], rate: float | None, jobs: int) 
         request = load_request(store, job.episode, job.step) if job.arm else None
         pending.append((job, in_thread(job.panel.review, job.arm, request) if request else None))
         if len(pending) == jobs:
-            yield wait_for_oldest()
-    while pending:
-        yield wait_for_oldest()
+            yield pending.popleft()
+    yield from pending
 
 
-def _save_reviews(store: Store, reviews: Iterator[tuple[_Job, Review | None]]) -> int:
-    """Store the reviews, and return how many failed.
+def _save_reviews(store: Store, started: Iterator[_Started]) -> int:
+    """Wait for each review in turn and store it. Return how many failed.
 
     An isolated failure is stored with the fallback verdict, as it would be live. An outage says nothing about how the
     reviewer usually behaves, so failures are held back until a success shows that they were not one.
@@ -156,7 +153,8 @@ def _save_reviews(store: Store, reviews: Iterator[tuple[_Job, Review | None]]) -
                     connection.execute("UPDATE episodes SET replayed = 1 WHERE number = ?", (job.episode,))
         held.clear()
 
-    for job, review in reviews:
+    for job, future in started:
+        review = future.result() if future else None
         held.append((job, review))
         if review and review.status == "reviewed":
             successes += 1

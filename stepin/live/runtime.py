@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from ope.diagnostics import Code
@@ -9,7 +10,7 @@ from ope.errors import InputError, shown, warn
 from stepin.live.calls import Call
 from stepin.live.decision import Decision
 from stepin.live.design import Design
-from stepin.live.episode import Episode, OpenEpisodes
+from stepin.live.episode import Episode
 from stepin.live.exposure import check_stop_conditions
 from stepin.live.ledger import Ledger
 from stepin.live.outcomes import as_text, declare_lower_is_better, episode_id
@@ -26,7 +27,9 @@ class Runtime:
     def __init__(self, design: Design, store: Store) -> None:
         self.design, self.store = design, store
         self._shadows = ShadowQueue(store, design.panel)
-        self._episodes = OpenEpisodes()
+        # The episodes whose `with` blocks enclose the running code, innermost last.
+        self._entered: ContextVar[tuple[Episode, ...]] = ContextVar("episodes", default=())
+        self._owned: set[Episode] = set()  # the episodes that this process must end when the trial closes
         self._warned_of_no_episode = False
         try:  # This connects even if nothing is declared, so that a wrong path is reported now.
             with store.transaction(write=bool(design.lower_is_better)) as connection:
@@ -47,9 +50,9 @@ class Runtime:
         with design.handling_log_failure():
             check_stop_conditions(self.store, design)
             ledger.open(owned)
-        episode = Episode(ledger, self._shadows, self._episodes)
+        episode = Episode(ledger, self._shadows, self._entered, self._owned)
         if owned:
-            self._episodes.owned.add(episode)
+            self._owned.add(episode)
         return episode
 
     def decide(self, call: Call, key: object, context: Any = None, pauses: Pauses = ()) -> Decision:
@@ -88,20 +91,20 @@ class Runtime:
     def close(self, crashed: bool) -> None:
         """End this process's episodes and close the file. After a crash, queued shadow reviews are dropped."""
         try:
-            for episode in list(self._episodes.owned):
+            for episode in list(self._owned):
                 if episode._ledger.pid == os.getpid():
                     episode._end({}, crashed)
         except LogWriteError:
             if not crashed:  # After a crash, the agent's own error is the one to show.
                 raise
         finally:
-            self._episodes.owned.clear()
+            self._owned.clear()
             self._shadows.close(wait=not crashed)
             self.store.close()
 
     def _current_episode(self, pauses: Pauses) -> Episode | None:
         """Return the episode of the innermost `with` block, after telling it which exceptions are pauses."""
-        if not (entered := self._episodes.entered.get()):
+        if not (entered := self._entered.get()):
             return None
         entered[-1]._pauses = pauses
         return entered[-1]

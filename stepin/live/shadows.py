@@ -1,10 +1,10 @@
 """Shadow verdicts: what a reviewer says about calls that it was not assigned. The agent never sees them."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from sqlite3 import Connection
 
-from stepin.live.ledger import Entry
 from stepin.live.requests import load_request
 from stepin.live.reviewing import Panel, Review, logger
 from stepin.live.store import LogWriteError, Store
@@ -28,11 +28,11 @@ class ShadowQueue:
     def _threads(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(_THREADS, "stepin-shadow")
 
-    def submit(self, episode: int, entry: Entry) -> None:
-        """Queue a review by each treatment arm that could have been drawn, and was not."""
-        for arm, propensity in enumerate(entry.propensities):
-            if arm not in (0, entry.arm) and propensity > 0:
-                self._threads.submit(self._review, episode, entry.step, arm)
+    def submit(self, episode: int, step: int, drawn: int, propensities: Sequence[float]) -> None:
+        """Queue a review by each treatment arm that had a nonzero propensity, except the arm that was `drawn`."""
+        for arm, propensity in enumerate(propensities):
+            if arm not in (0, drawn) and propensity > 0:
+                self._threads.submit(self._review, episode, step, arm)
 
     def _review(self, episode: int, step: int, arm: int) -> None:
         try:

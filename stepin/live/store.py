@@ -46,14 +46,10 @@ class Store:
             self._lock, self._pid, self._connection = threading.Lock(), os.getpid(), None
         with self._lock:
             try:
-                connection = self._connection = self._connection or self._connect()
-                try:
+                self._connection = self._connection or self._connect()
+                with self._connection as connection:  # This commits, or rolls back if the block or the commit fails.
                     connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                     yield connection
-                    connection.execute("COMMIT")
-                finally:
-                    if connection.in_transaction:
-                        connection.execute("ROLLBACK")
             except sqlite3.DatabaseError as cause:
                 if cause.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
                     raise LogError(f"{self.path}: exists, and is not a database. Name another file.") from None

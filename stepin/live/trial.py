@@ -1,4 +1,4 @@
-"""A micro-randomized trial on a real agent: its settings and its public methods."""
+"""A micro-randomized trial on a real agent: its settings, its public methods, and its decorator for tools."""
 
 import asyncio
 import inspect
@@ -7,8 +7,9 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, Self
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import partial, wraps
+from typing import Any
 
 import policies
 from ope.errors import InputError, choices, shown
@@ -17,7 +18,7 @@ from ope.policy import Policy
 from policies.rules.rule import parse_rule
 from stepin.live.assignment import LoggingPolicy, Propensity
 from stepin.live.calls import KINDS, Call, Reviewer
-from stepin.live.decorator import with_review
+from stepin.live.decision import recording_errors
 from stepin.live.design import Barrier, Design, Trigger
 from stepin.live.episode import Episode
 from stepin.live.outcomes import episode_id, finish_episode, outcome_columns
@@ -29,7 +30,7 @@ from stepin.live.store import Store
 Path = str | os.PathLike[str]
 
 
-class Trial:
+class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"]):
     """Randomizes which of an agent's tool calls are reviewed, and logs every decision to one SQLite file.
 
     Many threads and processes may write to the same file. The settings that shape what happens to a call are hashed,
@@ -197,21 +198,15 @@ class Trial:
             ...     refund(140)
             'A reviewer blocked this call.'
         """
-        decorate = partial(with_review, self._runtime, key=key)
+        decorate = partial(_with_review, self._runtime, key=key)
         return decorate if function is None else decorate(function)
 
     def close(self) -> None:
         """Wait for shadow reviews, and close the file. Open episodes have no outcome until `finish` gives them one."""
         self._runtime.close(crashed=False)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, error_type: object, *_: object) -> None:
         self._runtime.close(crashed=error_type is not None)
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *error: object) -> None:
         await asyncio.to_thread(self.__exit__, *error)
@@ -222,9 +217,56 @@ def runtime_of(trial: Trial) -> Runtime:
     return trial._runtime
 
 
+def _with_review(runtime: Runtime, function: Callable[..., Any], key: Callable[..., object] | None) -> Any:
+    """Return a wrapper that asks the trial about each call, carries out the decision, and records the result."""
+    name = getattr(function, "__name__", type(function).__name__)
+    signature = inspect.signature(function)
+    parameter_of_kind = {each.kind: each.name for each in signature.parameters.values()}
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InputError(f"{name} is a generator, so a withheld call could not give its message. Return a value.")
+    if parameter_of_kind.keys() & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY}:
+        runtime.design.panel.forbid_replace(f"{name} takes arguments that have no name")
+
+    def propose(args: Any, kwargs: Any) -> tuple[Call, object, Callable[[Call], Any]]:
+        """Return the proposed call, its key, and a function that runs either that call or its replacement."""
+        named = dict(signature.bind(*args, **kwargs).arguments)
+        # A method's `self` is not an argument that the agent chose, so the reviewer does not see it.
+        receiver = {first: named.pop(first) for first in list(named)[:1] if first in ("self", "cls")}
+        extra = named.pop(parameter_of_kind.get(inspect.Parameter.VAR_KEYWORD, ""), {})
+        proposed = Call(name, named | extra)
+
+        def run(call: Call) -> Any:
+            return function(*args, **kwargs) if call is proposed else function(**receiver, **call.arguments)
+
+        return proposed, key and (name, key(*args, **kwargs)), run
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call, call_key, run = propose(args, kwargs)
+        decision = runtime.decide(call, call_key)
+        if decision.call is None:
+            return decision.message
+        with recording_errors(decision):
+            result = run(decision.call)
+        decision.record(result)
+        return result
+
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        call, call_key, run = propose(args, kwargs)
+        decision = await runtime.adecide(call, call_key)
+        if decision.call is None:
+            return decision.message
+        with recording_errors(decision):
+            result = await run(decision.call)
+        decision.record(result)
+        return result
+
+    return wraps(function)(async_wrapper if inspect.iscoroutinefunction(function) else wrapper)
+
+
 def _logging_policy(
     arms: int, propensity: Propensity | None, router: Policy | Path | None, floor: float, plan: policies.Plan | None
 ) -> LoggingPolicy:
+    """Return the logging policy from whichever one of `propensity`, `router` and the plan defines it."""
     given = [source for source in (propensity, router, plan and plan.coin) if source is not None]
     if len(given) > 1:
         raise InputError("Give only one of a propensity, a router, and a plan that has a [coin] table.")

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ope.errors import LogError, shown
-from ope.files.json_text import parse_json
+from ope.files.json_text import LimitedDecoder
 from ope.files.limits import MAX_CELLS
 from ope.files.parquet import is_parquet, read_parquet
 from ope.files.table import Table, check_width
@@ -60,7 +60,7 @@ def _read_json(source: str, text: str) -> Table:
     names: set[str] = set()
     for line, piece in pieces:
         try:
-            value = parse_json(piece.lstrip("\ufeff"))
+            value = json.loads(piece.lstrip("\ufeff"), cls=LimitedDecoder)
         except json.JSONDecodeError as cause:
             raise LogError(
                 f"{source}, line {line + cause.lineno - 1}: is not valid JSON ({cause.msg}). "

@@ -8,13 +8,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from ope.diagnostics import Code
 from ope.errors import InputError, shown, warn
 from ope.files.limits import EXPANDS_TOO_FAR, MAX_TEXT, most_unpacked
 
-_SAMPLE_BYTES = 2**12
 _ENCODING_FIX = "Save it as UTF-8. For a table or trace, you can instead add --encoding NAME (encoding= in Python)."
 _NOT_TEXT = f"is not text in Unicode or Windows-1252. It may be damaged, or compressed but not by gzip. {_ENCODING_FIX}"
 
@@ -28,13 +27,12 @@ def read_text(path: Path, error: type[InputError], limit: int = MAX_TEXT, encodi
     too_long = error(f"{path}: holds more than the limit of {limit:,} characters. {fix}")
     data = bytearray()
     with open_bytes(path, error) as file:
-        size = path.stat().st_size
         while piece := file.read1(2**20):
             data += piece
-            if max(len(data), size) > 4 * limit:  # no character takes more than four bytes
+            if max(len(data), path.stat().st_size) > 4 * limit:  # no character takes more than four bytes
                 raise too_long
-        text = data.decode(_choose_encoding(path, data, error, encoding))
-    if "\0" in text:
+        text = data.decode(encoding) if encoding else decode(path, data)
+    if text is None or "\0" in text:
         raise error(f"{path}: {_NOT_TEXT}")
     text = io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
     if len(text) > limit:
@@ -42,24 +40,37 @@ def read_text(path: Path, error: type[InputError], limit: int = MAX_TEXT, encodi
     return text.removeprefix("\ufeff").rstrip("\x1a")  # old Windows programs end a file with Ctrl-Z
 
 
-@contextmanager
-def opened_text(path: Path, error: type[InputError], encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a file of any size as a stream of text, with its line ends changed to line feeds.
+def decode(path: Path, data: bytes | bytearray) -> str | None:
+    """Return bytes from `path` decoded as Unicode or, with a warning, as Windows-1252. Return None if neither fits."""
+    from charset_normalizer import from_bytes
 
-    Unless `encoding` is given, it is chosen from a sample, and any bytes that do not fit it become U+FFFD, so that one
-    damaged record does not lose the rest.
-    """
-    with open_bytes(path, error) as file:
-        if file.peek(4).startswith(b"PK\x03\x04"):
-            encoding = "latin_1"  # a zip archive, which the caller recognises by these four bytes
-        chosen = _choose_encoding(path, _non_ascii_sample(file), error, encoding)
-        file.seek(0)
-        yield io.TextIOWrapper(file, chosen, errors="strict" if encoding else "replace")
+    # Almost any bytes are valid UTF-16, so without a byte-order mark it is allowed only if the text starts like it.
+    allowed = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in data[:4] else ["utf_8", "cp1252"])]
+    # The library's threshold and ranking are meant for prose. They would refuse or garble tables of ids and symbols.
+    matches = from_bytes(data, steps=1, threshold=math.inf, cp_isolation=allowed, preemptive_behaviour=False)
+    if not matches:
+        return None
+    match = min(matches, key=lambda each: (each.encoding == "cp1252", each.chaos))
+    if match.encoding == "cp1252" and b"\0" not in data:
+        warn(
+            Code.ASSUMED_ENCODING,
+            f"{path}: is not UTF-8, so it was read as Windows-1252, which gives {shown(_non_ascii_cell(str(match)))}. "
+            f"If that is wrong, the file has another encoding, such as cp1250. {_ENCODING_FIX}",
+        )
+    return str(match)
+
+
+def _non_ascii_cell(text: str) -> str:
+    """Return the first cell that holds a non-ASCII character, cut to 25 characters on each side of it."""
+    at = next(re.finditer(r"[^\0-\x7f]", text)).start()
+    if "\n" not in text.strip() and not text.startswith('{"'):
+        return text[at]  # a single line that is not JSON may be a secret key, which must not be printed
+    return next(cell for cell in re.split(r'[,;|"\t\r\n]', text[max(0, at - 25) : at + 25]) if not cell.isascii())
 
 
 @contextmanager
 def open_bytes(path: Path, error: type[InputError]) -> Iterator[Any]:
-    """Open a file for binary reading, through gzip if need be. A failure to read or decode it raises `error`."""
+    """Open a file for binary reading, through gzip if need be. If the block cannot read or decode it, raise `error`."""
     try:
         with path.open("rb") as file:
             yield _LimitedGzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
@@ -67,7 +78,9 @@ def open_bytes(path: Path, error: type[InputError]) -> Iterator[Any]:
         reason = getattr(cause, "strerror", None) or cause
         raise error(f"{path}: cannot be read ({reason}). Check the path, and that the file is complete.") from None
     except UnicodeError as cause:
-        raise error(f"{path}: is not in the encoding that was named ({cause}). {_ENCODING_FIX}") from None
+        raise error(f"{path}: cannot be decoded ({cause}). {_ENCODING_FIX}") from None
+    except LookupError as cause:
+        raise error(f"{path}: cannot be decoded ({cause}). Give --encoding a name such as cp1250.") from None
 
 
 class _LimitedGzipFile(gzip.GzipFile):
@@ -79,50 +92,3 @@ class _LimitedGzipFile(gzip.GzipFile):
         if self.tell() > most_unpacked(self.fileobj.tell()):
             raise OSError(EXPANDS_TOO_FAR)
         return super().read1(size)
-
-
-def _choose_encoding(path: Path, data: bytes | bytearray, error: type[InputError], named: str | None) -> str:
-    """Return the encoding that the user named, or else the Unicode one of `data` or, with a warning, Windows-1252."""
-    from charset_normalizer import from_bytes
-
-    if named:
-        try:
-            "".encode(named)
-        except (LookupError, ValueError):
-            raise error(
-                f"{path}: {shown(named)} is not a known encoding. Give --encoding a name such as cp1250."
-            ) from None
-        return named
-    # Almost any bytes are valid UTF-16, so without a byte-order mark it is a candidate only if the text starts like it.
-    allowed = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in data[:4] else ["utf_8", "cp1252"])]
-    # The library's threshold and ranking are meant for prose. They would refuse or garble tables of ids and symbols.
-    matches = from_bytes(data, steps=1, threshold=math.inf, cp_isolation=allowed, preemptive_behaviour=False)
-    if not matches:
-        raise error(f"{path}: {_NOT_TEXT}")
-    match = min(matches, key=lambda each: (each.encoding == "cp1252", each.chaos))
-    if match.encoding == "cp1252" and b"\0" not in data:
-        warn(
-            Code.ASSUMED_ENCODING,
-            f"{path}: is not UTF-8, so it was read as Windows-1252, which gives {shown(_non_ascii_cell(str(match)))}. "
-            f"If that is wrong, the file has another encoding, such as cp1250. {_ENCODING_FIX}",
-        )
-    return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
-
-
-def _non_ascii_sample(file: Any) -> bytes:
-    """Return the first block of a stream that is not plain ASCII text, which says nothing about the encoding."""
-    sample = b""
-    while sample.isascii() and b"\0" not in sample and file.peek(1):
-        sample = file.read1(_SAMPLE_BYTES)
-    # The sample must not end in the middle of a character, even if the file does.
-    while not sample[-4:].isascii() and len(sample) < 16 * _SAMPLE_BYTES and file.peek(1):
-        sample += file.read(4)
-    return sample.rstrip(bytes(range(128, 256)))
-
-
-def _non_ascii_cell(text: str) -> str:
-    """Return the first cell that holds a non-ASCII character, cut to 25 characters on each side of it."""
-    at = next(re.finditer(r"[^\0-\x7f]", text)).start()
-    if "\n" not in text.strip():
-        return text[at]  # a file of one line may be a secret key, which must not be printed
-    return next(cell for cell in re.split(r'[,;|"\t\r\n]', text[max(0, at - 25) : at + 25]) if not cell.isascii())

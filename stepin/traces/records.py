@@ -7,20 +7,20 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from ope.errors import InputError
-from ope.files.json_text import parse_json, parse_json_at
+from ope.errors import InputError, gathered_warnings
+from ope.files.json_text import LimitedDecoder
 from ope.files.limits import EXPANDS_TOO_FAR, MAX_RECORD, most_unpacked
-from ope.files.text import opened_text
+from ope.files.text import decode, open_bytes
 from stepin.traces.session import Fields, nested
 
 _LISTS = ("simulations", "samples")  # the keys under which a document lists its records; its other keys are a header
 _CHUNK, _LONGEST_FIRST_LINE = 2**20, 2**23
 _ZSTANDARD = 93  # the number of that compression method in a zip archive
-_CONTENT = re.compile(r"[^\s,]")
+_CONTENT = re.compile(r"[^\s,\ufeff]")
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what errors="surrogateescape" makes of a byte that is not UTF-8
 
 Report = Callable[[str, str], None]  # is called with a malformed record's place and its fault
 
@@ -35,14 +35,16 @@ class Record(NamedTuple):
 
 def read_records(path: Path, report: Report, encoding: str | None) -> Iterator[Record]:
     """Yield the records of a file, and report those that are not valid JSON."""
-    with opened_text(path, InputError, encoding) as text:
-        if text.read(4) == "PK\x03\x04":
+    with open_bytes(path, InputError) as file:
+        if (start := file.peek(4)).startswith(b"PK\x03\x04"):
             yield from _read_archive(path, report)
             return
-        text.seek(0)
+        errors = "strict" if encoding else "surrogateescape"
+        text = io.TextIOWrapper(file, encoding or json.detect_encoding(start), errors)
         by_line = _is_json_lines(path, text)
         text.seek(0)
-        yield from _read_lines(text, report) if by_line else _Document(text, report).records()
+        reader = _Reader(path, text, report)
+        yield from reader.read_lines() if by_line else reader.read_document()
 
 
 def _is_json_lines(path: Path, text: TextIO) -> bool:
@@ -55,48 +57,65 @@ def _is_json_lines(path: Path, text: TextIO) -> bool:
     return named_so or (first.endswith("\n") and text.readline(80).startswith("{"))
 
 
-def _read_lines(text: TextIO, report: Report) -> Iterator[Record]:
-    """Yield the record on each line or, if a line is a whole document, the records that it lists."""
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD), ""), start=1):
-        if len(line) == MAX_RECORD:
-            report(f"line {number}", f"is over the limit of {MAX_RECORD:,} characters, so the rest was not read")
-            return
-        if line.strip():
+class _Reader:
+    """Streams the records of a JSON text that may be larger than memory.
+
+    Streaming parsers refuse the NaN and the 128-bit integers in these files. So this class walks only the lines, or
+    the outer array or object, and `json` parses each value in them.
+    """
+
+    def __init__(self, path: Path, text: TextIO, report: Report) -> None:
+        self._path, self._text, self._report = path, text, report
+        self._json = LimitedDecoder()
+        self._buffer = ""
+        self._at = 0  # the position in the buffer
+        self._warned_of_encoding = False
+
+    def read_lines(self) -> Iterator[Record]:
+        """Yield the record on each line or, if a line is a whole document, the records that it lists."""
+        for number, line in enumerate(iter(lambda: self._text.readline(MAX_RECORD), ""), start=1):
+            place = f"line {number}"
+            if len(line) == MAX_RECORD:
+                self._report(place, f"is over the limit of {MAX_RECORD:,} characters, so the rest was not read")
+                return
+            if not line.strip():
+                continue
+            source = line.lstrip("\ufeff").rstrip(", \n")
             try:
-                value = parse_json(line.lstrip("\ufeff").rstrip(", \n"))
+                value = self._fix_encoding(self._json.decode(source), source)
             except json.JSONDecodeError as cause:
-                report(f"line {number}", f"is not valid JSON ({cause.msg})")
+                self._report(place, f"is not valid JSON ({cause.msg})")
                 continue
             lists = [value[key] for key in _LISTS if isinstance(nested(value, key), list)]
             if lists and lists[0]:
-                yield from (Record(f"line {number}", each, value) for each in lists[0])
+                yield from (Record(place, each, value) for each in lists[0])
             else:
-                yield Record(f"line {number}", value, {})
+                yield Record(place, value, {})
 
-
-class _Document:
-    """Streams the records of a JSON document that may be larger than memory.
-
-    Streaming parsers refuse the NaN and the 128-bit integers in these files. So this class walks only the outer array
-    or object, and `json` parses each value in it.
-    """
-
-    def __init__(self, text: TextIO, report: Report) -> None:
-        self._text, self._report = text, report
-        self._buffer = ""
-        self._at = 0  # the position in the buffer
-        self._count = 0  # of the records so far
-
-    def records(self) -> Iterator[Record]:
-        """Yield the records up to the end of the file, or up to the first invalid JSON."""
+    def read_document(self) -> Iterator[Record]:
+        """Yield the records of one or more JSON documents, up to the end of the file or the first invalid JSON."""
+        number = 1
         try:
             while opening := self._peek():
-                yield from self._items({}) if opening == "[" else self._object()
+                for value, header in self._items({}) if opening == "[" else self._object():
+                    yield Record(f"record {number}", value, header)
+                    number += 1
         except json.JSONDecodeError as cause:
-            self._report(f"record {self._count + 1}", f"is not valid JSON ({cause.msg}), so the rest was not read")
+            self._report(f"record {number}", f"is not valid JSON ({cause.msg}), so the rest was not read")
 
-    def _object(self) -> Iterator[Record]:
-        """Yield the records that an object lists or, if it has no such list, the object itself."""
+    def _fix_encoding(self, value: Any, source: str) -> Any:
+        """Return `value`, which was parsed from `source`. If `source` was not UTF-8, decode and parse it again."""
+        if source.isascii() or not _ESCAPED_BYTE.search(source):
+            return value
+        with gathered_warnings(pass_on=not self._warned_of_encoding):
+            text = decode(self._path, source.encode(errors="surrogateescape"))
+        if text is None:
+            raise json.JSONDecodeError("it is not UTF-8 or Windows-1252; name its encoding with --encoding", "", 0)
+        self._warned_of_encoding = True
+        return self._json.decode(text)
+
+    def _object(self) -> Iterator[tuple[Any, Fields]]:
+        """Yield each value that an object lists, with the object's header. If it has no such list, yield the object."""
         self._expect("{")
         header: Fields = {}
         listed = False
@@ -110,18 +129,14 @@ class _Document:
                 header[key] = self._value()
         self._at += 1
         if not listed:
-            yield self._next_record(header, {})
+            yield header, {}
 
-    def _items(self, header: Fields) -> Iterator[Record]:
-        """Yield the items of an array."""
+    def _items(self, header: Fields) -> Iterator[tuple[Any, Fields]]:
+        """Yield each item of an array, with `header`."""
         self._at += 1
         while self._peek() != "]":
-            yield self._next_record(self._value(), header)
+            yield self._value(), header
         self._at += 1
-
-    def _next_record(self, value: Any, header: Fields) -> Record:
-        self._count += 1
-        return Record(f"record {self._count}", value, header)
 
     def _expect(self, symbol: str) -> None:
         if self._peek() != symbol:
@@ -129,24 +144,27 @@ class _Document:
         self._at += 1
 
     def _peek(self) -> str:
-        """Skip white space and commas, and return the next character, or "" at the end of the file."""
-        while True:
-            self._at = found.start() if (found := _CONTENT.search(self._buffer, self._at)) else len(self._buffer)
-            if self._at < len(self._buffer) or not self._read_more():
-                return self._buffer[self._at : self._at + 1]
+        """Skip white space, commas and byte-order marks, and return the next character, or "" at the end of the file."""
+        while not (found := _CONTENT.search(self._buffer, self._at)):
+            self._at = len(self._buffer)
+            if not self._read_more():
+                return ""
+        self._at = found.start()
+        return found[0]
 
     def _value(self) -> Any:
         """Parse and return the next value, reading more text for as long as it is cut short."""
         self._peek()
         while True:
             try:
-                value, end = parse_json_at(self._buffer, self._at)
+                value, end = self._json.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as cause:
                 cut_short = cause.pos > len(self._buffer) - 16 or cause.msg.startswith("Unterminated")
                 if not (cut_short and self._read_more()):
                     raise
             else:
                 if len(self._buffer) - end > 2 or not self._read_more():  # a number may continue in the next chunk
+                    value = self._fix_encoding(value, self._buffer[self._at : end])
                     self._at = end
                     return value
 
@@ -171,9 +189,9 @@ def _read_archive(path: Path, report: Report) -> Iterator[Record]:
             raise OSError(EXPANDS_TOO_FAR)
         heads = [name for name in ("header.json", "_journal/start.json") if name in members][:1]
         header: Fields = {}
-        for name in chain(heads, (name for name in members if name.startswith("samples/") and name.endswith(".json"))):
+        for name in heads + [name for name in members if name.startswith("samples/") and name.endswith(".json")]:
             try:
-                value = parse_json(_read_member(archive, members[name], path))
+                value = json.loads(_read_member(archive, members[name], path), cls=LimitedDecoder)
             except (ValueError, RuntimeError, OSError, EOFError, struct.error, zipfile.BadZipFile, zlib.error) as cause:
                 report(name, f"cannot be read ({str(cause)[:100]})")
                 continue

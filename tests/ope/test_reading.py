@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 import ope
 from ope.files.cells import parse_number
-from ope.files.text import opened_text, read_text
+from ope.files.text import read_text
 from ope.files.times import as_times
+from stepin.traces.records import read_records
 from tests.helpers import warns
 
 CLEAN = """episode,step,task,eligible,propensity,assigned,region,size,outcome
@@ -30,6 +31,13 @@ def read(tmp_path, content, name="log.csv", **options):
     path = tmp_path / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return ope.read_log(path, **options)
+
+
+def read_trace(tmp_path, content, encoding=None):
+    """Return the values of a trace's records, and the faults that were reported by their place."""
+    (tmp_path / "trace").write_bytes(content)
+    faults = {}
+    return [record.value for record in read_records(tmp_path / "trace", faults.__setitem__, encoding)], faults
 
 
 def with_delimiter(delimiter):
@@ -101,11 +109,9 @@ def test_bytes_that_cannot_be_decoded_get_an_error_that_names_the_option(tmp_pat
     content = CLEAN.replace("Zürich", "Źle").encode("cp1250")  # Windows-1252 has no character for the first byte
     with pytest.raises(ope.LogError, match=r"log.csv: .*--encoding"):
         read(tmp_path, content, encoding=encoding)
-    with (
-        pytest.raises(ope.LogError, match=r"log.csv: .*--encoding"),
-        opened_text(tmp_path / "log.csv", ope.LogError, encoding) as stream,
-    ):
-        stream.read()
+    if encoding:
+        with pytest.raises(ope.InputError, match=r"trace: .*--encoding"):
+            read_trace(tmp_path, content, encoding)
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")))
@@ -131,19 +137,33 @@ def test_the_encoding_warning_does_not_print_a_secret_key(tmp_path):
     assert "swordfish" not in str(given[0])
 
 
-def test_a_stream_is_decoded_by_its_first_non_ascii_text_however_late(tmp_path):
-    text = "plain\n" * 100_000 + "café\n"
-    (tmp_path / "t.jsonl").write_bytes(text.encode("cp1252"))
-    with warns("assumed_encoding"), opened_text(tmp_path / "t.jsonl", ope.InputError) as stream:
-        assert stream.read() == text
+@pytest.mark.parametrize("layout", [(b"", b"\n", b"\n"), (b"[", b",", b"]")], ids=["lines", "document"])
+def test_late_windows_1252_records_in_a_utf_8_trace_lose_nothing_and_give_one_warning(tmp_path, layout):
+    opening, separator, closing = layout
+    unicode = [{"text": "plain " * 400_000}, {"text": "支払い"}]
+    windows = [{"text": "café"}, {"text": "Zürich"}]
+    records = [json.dumps(each, ensure_ascii=False).encode() for each in unicode]
+    records += [json.dumps(each, ensure_ascii=False).encode("cp1252") for each in windows]
+    with warns("assumed_encoding") as given:
+        assert read_trace(tmp_path, opening + separator.join(records) + closing) == (unicode + windows, {})
+    assert len(given) == 1
+    assert all(part in str(given[0]) for part in ("trace", "'café'", "--encoding"))
 
 
-@pytest.mark.parametrize("offset", range(4094, 4097))
-def test_a_stream_that_is_cut_in_a_character_is_still_utf_8(tmp_path, offset):
-    text = "x" * offset + "支払い\n" * 2
-    (tmp_path / "t.jsonl").write_bytes((text + "支").encode()[:-1])
-    with opened_text(tmp_path / "t.jsonl", ope.InputError) as stream:
-        assert stream.read() == text + "\N{REPLACEMENT CHARACTER}"
+def test_a_trace_record_in_no_default_encoding_is_reported_and_the_rest_are_read(tmp_path):
+    content = '{"text": "a"}\n{"text": "Źle"}\n{"text": "b"}\n'.encode("cp1250")
+    values, faults = read_trace(tmp_path, content)
+    assert values == [{"text": "a"}, {"text": "b"}]
+    assert "--encoding" in faults["line 2"]
+    assert read_trace(tmp_path, content, "cp1250")[0][1] == {"text": "Źle"}
+
+
+@pytest.mark.parametrize(("opening", "place"), [("", "line 3"), ("[", "record 3")])
+def test_a_trace_that_is_cut_in_a_character_loses_only_its_last_record(tmp_path, opening, place):
+    content = opening + '{"text": "支払い\N{REPLACEMENT CHARACTER}"},\n' * 2 + '{"text": "支'
+    values, faults = read_trace(tmp_path, content.encode()[:-1])
+    assert values == [{"text": "支払い\N{REPLACEMENT CHARACTER}"}] * 2
+    assert list(faults) == [place]
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.tsv", "log.jsonl", "log.parquet", "trial"])

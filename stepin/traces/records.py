@@ -144,7 +144,7 @@ class _Reader:
         self._at += 1
 
     def _peek(self) -> str:
-        """Skip white space, commas and byte-order marks, and return the next character, or "" at the end of the file."""
+        """Skip white space, commas and byte-order marks. Return the next character, or "" at the end of the file."""
         while not (found := _CONTENT.search(self._buffer, self._at)):
             self._at = len(self._buffer)
             if not self._read_more():

@@ -49,7 +49,10 @@ def as_text(column: pd.Series) -> pd.Series:
 
 
 def distinct_texts(column: pd.Series) -> tuple[Ints, pd.Index]:
-    """Return `(codes, texts)` such that `texts[codes]` is `as_text(column)`, so that each value is processed once."""
+    """Return each row's code, shape [rows], and the distinct texts, such that `texts[codes]` is `as_text(column)`.
+
+    A caller can then process each distinct value once, instead of once for each row.
+    """
     codes, distinct = pd.factorize(as_text(column) if column.dtype == object else column)
     if isinstance(distinct.dtype, pd.CategoricalDtype):
         distinct = distinct.astype(distinct.dtype.categories.dtype)
@@ -102,13 +105,13 @@ def parse_number(cell: str, mark: str = ".", letters: bool = False) -> float | N
 
 
 def _decimal_marks(cells: Iterable[str]) -> set[str]:
-    """Return the decimal marks that these cells prove. "1,25" proves a comma, but "1,250" proves nothing."""
+    """Return the decimal marks that these cells must be using. "1,25" must use a comma, but "1,250" may use either."""
     readable = ({mark for mark in _NUMBER if parse_number(cell, mark) is not None} for cell in cells)
     return {mark for marks in readable if len(marks) == 1 for mark in marks}
 
 
 def table_decimal_marks(cells: pd.DataFrame) -> set[str]:
-    """Return the decimal marks that the table's first rows prove, in the columns that hold only numbers."""
+    """Return the decimal marks that the table's first rows must be using, in the columns that hold only numbers."""
     marks: set[str] = set()
     for _, column in cells.head(_SAMPLE_ROWS).items():
         if not pd.api.types.is_numeric_dtype(column):
@@ -119,7 +122,7 @@ def table_decimal_marks(cells: pd.DataFrame) -> set[str]:
 
 
 def as_numbers(column: pd.Series, table_marks: Iterable[str] = ".", letters: bool = False) -> Numbers:
-    """Read a column with `parse_number`. Its own cells decide the decimal mark, or `table_marks` if they cannot."""
+    """Read a column with `parse_number`. If its own cells do not show the decimal mark, `table_marks` decides."""
     nowhere = np.zeros(len(column), dtype=bool)
     if pd.api.types.is_numeric_dtype(column):
         if column.dtype == np.float32:  # through text, so that 0.1 still equals 0.1 in a rule

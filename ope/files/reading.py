@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ope.errors import LogError, shown
+from ope.files.delimited import read_delimited
 from ope.files.json_text import LimitedDecoder
 from ope.files.limits import MAX_CELLS
 from ope.files.parquet import is_parquet, read_parquet
@@ -17,18 +18,16 @@ from ope.files.table import Table, check_width
 from ope.files.text import open_bytes, read_text
 from ope.files.workbook import read_workbook
 
-# The headers that spreadsheets, pandas and R give to an index column. The first is empty.
+# The headers that spreadsheets, pandas and R give to an index column. The first alternative is an empty header.
 _INDEX_HEADER = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|\.\.\.\d+")
 
 
 def read_table(path: Path, is_expected: Callable[[str], bool], encoding: str | None = None) -> Table:
     """Return the table in a CSV, TSV, JSON, Parquet or .xlsx file. The format is recognised from the content.
 
-    `is_expected` says whether a column name is one that the caller knows, which tells the header from a title above it.
-    `encoding` is that of a text file; by default, Unicode or Windows-1252.
+    `is_expected` returns whether the caller knows a column name. It is used to tell the header from a title above it.
+    `encoding` names the encoding of a text file. Without it, text is read as Unicode or Windows-1252.
     """
-    from ope.files.delimited import read_delimited
-
     with open_bytes(path, LogError) as file:
         start = file.read(4)
     if is_parquet(path):

@@ -15,9 +15,9 @@ _MAX_CHARACTERS = 2**20
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}""")
 
 
-def read_toml(path: Path, error: type[InputError], encoding: str | None = None) -> dict[str, Any]:
+def read_toml(path: Path, error: type[InputError]) -> dict[str, Any]:
     """Return the contents of a TOML file, or raise `error`."""
-    text = read_text(path, error, _MAX_CHARACTERS, encoding)
+    text = read_text(path, error, _MAX_CHARACTERS)
     try:
         if _DEEP_KEY.search(text):
             raise RecursionError

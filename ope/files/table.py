@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools
 from ope.errors import LogError, shown
+from ope.files.cells import cell_text, table_decimal_marks
 from ope.files.limits import MAX_COLUMNS
 
 MAX_TITLE_LINES = 50
 
 
 def header_score(cells: list[str], is_expected: Callable[[str], bool]) -> tuple[int, int]:
-    """Return a key that is greatest for the header row: the count of expected names, then of non-empty cells.
+    """Return how much a row looks like the header: its number of expected names, then its number of non-empty cells.
 
     A single expected name counts as none, because a title may hold one by accident.
     """
@@ -35,25 +37,29 @@ class Table:
 
     Attributes:
         source: The name of the file, for messages.
-        cells: Indexed by the row's number in the file, so that it can be named after other rows are dropped or sorted.
-        locate: Describes the row with a given index for a message, such as "data row 4 (line 7)".
+        cells: The cells. The index is each row's number in the file, which stays right when rows are dropped or sorted.
+        locate: A function that turns an index of `cells` into words for a message, such as "data row 4 (line 7)".
     """
 
     source: str
     cells: pd.DataFrame
     locate: Callable[[int], str] = lambda row: f"data row {row + 1}"
 
+    @cached_property
+    def decimal_marks(self) -> set[str]:
+        """The decimal marks, "." or ",", that the table's numbers are known to use."""
+        return table_decimal_marks(self.cells)
+
     def place(self, position: int) -> str:
         """Return the file, row and episode of the row at this position in `cells`, to begin a message."""
         where = f"{self.source}, {self.locate(int(self.cells.index[position]))}"
-        episode = self.cells["episode"].iloc[position] if "episode" in self.cells else None
-        known = pd.api.types.is_scalar(episode) and not pd.isna(episode) and str(episode).strip()
-        return f"{where}, episode {shown(episode)}" if known else where
+        episode = cell_text(self.cells["episode"].iloc[position]) if "episode" in self.cells else ""
+        return f"{where}, episode {shown(episode)}" if episode else where
 
     def refuse(self, bad: Bools, explain: str | Callable[[int], str]) -> None:
-        """Raise LogError for the first row in the file that is marked in `bad`, shape [rows], if there is one.
+        """Raise LogError if the mask `bad`, shape [rows], is true anywhere. The message names the first such row.
 
-        `explain` is the cause and the fix, or a function that returns them given the row's position in `cells`.
+        `explain` gives the cause and the fix. It is either text, or a function of the row's position in `cells`.
         """
         positions = np.flatnonzero(bad)
         if positions.size:

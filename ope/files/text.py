@@ -79,7 +79,7 @@ def open_bytes(path: Path, error: type[InputError]) -> Iterator[Any]:
         raise error(f"{path}: cannot be read ({reason}). Check the path, and that the file is complete.") from None
     except UnicodeError as cause:
         raise error(f"{path}: cannot be decoded ({cause}). {_ENCODING_FIX}") from None
-    except LookupError as cause:
+    except LookupError as cause:  # the user named an encoding that Python does not know
         raise error(f"{path}: cannot be decoded ({cause}). Give --encoding a name such as cp1250.") from None
 
 

@@ -7,7 +7,6 @@ whole sheet before its size can be checked.
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -30,18 +29,18 @@ def read_workbook(path: Path, is_expected: Callable[[str], bool]) -> Table:
 
     try:
         # openpyxl warns of styles that it cannot keep, which do not matter here.
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file, ZipFile(path) as archive:
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file, ZipFile(file) as archive:
             if sum(each.file_size for each in archive.infolist()) > min(MAX_TEXT, most_unpacked(path.stat().st_size)):
-                raise LogError(f"{path}: is refused, as {EXPANDS_TOO_FAR}, or to over 2 GiB. Save the sheet as CSV.")
-            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book:
-                sheet, header_row = _find_table(path, book.worksheets, is_expected)
-                source = f"{path}, sheet {shown(sheet.title)}"
-                if formula := _NEVER_CALCULATED.search(archive.read(sheet._worksheet_path)):
-                    raise LogError(
-                        f"{source}, cell {formula[1].decode()}: is a formula that was never calculated. "
-                        "Open the workbook in a spreadsheet program, and save it."
-                    )
-                rows = pd.DataFrame(islice(_rows(source, sheet), header_row, None), dtype="str").fillna("")
+                raise LogError(f"{path}: is too large: {EXPANDS_TOO_FAR}, or to over 2 GiB. Save the sheet as CSV.")
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            sheet, header_row = _find_table(path, book.worksheets, is_expected)
+            source = f"{path}, sheet {shown(sheet.title)}"
+            if formula := _NEVER_CALCULATED.search(archive.read(sheet._worksheet_path)):
+                raise LogError(
+                    f"{source}, cell {formula[1].decode()}: is a formula that was never calculated. "
+                    "Open the workbook in a spreadsheet program, and save it."
+                )
+            rows = pd.DataFrame(islice(_rows(source, sheet), header_row, None), dtype="str").fillna("")
     except LogError:
         raise
     except Exception as cause:  # openpyxl lets through whatever its zip and XML parsers raise

@@ -92,7 +92,7 @@ def _read_probabilities(parser: Parser, name: str, eligible: Bools) -> Floats:
 
 
 def _propensity_by_arm(parser: Parser, columns: dict[str, Floats], arm: Ints, eligible: Bools) -> Floats:
-    """Return the propensities, shape [rows, arms], from whichever of the three forms the log has them in."""
+    """Return the propensities, shape [rows, arms], from `propensity`, from `pscore`, or from one column per arm."""
     numbered = {name for name in columns if name.startswith("propensity_")}
     if not numbered and "propensity" in columns:
         return np.column_stack([1 - columns["propensity"], columns["propensity"]])

@@ -30,7 +30,11 @@ def in_family(name: str, family: str) -> bool:
 
 
 def with_our_names(table: Table, mapping: Mapping[str, str]) -> Table:
-    """Return the table with the renames in `mapping` applied, and with the standard spelling for each role's column."""
+    """Return the table with stepin's column names.
+
+    The user's renames in `mapping` are applied first. Then each column that has a role gets its standard spelling, so
+    that "Shadow Verdict" becomes `shadow_verdict`. A first column that only numbers the rows is dropped.
+    """
     names = {name: name for name in table.cells.columns}
     for theirs, ours in mapping.items():
         found = find_name(theirs, names)

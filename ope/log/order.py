@@ -13,7 +13,7 @@ from ope.log.model import Log
 
 
 def finished_in_order(log: Log, outcome: str, order: str | None = None) -> Bools:
-    """Mark the episodes that started before the first one that has no outcome yet, shape [episodes].
+    """Return a mask, shape [episodes], of the episodes that started before the first one that has no outcome yet.
 
     Reviewed episodes finish later, so taking every finished episode would favour the unreviewed ones. `order` names a
     column of start times. Without it, the order is that of `known_order`.

@@ -1,7 +1,6 @@
 """Convert a table's columns to typed values, and refuse the cells that cannot be read."""
 
 from collections import Counter
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -9,15 +8,7 @@ import pandas as pd
 from ope.arrays import Bools, Floats, Ints
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, listed, shown
-from ope.files.cells import (
-    MISSING,
-    as_numbers,
-    cell_text,
-    distinct_texts,
-    parse_number,
-    spelling_concern,
-    table_decimal_marks,
-)
+from ope.files.cells import MISSING, as_numbers, cell_text, distinct_texts, parse_number, spelling_concern
 from ope.files.table import Table
 
 _MOSTLY_NUMBERS = 0.9  # the share of numbers above which a column's other cells are probably mistakes
@@ -37,25 +28,21 @@ class Parser:
         self.cells = table.cells
         self.diagnostics: list[Diagnostic] = []
 
-    @cached_property
-    def _decimal_marks(self) -> set[str]:
-        return table_decimal_marks(self.cells)
-
     def cell(self, name: str, position: int) -> str:
         """Return a cell for a message: its text in quotes, or the word "empty"."""
         text = cell_text(self.cells[name].iloc[position])
         return shown(text) if text else "empty"
 
     def refuse(self, name: str, bad: Bools, problem: str) -> None:
-        """Raise LogError if any row is marked in `bad`, with a message of the form "NAME is CELL, PROBLEM"."""
+        """Raise LogError if the mask `bad` is true anywhere, with a message of the form "NAME is CELL, PROBLEM"."""
         self.table.refuse(bad, lambda row: f"{name} is {self.cell(name, row)}, {problem}")
 
     def warn(self, code: Code, message: str) -> None:
-        """Record a warning, which the caller gives once the whole table is read."""
+        """Record a warning. The caller issues it once the whole table has been read."""
         self.diagnostics.append(Diagnostic(code, message))
 
     def require(self, name: str, meaning: str) -> None:
-        """Raise LogError if the column is absent. `meaning` completes the words "has no NAME column, which"."""
+        """Raise LogError if the column is absent. `meaning` says what it is for, such as "holds the arm drawn"."""
         if name not in self.cells:
             raise LogError(
                 f"{self.table.source}: has no {shown(name)} column, which {meaning}. Add it, or name yours with "
@@ -78,7 +65,7 @@ class Parser:
 
     def numbers(self, name: str, wanted: str = "a number") -> Floats:
         """Return a column of finite numbers, shape [rows], with NaN for missing values. Anything else is refused."""
-        values, unreadable, ambiguous = as_numbers(self.cells[name], self._decimal_marks, letters=True)
+        values, unreadable, ambiguous = as_numbers(self.cells[name], self.table.decimal_marks, letters=True)
         self.refuse(name, ambiguous, _AMBIGUOUS)
         self.refuse(name, unreadable | np.isinf(values), f"which is not {wanted}. Correct the cell.")
         return values
@@ -93,7 +80,7 @@ class Parser:
             if len(texts) <= _FEW_VALUES and (message := spelling_concern(texts, name)):
                 self.warn(Code.SIMILAR_SPELLINGS, f"{self.table.source}: {message}")
             return self._categorical(codes, texts)
-        values, unreadable, ambiguous = as_numbers(column, self._decimal_marks)
+        values, unreadable, ambiguous = as_numbers(column, self.table.decimal_marks)
         if not unreadable.any():
             self.refuse(name, ambiguous, _AMBIGUOUS)
             return values

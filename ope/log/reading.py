@@ -124,6 +124,7 @@ def with_declarations(
 
 
 def _select_phases(log: Log, phase: str | Iterable[str] | None) -> Log:
+    """Return the episodes of the named phases, or the whole log if `phase` is None or "all"."""
     wanted = as_names(phase)
     if not wanted or wanted == ["all"]:
         return replace(log, pools_phases=bool(wanted))

@@ -7,13 +7,14 @@ import numpy as np
 from ope.diagnostics import Code, Diagnostic
 from ope.log.model import Log
 
-_IMPLAUSIBLE = 1e-9
+_IMPLAUSIBLE = 1e-9  # the probability below which repeated arms are not put down to coincidence
 
 
 def with_one_coin_if_so(log: Log) -> Log:
-    """Return the log with only each episode's first draw eligible if it is a session-level test, or else unchanged.
+    """If the log is a session-level A/B test, return it with only each episode's first draw eligible.
 
-    It is one if no episode ever changes its arm or its propensity, and independent draws could not plausibly do that.
+    A log is taken to be such a test if no episode ever changes its arm or its propensity, and independent draws could
+    not plausibly have done that. Any other log is returned unchanged.
     """
     rows = np.flatnonzero(log.randomized)
     repeats = np.diff(log.episode_of_row[rows]) == 0

@@ -4,7 +4,7 @@ import hashlib
 import json
 import platform
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -137,8 +137,8 @@ def read_folder(folder: Path) -> tuple[Table, dict[str, Any]]:
 def folder_contents(folder: Path) -> tuple[list[Path], dict[str, Any], list[Diagnostic]]:
     """Return a folder's Parquet files, its trial's configuration and any warnings, without reading the rows.
 
-    The configuration is empty if the folder has no manifest. Its key "lower_is_better", if present, lists the columns
-    that were declared so.
+    The configuration is empty if the folder has no manifest. Its key "lower_is_better", if present, lists the outcomes
+    for which lower is better.
     """
     path = folder / "manifest.json"
     if not path.is_file():
@@ -149,22 +149,21 @@ def folder_contents(folder: Path) -> tuple[list[Path], dict[str, Any], list[Diag
         raise LogError(f"{folder}: has no manifest.json, so it is not a trial folder. {fix}")
     restore = "Restore the folder from a copy, or read its Parquet files directly."
     text = read_text(path, LogError)
-    try:
+    version = FORMAT_VERSION
+    intact = False
+    with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
         manifest = json.loads(text)
-        is_trial = manifest["format"] == FORMAT
-        if is_trial and (version := int(manifest["format_version"])) > FORMAT_VERSION:
-            raise LogError(f"{path}: {too_new(version, FORMAT_VERSION)}")
-        config, state = dict(manifest["config"]), manifest["state"]
-        parts = {Path(part["file"]).name: int(part["rows"]) for part in manifest["parts"]}
-        intact = is_trial and parts and manifest["config_hash"] == _config_hash(config)
-    except LogError:
-        raise
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        intact = False
+        if manifest["format"] == FORMAT:
+            version = int(manifest["format_version"])
+            config, state = dict(manifest["config"]), manifest["state"]
+            parts = {Path(part["file"]).name: int(part["rows"]) for part in manifest["parts"]}
+            intact = bool(parts) and manifest["config_hash"] == _config_hash(config)
+    if version > FORMAT_VERSION:
+        raise LogError(f"{path}: {too_new(version, FORMAT_VERSION)}")
     if not intact:
         raise LogError(f"{path}: is damaged, edited, or not the manifest of a stepin trial. {restore}")
     for name, count in parts.items():
         if (found := sum(row_group_sizes(folder / name))) != count:
             raise LogError(f"{folder / name}: has {found:,} rows, but the manifest lists {count:,}. {restore}")
-    incomplete = Diagnostic(Code.INCOMPLETE_TRIAL, f"{folder}: the trial is {shown(state)}, so this is only a part.")
+    incomplete = Diagnostic(Code.INCOMPLETE_TRIAL, f"{folder}: the trial is {shown(state)}, so rows may be missing.")
     return [folder / name for name in parts], config, [] if state == "complete" else [incomplete]

@@ -108,10 +108,7 @@ def _read_steps(parser: Parser, episode: Ints) -> tuple[np.ndarray, Ints | slice
 
 def _once_per_episode(parser: Parser, name: str, values: pd.Series, episode: Ints, fix: str) -> pd.Series:
     """Return `values` with each episode's value on all its rows. An episode with two different values is refused."""
-    filled = np.flatnonzero(values.notna())[::-1]  # reversed, so that an episode's first row is assigned last
-    first_filled = np.full(episode.max() + 1, -1)
-    first_filled[episode[filled]] = filled
-    first = pd.Series(values.array.take(first_filled[episode], allow_fill=True), values.index)
+    first = values.groupby(episode, sort=False).transform("first")  # the first value that is not missing
     parser.table.refuse(
         (values.notna() & (values != first)).to_numpy(),
         lambda row: (

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ope.errors import InputError, choices, shown
 from ope.files.settings import read_toml
-from stepin.signals.commands import FAILURES
 from stepin.signals.feedback import BAD, GOOD
+from stepin.signals.turns import FAILURES
 from stepin.traces.session import Session
 
 DIMENSIONS = ("completion", "steerability", "reliability", "tool_accuracy", "consistency")

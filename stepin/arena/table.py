@@ -25,8 +25,8 @@ from stepin.arena.scoring import SESSION_COLUMNS, Sessions, score_sessions
 from stepin.arena.store import stored_sessions
 from stepin.signals.feedback import Feedback
 from stepin.signals.labels import read_labels
+from stepin.traces.formats import is_trace
 from stepin.traces.importing import Files, batches_of, paths_of
-from stepin.traces.reading import is_trace
 from stepin.traces.records import read_records
 from stepin.traces.session import LABELS
 from stepin.traces.table import is_transcripts
@@ -69,10 +69,10 @@ def _holds_transcripts(path: Path, encoding: str | None) -> bool:
     if is_database(path) or is_parquet(path):
         return False
     with gathered_warnings(pass_on=False):  # the file is read again, and warns then
-        first = [record.value for record in islice(read_records(path, lambda *_: None, encoding), 5)]
-    return any(map(is_trace, first)) and not any(
-        isinstance(each, dict) and {"score", "session"} <= each.keys() and "messages" not in each for each in first
-    )
+        first = islice(read_records(path, lambda *_: None, encoding), 5)
+        objects = [record.value for record in first if isinstance(record.value, dict)]
+    has_scores = any({"score", "session"} <= each.keys() and "messages" not in each for each in objects)
+    return any(map(is_trace, objects)) and not has_scores
 
 
 def _choose_score(sessions: Sessions, score: str | None, weights: dict[str, float]) -> Sessions:

@@ -1,9 +1,10 @@
 """Find signals in what users say, first with phrases and then with a small classifier."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,6 @@ import numpy as np
 
 from ope.errors import InputError, choices, shown
 from ope.files.settings import read_toml
-from stepin.signals.wording import Clause, split_clauses, tokenize
 
 GOOD, BAD = ("confirmation", "praise"), ("complaint", "correction")
 # The tables of a rules file, and the signals that each may list.
@@ -20,7 +20,24 @@ _TABLES = {"phrases": (*GOOD, *BAD, "reminder", "polite"), "examples": (*GOOD, *
 _WORD_LISTS = ("negations", "hedges", "clause_breaks")
 _MAX_SKIPPED = 3  # the most words that a * in a phrase stands for
 _NEGATION_REACH = 3  # a negation applies to a phrase that starts within this many words
-_MIN_PROBABILITY = 0.7  # the classifier's answer is used only from this probability up
+_MIN_PROBABILITY = 0.7  # the classifier's answer is ignored if its probability is lower
+
+_MAX_CHARACTERS = 4000  # the rest of a message is not read
+# Code, quotations, a harness's tags, and lines from a terminal or a log.
+_QUOTED = re.compile(
+    r"""```.*?(?:```|\Z)|`[^`\n]*`|"[^"\n]*"|\u201c[^\u201d\n]*\u201d|\u00ab[^\u00bb\n]*\u00bb|(?<!\w)'[^'\n]*'(?!\w)"""
+    r"|<(command-[\w-]+|local-command-\w+|system-reminder)>.*?(?:</\1>|\Z)"
+    r"|^(?:>|\$ |    |\t|\[?\d{4}-\d\d-\d\d|\[?\d\d:\d\d:\d\d|Traceback"
+    r"|\[?(?:ERROR|WARN|INFO|DEBUG|FAIL|FATAL)|[\w.]*(?:Error|Exception):)[^\n]*",
+    re.DOTALL | re.MULTILINE,
+)
+_CLAUSE = re.compile(r"[^.,;:!?\n\u3001\u3002\uff01\uff0c\uff1f\u2014]+[!?\uff1f]*")
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts that put no spaces between words
+_TOKEN = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:'\w+)?|[*^$]")
+_ENDINGS = {"n't": "not", "'s": "is", "'re": "are", "'m": "am", "'ve": "have", "'ll": "will", "'d": "would"}
+_IRREGULAR = dict.fromkeys(("can't", "cant", "cannot"), "can not")
+_IRREGULAR |= {"won't": "will not", "thats": "that is", "youre": "you are"}
+_IRREGULAR |= {f"{verb}nt": f"{verb} not" for verb in ("do", "does", "did", "is", "was")}
 
 
 class Signal(NamedTuple):
@@ -29,6 +46,14 @@ class Signal(NamedTuple):
     signal: str
     evidence: str  # the text that caused it
     by: str = "rule"  # or "classifier"
+
+
+class _Clause(NamedTuple):
+    """One clause of a message. `text` is the whole stretch between punctuation marks that holds it."""
+
+    text: str
+    tokens: list[str]
+    is_question: bool
 
 
 class Feedback:
@@ -43,7 +68,7 @@ class Feedback:
         # By a phrase's first word: its signal, whether it must start a clause, and its other words.
         self._phrases: dict[str, list[tuple[str, bool, list[str]]]] = defaultdict(list)
         for phrase, name in _texts_with_signals(files, "phrases"):
-            tokens = tokenize(phrase)
+            tokens = _tokenize(phrase)
             anchored = tokens[:1] == ["^"]
             if words := tokens[1:] if anchored else tokens:
                 self._phrases[words[0]].append((name, anchored, words[1:]))
@@ -52,7 +77,7 @@ class Feedback:
         """Return the signals of each message, in the order in which the message says them."""
         found, unmatched = [], []
         for k, text in enumerate(texts):
-            clauses = split_clauses(text, self._breaks)
+            clauses = self._clauses(text)
             found.append(list(dict.fromkeys(signal for clause in clauses for signal in self._by_rule(clause))))
             if all(each.signal == "polite" for each in found[-1]):
                 unmatched += [(k, clause) for clause in clauses if len(clause.tokens) > 1]
@@ -66,7 +91,19 @@ class Feedback:
                     found[k].append(Signal(name, clause.text, "classifier"))
         return found
 
-    def _by_rule(self, clause: Clause) -> Iterator[Signal]:
+    def _clauses(self, text: str) -> list[_Clause]:
+        """Return the clauses of a message, without what the user quoted or pasted.
+
+        A clause ends at punctuation, or at one of the rules' `clause_breaks`, such as "but".
+        """
+        clauses = []
+        for found in _CLAUSE.findall(_QUOTED.sub("\n", text)[:_MAX_CHARACTERS]):
+            for is_break, tokens in groupby(_tokenize(found), key=self._breaks.__contains__):
+                if not is_break:
+                    clauses.append(_Clause(found.strip(), list(tokens), found.endswith(("?", "\uff1f"))))
+        return clauses
+
+    def _by_rule(self, clause: _Clause) -> Iterator[Signal]:
         """Yield the signals of the phrases in a clause.
 
         A negated confirmation or praise is a complaint. Any other negated phrase gives no signal. Nor does a hedged
@@ -113,7 +150,20 @@ class Feedback:
 
         model = make_pipeline(CountVectorizer(analyzer=list, binary=True), LogisticRegression(C=5.0, max_iter=500))
         texts, names = zip(*self._examples, strict=True)
-        return model.fit([self._terms(tokenize(text)) for text in texts], names)
+        return model.fit([self._terms(_tokenize(text)) for text in texts], names)
+
+
+def _tokenize(text: str) -> list[str]:
+    """Return the words of a text in lower case, with contractions written out."""
+    tokens = []
+    for word in _TOKEN.findall(text.casefold().replace("\u2019", "'")):
+        if word in _IRREGULAR:
+            tokens += _IRREGULAR[word].split()
+        elif "'" in word and (ending := next((each for each in _ENDINGS if word.endswith(each)), None)):
+            tokens += [word.removesuffix(ending), _ENDINGS[ending]]
+        else:
+            tokens.append(word)
+    return tokens
 
 
 def _texts_with_signals(files: list[dict[str, Any]], table: str) -> list[tuple[str, str]]:

@@ -1,25 +1,18 @@
-"""Readers for the formats in which one record is a whole session.
+"""Read the sessions of one trace file, recognizing the format of each record by its keys.
 
-Each takes the record, the header of its file, and a name for a session that has no id of its own.
+In most formats, one record is a whole session. The reader of such a format takes the record, the header of its file,
+and a name for a session that has no id of its own.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from stepin.traces.messages import Conversation
-from stepin.traces.session import (
-    LABELS,
-    Event,
-    Fields,
-    Malformed,
-    Session,
-    label_of,
-    nested,
-    number_of,
-    text_of,
-    time_of,
-)
+from stepin.traces.records import Report, read_records
+from stepin.traces.session import PARSERS, Event, Fields, Malformed, Session, label_of, nested, number_of, text_of
+from stepin.traces.spans import Traces, spans_in
 
 GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}  # Inspect's correct, partial, incorrect and no answer
 _SWE_ERROR = re.compile(r"Traceback \(most recent call last\)|Your proposed edit has introduced new syntax error")
@@ -31,33 +24,35 @@ _OTHER_NAMES = {
     "time": ("timestamp", "created"),
     "outcome": ("reward", "score"),
 }
+# The keys of records that hold only part of a session: spans, or one message to a line.
+_PART_KEYS = ("resourceSpans", "resource_spans", "spans", "attributes", "sessionId", "leafUuid", "message", "content")
 
 
-def _add_messages(session: Session, messages: Any, errors_by_text: bool = True) -> Session:
-    """Add the messages to the session's events, and return the session."""
+def _make_session(name: str, form: str, messages: Any, errors_by_text: bool = True, **fields: Any) -> Session:
+    """Return a session in the format `form`, from its chat messages and the raw JSON values of its other fields."""
+    session = Session(name, form, **{field: PARSERS[field](value) for field, value in fields.items()})
     Conversation(session.events, errors_by_text).add_all(messages)
     return session
 
 
 def _read_tau(record: Fields, header: Fields, name: str) -> Session:
     """Read a run of tau-bench."""
-    session = Session(name, "tau-bench", task=label_of(record["task_id"]), outcome=number_of(record.get("reward")))
-    return _add_messages(session, record["traj"])
+    return _make_session(name, "tau-bench", record["traj"], task=record["task_id"], outcome=record.get("reward"))
 
 
 def _read_tau2(record: Fields, header: Fields, name: str) -> Session:
     """Read a simulation of tau2-bench."""
-    session = Session(
+    return _make_session(
         label_of(record.get("id")) or name,
         "tau2-bench",
-        model=label_of(nested(header, "info", "agent_info", "llm")),
-        task=label_of(record["task_id"]),
-        task_type=label_of(nested(header, "info", "environment_info", "domain_name")),
-        time=time_of(record.get("start_time")),
-        cost=number_of(record.get("agent_cost")),
-        outcome=number_of(nested(record, "reward_info", "reward")),
+        record["messages"] or [],
+        model=nested(header, "info", "agent_info", "llm"),
+        task=record["task_id"],
+        task_type=nested(header, "info", "environment_info", "domain_name"),
+        time=record.get("start_time"),
+        cost=record.get("agent_cost"),
+        outcome=nested(record, "reward_info", "reward"),
     )
-    return _add_messages(session, record["messages"] or [])
 
 
 def _read_inspect(record: Fields, header: Fields, name: str) -> Session:
@@ -65,16 +60,17 @@ def _read_inspect(record: Fields, header: Fields, name: str) -> Session:
     scores = record.get("scores") or {"": record.get("score")}
     value = nested(next(iter(scores.values())), "value")
     attached = record.get("attachments") or {}
-    session = Session(
+    session = _make_session(
         label_of(record.get("uuid")) or name,
         "inspect",
-        model=label_of(nested(header, "eval", "model")),
-        task=label_of(record["id"]),
-        task_type=label_of(nested(header, "eval", "task")),
-        time=time_of(record.get("started_at") or nested(header, "eval", "created")),
-        outcome=GRADES[value] if isinstance(value, str) and value in GRADES else number_of(value),
+        record.get("messages") or [],
+        errors_by_text=False,
+        model=nested(header, "eval", "model"),
+        task=record["id"],
+        task_type=nested(header, "eval", "task"),
+        time=record.get("started_at") or nested(header, "eval", "created"),
+        outcome=GRADES.get(value, value) if isinstance(value, str) else value,
     )
-    _add_messages(session, record.get("messages") or [], errors_by_text=False)
     for k, event in enumerate(session.events):
         session.events[k] = event._replace(text=_ATTACHED.sub(lambda m: str(attached.get(m[1], m[0])), event.text))
     return session
@@ -132,20 +128,17 @@ def read_chat(record: Fields, header: Fields, name: str) -> Session:
     def field(ours: str) -> Any:
         return next((known[each] for each in (ours, *_OTHER_NAMES.get(ours, ())) if known.get(each) is not None), None)
 
-    session = Session(label_of(field("session")) or name, "chat", time=time_of(field("time")))
-    for label in LABELS:
-        setattr(session, label, label_of(field(label)))
-    for number in ("propensity", "cost", "outcome"):
-        setattr(session, number, number_of(field(number)))
-    if field("propensity") is not None and not 0 < (session.propensity or 0) <= 1:
+    fields = {each: field(each) for each in PARSERS}
+    if fields["propensity"] is not None and not 0 < (number_of(fields["propensity"]) or 0) <= 1:
         raise Malformed("its propensity is not a probability above 0 and up to 1")
+    session = _make_session(label_of(field("session")) or name, "chat", record["messages"], **fields)
     if record.get("system"):
-        session.events.append(Event("system", "message", text_of(record["system"])))
-    return _add_messages(session, record["messages"])
+        session.events.insert(0, Event("system", "message", text_of(record["system"])))
+    return session
 
 
 # Each reader with the keys that identify its format. The most specific formats come first.
-READERS: tuple[tuple[set[str], Callable[[Fields, Fields, str], Session]], ...] = (
+_READERS = (
     ({"traj", "task_id"}, _read_tau),
     ({"messages", "task_id", "termination_reason"}, _read_tau2),
     ({"id", "epoch", "input"}, _read_inspect),
@@ -153,3 +146,54 @@ READERS: tuple[tuple[set[str], Callable[[Fields, Fields, str], Session]], ...] =
     ({"Events", "DialogueID"}, _read_star),
     ({"messages"}, read_chat),
 )
+
+
+def is_trace(record: Fields) -> bool:
+    """Return whether a JSON object looks like a record of some trace format."""
+    return any(keys <= record.keys() for keys, _ in _READERS) or not record.keys().isdisjoint(_PART_KEYS)
+
+
+def read_trace_file(path: Path, report: Report, encoding: str | None) -> Iterator[Session]:
+    """Yield a file's sessions, and report its malformed records. Sessions that are spread over records come last."""
+    traces = Traces()
+    chats: dict[str, tuple[Session, Conversation]] = {}  # the sessions that have one message to a line, by id
+
+    def add_line(line: Fields, message: Any, form: str) -> None:
+        """Add a line that holds one message, which is how coding agents store their transcripts."""
+        if not (isinstance(message, dict) and {"content", "tool_calls"} & message.keys()):
+            raise Malformed("its message has no content")
+        name = label_of(line.get("sessionId") or line.get("session_id") or line.get("session")) or path.name
+        if name not in chats:
+            fresh = _make_session(name, form, [], time=line.get("timestamp"))
+            chats[name] = fresh, Conversation(fresh.events, errors_by_text=form == "chat")
+        session, conversation = chats[name]
+        start = len(session.events)
+        conversation.add(message)
+        if line.get("isMeta") or line.get("isSidechain"):  # the harness or another agent wrote in the user's role
+            added = session.events[start:]
+            session.events[start:] = [each._replace(role="system") if each.role == "user" else each for each in added]
+        session.model = session.model or label_of(message.get("model"))
+
+    for place, record, header in read_records(path, report, encoding):
+        try:
+            if not isinstance(record, dict):
+                raise Malformed("is not a JSON object")
+            if readers := [reader for keys, reader in _READERS if keys <= record.keys()]:
+                yield readers[0](record, header, f"{path.name}:{place.split()[-1]}")
+            elif (spans := spans_in(record)) is not None:
+                for span in spans:
+                    traces.add(span)
+            elif "message" in record and record.get("type") in ("user", "assistant", None):
+                add_line(record, record["message"], "anthropic")
+            elif "role" in record:
+                add_line(record, record, "chat")
+            elif "type" not in record:  # summaries and other bookkeeping records have a type, and are ignored
+                raise Malformed("is in no format that stepin reads")
+        except Malformed as cause:
+            report(place, str(cause))
+        except KeyError as cause:
+            report(place, f"lacks the field {str(cause)[:60]}")
+        except (TypeError, AttributeError, ValueError, OverflowError, RecursionError):
+            report(place, "has a field of the wrong type")
+    yield from traces.sessions()
+    yield from (session for session, _ in chats.values() if session.events)

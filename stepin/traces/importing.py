@@ -11,7 +11,7 @@ import pandas as pd
 from ope.diagnostics import Code
 from ope.errors import InputError, listed, warn
 from stepin.traces.anonymizing import anonymize_sessions
-from stepin.traces.reading import read_trace_file
+from stepin.traces.formats import read_trace_file
 from stepin.traces.session import Session
 from stepin.traces.table import is_transcripts, read_transcripts, write_transcripts
 
@@ -24,7 +24,7 @@ _KNOWN = "tau-bench, tau2-bench, Inspect, OpenTelemetry, OpenInference, SWE-agen
 
 @dataclass
 class Tally:
-    """Counts of what has been read from one file."""
+    """The counts of what has been read from one file. `import_traces` returns them as a row."""
 
     file: str
     format: str = ""
@@ -33,7 +33,7 @@ class Tally:
     tool_errors: int = 0
     malformed: int = 0
     outcomes: list[float] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)  # of the first few malformed records
+    faults: list[str] = field(default_factory=list)  # what is wrong with each of the first few malformed records
 
     def report(self, place: str, problem: str) -> None:
         """Count a malformed record."""

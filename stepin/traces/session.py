@@ -108,3 +108,7 @@ def nested(record: Any, *keys: str) -> Any:
     for key in keys:
         record = record.get(key) if isinstance(record, dict) else None
     return record
+
+
+# The function that reads each of a session's optional fields from a JSON value.
+PARSERS: dict[str, Any] = dict.fromkeys(LABELS, label_of) | dict.fromkeys(NUMBERS, number_of) | {"time": time_of}

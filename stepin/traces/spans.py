@@ -5,8 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepin.traces.messages import Conversation
 from stepin.traces.session import Event, Fields, Session, first_of, label_of, nested, text_of, time_of
@@ -17,8 +16,7 @@ _CALL_NAME = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class _Span:
+class _Span(NamedTuple):
     """What one span adds to its session."""
 
     start: float
@@ -149,7 +147,10 @@ def _genai_messages(given: Any, role: str) -> list[Event]:
 
 
 def _read_openinference(attributes: Fields, name: str, failure: str | None) -> tuple[list[Event], list[Event]]:
-    """Return the same for an OpenInference span. Calls come from a model's output, and errors from any span."""
+    """Return the user's messages in an OpenInference span's prompt, and the span's events.
+
+    Calls come from a model's output, and errors from any span.
+    """
     if attributes[_KIND] == "TOOL":
         result = _text(attributes, "output.value") or failure or ""
         return [], [Event("tool", "result", result, _text(attributes, "tool.name") or name, failure is not None)]
@@ -175,5 +176,8 @@ def _numbered_messages(attributes: Fields, side: str, role: str) -> list[Event]:
 
 
 def _fault(name: str, failure: str | None) -> list[Event]:
-    """Return a list of the error, if any, of a span that is not a tool's. Only OpenInference traces keep these."""
+    """Return an event of the kind "fault" if a span other than a tool's failed, and otherwise no events.
+
+    `Traces.sessions` turns these events into results in an OpenInference trace, and drops them from any other.
+    """
     return [] if failure is None else [Event("tool", "fault", failure, name, True)]

@@ -10,8 +10,8 @@ import sim
 from stepin.arena import rank
 from stepin.arena.dimensions import DIMENSIONS
 from stepin.arena.scoring import score_sessions
-from stepin.signals.commands import command_signal
 from stepin.signals.feedback import Feedback
+from stepin.signals.turns import command_signal
 from stepin.traces.session import Event, Session
 
 ENGLISH = Feedback()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
-from ope.inference.estimate import UNKNOWN, Estimate, effective_sample_size, from_influence
+from ope.inference.estimate import UNKNOWN, Estimate, degrees, effective_sample_size, from_influence
 from ope.inference.small_sample import OutcomeWeights, adjust_for_sparsity, residual_scale
 from ope.models.crossfit import Folds
 from ope.tuning import TUNING
@@ -32,19 +32,20 @@ class Contrasts:
     """Compares models on one column of scores, over all the units or a subset of them."""
 
     units: Units
+    reference: list[int]  # the indexes of the models that a net is measured against
     scores: Floats  # shape [units]; NaN where a unit has no score
     predictions: Floats  # cross-fitted, shape [units, models]
-    scale: float  # the residual scale, for the correction of sparse contrasts
+    scale: float  # the residual scale, which `adjust_for_sparsity` needs
     subset: Bools  # the units that are compared, shape [units]
-    # Most models are available together, so the same mean is needed for many pairs.
+    # The results of `_mean`. Most models are available together, so the same mean is needed for many pairs.
     _means: dict[tuple[int, bytes], Term] = field(default_factory=dict, init=False)
 
     @classmethod
-    def fit(cls, units: Units, column: str) -> "Contrasts":
+    def fit(cls, units: Units, reference: list[int], column: str) -> "Contrasts":
         """Fit the score model to a column of `units.rows`, and return the contrasts over all the units."""
         scores = units.rows[column].to_numpy()
         scale = residual_scale(scores[np.isfinite(scores)])
-        return cls(units, scores, _predict_scores(units, scores), scale, np.ones(len(scores), dtype=bool))
+        return cls(units, reference, scores, _predict_scores(units, scores), scale, np.ones(len(scores), dtype=bool))
 
     def within(self, subset: Bools) -> "Contrasts":
         """Return the contrasts over a subset of the units, with the same score model."""
@@ -94,16 +95,16 @@ class Contrasts:
                 self._means[each, key] = self._mean(each, both)
         return self._means[model, key] - self._means[other, key]
 
-    def net(self, model: int, reference: list[int]) -> Term:
+    def net(self, model: int) -> Term:
         """Return the mean of a model's differences from the reference models."""
-        value = 0.0 if reference else np.nan
+        value = 0.0 if self.reference else np.nan
         influence, weights = np.zeros((2, len(self.scores)))
-        for other in reference:
+        for other in self.reference:
             term = self.difference(model, other)
             value += term.value
             influence += term.influence
             weights += term.weights
-        count = max(len(reference), 1)
+        count = max(len(self.reference), 1)
         return Term(value / count, influence / count, weights / count)
 
     def estimate(self, term: Term) -> Estimate:
@@ -119,7 +120,7 @@ class Contrasts:
         leverage = shares - squares / size.sum() ** 2
         influence = np.bincount(cluster, term.influence) / np.sqrt(1 - leverage)
         # Satterthwaite's degrees of freedom, since a few heavy weights can make up most of the variance.
-        estimate = from_influence(term.value, influence, max(round(effective_sample_size(squares)) - 1, 1))
+        estimate = from_influence(term.value, influence, degrees(effective_sample_size(squares)))
         return adjust_for_sparsity(estimate, OutcomeWeights.of(term.weights * len(size), cluster), self.scale)
 
 

@@ -12,12 +12,10 @@ import pandas as pd
 from ope.analysis.results import Result
 from ope.diagnostics import Code
 from ope.errors import InputError, choices, listed, shown, warn
-from ope.files.cells import spelling_concern
 from ope.tuning import TUNING
 from stepin.arena import standings
 from stepin.arena.contrasts import Contrasts
-from stepin.arena.dimensions import DIMENSIONS, read_weights
-from stepin.arena.scoring import Sessions
+from stepin.arena.scoring import Sessions, read_weights
 from stepin.arena.table import read_sessions
 from stepin.arena.units import Units, cluster_column, is_sticky, merge_by_assignment
 from stepin.traces.importing import Files
@@ -44,7 +42,6 @@ class Arena(Result):
 
     _sessions: Sessions = field(kw_only=True)
     _contrasts: Contrasts = field(kw_only=True)
-    _reference: list[int] = field(kw_only=True)
     _window: float | None = field(kw_only=True)
 
     _headline = ("model", "net", "low", "high", "rank_best", "rank_worst", "shrunk", "average", "n", "trusted")
@@ -70,10 +67,10 @@ class Arena(Result):
             One row per group and model, with `net` and its 95% interval. It is empty if there are no such groups.
         """
         if column == "dimension":
-            return standings.by_dimension(self._contrasts.units, self._reference)
+            return standings.by_dimension(self._contrasts)
         if column not in ("task_type", "segment"):
             raise InputError(f"There is no breakdown by {shown(column)}. Choose from: task_type, segment, dimension.")
-        return standings.by_group(self._contrasts, self._reference, column)
+        return standings.by_group(self._contrasts, column)
 
     @cached_property
     def trends(self) -> pd.DataFrame:
@@ -83,9 +80,10 @@ class Arena(Result):
             One row per window and model. `change` is the net minus the model's net over all earlier time, and `alarm`
             marks a significant change. The table is empty unless every session has a time.
         """
-        units = self._contrasts.units
-        contrasts = Contrasts.fit(units, "first_score") if "first_score" in units.rows else self._contrasts
-        table = standings.trends(contrasts, self._reference, self._window)
+        contrasts = self._contrasts
+        if "first_score" in contrasts.units.rows:
+            contrasts = Contrasts.fit(contrasts.units, contrasts.reference, "first_score")
+        table = standings.trends(contrasts, self._window)
         if self._sessions.rows["time"].min() > _DATES_FROM:
             for name in ("start", "end"):
                 table[name] = pd.to_datetime(table[name], unit="s").dt.strftime("%Y-%m-%dT%H:%MZ")
@@ -153,44 +151,32 @@ def rank(
         True
     """
     found = read_sessions(sessions, score, map or {}, read_weights(weights), rules, labels, encoding)
-    _warn_of_spellings(found)
-    rows = found.rows.sort_values(["time", "session"], kind="stable", ignore_index=True)
-    sticky = is_sticky(rows) if sticky is None else sticky
-    units = _make_units(_select_rows(rows, found.source, sticky, since, until, task_type), found.source)
+    sticky = is_sticky(found.rows) if sticky is None else sticky
+    units = _make_units(_select_rows(found, sticky, since, until, task_type), found.source)
     against = _reference_models(units, reference, found.source)
-    contrasts = Contrasts.fit(units, "score")
-    table = standings.leaderboard(contrasts, against)
+    contrasts = Contrasts.fit(units, against, "score")
+    table = standings.leaderboard(contrasts)
     notes = (*_method_notes(found.score, units, against, sticky), *found.notes)
-    return Arena(table, notes, _sessions=found, _contrasts=contrasts, _reference=against, _window=_parse_window(window))
-
-
-def _warn_of_spellings(found: Sessions) -> None:
-    for column in ("model", "task_type", "segment"):
-        if message := spelling_concern(found.rows[column].dropna().unique(), column):
-            warn(Code.SIMILAR_SPELLINGS, f"{found.source}: {message}")
+    return Arena(table, notes, _sessions=found, _contrasts=contrasts, _window=_parse_window(window))
 
 
 def _select_rows(
-    rows: pd.DataFrame,
-    source: str,
-    sticky: bool,
-    since: str | float | None,
-    until: str | float | None,
-    task: str | None,
+    found: Sessions, sticky: bool, since: str | float | None, until: str | float | None, task: str | None
 ) -> pd.DataFrame:
     """Return one row for each unit that passes the filters, with the counts `n` and `missing` of its sessions.
 
-    Under sticky assignment, `since` and the task type apply to a user's first session, which precedes any effect.
+    Under sticky assignment, `since` and the task type are tested on a user's first session, because the assigned model
+    cannot have affected that session's time or task type.
     """
+    rows = found.rows
     if (since is not None or until is not None) and rows["time"].isna().any():
-        raise InputError(f"{source}: some sessions have no time, so they cannot be filtered by time.")
+        raise InputError(f"{found.source}: some sessions have no time, so they cannot be filtered by time.")
     if until is not None:
         rows = rows[rows["time"] < _parse_time(until)]
     missing = rows["score"].isna().astype(int)
     rows = rows.assign(n=1 - missing, missing=missing, missing_share=missing, score_sum=rows["score"].fillna(0))
     if sticky:
-        averaged = [name for name in ("score", "cost", "missing_share", *DIMENSIONS) if name in rows]
-        rows = merge_by_assignment(rows, averaged, ["n", "missing", "score_sum"])
+        rows = merge_by_assignment(rows)
     if since is not None:
         rows = rows[rows["time"] >= _parse_time(since)]
     if task is not None:
@@ -199,13 +185,17 @@ def _select_rows(
     if not 2 <= count <= _MAX_MODELS:
         which = "" if (since, until, task) == (None, None, None) else " that pass the filters"
         raise InputError(
-            f"{source}: its scored sessions{which} have {count:,} models. An arena needs 2 to {_MAX_MODELS}."
+            f"{found.source}: its scored sessions{which} have {count:,} models. An arena needs 2 to {_MAX_MODELS}."
         )
     return rows.reset_index(drop=True)
 
 
 def _make_units(rows: pd.DataFrame, source: str) -> Units:
-    """Return the units. Observational data in which models ran one after another, as in a benchmark, ignore time."""
+    """Return the units of these rows.
+
+    If there are no propensities and the models ran one after another, as in a benchmark, time is ignored with a
+    warning. Otherwise no two models could be compared.
+    """
     units = Units.of(rows)
     if units.randomized or units.overlapping_models():
         return units

@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field
 
 from ope.errors import InputError, gathered_warnings, needing
-from stepin.arena.dimensions import DIMENSIONS, read_weights
 from stepin.arena.page import render
 from stepin.arena.ranking import Arena, rank
-from stepin.arena.store import ARENA, Assigner, Assignment, Conflict, add_sessions
+from stepin.arena.scoring import DIMENSIONS, read_weights
+from stepin.arena.store import ARENA, Assigner, Assignment, Conflict, add_sessions, read_key
 from stepin.live.store import LogWriteError, Store
 from stepin.records import records
 from stepin.signals.feedback import Feedback
@@ -90,10 +90,10 @@ def make_app(
     dimension_weights = read_weights(weights)
     assigner = Assigner(path, models) if models else None
     store = Store(path, ARENA, create=True)
-    with store.transaction(write=False):  # so that a bad file fails now, and not at the first request
-        one_at_a_time = threading.Lock()  # matplotlib's settings are shared by the whole process
+    read_key(store)  # so that a bad file fails now, and not at the first request
+    one_at_a_time = threading.Lock()  # matplotlib's settings are shared by the whole process
 
-    def public(message: object) -> str:
+    def hide_folder(message: object) -> str:
         """Return a message without the folder of the database, which clients should not see."""
         return str(message).replace(str(store.path), path.name)
 
@@ -110,7 +110,7 @@ def make_app(
     @app.exception_handler(InputError)
     def refuse_input(_: Request, error: InputError) -> JSONResponse:
         status = 409 if isinstance(error, Conflict) else 503 if isinstance(error, LogWriteError) else 422
-        return JSONResponse({"detail": public(error)}, status)
+        return JSONResponse({"detail": hide_folder(error)}, status)
 
     @app.exception_handler(RequestValidationError)
     def refuse_request(_: Request, error: RequestValidationError) -> JSONResponse:
@@ -129,9 +129,7 @@ def make_app(
     def add(body: NewSession | list[NewSession]) -> dict[str, int]:
         """Store one session or a list, all together or not at all. Sending a session again changes nothing."""
         given = body if isinstance(body, list) else [body]
-        new = (
-            add_sessions(store, list(map(_as_session, given)), [each.score for each in given], feedback) if given else 0
-        )
+        new = add_sessions(store, list(map(_as_session, given)), [each.score for each in given], feedback)
         return {"stored": new, "known": len(given) - new}
 
     def rank_sessions(filters: Filters) -> Arena:
@@ -156,8 +154,8 @@ def make_app(
                 with gathered_warnings(pass_on=False) as warnings:
                     arena = rank_sessions(filters)
             except InputError as cause:
-                return render(None, [public(cause)], form)
-            return render(arena, [public(each.message) for each in warnings], form)
+                return render(None, [hide_folder(cause)], form)
+            return render(arena, [hide_folder(each.message) for each in warnings], form)
 
     return app
 

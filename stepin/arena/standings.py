@@ -1,5 +1,6 @@
 """The arena's tables: the leaderboard, pairs of models, breakdowns and trends."""
 
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -12,21 +13,20 @@ from ope.diagnostics import trust_columns
 from ope.inference.estimate import UNKNOWN, effective_sample_size
 from ope.inference.multiplicity import benjamini_hochberg, holm
 from stepin.arena.contrasts import Contrasts, Term
-from stepin.arena.dimensions import DIMENSIONS
+from stepin.arena.scoring import DIMENSIONS
 from stepin.arena.trust import diagnose
 from stepin.arena.tuning import ARENA_TUNING
-from stepin.arena.units import Units
 
 _MAX_WINDOWS, _MAX_GROUPS = 200, 20
 _NET_COLUMNS = ("model", "net", "se", "low", "high")
 Row = dict[str, Any]
 
 
-def _nets(contrasts: Contrasts, reference: list[int]) -> tuple[list[Term], list[Row]]:
+def _nets(contrasts: Contrasts) -> tuple[list[Term], list[Row]]:
     """Return each model's net as a term, and as a row with its interval, its count of units and its diagnostics."""
     models = contrasts.units.models
     counts = np.bincount(contrasts.units.drawn[contrasts.subset], minlength=len(models)).tolist()
-    nets = [contrasts.net(k, reference) for k in range(len(models))]
+    nets = [contrasts.net(k) for k in range(len(models))]
     rows = []
     for k, net in enumerate(nets):
         estimate = contrasts.estimate(net)
@@ -41,10 +41,10 @@ def _table(rows: list[Row], *columns: str) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*columns, "trusted", "diagnostics", "note"])
 
 
-def leaderboard(contrasts: Contrasts, reference: list[int]) -> pd.DataFrame:
+def leaderboard(contrasts: Contrasts) -> pd.DataFrame:
     """Return one row per model, best first, and warn of the rows' diagnostics."""
     units = contrasts.units
-    nets, rows = _nets(contrasts, reference)
+    nets, rows = _nets(contrasts)
     table = pd.DataFrame(rows)
     rank = table["net"].rank(ascending=False, method="min")
     wins, losses = _significant_wins(contrasts, nets)
@@ -112,25 +112,25 @@ def pairwise(contrasts: Contrasts) -> pd.DataFrame:
     return table.sort_values("difference", ascending=False, ignore_index=True)
 
 
-def by_group(contrasts: Contrasts, reference: list[int], column: str) -> pd.DataFrame:
+def by_group(contrasts: Contrasts, column: str) -> pd.DataFrame:
     """Return each model's net within each of a column's commonest values. It is empty if the column does not vary."""
     values, rows = contrasts.units.rows[column], []
     for value in sorted(values.value_counts().index[:_MAX_GROUPS]) if values.nunique() > 1 else ():
-        _, group_rows = _nets(contrasts.within((values == value).to_numpy()), reference)
+        _, group_rows = _nets(contrasts.within((values == value).to_numpy()))
         rows += [row | {column: value} for row in group_rows]
     return _table(rows, column, *_NET_COLUMNS, "n")
 
 
-def by_dimension(units: Units, reference: list[int]) -> pd.DataFrame:
+def by_dimension(contrasts: Contrasts) -> pd.DataFrame:
     """Return each model's net on each dimension that has any score."""
     rows = []
-    for name in units.rows.filter(DIMENSIONS).dropna(axis="columns", how="all"):
-        _, dimension_rows = _nets(Contrasts.fit(units, name), reference)
+    for name in contrasts.units.rows.filter(DIMENSIONS).dropna(axis="columns", how="all"):
+        _, dimension_rows = _nets(Contrasts.fit(contrasts.units, contrasts.reference, name))
         rows += [row | {"dimension": name} for row in dimension_rows]
     return _table(rows, "dimension", *_NET_COLUMNS)
 
 
-def trends(contrasts: Contrasts, reference: list[int], window: float | None) -> pd.DataFrame:
+def trends(contrasts: Contrasts, window: float | None) -> pd.DataFrame:
     """Return each model's net in windows that overlap by half. `alarm` marks a change from all earlier time.
 
     Only the reference models that were available throughout are used, so that one joining or leaving is not drift.
@@ -140,13 +140,14 @@ def trends(contrasts: Contrasts, reference: list[int], window: float | None) -> 
     if np.ptp(time) > 0:  # false if any time is missing
         window = max(window or np.ptp(time) / ARENA_TUNING.default_windows, 2 * np.ptp(time) / _MAX_WINDOWS)
         required = ARENA_TUNING.steady_share * units.available.any(axis=1).mean()
-        steady = [k for k in reference if units.available[:, k].mean() >= required]
+        steady = [k for k in contrasts.reference if units.available[:, k].mean() >= required]
+        contrasts = replace(contrasts, reference=steady)
         for end in np.arange(time.max(), time.min() + 0.75 * window, -window / 2)[::-1]:
             start = end - window if end - window > time.min() + 1e-6 * window else -np.inf
-            nets, window_rows = _nets(contrasts.within((time > start) & (time <= end)), steady)
+            nets, window_rows = _nets(contrasts.within((time > start) & (time <= end)))
             earlier = contrasts.within(time <= start)
             for k, row in enumerate(window_rows):
-                now, before = nets[k], earlier.net(k, steady)
+                now, before = nets[k], earlier.net(k)
                 draws = min(effective_sample_size(np.abs(each.weights)) for each in (now, before))
                 change = contrasts.estimate(now - before) if draws >= ARENA_TUNING.min_effective_draws else UNKNOWN
                 row.update(start=max(start, time.min()), end=end, change=change.value, p_value=change.p_value)

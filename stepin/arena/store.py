@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import sqlite3
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -15,10 +14,10 @@ import pandas as pd
 
 from ope.errors import InputError, shown
 from ope.log.live.schema import Format
-from stepin.arena.dimensions import DIMENSIONS
-from stepin.arena.scoring import SESSION_COLUMNS, score_sessions
+from stepin.arena.scoring import DIMENSIONS, SESSION_COLUMNS, score_sessions
 from stepin.live.assignment import drawn, uniform
 from stepin.live.store import Store
+from stepin.records import records
 from stepin.signals.feedback import Feedback
 from stepin.traces.anonymizing import anonymize_sessions, hash_id
 from stepin.traces.session import Session
@@ -88,9 +87,9 @@ class Assigner:
         Returns:
             The model and its propensity.
         """
+        key = read_key(self._store)
+        name = hash_id(str(user).strip(), key)
         with self._store.transaction() as connection:
-            key = _key(connection)
-            name = hash_id(str(user).strip(), key)
             query = "SELECT model, propensity FROM assignments WHERE user = ? ORDER BY rowid"
             earlier = connection.execute(query, (name,)).fetchall()
             if earlier and earlier[-1]["model"] in self._propensities:
@@ -110,11 +109,8 @@ def add_sessions(store: Store, sessions: list[Session], scores: list[float | Non
 
     A session with no propensity takes the one that was logged when its user was assigned its model, if there is one.
     """
-    with store.transaction(write=False) as connection:
-        key = _key(connection)
-    sessions = anonymize_sessions(sessions, key)
-    table = score_sessions([sessions], feedback).rows.assign(score=scores)
-    rows = table.astype(object).where(table.notna(), None).to_dict("records")
+    sessions = anonymize_sessions(sessions, read_key(store))
+    rows = records(score_sessions([sessions], feedback).rows.assign(score=scores))
     new = 0
     with store.transaction() as connection:
         for session, score, row in zip(sessions, scores, rows, strict=True):
@@ -143,5 +139,7 @@ def stored_sessions(path: Path) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(numbers, float))
 
 
-def _key(connection: sqlite3.Connection) -> bytes:
-    return connection.execute("SELECT key FROM arena").fetchone()[0]
+def read_key(store: Store) -> bytes:
+    """Return the database's secret key, which hashes user ids and seeds the draws."""
+    with store.transaction(write=False) as connection:
+        return connection.execute("SELECT key FROM arena").fetchone()[0]

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ope.diagnostics import Code
 from ope.errors import InputError, choices, gathered_warnings, shown, warn
-from ope.files.cells import as_text
+from ope.files.cells import as_text, spelling_concern
 from ope.files.names import find_name, normalised
 from ope.files.parquet import is_parquet
 from ope.files.reading import from_frame, read_table
@@ -20,8 +20,7 @@ from ope.files.times import as_times
 from ope.log.columns import with_our_names
 from ope.log.live.schema import is_database
 from ope.log.parsing import Parser
-from stepin.arena.dimensions import DIMENSIONS
-from stepin.arena.scoring import SESSION_COLUMNS, Sessions, score_sessions
+from stepin.arena.scoring import DIMENSIONS, SESSION_COLUMNS, Sessions, score_sessions
 from stepin.arena.store import stored_sessions
 from stepin.signals.feedback import Feedback
 from stepin.signals.labels import read_labels
@@ -43,23 +42,31 @@ def read_sessions(
     labels: str | PathLike[str] | None,
     encoding: str | None,
 ) -> Sessions:
-    """Return the sessions of any input that `rank` takes, with their `score` column. The arguments are `rank`'s."""
+    """Return the sessions of any input that `rank` takes, in order of time and with their `score` column.
+
+    The arguments are `rank`'s.
+    """
     paths = [] if isinstance(source, pd.DataFrame) else paths_of(source)
     if len(paths) > 1 or (paths and _holds_transcripts(paths[0], encoding)):
         given = read_labels(Path(labels)) if labels else None
-        sessions = score_sessions(batches_of(paths, encoding=encoding), Feedback(rules), given)
+        scored = score_sessions(batches_of(paths, encoding=encoding), Feedback(rules), given)
         name = str(paths[0]) if len(paths) == 1 else f"{len(paths)} files"
-        return _choose_score(replace(sessions, source=name), score, weights)
-    if rules or labels:
+        sessions = _choose_score(replace(scored, source=name), score, weights)
+    elif rules or labels:
         raise InputError("--rules and --labels need transcripts, and this is a table of scores. Leave them out.")
-    if not paths:
-        table = from_frame("DataFrame", source)
-    elif is_database(paths[0]):
-        return _choose_score(Sessions(stored_sessions(paths[0]), str(paths[0])), score, weights)
+    elif paths and is_database(paths[0]):
+        sessions = _choose_score(Sessions(stored_sessions(paths[0]), str(paths[0])), score, weights)
     else:
-        expected = {"session", "model", "score", *map(normalised, mapping)}
-        table = read_table(paths[0], lambda name: normalised(name) in expected, encoding)
-    return _parse_table(with_our_names(table, mapping), score, weights)
+        if paths:
+            expected = {"session", "model", "score", *map(normalised, mapping)}
+            table = read_table(paths[0], lambda name: normalised(name) in expected, encoding)
+        else:
+            table = from_frame("DataFrame", source)
+        sessions = _parse_table(with_our_names(table, mapping), score, weights)
+    for column in ("model", "task_type", "segment"):
+        if message := spelling_concern(sessions.rows[column].dropna().unique(), column):
+            warn(Code.SIMILAR_SPELLINGS, f"{sessions.source}: {message}")
+    return replace(sessions, rows=sessions.rows.sort_values(["time", "session"], kind="stable", ignore_index=True))
 
 
 def _holds_transcripts(path: Path, encoding: str | None) -> bool:
@@ -110,17 +117,22 @@ def _parse_table(table: Table, score: str | None, weights: dict[str, float]) -> 
         rows[name] = parser.labels(name).astype("str") if name in cells else None
     table.refuse(rows["model"].isna().to_numpy(), "model is empty. Name the model of every session.")
     repeated = (rows["session"].duplicated() & rows["session"].notna()).to_numpy()
-    table.refuse(repeated, lambda row: f"session {parser.cell('session', row)} is here twice. Keep one row for it.")
+    parser.refuse("session", repeated, "which is here twice. Keep one row for it.")
     for name in ("propensity", "cost", *(name for name in DIMENSIONS if name in cells)):
         rows[name] = parser.numbers(name) if name in cells else np.nan
-    table.refuse(
+    parser.refuse(
+        "propensity",
         rows["propensity"].notna().any() & ~rows["propensity"].between(0, 1, inclusive="right").to_numpy(),
-        lambda row: (
-            f"propensity is {parser.cell('propensity', row)}. Log the probability, above 0 and up to 1, with which "
-            "this session's model was drawn. It is never guessed; without the column, the result is observational."
-        ),
+        "but must be above 0 and up to 1. Log the probability with which this session's model was drawn. It is never "
+        "guessed; without the column, the result is observational.",
     )
-    rows["time"] = _parse_times(parser) if "time" in cells else np.nan
+    rows["time"] = np.nan
+    if "time" in cells:  # it must be filled in on every row, or on none
+        times = as_times(cells["time"])
+        unreadable = ~np.isfinite(times.values)
+        if unreadable.any() and (as_text(cells["time"]) != "").any():
+            table.refuse(unreadable, lambda row: f"time is {parser.cell('time', row)}. {times.fix}")
+        rows["time"] = times.values
     weights = {name: weight for name, weight in weights.items() if weight}
     if score is None and "score" not in cells and all(name in rows for name in weights):
         return Sessions(rows.assign(score=sum(rows[name] * weight for name, weight in weights.items())), table.source)
@@ -129,12 +141,3 @@ def _parse_table(table: Table, score: str | None, weights: dict[str, float]) -> 
         fix = f"Name it with --score COLUMN. {choices(score, cells.columns)}"
         raise InputError(f"{table.source}: has no column {shown(score)}. {fix}")
     return Sessions(rows.assign(score=parser.numbers(column)), table.source, column)
-
-
-def _parse_times(parser: Parser) -> np.ndarray:
-    """Return the `time` column as numbers. It must be filled in on every row, or on none."""
-    times = as_times(parser.cells["time"])
-    unreadable = ~np.isfinite(times.values)
-    if unreadable.any() and (as_text(parser.cells["time"]) != "").any():
-        parser.table.refuse(unreadable, lambda row: f"time is {parser.cell('time', row)}. {times.fix}")
-    return times.values

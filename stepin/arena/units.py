@@ -8,6 +8,7 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
 from ope.inference.estimate import effective_sample_size
+from stepin.arena.scoring import DIMENSIONS
 from stepin.arena.tuning import ARENA_TUNING
 
 
@@ -25,7 +26,10 @@ class Units:
 
     @classmethod
     def of(cls, rows: pd.DataFrame, by_time: bool = True) -> "Units":
-        """Return the units of a table that is sorted by time. Without `by_time`, no model is absent for a period."""
+        """Return the units of a table that is sorted by time.
+
+        With `by_time`, a model counts as unavailable during any period in which it was drawn implausibly seldom.
+        """
         drawn, models = pd.factorize(rows["model"], sort=True)
         stratum = pd.factorize(rows["task_type"], use_na_sentinel=False)[0]
         randomized = bool(rows["propensity"].notna().all())
@@ -108,15 +112,16 @@ def is_sticky(rows: pd.DataFrame) -> bool:
     return bool(expected >= 1 and switches <= ARENA_TUNING.sticky_switch_share * expected - margin)
 
 
-def merge_by_assignment(rows: pd.DataFrame, averaged: list[str], summed: list[str]) -> pd.DataFrame:
+def merge_by_assignment(rows: pd.DataFrame) -> pd.DataFrame:
     """Return one row for each run of sessions in which a user kept one model.
 
     A model changes how often its users return and what work they bring, so later sessions are results of the
-    assignment and not new units. The `averaged` and `summed` columns cover the whole run. The other columns, and the
-    new `first_score`, come from its first session.
+    assignment and not new units. Scores and costs are averaged over the run, and counts are summed. The other columns,
+    and the new `first_score`, come from the run's first session.
     """
     user = rows["user"].where(rows["user"].notna(), "\0" + pd.Series(range(len(rows)), rows.index).astype("str"))
     starts = rows["model"] != rows["model"].groupby(user).shift()
     runs = rows.groupby([user, starts.groupby(user).cumsum()])
-    merged = rows.assign(**runs[averaged].transform("mean"), **runs[summed].transform("sum"), first_score=rows["score"])
-    return merged[starts]
+    means = runs[rows.columns.intersection(["score", "cost", "missing_share", *DIMENSIONS])].transform("mean")
+    sums = runs[["n", "missing", "score_sum"]].transform("sum")
+    return rows.assign(**means, **sums, first_score=rows["score"])[starts]

@@ -1,5 +1,6 @@
 """The commands that read real transcripts and rank the models behind them."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,21 @@ Labels = Annotated[Path | None, Option(metavar="FILE", help="A sample from stepi
 Reference = Annotated[o.Names, Option(metavar="MODEL", help="A model to compare with. Repeatable. Default: all.")]
 _WINDOW_HELP = "The length of each window in a trend, such as 7d. Default: a sixth of the span of time."
 _MIN_SECRET_LENGTH = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
+    """The options that `arena` passes to `rank` unchanged."""
+
+    reference: Reference = None
+    sticky: Annotated[bool | None, Option(help="Whether each user keeps one model. Default: inferred.")] = None
+    since: Annotated[str | None, Option(metavar="TIME", help="Keep sessions from this time on.")] = None
+    until: Annotated[str | None, Option(metavar="TIME", help="Keep sessions before this time.")] = None
+    task_type: Annotated[str | None, Option(metavar="NAME", help="Keep this task type.")] = None
+    window: Annotated[str | None, Option(metavar="LENGTH", help=_WINDOW_HELP)] = None
+    weights: Weights = None
+    rules: Rules = None
+    labels: Labels = None
 
 
 def _read_secret(path: Path) -> str:
@@ -106,15 +122,8 @@ def arena(
     score: Annotated[str | None, Option(metavar="COLUMN", help="The column, or the dimension, to rank by.")] = None,
     out: Annotated[Path | None, Option(metavar="PAGE.html", help="Also write the report.")] = None,
     by: Annotated[str | None, Option(metavar="WHAT", help="pair, time, task_type, segment or dimension.")] = None,
-    reference: Reference = None,
-    sticky: Annotated[bool | None, Option(help="Whether each user keeps one model. Default: inferred.")] = None,
-    since: Annotated[str | None, Option(metavar="TIME", help="Keep sessions from this time on.")] = None,
-    until: Annotated[str | None, Option(metavar="TIME", help="Keep sessions before this time.")] = None,
-    task_type: Annotated[str | None, Option(metavar="NAME", help="Keep this task type.")] = None,
-    window: Annotated[str | None, Option(metavar="LENGTH", help=_WINDOW_HELP)] = None,
-    weights: Weights = None,
-    rules: Rules = None,
-    labels: Labels = None,
+    *,
+    ranking: Ranking,
     map: o.Map = None,
     encoding: o.Encoding = None,
     overwrite: o.Overwrite = False,
@@ -129,21 +138,7 @@ def arena(
     if out:
         check_free(out := o.page_path(out), overwrite)
     with gathered_warnings() as warnings:
-        result = rank(
-            files,
-            score=score,
-            reference=reference,
-            sticky=sticky,
-            weights=weights,
-            rules=rules,
-            labels=labels,
-            since=since,
-            until=until,
-            task_type=task_type,
-            window=window,
-            map=column_map(map or []),
-            encoding=encoding,
-        )
+        result = rank(files, score=score, map=column_map(map or []), encoding=encoding, **vars(ranking))
     table = None if by is None else result.pairs if by == "pair" else result.trends if by == "time" else result.by(by)
     if out:
         from stepin.arena.page import render

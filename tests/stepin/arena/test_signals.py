@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 import ope
 import sim
 from stepin.arena import rank
-from stepin.arena.dimensions import DIMENSIONS
-from stepin.arena.scoring import score_sessions
+from stepin.arena.scoring import DIMENSIONS, score_sessions
 from stepin.signals.feedback import Feedback
 from stepin.signals.turns import command_signal
 from stepin.traces.session import Event, Session

@@ -63,7 +63,7 @@ class Contrasts:
     def weights(self, model: int, among: Bools) -> Floats:
         """Return the weights that make a model's scored units represent `among`, shape [units].
 
-        They sum to 1, or are all 0. Without propensities, they give each task type its share of the units.
+        The weights sum to 1, or are all 0. Without propensities, they give each task type its share of the units.
         """
         units = self.units
         own = among & (units.drawn == model) & np.isfinite(self.scores)
@@ -131,7 +131,7 @@ def _predict_scores(units: Units, scores: Floats) -> Floats:
     """
     count = len(units.models)
     covariates = [units.stratum]
-    # Without propensities, these two would absorb differences between models that the weights cannot restore.
+    # Without propensities, segment and period would absorb differences between models, which no weight could restore.
     if units.randomized:
         period = np.arange(len(scores)) * ARENA_TUNING.periods // len(scores)
         covariates.append(pd.factorize(units.rows["segment"], use_na_sentinel=False)[0])

@@ -1,6 +1,6 @@
 """Render an arena as one HTML page, which needs no network and runs no script."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,13 @@ from stepin.records import records
 from stepin.report.templates import template
 
 
-def render(arena: Arena | None, warnings: Iterable[str], filters: Mapping[str, Any] | None = None) -> str:
+def render(arena: Arena | None, warnings: list[str], filters: Mapping[str, Any] | None = None) -> str:
     """Return the page's HTML.
 
     With `filters`, the page starts with a form for them. With no arena, it has only that form and the warnings.
     """
     if arena is None:
-        return template("arena.html").render(source="", board=[], warnings=list(warnings), filters=filters)
+        return template("arena.html").render(source="", board=[], warnings=warnings, filters=filters)
     table, trends = arena.table, arena.trends
     breakdowns = {name: arena.by(name) for name in ("dimension", "task_type", "segment")}
     leaders = table.dropna(subset="net").head(plots.MAX_SERIES)
@@ -38,6 +38,6 @@ def render(arena: Arena | None, warnings: Iterable[str], filters: Mapping[str, A
         alarms=records(trends[trends["alarm"]].drop_duplicates("model")),
         agreement=[] if agreement is None else records(agreement),
         notes=arena.notes,
-        warnings=list(warnings),
+        warnings=warnings,
         filters=filters,
     )

@@ -52,7 +52,7 @@ class Arena(Result):
 
         Returns:
             One row per pair. `difference` is `model`'s mean score minus `other`'s. `p_bh` is the p-value after the
-            Benjamini-Hochberg correction, and `significant` holds the false discovery rate to 5%.
+            Benjamini-Hochberg correction, and `significant` controls the false discovery rate at 5%.
         """
         return standings.pairwise(self._contrasts)
 

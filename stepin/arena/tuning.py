@@ -9,7 +9,8 @@ from ope.tuning import Tuning
 class ArenaTuning(Tuning):
     """The arena's own constants. They extend those of `ope`, so that `digest` covers both sets.
 
-    A unit is what was randomized: a session, or a user under sticky assignment. A `_z` is in standard errors.
+    A unit is what was randomized: a session, or a user under sticky assignment. A wait is the number of units
+    between two draws of one model. A name that ends in `_z` is in standard errors.
     """
 
     # The score model
@@ -20,12 +21,12 @@ class ArenaTuning(Tuning):
     # Inferring how models were assigned
     implausible_wait: float = 8.0  # a model counts as absent during a wait whose log probability is below minus this
     neighbouring_waits: int = 10  # its rate of draws is estimated from this many waits on each side
-    min_units_to_rule_out: int = 30  # a model is absent from a task type that has this many units and never drew it
-    sticky_switch_share: float = 0.5  # assignment is sticky if users switch at most this share of the expected times,
-    sticky_z: float = 2.0  # by this margin
+    min_units_to_rule_out: int = 30  # a model is absent from a task type if this many units never drew it
+    sticky_switch_share: float = 0.5  # under sticky assignment, at most this share of the expected switches occur
+    sticky_z: float = 2.0  # and the switches fall short of that share by this margin
 
     # Tests and diagnostics
-    error_rate: float = 0.05  # of rank ranges, pairwise tests and drift alarms
+    error_rate: float = 0.05  # the level of the rank ranges, pairwise tests and drift alarms
     min_draws: int = 2  # a model with fewer scored draws has no estimate
     min_effective_draws: int = 30  # with fewer, a row is not trusted and drift is not tested
     draw_mismatch_z: float = 4.5  # draws this far from their logged propensities are not trusted

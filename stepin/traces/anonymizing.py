@@ -1,6 +1,5 @@
 """Remove personal data and secret keys from sessions, by matching patterns."""
 
-import hashlib
 import hmac
 import re
 from dataclasses import replace
@@ -48,7 +47,7 @@ def _passes_luhn(number: str) -> bool:
 
 def hash_id(name: str, key: bytes) -> str:
     """Return a pseudonym for a user's or a session's id. The same id and key always give the same one."""
-    return "u" + hmac.new(key, name.encode(errors="replace"), hashlib.sha256).hexdigest()[:16]
+    return "u" + hmac.new(key, name.encode(errors="replace"), "sha256").hexdigest()[:16]
 
 
 def anonymize_sessions(sessions: list[Session], key: bytes) -> list[Session]:

@@ -24,7 +24,7 @@ _OTHER_NAMES = {
     "time": ("timestamp", "created"),
     "outcome": ("reward", "score"),
 }
-# The keys of records that hold only part of a session: spans, or one message to a line.
+# The keys of records that hold only part of a session: spans, or one message per line.
 _PART_KEYS = ("resourceSpans", "resource_spans", "spans", "attributes", "sessionId", "leafUuid", "message", "content")
 
 
@@ -156,24 +156,7 @@ def is_trace(record: Fields) -> bool:
 def read_trace_file(path: Path, report: Report, encoding: str | None) -> Iterator[Session]:
     """Yield a file's sessions, and report its malformed records. Sessions that are spread over records come last."""
     traces = Traces()
-    chats: dict[str, tuple[Session, Conversation]] = {}  # the sessions that have one message to a line, by id
-
-    def add_line(line: Fields, message: Any, form: str) -> None:
-        """Add a line that holds one message, which is how coding agents store their transcripts."""
-        if not (isinstance(message, dict) and {"content", "tool_calls"} & message.keys()):
-            raise Malformed("its message has no content")
-        name = label_of(line.get("sessionId") or line.get("session_id") or line.get("session")) or path.name
-        if name not in chats:
-            fresh = _make_session(name, form, [], time=line.get("timestamp"))
-            chats[name] = fresh, Conversation(fresh.events, errors_by_text=form == "chat")
-        session, conversation = chats[name]
-        start = len(session.events)
-        conversation.add(message)
-        if line.get("isMeta") or line.get("isSidechain"):  # the harness or another agent wrote in the user's role
-            added = session.events[start:]
-            session.events[start:] = [each._replace(role="system") if each.role == "user" else each for each in added]
-        session.model = session.model or label_of(message.get("model"))
-
+    chats: dict[str, tuple[Session, Conversation]] = {}  # the sessions that have one message per line, by id
     for place, record, header in read_records(path, report, encoding):
         try:
             if not isinstance(record, dict):
@@ -184,9 +167,9 @@ def read_trace_file(path: Path, report: Report, encoding: str | None) -> Iterato
                 for span in spans:
                     traces.add(span)
             elif "message" in record and record.get("type") in ("user", "assistant", None):
-                add_line(record, record["message"], "anthropic")
+                _add_line(chats, record, record["message"], "anthropic", path)
             elif "role" in record:
-                add_line(record, record, "chat")
+                _add_line(chats, record, record, "chat", path)
             elif "type" not in record:  # summaries and other bookkeeping records have a type, and are ignored
                 raise Malformed("is in no format that stepin reads")
         except Malformed as cause:
@@ -197,3 +180,22 @@ def read_trace_file(path: Path, report: Report, encoding: str | None) -> Iterato
             report(place, "has a field of the wrong type")
     yield from traces.sessions()
     yield from (session for session, _ in chats.values() if session.events)
+
+
+def _add_line(
+    chats: dict[str, tuple[Session, Conversation]], line: Fields, message: Any, form: str, path: Path
+) -> None:
+    """Add a line's one message to its session in `chats`. Coding agents store their transcripts in this way."""
+    if not (isinstance(message, dict) and {"content", "tool_calls"} & message.keys()):
+        raise Malformed("its message has no content")
+    name = label_of(line.get("sessionId") or line.get("session_id") or line.get("session")) or path.name
+    if name not in chats:
+        fresh = _make_session(name, form, [], time=line.get("timestamp"))
+        chats[name] = fresh, Conversation(fresh.events, errors_by_text=form == "chat")
+    session, conversation = chats[name]
+    start = len(session.events)
+    conversation.add(message)
+    if line.get("isMeta") or line.get("isSidechain"):  # the harness or another agent wrote in the user's role
+        added = session.events[start:]
+        session.events[start:] = [each._replace(role="system") if each.role == "user" else each for each in added]
+    session.model = session.model or label_of(message.get("model"))

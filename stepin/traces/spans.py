@@ -22,6 +22,7 @@ class _Span(NamedTuple):
     start: float
     prompt: list[Event]  # the user's messages in the span's prompt, which later prompts repeat
     events: list[Event]
+    errors: list[Event]  # the failure of a span other than a tool's, which only OpenInference traces count
     model: str | None
     user: str | None
     is_openinference: bool
@@ -52,12 +53,15 @@ class Traces:
         """Add a span. It replaces any earlier one with the same id."""
         attributes, trace = _attributes(span), _trace_id(span)
         read = _read_openinference if _KIND in attributes else _read_genai
-        prompt, events = read(attributes, str(span.get("name")), _failure(span))
+        name, failure = str(span.get("name")), _failure(span)
+        prompt, events = read(attributes, name, failure)
+        is_tool = any(each.kind == "result" for each in events)
         own = self._spans[f"{trace:032x}" if isinstance(trace, int) else str(trace)]
         own[nested(span, "context", "span_id") or span.get("spanId") or span.get("span_id") or len(own)] = _Span(
             time_of(first_of(span, "startTimeUnixNano", "start_time")) or 0.0,
             prompt,
             events,
+            [] if failure is None or is_tool else [Event("tool", "result", failure, name, True)],
             label_of(attributes.get("llm.model_name") or attributes.get("gen_ai.request.model")),
             label_of(attributes.get("user.id") or attributes.get("enduser.id")),
             _KIND in attributes,
@@ -76,9 +80,8 @@ class Traces:
             known: Counter[Event] = Counter()
             for span in spans:
                 session.events += (Counter(span.prompt) - known).elements()
-                session.events += [each for each in span.events if each.kind != "fault" or is_openinference]
+                session.events += span.events + span.errors if is_openinference else span.events
                 known |= Counter(span.prompt)
-            session.events = [each._replace(kind="result") if each.kind == "fault" else each for each in session.events]
             yield session
 
 
@@ -135,7 +138,7 @@ def _read_genai(attributes: Fields, name: str, failure: str | None) -> tuple[lis
         said.append(Event("assistant", "message", _text(attributes, "gen_ai.output")))
     if attributes.get("gen_ai.operation.name") == "invoke_agent":  # this span only repeats its model calls
         said = []
-    return _genai_messages(attributes.get("gen_ai.input.messages"), "user"), said + _fault(name, failure)
+    return _genai_messages(attributes.get("gen_ai.input.messages"), "user"), said
 
 
 def _genai_messages(given: Any, role: str) -> list[Event]:
@@ -149,20 +152,20 @@ def _genai_messages(given: Any, role: str) -> list[Event]:
 def _read_openinference(attributes: Fields, name: str, failure: str | None) -> tuple[list[Event], list[Event]]:
     """Return the user's messages in an OpenInference span's prompt, and the span's events.
 
-    Calls come from a model's output, and errors from any span.
+    Calls come from a model's output, and results from TOOL spans.
     """
     if attributes[_KIND] == "TOOL":
         result = _text(attributes, "output.value") or failure or ""
         return [], [Event("tool", "result", result, _text(attributes, "tool.name") or name, failure is not None)]
     if attributes[_KIND] != "LLM":
-        return [], _fault(name, failure)
+        return [], []
     calls = [
         Event("assistant", "call", _text(attributes, key[:-4] + "arguments", key[:-4] + "arguments_json"), str(tool))
         for key, tool in attributes.items()
         if _CALL_NAME.fullmatch(key)
     ]
     said = _numbered_messages(attributes, "output", "assistant")
-    return _numbered_messages(attributes, "input", "user"), said + calls + _fault(name, failure)
+    return _numbered_messages(attributes, "input", "user"), said + calls
 
 
 def _numbered_messages(attributes: Fields, side: str, role: str) -> list[Event]:
@@ -173,11 +176,3 @@ def _numbered_messages(attributes: Fields, side: str, role: str) -> list[Event]:
         if (found := pattern.fullmatch(key)) and attributes.get(f"{found[1]}.role", role) == role:
             texts[int(found[2])].append(text_of(value))
     return [Event(role, "message", "\n".join(parts)) for _, parts in sorted(texts.items())]
-
-
-def _fault(name: str, failure: str | None) -> list[Event]:
-    """Return an event of the kind "fault" if a span other than a tool's failed, and otherwise no events.
-
-    `Traces.sessions` turns these events into results in an OpenInference trace, and drops them from any other.
-    """
-    return [] if failure is None else [Event("tool", "fault", failure, name, True)]

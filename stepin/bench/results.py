@@ -68,10 +68,16 @@ def summarize(estimates: pd.DataFrame) -> Benchmark:
         rmse.where(table["no_estimate"] <= _MAX_NO_ESTIMATE).groupby([table[key] for key in SETTING]).transform("min")
     )
     table.insert(table.columns.get_loc("rmse_se") + 1, "relative_rmse", rmse / best)
-    notes = (
+    notes = [
         f"Settings run: {len(table.drop_duplicates(SETTING[:2]))}, with {table['repeats'].iloc[0]:,} logs each. "
         "relative_rmse is an estimator's RMSE divided by the lowest in the same setting, as a geometric mean over "
         "settings. Coverage should be 0.95, but some scenarios break assumptions that every estimator makes.",
         f"The truth's standard error is at most {table['truth_se'].max():.4f}. These results describe the simulator.",
-    )
-    return Benchmark(table, notes, estimates)
+    ]
+    if (estimates["format_version"] == 1).any():
+        notes.append(
+            "An earlier release began this run. In its estimates, whose format_version is 1, `flagged` means that the "
+            "row had any note or the log had a warning, and being model-based is not enough. The metrics `flagged` "
+            "and `unflagged_misses` count every estimate as it was flagged."
+        )
+    return Benchmark(table, tuple(notes), estimates)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import metadata
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from ope.tuning import TUNING
 from ope.workers import Workers
 from stepin.bench.estimators import Function, Runner, resolve_estimators
 from stepin.bench.isolation import Sandbox
-from stepin.bench.journal import open_journal
+from stepin.bench.journal import Journal, open_journal
 from stepin.bench.page import render
 from stepin.bench.results import Benchmark, summarize
 from stepin.bench.scenarios import Setting, scenarios_named
@@ -30,6 +31,9 @@ from stepin.bench.trials import make_problem, true_gains
 
 FORMAT, FORMAT_VERSION = "stepin-bench", 2
 MAX_REPEATS, _TIMED_REPEATS = 10_000, 2
+_ESTIMATE_COLUMNS = (
+    "scenario level verdicts estimator repeat policy gain low high flagged truth truth_se seconds error format_version"
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,10 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class _Job:
-    """Scoring one log or, if `repeat` is None, measuring a setting's truth. Its repr is its key in the journal."""
+    """Scoring one log or, if `repeat` is None, measuring a setting's truth.
+
+    Its repr is its key in stored journals, so the names of the class and of its fields must not change.
+    """
 
     setting: Setting
     verdicts: bool = False
@@ -141,7 +148,7 @@ def run(
         for job, found in zip(remaining, results, strict=True):
             journal.add(repr(job), found)
             report_progress(len(journal.done), len(every))
-        result = summarize(_estimates(grid, every, journal.done))
+        result = summarize(_estimates(grid, repeats, journal))
         if folder is not None:
             _write(result, manifest, folder)
     for name, errors in result.estimates.dropna(subset="error").groupby("estimator")["error"]:
@@ -150,19 +157,19 @@ def run(
     return result
 
 
-def _estimates(grid: dict[tuple[str, str], Setting], jobs: list[_Job], done: dict[str, Any]) -> pd.DataFrame:
+def _estimates(grid: dict[tuple[str, str], Setting], repeats: int, journal: Journal) -> pd.DataFrame:
     """Return the journal's results as a table, with a row for each log, estimator and policy."""
     rows = []
-    for (scenario, level), setting in grid.items():
-        truths = done[repr(_Job(setting))]
-        for job in (job for job in jobs if job.setting == setting and job.repeat is not None):
-            for name, attempt in done[repr(job)].items():
-                ending = [attempt.get("seconds"), attempt.get("error")]
-                for policy, truth in truths.items():
-                    estimate = attempt["gains"][policy] if "gains" in attempt else [np.nan, np.nan, np.nan, False]
-                    rows.append([scenario, level, job.verdicts, name, job.repeat, policy, *estimate, *truth, *ending])
-    columns = "scenario level verdicts estimator repeat policy gain low high flagged truth truth_se seconds error"
-    return pd.DataFrame(rows, columns=columns.split()).astype({"seconds": float, "error": "str"})
+    for ((scenario, level), setting), repeat, verdicts in product(grid.items(), range(repeats), (True, False)):
+        key = repr(_Job(setting, verdicts, repeat))
+        version = 1 if key in journal.from_version_1 else FORMAT_VERSION
+        truths = journal.done[repr(_Job(setting))]
+        for name, attempt in journal.done[key].items():
+            ending = [attempt.get("seconds"), attempt.get("error"), version]
+            for policy, truth in truths.items():
+                estimate = attempt["gains"][policy] if "gains" in attempt else [np.nan, np.nan, np.nan, False]
+                rows.append([scenario, level, verdicts, name, repeat, policy, *estimate, *truth, *ending])
+    return pd.DataFrame(rows, columns=_ESTIMATE_COLUMNS.split()).astype({"seconds": float, "error": "str"})
 
 
 def _write(result: Benchmark, manifest: dict[str, Any], folder: Path) -> None:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -158,17 +159,47 @@ def test_a_killed_run_resumes_to_the_same_result(stepin):
     assert (manifest["format_version"], manifest["tuning"]) == (2, asdict(TUNING))
 
 
-def test_an_unfinished_run_of_version_1_is_not_mixed_with_new_results(tmp_path):
-    """Version 1 did not flag model-based rows."""
-    expected = bench.run("tis", out=tmp_path / "new", **SMALL).estimates["gain"]
-    manifest = json.loads((tmp_path / "new/bench.json").read_text()) | {"format_version": 1}
-    del manifest["tuning"]
-    (old := tmp_path / "old").mkdir()
-    (old / "journal.jsonl").write_text(journal := json.dumps(manifest) + "\n")
+def stop_after(jobs):
+    def progress(done, _):
+        if done >= jobs:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def test_an_unfinished_run_of_version_1_resumes_and_keeps_every_stored_estimate(tmp_path):
+    """The release wrote this journal, which has two of five jobs. Its `auto` rows are model-based, yet not flagged."""
+    stored = (Path(__file__).parent / "bench-version-1.jsonl").read_text()
+    (journal := tmp_path / "journal.jsonl").write_text(stored)
+    run = partial(bench.run, "auto", scenarios="horizon", repeats=2, jobs=1)
     with pytest.raises(ope.InputError, match="--overwrite"):
-        bench.run("tis", out=old, **SMALL)
-    assert (old / "journal.jsonl").read_text() == journal
-    assert bench.run("tis", out=old, overwrite=True, **SMALL).estimates["gain"].equals(expected)
+        run(out=tmp_path, seed=1)
+    assert journal.read_text() == stored
+    with pytest.raises(KeyboardInterrupt):
+        run(out=tmp_path, progress=stop_after(3))
+    counts = []
+    resumed = run(out=tmp_path, progress=lambda done, _: counts.append(done))
+    assert counts == [3, 4, 5]
+
+    estimates, fresh = pd.read_parquet(tmp_path / "estimates.parquet"), run()
+    kept = [row for line in stored.splitlines()[1:] for row in json.loads(line)[1]["auto"]["gains"].values()]
+    old = estimates["format_version"] == 1
+    assert old.equals(estimates["repeat"] == 0)
+    np.testing.assert_array_equal(estimates.loc[old, ["gain", "low", "high", "flagged"]].astype(float), kept)
+    assert estimates["gain"].to_numpy() == pytest.approx(fresh.estimates["gain"].to_numpy(), abs=1e-6)
+    assert (fresh.estimates["flagged"] & ~estimates["flagged"])[old].any()
+    assert estimates["flagged"][~old].equals(fresh.estimates["flagged"][~old])
+    (note,) = set(resumed.notes) - set(fresh.notes)
+    assert note in (tmp_path / "report.html").read_text()
+
+
+def test_a_finished_run_of_version_1_is_replaced_only_on_request(tmp_path):
+    header = (Path(__file__).parent / "bench-version-1.jsonl").read_text().splitlines()[0]
+    (manifest := tmp_path / "bench.json").write_text(header)
+    with pytest.raises(ope.InputError, match="--overwrite"):
+        bench.run("tis", out=tmp_path, **SMALL)
+    assert manifest.read_text() == header
+    assert (bench.run("tis", out=tmp_path, overwrite=True, **SMALL).estimates["format_version"] == 2).all()
 
 
 @pytest.mark.parametrize(

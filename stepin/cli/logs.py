@@ -1,5 +1,6 @@
 """Commands that analyse a LOG."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -7,15 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from stepin.cli import options as o
-from stepin.cli.output import (
-    print_findings,
-    print_json,
-    print_ranking,
-    print_result,
-    print_sentences,
-    print_table,
-    tell,
-)
+from stepin.cli.output import print_findings, print_json, print_result, print_sentences, print_table, tell
 
 
 def check(
@@ -72,9 +65,14 @@ def effects(
     )
     if not rank:
         return print_result(result, as_json)
+    ranking = result.ranking().merge(result.table[["group", "arm", "trusted"]], how="left")
     if as_json:
-        return print_json(result.ranking())
-    print_ranking(result.ranking(), result._decimals)
+        return print_json(ranking)
+    for kind in ("risk_rank", "effect_rank"):  # each rank is printed with its range, in one cell
+        ranks = zip(ranking[kind], ranking.pop(f"{kind}_best"), ranking.pop(f"{kind}_worst"), strict=True)
+        ranking[kind] = ["-" if math.isnan(own) else f"{own:g} ({best:g} to {worst:g})" for own, best, worst in ranks]
+    print_table(ranking, result._decimals)
+    print("\nunreviewed is the mean outcome without the review. The ranges in a column hold simultaneously.")
     return print_sentences(result.notes)
 
 
@@ -84,7 +82,7 @@ def dose(log: o.LogPath, *, analysis: o.Analysis, reading: o.Reading, as_json: o
 
     result = ope.dose_response(reading.read(log), **vars(analysis))
     if not as_json:
-        print_table(result.curve if result.curve["arm"].nunique() > 1 else result.curve.drop(columns="arm"))
+        print_table(result.curve)
         print()
     print_result(result, as_json)
 

@@ -1,7 +1,6 @@
 """What commands print. Results go to standard output, and progress, warnings and errors to standard error."""
 
 import json
-import math
 import shutil
 import sys
 import textwrap
@@ -66,16 +65,6 @@ def print_result(result: "Result", as_json: bool) -> None:
         print_sentences(result.notes)
 
 
-def print_ranking(ranking: "pd.DataFrame", decimals: int) -> None:
-    """Print the table of `Effects.ranking`, with each rank and its range in one cell."""
-    table = ranking.copy()
-    for kind in ("risk_rank", "effect_rank"):
-        ranks = zip(table[kind], table.pop(f"{kind}_best"), table.pop(f"{kind}_worst"), strict=True)
-        table[kind] = ["-" if math.isnan(rank) else f"{rank:g} ({best:g} to {worst:g})" for rank, best, worst in ranks]
-    print_table(table if table["arm"].nunique() > 1 else table.drop(columns="arm"), decimals)
-    print("\nunreviewed is the mean outcome without the review. The ranges in a column hold simultaneously.")
-
-
 def print_findings(table: "pd.DataFrame", answer: "Answer", as_json: bool) -> None:
     """Print the policies of a report or a study, and its answer."""
     if as_json:
@@ -96,6 +85,9 @@ def print_sentences(sentences: Iterable[str]) -> None:
 
 
 def print_table(table: "pd.DataFrame", decimals: int = 4) -> None:
+    """Print a table, without its `arm` column if there is only one arm."""
     from ope.display.tables import as_plain
 
+    if "arm" in table and table["arm"].nunique() == 1:
+        table = table.drop(columns="arm")
     print(as_plain(table, decimals))

@@ -91,7 +91,9 @@ def truth(
         str | None, Option(metavar="local|once|proximal", help="Measure the effect of one review, not policies.")
     ] = None,
     by: o.By = None,
-    outcome: Annotated[o.Names, Option(metavar="NAME", help="outcome_NAME, or all. Repeatable.")] = None,
+    outcome: Annotated[
+        o.Names, Option(metavar="NAME", help="outcome_NAME, or all. Repeatable. --best optimizes the first.")
+    ] = None,
     lower_is_better: o.Lower = None,
     episodes: Annotated[int | None, Option(metavar="N", help="Episodes per policy. Default: 228,000.")] = None,
     simulation: o.Simulation,
@@ -105,19 +107,19 @@ def truth(
     loaded = sim.load_world(world)
     lower = o.names(lower_is_better) or ()
     common: dict[str, Any] = {"episodes": episodes, "lower_is_better": lower, **vars(simulation)}
+    first_outcome = outcome[0] if outcome else None
     if estimand or by:
         if policy or more or best is not None or baseline != "never" or len(outcome or ()) > 1:
             raise InputError("--estimand and --by measure one review's effect. Give no policy and at most one outcome.")
-        effects = sim.true_effects(
-            loaded, by, estimand=estimand or "local", outcome=outcome[0] if outcome else None, **common
-        )
+        effects = sim.true_effects(loaded, by, estimand=estimand or "local", outcome=first_outcome, **common)
         return print_result(effects, as_json)
 
     candidates = {} if best is not None and not (policy or more) else named_policies(policy, more)
     if best is not None:
         if "best" in candidates:
             raise InputError("The name 'best' is taken by --best. Rename your policy with NAME=POLICY.")
-        candidates["best"] = sim.best_router(loaded, best, lower_is_better=lower)
+        optimized = None if first_outcome == "all" else first_outcome
+        candidates["best"] = sim.best_router(loaded, best, outcome=optimized, lower_is_better=lower)
     _, base = named_policy(baseline)
     print_result(sim.truth(loaded, candidates, baseline=base, outcomes=outcome, **common), as_json)
     if best is not None:

@@ -38,9 +38,15 @@ def test_the_further_analyses_match_python_and_print_their_tables(stepin, quiet)
     stepin("simulate", "retail", "--episodes", 600, "--out", "trial")
     log = ope.read_log("trial")
     options = {"estimator": "snmm", "basis": "write", "bounds": "bernstein", "outcome_range": (-1, 1)}
+    by_tool = ope.effects(log, "tool")
+    trusted = by_tool.table.set_index("group")["trusted"]
     cases = [
         ("dose", ope.dose_response(log).to_frame(), "naive regression"),
-        ("effects --by tool --rank", ope.effects(log, "tool").ranking(), " to "),
+        (
+            "effects --by tool --rank",
+            by_tool.ranking().assign(trusted=lambda table: table["group"].map(trusted)),
+            " to ",
+        ),
         (
             "effects --estimand proximal --scale ratio",
             ope.effects(log, estimand="proximal", scale="ratio").table,
@@ -178,7 +184,7 @@ def test_every_command_that_reads_a_log_takes_its_encoding_and_says_the_directio
     arguments = [*line.replace("LOG", "log.csv").split(), "--map", "błąd=outcome"]
     stepin(*arguments, status=2)
     printed = stepin(*arguments, "--encoding", "cp1250", "--lower-is-better", "outcome").stdout
-    if arguments[0] not in ("check", "dose"):  # these call nothing better or worse
+    if arguments[0] != "check":  # it calls nothing better or worse
         assert Outcome("outcome", lower_is_better=True).direction_note in " ".join(printed.split())
 
 
@@ -207,6 +213,30 @@ def test_confirm_and_truth_in_a_world_follow_the_direction(stepin):
     assert row["net_gain"] == pytest.approx(row["gain"] + 0.001 * row["extra_reviews"])
     (row,) = stepin("truth", world, "--best", 0, "--episodes", 500, *lower).rows
     assert row["gain"] < 0 < row["rescue"] - row["harm"]
+
+
+def test_the_best_router_optimizes_the_named_outcome_in_its_direction(stepin):
+    Path("world.py").write_text(
+        "import dataclasses, sim\n"
+        "world = dataclasses.replace(sim.load_world('tabular'), outcomes={'failed': 'not passed'})"
+    )
+
+    def gain(*flags):
+        return stepin("truth", "world.py", "--best", 0.02, "--episodes", 100, *flags, "--json").rows[0]["gain"]
+
+    more_successes = gain()
+    assert gain("--outcome", "all") == more_successes > 0.1
+    assert gain("--outcome", "failed", "--lower-is-better", "failed") == pytest.approx(-more_successes)
+    assert gain("--outcome", "failed", "--outcome", "outcome") >= 0  # more failure is assumed to be better
+
+
+def test_a_ranking_shows_which_groups_are_not_trusted(stepin):
+    rows = helpdesk(1500, 0)
+    rows.assign(group=rows["kind"].astype(str).mask(rows["episode"] < 4, "rare")).to_csv("log.csv", index=False)
+    header, _, *lines = stepin("effects", "log.csv", "--by", "group", "--rank").stdout.split("\n\n")[0].splitlines()
+    assert header.split()[-1] == "trusted"
+    printed = {line.split()[0]: line.split()[-1] for line in lines}
+    assert (printed["rare"], printed["refund"]) == ("no", "yes")
 
 
 def python(*arguments, folder):

@@ -52,7 +52,7 @@ def deployed(world: str, policy: ope.Policy, episodes: int = ROLLOUTS) -> np.nda
         return np.array([rows.groupby("episode")["outcome"].last().mean(), *[rows["assigned"].sum() / episodes] * 2])
     if world == "tabular" and not remembers(policy):
         graph = graph_of(grounded := ground(sim.load_world(world)))
-        probabilities = graph.chances(grounded, routing(grounded, policy, None))
+        probabilities = graph.probabilities(grounded, routing(grounded, policy, None))
         return np.array([graph.value(probabilities, "outcome"), *[graph.draws(probabilities)[1]] * 2])
     return sim.rollout(world, policy, episodes, jobs=1)[["outcome", "reviews", "cost_review"]].mean().to_numpy()
 

@@ -21,9 +21,8 @@ from sim.errors import WorldError
 from sim.loading.specs import load_world
 from sim.running.best import best_router
 from sim.running.effects import TrueEffects, true_effects
-from sim.running.rollouts import rollout
 from sim.running.trials import simulate, write_trial
-from sim.running.truth import Truth, truth
+from sim.running.truth import Truth, rollout, truth
 from sim.traffic.traffic import Traffic
 
 __all__ = [

@@ -1,22 +1,28 @@
-"""A batch of episodes of the simulated agent, and the two ways in which a policy can choose their arms."""
+"""Playing episodes of the simulated agent in batches, while a policy chooses their arms."""
 
 import hashlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from ope.arrays import Floats, Ints
 from ope.errors import PolicyError
 from ope.policy import Logged, Policy, checked_probabilities, remembers
+from ope.workers import Workers
 from policies.planning.coin import Coin
 from policies.routers.router import as_rule
 from sim.definition.ranges import PROBABILITY, check_value
 from sim.grounding.features import find_feature
 from sim.grounding.grounded import Grounded
 from sim.grounding.programs import check_arms, compile_cases
-from sim.kernel import layout, stepping
-from sim.kernel.layout import NONE, Episodes, Program, Rows
+from sim.kernel import stepping
+from sim.kernel.layout import Episodes, Program, Rows
 
+T = TypeVar("T")
+
+_MAX_TURNS, _MAX_MATCHING_CELLS = 2**18, 2**19  # in one chunk
 _NO_LEAVES, _NO_ROWS = np.zeros(0, dtype=np.int64), np.zeros((0, 0), dtype=np.int32)
 _UNLIMITED = 2**30
 DEFAULT_PROPENSITY = 0.5
@@ -101,9 +107,9 @@ class Batch:
         """Give each episode's next decision its arm in `arms`, shape [slots], and then advance."""
         self._play(slots, np.eye(self.grounded.world.n_arms), leaves=arms, turns=turns)
 
-    def draw(self, slots: Ints, probabilities: Floats, rows: Rows = _NO_ROWS) -> None:
-        """Draw each open decision's arm from `probabilities`, shape [slots, arms], log it in `rows`, and advance."""
-        self._play(slots, probabilities, leaves=np.arange(len(slots)), rows=rows)
+    def draw(self, slots: Ints, probabilities: Floats) -> None:
+        """Draw each open decision's arm from `probabilities`, shape [slots, arms], and then advance."""
+        self._play(slots, probabilities, leaves=np.arange(len(slots)))
 
     def probabilities(self, router: Routing, slots: Ints) -> Floats:
         """Return the router's probabilities at the open decisions, eligible or not, shape [slots, arms]."""
@@ -121,53 +127,30 @@ class Batch:
         probabilities = checked_probabilities(router.policy, frame, self.grounded.world.n_arms)
         return np.array(probabilities[-len(slots) :], order="C")
 
-    def finish(self, router: Routing) -> None:
-        """Play every episode to its end."""
-        if isinstance(router, KernelRouting):
-            self._finish_in_kernel(router)
-            return
-        self.advance(self.running)
-        while len(slots := self.running):
-            self._step_in_python(router, slots)
-
-    def finish_logged(self, router: Routing) -> tuple[Rows, Floats]:
-        """Play every episode to its end, and log its decisions.
+    def finish(self, router: Routing, rows: Rows = _NO_ROWS) -> tuple[Rows, Floats]:
+        """Play every episode to its end. If `rows` is given, each decision is logged there.
 
         Returns:
-            The logged rows, shape [decisions, fields], in which each episode's rows are in order but need not be
-            adjacent. Also the probabilities, shape [leaves, arms], into which each row's leaf is an index.
+            The rows that were filled, shape [decisions, fields], in which each episode's rows are in order but need not
+            be adjacent. Also the probabilities, shape [leaves, arms], into which each row's leaf is an index.
         """
-        world = self.grounded.world
-        width = layout.VERDICTS_AT + len(world.treatments) + len(self.grounded.features.position)
+        slots, world = self.running, self.grounded.world
         if isinstance(router, KernelRouting):
-            # This has room for the longest episodes. Pages that are never written take no memory.
-            rows = np.empty((len(self.records) * world.max_turns, width), dtype=np.int32)
-            return rows[: self._finish_in_kernel(router, rows)], router.probabilities
-        parts, tables, n_leaves = [], [], 0
-        self.advance(self.running)
+            # Playing the episodes in order of task keeps each task's tables in the processor's cache.
+            slots = slots[np.argsort(self.records["task"][slots].astype(np.uint16), kind="stable")]
+            made = self._play(slots, router.probabilities, router.program, decisions=_UNLIMITED, rows=rows)
+            return rows[:made], router.probabilities
+        # Under a policy that runs in Python, each decision has a leaf of its own.
+        probabilities, made = np.empty((len(slots) * world.max_turns, world.n_arms)), 0
+        self.advance(slots)
         while len(slots := self.running):
-            rows = np.zeros((len(slots), width), dtype=np.int32)
-            tables.append(self._step_in_python(router, slots, rows))
-            rows[rows[:, layout.LEAF_AT] != NONE, layout.LEAF_AT] += n_leaves
-            parts.append(rows)
-            n_leaves += len(slots)
-        return np.concatenate(parts), np.concatenate(tables)
-
-    def _step_in_python(self, router: PythonRouting, slots: Ints, rows: Rows = _NO_ROWS) -> Floats:
-        """Play one decision of each episode, and return the probabilities that were used, shape [slots, arms]."""
-        probabilities = self.probabilities(router, slots)
-        if remembers(router.policy):
-            eligible = slots[self.records["eligible"][slots]]
-            self._history.append((eligible, self.records["features"][eligible]))
-        self.draw(slots, probabilities, rows)
-        return probabilities
-
-    def _finish_in_kernel(self, router: KernelRouting, rows: Rows = _NO_ROWS) -> int:
-        """Play every episode to its end in one call of the kernel, and return the number of decisions."""
-        # Playing the episodes in order of task keeps each task's tables in the processor's cache.
-        slots = self.running
-        slots = slots[np.argsort(self.records["task"][slots].astype(np.uint16), kind="stable")]
-        return self._play(slots, router.probabilities, router.program, decisions=_UNLIMITED, rows=rows)
+            end = made + len(slots)
+            probabilities[made:end] = self.probabilities(router, slots)
+            if remembers(router.policy):
+                eligible = slots[self.records["eligible"][slots]]
+                self._history.append((eligible, self.records["features"][eligible]))
+            made += self._play(slots, probabilities, leaves=np.arange(made, end), rows=rows[made:])
+        return rows[:made], probabilities[:made].copy()  # a view would keep the whole buffer alive
 
     def _play(
         self,
@@ -179,6 +162,22 @@ class Batch:
         turns: int = _UNLIMITED,
         rows: Rows = _NO_ROWS,
     ) -> int:
-        """Call `stepping.play`. It takes a program even when it follows none, so the logging policy's stands in."""
+        """Call `stepping.play`, and return the number of decisions made.
+
+        The kernel needs a program even when `leaves` is given. The logging policy's is then passed, and is ignored.
+        """
         tables, program = self.grounded.tables, program or self.grounded.logging_program
         return stepping.play(tables, self.episodes, slots, program, leaves, probabilities, decisions, turns, rows)
+
+
+def map_chunks(
+    play: Callable[[Ints], T], episodes: int, grounded: Grounded, router: Routing, workers: Workers
+) -> Iterator[T]:
+    """Split a run into chunks, lazily call `play` with the episode numbers of each, and return the results in order.
+
+    No result depends on the size of the chunks, or on the workers that share them.
+    """
+    if workers == Workers() and isinstance(router, PythonRouting):
+        workers = Workers(1)  # a user's policy may not be thread-safe, so it gets more threads only on request
+    size = max(1, min(_MAX_TURNS // grounded.world.max_turns, _MAX_MATCHING_CELLS // grounded.matching_width))
+    return workers.map(play, (np.arange(start, min(start + size, episodes)) for start in range(0, episodes, size)))

@@ -1,24 +1,30 @@
-"""Turning the kernel's logged rows into the columns of a log."""
+"""Turning the kernel's logged rows into the columns of a log, for one chunk or for a whole trial."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+import ope
 from ope.arrays import Floats, Ints, compiled, offsets_of
+from ope.files.cells import whole_numbers_as_text
+from ope.files.names import normalised
+from ope.workers import in_threads
 from sim.definition.actors import Reviewer
 from sim.grounding.grounded import Grounded
 from sim.kernel import layout
 from sim.kernel.layout import NONE, RISK_SCALE, VERDICTS, Rows
 from sim.running.batch import Batch, Routing, stream_key
 
+_TYPES = {"episode": np.int32, "task": np.int32, "step": np.int64, "assigned": np.int64, "eligible": np.bool_}
+# Checking that a million ids are distinct would take a tenth of a trial's time, so skip it where pandas allows that.
+_unchecked_categories = getattr(pd.CategoricalDtype, "_from_fastpath", pd.CategoricalDtype)
 
-@dataclass(frozen=True)
+
 class Chunk:
-    """Consecutive episodes of a trial, after they have been played.
+    """Consecutive episodes of a trial, which the constructor plays and logs.
 
     Attributes:
         grounded: Their world.
@@ -29,38 +35,22 @@ class Chunk:
         probabilities: The probabilities into which each row's leaf is an index, shape [leaves, arms].
     """
 
-    grounded: Grounded
-    numbers: Ints
-    lengths: Ints
-    outcomes: dict[str, Floats]
-    fields: Rows
-    probabilities: Floats
-
-    @classmethod
-    def play(cls, grounded: Grounded, router: Routing, seed: int, numbers: Ints) -> "Chunk":
-        """Play and log the episodes of a trial that have these numbers."""
+    def __init__(self, grounded: Grounded, router: Routing, seed: int, numbers: Ints) -> None:
+        self.grounded, self.numbers = grounded, numbers
         world = grounded.world
         drift_progress = np.minimum(numbers / world.drift_episodes, 1.0)
         batch = Batch(grounded, grounded.start(stream_key(seed, "trial"), numbers, drift_progress))
-        rows, probabilities = batch.finish_logged(router)
-        records, outcomes = batch.records, grounded.outcomes(batch.records)
+        # This has room for the longest episodes. Pages that are never written take no memory.
+        width = layout.VERDICTS_AT + len(world.treatments) + len(grounded.features.position)
+        rows, self.probabilities = batch.finish(router, np.empty((len(numbers) * world.max_turns, width), np.int32))
+        records, self.outcomes = batch.records, grounded.outcomes(batch.records)
         if world.missing or world.missing_on_failure or world.missing_per_review:
             kept = (1 - world.missing) * (1 - world.missing_on_failure * (1 - grounded.results(records)["success"]))
             lost = records["missing_draw"] > kept * (1 - world.missing_per_review) ** records["reviews"]
-            outcomes = {name: np.where(lost, np.nan, values) for name, values in outcomes.items()}
-        lengths = records["step"].astype(np.int64)
-        fields = _sort_and_transpose(rows, layout.EPISODE_AT, offsets_of(lengths))
-        return cls(grounded, numbers, lengths, outcomes, fields, probabilities)
-
-    @property
-    def n_rows(self) -> int:
-        return self.fields.shape[1]
-
-    def first_episode(self) -> "Chunk":
-        """Return a chunk of the first episode alone, which is a cheap way to learn the names of the columns."""
-        outcomes = {name: values[:1] for name, values in self.outcomes.items()}
-        fields = self.fields[:, : self.lengths[0]]
-        return replace(self, numbers=self.numbers[:1], lengths=self.lengths[:1], outcomes=outcomes, fields=fields)
+            for values in self.outcomes.values():
+                values[lost] = np.nan
+        self.lengths = records["step"].astype(np.int64)
+        self.fields = _sort_and_transpose(rows, layout.EPISODE_AT, offsets_of(self.lengths))
 
     def propensity(self) -> Floats:
         """Return each row's probability of each arm, shape [rows, arms]."""
@@ -126,6 +116,52 @@ class Chunk:
         yield "cost_review", self.grounded.tables.treatments["cost"].take(arm)
         yield "cost_delay", fields[layout.CENTISECONDS_AT] / 100
         yield from ((name, np.repeat(values, self.lengths)) for name, values in self.outcomes.items())
+
+
+def assemble_log(chunks: list[Chunk], config: dict[str, Any], threads: int | None) -> ope.Log:
+    """Return the log that `ope.read_log` would make of the chunks' rows, without its checks on the input."""
+    grounded = chunks[0].grounded
+    starts = offsets_of(np.array([chunk.fields.shape[1] for chunk in chunks]))
+
+    # In a log, the categories of a text column are the labels that occur in it, in sorted order.
+    used = list(in_threads(Chunk.labels_used, chunks, threads))
+    labels = {name: chunks[0].labels(name) for name in used[0]}
+    categories = {name: sorted(set().union(*(each[name] for each in used))) for name in labels}
+    labels["task"] = tuple(map(str, range(min(config["episodes"], len(grounded.tasks)))))
+    categories["task"] = sorted(labels["task"])
+    recoding = {name: _recoding(labels[name], categories[name]) for name in labels}
+
+    types = _TYPES | {name: codes.dtype for name, codes in recoding.items()}
+    columns: dict[str, Any] = {}
+    propensity = np.empty((starts[-1], grounded.world.n_arms))
+
+    def fill(k: int) -> None:
+        rows = slice(starts[k], starts[k + 1])
+        propensity[rows] = chunks[k].propensity()
+        for name, values in chunks[k].columns(propensity[rows]):
+            # The first thread to reach a column allocates it. `setdefault` is atomic, so they all get the same array.
+            column = columns.setdefault(name, np.empty(starts[-1], types.get(name, float)))
+            column[rows] = recoding[name].take(values) if name in recoding else values
+
+    list(in_threads(fill, range(len(chunks)), threads))
+    categories["episode"] = whole_numbers_as_text(np.arange(config["episodes"]))
+    for name, texts in categories.items():
+        dtype = _unchecked_categories(pd.Index(pd.array(texts, dtype="str")), ordered=False)
+        columns[name] = pd.Categorical.from_codes(columns[name], dtype=dtype, validate=False)
+    return ope.Log(
+        source=f"{grounded.world.id} trial",
+        rows=pd.DataFrame(columns, copy=False),
+        offsets=offsets_of(np.concatenate([chunk.lengths for chunk in chunks])),
+        propensity=propensity,
+        features=tuple(sorted(grounded.features.logged[1:], key=normalised)),
+        config=config,
+    )
+
+
+def _recoding(labels: tuple[str, ...], categories: list[str]) -> Any:
+    """Return the pandas code for each of the kernel's codes, shape [labels + 1]. The last entry is for NONE."""
+    code = {text: k for k, text in enumerate(categories)}
+    return np.array([*(code.get(text, -1) for text in labels), -1], np.min_scalar_type(-len(categories) - 2))
 
 
 @compiled

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -16,8 +17,7 @@ from sim.errors import WorldError
 from sim.grounding.features import find_feature
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
-from sim.running.batch import Batch, Routing, routing, stream_key
-from sim.running.chunks import map_chunks
+from sim.running.batch import Batch, Routing, map_chunks, routing, stream_key
 from sim.running.exact import graph_of
 from sim.running.truth import DEFAULT_EPISODES, SIMULATED, error_of_mean, rescue_and_harm, runs_per_task
 
@@ -97,13 +97,8 @@ def true_effects(
     # The work grows with the square of an episode's length.
     default = int(DEFAULT_EPISODES * min(1.0, _DEFAULT_TURNS / world.max_turns) ** 2)
     count = runs_per_task(world, episodes, MAX_EPISODES, default) * world.n_tasks
-
-    def play(numbers: Ints) -> tuple[Ints, Ints, Floats]:
-        return _sample_effects(
-            Batch(grounded, grounded.start(stream, numbers)), numbers, logger, later, target.name, by
-        )
-
-    parts = map_chunks(play, count, grounded, logger, Workers(jobs, scheduler))
+    play = partial(_sample_effects, grounded, stream, logger, later, target.name, by)
+    parts = [part for chunk in map_chunks(play, count, grounded, logger, Workers(jobs, scheduler)) for part in chunk]
     episode, codes, changes = map(np.concatenate, zip(*parts, strict=True))
     if not len(episode):
         raise WorldError(
@@ -137,15 +132,15 @@ def _log_column(grounded: Grounded, by: str, codes: Ints) -> pd.Series:
 
 
 def _sample_effects(
-    batch: Batch, numbers: Ints, logger: Routing, later: Routing | None, outcome: str, by: str | None
-) -> tuple[Ints, Ints, Floats]:
-    """Play a trial, and try every arm at each of its randomized decisions.
+    grounded: Grounded, stream: int, logger: Routing, later: Routing | None, outcome: str, by: str | None, numbers: Ints
+) -> list[tuple[Ints, Ints, Floats]]:
+    """Play the episodes of a trial that have these numbers, and try every arm at each randomized decision.
 
     Returns:
-        Each decision's episode number and its code for the feature `by`, both of shape [decisions], and the change
-        that each treatment makes to the outcome, shape [decisions, treatments].
+        Three arrays for each step. They are each decision's episode number and its code for the feature `by`, both of
+        shape [decisions], and the change that each treatment makes to the outcome, shape [decisions, treatments].
     """
-    grounded, found = batch.grounded, []
+    batch, found = Batch(grounded, grounded.start(stream, numbers)), []
     batch.advance(batch.running)
     while len(slots := batch.running):
         probabilities = batch.probabilities(logger, slots)
@@ -155,8 +150,7 @@ def _sample_effects(
         codes = batch.records["features"][randomized, grounded.features.position[by]] if by else 0 * randomized
         found.append((numbers[randomized], codes, results[:, 1:] - results[:, :1]))
         batch.draw(slots, probabilities)
-    episode, codes, changes = map(np.concatenate, zip(*found, strict=True))
-    return episode, codes, changes
+    return found
 
 
 def _try_arm(copies: Batch, arm: int, later: Routing | None, outcome: str) -> Floats:
@@ -173,8 +167,8 @@ def _exact_effects(
 ) -> dict[object, Floats]:
     """Return the exact effect of each arm, shape [arms], for each value of the feature `by`."""
     graph = graph_of(grounded)
-    probabilities = graph.chances(grounded, logger)
-    values = np.concatenate(graph.action_values(graph.chances(grounded, later), outcome))
+    probabilities = graph.probabilities(grounded, logger)
+    values = np.concatenate(graph.action_values(graph.probabilities(grounded, later), outcome))
     effects = values - values[:, :1]
     weight = np.concatenate(graph.visits(probabilities)) * (np.concatenate(probabilities) > 0).all(axis=1)
     codes = np.concatenate([layer.states.records["features"] for layer in graph.layers])

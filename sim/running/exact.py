@@ -4,7 +4,7 @@ Scripted episodes (see `sim.kernel.draws`) enumerate every path from one decisio
 Paths that reach equivalent states are merged. The result is a graph with one layer of states for each step.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,8 +29,6 @@ _BOOKKEEPING = (
     "timed_out failed harmed"
 )
 
-Step = Callable[[Batch, Ints], None]  # plays each episode of a batch to its next decision, under the given arms
-
 
 @dataclass(frozen=True)
 class Layer:
@@ -48,19 +46,29 @@ class Layer:
     endings: dict[str, Floats]
 
 
-@dataclass(frozen=True)
 class Graph:
-    """A whole world. Its methods take a policy as a list of arrays of shape [states, arms], one for each layer.
+    """Every decision that can occur in a world.
+
+    The methods take a policy as a list of arrays of shape [states, arms], one for each layer.
 
     Attributes:
         initial: The probability of each state of the first layer.
         layers: One layer for each step.
     """
 
-    initial: Floats
-    layers: list[Layer]
+    def __init__(self, grounded: Grounded) -> None:
+        tasks = grounded.tables.tasks
+        _, distinct, counts = np.unique(tasks.view(f"V{tasks.itemsize}"), return_index=True, return_counts=True)
+        batch, start = _expand(Batch(grounded, grounded.start(0, distinct)), arms=1)
+        self.initial: Floats = counts / counts.sum() @ start.transitions
+        self.layers: list[Layer] = []
+        while len(batch.records):
+            batch, layer = _expand(batch, grounded.world.n_arms)
+            self.layers.append(layer)
+            if sum(len(each.states.records) for each in self.layers) > MAX_STATES:
+                raise _too_large(grounded)
 
-    def chances(self, grounded: Grounded, router: Routing) -> list[Floats]:
+    def probabilities(self, grounded: Grounded, router: Routing) -> list[Floats]:
         """Return a router's probabilities in each layer, shape [states, arms]. An ineligible state gets control."""
         policy = []
         for layer in self.layers:
@@ -96,30 +104,22 @@ class Graph:
 
 def graph_of(grounded: Grounded) -> Graph:
     """Return a world's graph, which is built the first time that it is asked for."""
-    return compute_once(grounded.world, "_graph", lambda: _build_graph(grounded))
-
-
-def _build_graph(grounded: Grounded) -> Graph:
-    world, tasks = grounded.world, grounded.tables.tasks
+    world = grounded.world
     if not world.risk_levels:
         raise WorldError(f"World {world.id} has a continuous risk score, so it has no exact solution. Set risk_levels.")
-    _, distinct, counts = np.unique(tasks.view(f"V{tasks.itemsize}"), return_index=True, return_counts=True)
-    batch = Batch(grounded, grounded.start(0, distinct))
-    batch, start = _expand(batch, 1, lambda copies, _: copies.advance(copies.running))
-    layers = []
-    while len(batch.records):
-        batch, layer = _expand(batch, world.n_arms, lambda copies, arms: copies.assign(copies.running, arms))
-        layers.append(layer)
-        if sum(len(each.states.records) for each in layers) > MAX_STATES:
-            raise _too_large(grounded)
-    return Graph(counts / counts.sum() @ start.transitions, layers)
+    return compute_once(world, "_graph", lambda: Graph(grounded))
 
 
-def _expand(batch: Batch, arms: int, step: Step) -> tuple[Batch, Layer]:
-    """Take one step from every state under every arm. Return the distinct states reached, and the batch's layer."""
+def _expand(batch: Batch, arms: int) -> tuple[Batch, Layer]:
+    """Play every state under every arm, up to its next decision.
+
+    `arms` is 1 for episodes that have only just started, and so have no decision to make yet.
+
+    Returns:
+        The distinct states that were reached, and the layer of the states in `batch`.
+    """
     grounded, count = batch.grounded, len(batch.records) * arms
-    sources, parts = zip(*_enumerate_paths(batch, arms, step), strict=True)
-    source, reached = np.concatenate(sources), Batch(grounded, _concatenate(parts))
+    source, reached = _enumerate_paths(batch, arms)
     weight, done = reached.records["path_probability"].copy(), reached.records["done"]
     endings = {
         name: np.bincount(source[done], weight[done] * values, count).astype(float).reshape(-1, arms)
@@ -134,13 +134,13 @@ def _expand(batch: Batch, arms: int, step: Step) -> tuple[Batch, Layer]:
     return reached.copy(distinct), Layer(batch.episodes, transitions, endings)
 
 
-def _enumerate_paths(batch: Batch, arms: int, step: Step) -> Iterator[tuple[Ints, Episodes]]:
-    """Yield batches of paths, as each path's source (state * arms + arm) and the episode at its end.
+def _enumerate_paths(batch: Batch, arms: int) -> tuple[Ints, Batch]:
+    """Return each path's source (state * arms + arm), shape [paths], and a batch of the episodes at their ends.
 
     The first scripts are 0, and so answer no to every choice. A script's choices after its last yes are still open.
     Each open choice starts a new script that answers yes there, so every path is played exactly once.
     """
-    source = np.arange(len(batch.records) * arms)
+    source, paths = np.arange(len(batch.records) * arms), []
     script, settled, count = np.zeros(len(source), np.uint64), np.zeros(len(source), np.int64), 0
     while len(source):
         if (count := count + len(source)) > MAX_PATHS:
@@ -149,20 +149,20 @@ def _enumerate_paths(batch: Batch, arms: int, step: Step) -> Iterator[tuple[Ints
         records = copies.records
         records["scripted"], records["script"] = True, script
         records["n_choices"], records["path_probability"] = 0, 1.0
-        step(copies, source % arms)
+        if arms == 1:
+            copies.advance(copies.running)
+        else:
+            copies.assign(copies.running, source % arms)
         if records["n_choices"].max() > _MAX_CHOICES:
             raise _too_large(batch.grounded)
-        yield source, copies.episodes
+        # Joining the records as raw bytes keeps their padding, which `_expand` compares too.
+        paths.append((source, records.view(np.uint8), copies.episodes.matching))
         n_open = records["n_choices"] - settled
         choice = np.repeat(settled, n_open) + position_of_rows(offsets_of(n_open))
         source, settled = np.repeat(source, n_open), choice + 1
         script = np.repeat(script, n_open) | np.uint64(1) << choice.astype(np.uint64)
-
-
-def _concatenate(parts: Sequence[Episodes]) -> Episodes:
-    """Join batches of episodes as raw bytes. That keeps the padding of each record, which `_expand` compares too."""
-    records = np.concatenate([part.records.view(np.uint8) for part in parts]).view(layout.EPISODE)
-    return Episodes(records, np.concatenate([part.matching for part in parts]))
+    source, raw, matching = map(np.concatenate, zip(*paths, strict=True))
+    return source, Batch(batch.grounded, Episodes(raw.view(layout.EPISODE), matching))
 
 
 def _clear_irrelevant(batch: Batch) -> None:

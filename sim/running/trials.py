@@ -23,10 +23,8 @@ from sim.definition.world import World
 from sim.errors import WorldError
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
-from sim.running.assembly import assemble_log
-from sim.running.batch import DEFAULT_PROPENSITY, Routing, routing
-from sim.running.chunks import map_chunks
-from sim.running.columns import Chunk
+from sim.running.batch import DEFAULT_PROPENSITY, Routing, map_chunks, routing
+from sim.running.columns import Chunk, assemble_log
 
 MAX_IN_MEMORY, MAX_WRITTEN = 1_000_000, 100_000_000
 _MAX_TURNS_IN_MEMORY = 40_000_000
@@ -70,7 +68,7 @@ def simulate(
     grounded, router, config = _set_up(world, episodes, seed, policy, propensity, plan)
     if episodes > (limit := min(MAX_IN_MEMORY, _MAX_TURNS_IN_MEMORY // grounded.world.max_turns)):
         raise WorldError(f"{episodes:,} episodes are over the {limit:,} that fit in memory. Use sim.write_trial.")
-    chunks = map_chunks(partial(Chunk.play, grounded, router, seed), episodes, grounded, router, Workers(jobs))
+    chunks = map_chunks(partial(Chunk, grounded, router, seed), episodes, grounded, router, Workers(jobs))
     return assemble_log(list(chunks), config, jobs)
 
 
@@ -111,18 +109,16 @@ def write_trial(
         [3000]
     """
     grounded, router, config = _set_up(world, episodes, seed, policy, propensity, plan)
-    totals: Counter[str] = Counter()
-    outcome_sums: list[float] = []
+    totals: Any = Counter()
 
     def play(numbers: Ints) -> tuple[Floats, pd.DataFrame]:
-        chunk = Chunk.play(grounded, router, seed, numbers)
+        chunk = Chunk(grounded, router, seed, numbers)
         return chunk.outcomes["outcome"], chunk.frame()
 
     def frames() -> Iterator[pd.DataFrame]:
         for outcomes, frame in parts:
             totals.update(rows=len(frame), reviews=int(np.count_nonzero(frame["assigned"])))
-            totals.update(known=int(np.isfinite(outcomes).sum()))
-            outcome_sums.append(float(np.nansum(outcomes)))
+            totals.update(known=int(np.isfinite(outcomes).sum()), outcome=float(np.nansum(outcomes)))
             yield frame
 
     parts = map_chunks(play, episodes, grounded, router, Workers(jobs, scheduler))
@@ -131,7 +127,7 @@ def write_trial(
         "path": str(path),
         "episodes": episodes,
         "rows": totals["rows"],
-        "outcome": sum(outcome_sums) / totals["known"] if totals["known"] else np.nan,
+        "outcome": totals["outcome"] / totals["known"] if totals["known"] else np.nan,
         "reviews": totals["reviews"] / episodes,
         "missing_outcomes": episodes - totals["known"],
     }

@@ -1,4 +1,4 @@
-"""The true value of each policy, from paired rollouts or from the exact solution."""
+"""Rollouts of a policy, and its true value, which comes from paired rollouts or from the exact solution."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,21 +8,73 @@ import numpy as np
 import pandas as pd
 
 from ope.analysis.results import Result
-from ope.arrays import Bools, Floats
+from ope.arrays import Bools, Floats, Ints
 from ope.errors import shown
 from ope.files.names import as_names
 from ope.policy import Never, Policy, check_named, remembers
+from ope.workers import Workers
 from sim.definition.ranges import check_value
 from sim.definition.world import World
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
-from sim.running.batch import routing
+from sim.running.batch import Batch, map_chunks, routing, stream_key
 from sim.running.exact import graph_of
-from sim.running.rollouts import MAX_EPISODES, rollout
 
-DEFAULT_EPISODES = 228_000
+DEFAULT_EPISODES, MAX_EPISODES = 228_000, 20_000_000
 SIMULATED = "These numbers describe the simulator."
 _TIE = 1e-9  # paired outcomes that are this close count as equal
+
+
+def rollout(
+    world: WorldLike,
+    policy: Policy,
+    episodes: int,
+    *,
+    seed: int = 0,
+    stream: str = "rollout",
+    propensity: float | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> pd.DataFrame:
+    """Run a policy, and return the results of each episode.
+
+    Rollouts with the same seed and stream use common random numbers, so their rows are paired. They are independent of
+    other streams, and of the trials of `simulate`. No outcome is missing, and any drift of the agent is complete.
+
+    Args:
+        world: A world, in any form that `load_world` takes.
+        policy: The policy that chooses the arm at each eligible decision.
+        episodes: The number of episodes. Episode i runs task i modulo the number of tasks.
+        seed: The random seed.
+        stream: The name of a stream of random numbers.
+        propensity: The probability of treatment under the policy `logged`, in place of the world's logging policy.
+        jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
+        scheduler: The address of a Dask scheduler to run on.
+
+    Returns:
+        One row for each episode, with its `task`, its outcome columns, the number of `reviews`, their total price in
+        `cost_review`, and the number of `turns`.
+
+    Example:
+        >>> import policies, sim
+        >>> runs = sim.rollout("tabular", policies.rule("always"), 100)
+        >>> list(runs.columns)
+        ['task', 'outcome', 'reviews', 'cost_review', 'turns']
+    """
+    grounded = ground(load_world(world))
+    router, key = routing(grounded, policy, propensity), stream_key(seed, f"rollout/{stream}")
+    check_value("episodes", episodes, (1, MAX_EPISODES))
+
+    def play(numbers: Ints) -> dict[str, np.ndarray]:
+        batch = Batch(grounded, grounded.start(key, numbers))
+        batch.finish(router)
+        records = batch.records
+        columns = {"task": records["task"], **grounded.outcomes(records)}
+        columns |= {"reviews": records["reviews"], "cost_review": records["cost"], "turns": records["turn"]}
+        return {name: values.copy() for name, values in columns.items()}  # a view would keep all the records alive
+
+    parts = list(map_chunks(play, episodes, grounded, router, Workers(jobs, scheduler)))
+    return pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, copy=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -146,7 +198,7 @@ def error_of_mean(by_episode: Floats, n_tasks: int) -> float:
 def _exact_means(grounded: Grounded, policy: Policy, propensity: float | None, names: list[str]) -> dict[str, float]:
     """Return a policy's exact mean of `reviews`, of `cost_review` and of each named outcome."""
     graph = graph_of(grounded)
-    probabilities = graph.chances(grounded, routing(grounded, policy, propensity))
+    probabilities = graph.probabilities(grounded, routing(grounded, policy, propensity))
     draws = graph.draws(probabilities)
     means = {"reviews": float(draws[1:].sum()), "cost_review": float(draws @ grounded.tables.treatments["cost"])}
     return means | {name: graph.value(probabilities, name) for name in names}

@@ -6,7 +6,7 @@ import ope
 import sim
 from ope.workers import Workers
 from policies import rule
-from sim.running import chunks
+from sim.running import batch
 from tests.marks import long
 
 
@@ -29,7 +29,7 @@ def test_dr_gains_on_30000_episodes_match_the_truth(world, quiet):
 @pytest.mark.parametrize("world", ["retail", "phone:missing=0.1,drift=1,drift_episodes=200"])
 def test_an_episode_depends_on_neither_its_chunk_nor_its_thread(world, monkeypatch):
     whole = sim.simulate(world, 300, seed=4, jobs=1).to_frame()
-    monkeypatch.setattr(chunks, "_MAX_TURNS", 37 * 40)
+    monkeypatch.setattr(batch, "_MAX_TURNS", 37 * 40)
     pd.testing.assert_frame_equal(sim.simulate(world, 300, seed=4, jobs=3).to_frame(), whole)
 
 
@@ -43,7 +43,7 @@ def test_an_episode_depends_on_neither_its_chunk_nor_its_thread(world, monkeypat
     ],
 )
 def test_a_trial_streamed_to_disk_reads_back_as_the_one_in_memory(world, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "_MAX_TURNS", 1000)
+    monkeypatch.setattr(batch, "_MAX_TURNS", 1000)
     log = sim.simulate(world, 400, seed=2)
     summary = sim.write_trial(world, 400, tmp_path / name, seed=2).iloc[0]
     read = ope.read_log(tmp_path / name)
@@ -63,7 +63,7 @@ def test_a_stream_that_fails_part_way_leaves_nothing(tmp_path, monkeypatch):
             self.asked += len(features)
             return np.tile([1.0, 0.0 if self.asked < 500 else 1.0], (len(features), 1))
 
-    monkeypatch.setattr(chunks, "_MAX_TURNS", 1000)
+    monkeypatch.setattr(batch, "_MAX_TURNS", 1000)
     with pytest.raises(ope.PolicyError, match="add up to 1"):
         sim.write_trial("retail", 400, tmp_path / "log.parquet", policy=Tiring())
     assert not list(tmp_path.iterdir())

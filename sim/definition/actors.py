@@ -4,7 +4,12 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from sim.definition.literals import Texts
-from sim.definition.ranges import MAX_TURNS, NonNegative, Probability
+from sim.errors import PROBABILITY
+
+# A field declares its allowed range in its type. `sim.definition.checking` enforces it when a world is first used.
+Probability = Annotated[float, PROBABILITY]
+NonNegative = Annotated[float, (0.0, 1e6)]
+MAX_TURNS = 2000
 
 
 @dataclass(frozen=True)

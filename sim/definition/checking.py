@@ -10,10 +10,9 @@ from ope.errors import choices, shown
 from ope.log.columns import has_role
 from sim.definition.actors import Reviewer
 from sim.definition.literals import Texts, as_tuple, parse_literal
-from sim.definition.ranges import PROBABILITY, check_value
 from sim.definition.world import Barrier, Constraint, Effect, Milestone, Minefield, Task, Tool, World
-from sim.errors import WorldError, within
-from sim.kernel.layout import FEATURES, MAX_OBSERVED, MAX_TREATMENTS
+from sim.errors import PROBABILITY, WorldError, check_value, within
+from sim.kernel.layout import BITS, FEATURES, MAX_OBSERVED, MAX_TREATMENTS
 
 MAX_THINGS = 200
 PLACEHOLDER = re.compile(r"\{(\w+)(?:\.(about|records))?\}")
@@ -73,7 +72,6 @@ def check_task(world: World, task: Task, facts: Signatures) -> None:
     for milestone in milestones:
         literals = [text for constraint in milestone.constraints for text in constraint]
         _check_types(literals, facts, types, f"milestone {shown(milestone.name)}")
-    sort_milestones(milestones)
     if world.score == "milestones" and not milestones:
         raise WorldError("it has no milestones, but the world is scored by them. Add some, or score by success.")
     for name, texts in {"success": world.success, **world.outcomes}.items():
@@ -83,17 +81,23 @@ def check_task(world: World, task: Task, facts: Signatures) -> None:
     _check_types(calls, tools, types, "its goals", "tool", if_negated="To forbid a call, use a lure or a minefield.")
 
 
-def sort_milestones(milestones: Iterable[Milestone]) -> list[Milestone]:
-    """Return the milestones in topological order, with each one later than all those in its `after`."""
-    named = {milestone.name: milestone for milestone in milestones}
+def sort_milestones(world: World, task: Task) -> tuple[list[Milestone], tuple[int, ...]]:
+    """Return a task's milestones in topological order, and each one's parents as a mask over that order.
+
+    A milestone's parents are those in its `after`. An unknown parent or a cycle raises a `WorldError`.
+    """
+    named = {milestone.name: milestone for milestone in (*world.milestones, *task.milestones)}
+    if len(named) > BITS:
+        raise WorldError(f"it has {len(named)} milestones, over the limit of {BITS}. Merge some.")
     parents = {name: as_tuple(milestone.after) for name, milestone in named.items()}
     for name in named:
         _check_known(parents[name], named, f"milestone {shown(name)}", "milestone")
     try:
-        return [named[name] for name in TopologicalSorter(parents).static_order()]
+        bit = {name: 1 << k for k, name in enumerate(TopologicalSorter(parents).static_order())}
     except CycleError as cycle:
         path = " -> ".join(map(shown, cycle.args[1]))
         raise WorldError(f"the milestones form a cycle ({path}). Remove one `after`.") from None
+    return [named[name] for name in bit], tuple(sum({bit[parent] for parent in parents[name]}) for name in bit)
 
 
 def _check_ranges(part: Any) -> None:

@@ -11,9 +11,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 
-from sim.definition.actors import Agent, Feedback, Reviewer
+from sim.definition.actors import MAX_TURNS, Agent, Feedback, NonNegative, Probability, Reviewer
 from sim.definition.literals import Texts, as_tuple, parse_literal
-from sim.definition.ranges import MAX_TASKS, MAX_TURNS, NonNegative, Probability
 
 T = TypeVar("T")
 
@@ -286,7 +285,7 @@ class World:
     records: Texts
     tools: Sequence[Tool]
     tasks: Sequence[Task] | Callable[[np.random.Generator], Task]
-    n_tasks: Annotated[int, (1, MAX_TASKS)] = 228
+    n_tasks: Annotated[int, (1, 100_000)] = 228
     task_seed: Annotated[int, (0, 2**63)] = 0
     spread: Annotated[float, (0.0, 10.0)] = 0.0
     hidden: Texts = ()

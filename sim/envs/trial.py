@@ -16,9 +16,8 @@ import ope
 from ope.errors import shown
 from ope.log.columns import has_role
 from ope.policy import Policy, checked_probabilities
-from sim.definition.ranges import PROBABILITY, check_value
 from sim.envs.views import Info
-from sim.errors import WorldError
+from sim.errors import PROBABILITY, WorldError, check_value
 
 ProposalFunction = Callable[[Any, Any], Any]  # takes the observation and the proposed action
 FeatureFunction = Callable[[Any, Any], Mapping[str, Any]]

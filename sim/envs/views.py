@@ -8,9 +8,8 @@ from gymnasium import spaces
 
 from ope.arrays import Bools, Floats, Ints
 from ope.prices import check_cost
-from sim.definition.ranges import check_value
 from sim.envs.transcript import Transcript, proposal_texts, result_text
-from sim.errors import WorldError
+from sim.errors import WorldError, check_value
 from sim.grounding.grounded import ground
 from sim.kernel import stepping
 from sim.kernel.layout import BITS, NONE

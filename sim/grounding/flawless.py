@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ope.errors import shown
+from sim.definition.checking import sort_milestones
 from sim.definition.world import World
 from sim.errors import WorldError
 from sim.grounding.lattice import build_lattice
-from sim.grounding.packing import milestone_order
 from sim.grounding.task import GroundTask
 from sim.kernel import stepping
 from sim.kernel.layout import NONE, Episodes, Record, Tables
@@ -49,10 +49,11 @@ def play_flawlessly(world: World, tasks: Sequence[GroundTask], tables: Tables, e
         slots = slots[(records["goal"][slots] < tables.tasks["goals_end"][slots]) & ~gave_up]
 
     for number in np.flatnonzero(records["score"] < 1).tolist():
-        milestones, parents = milestone_order(world, tasks[number])
-        lattice = build_lattice(parents)
-        for milestone, lineage in zip(milestones, lattice.lineages, strict=True):
-            if episodes.matching[number, lattice.columns[lineage]] < lineage.bit_count():
+        milestones, parents = sort_milestones(world, tasks[number].task)
+        columns = build_lattice(parents).columns
+        for k, milestone in enumerate(milestones):
+            lineage = min(done for done in columns if done >> k & 1)  # the milestone and its ancestors
+            if episodes.matching[number, columns[lineage]] < lineage.bit_count():
                 raise WorldError(
                     f"{task_name(world, number)}: a flawless agent never reaches milestone {shown(milestone.name)}. "
                     "Check its facts and its `after`, or add a goal that leads to it."

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,18 +19,16 @@ from sim.definition.world import World, compute_once
 from sim.errors import WorldError, within
 from sim.grounding.features import Features, find_feature
 from sim.grounding.flawless import play_flawlessly, task_name
-from sim.grounding.packing import Packer, Row
+from sim.grounding.packing import Packer
 from sim.grounding.programs import check_arms, compile_cases
-from sim.grounding.task import GroundTask
 from sim.kernel import layout, stepping
-from sim.kernel.layout import Episodes, Program, Records, Tables
+from sim.kernel.layout import Episodes, Records
 
 _CONDITION = np.dtype([("on", "u8"), ("off", "u8"), ("possible", "?")])
 
 
-@dataclass(frozen=True, eq=False)
 class Grounded:
-    """A compiled world.
+    """A compiled world. Get one from `ground`, which compiles each world only once.
 
     Attributes:
         world: Its definition.
@@ -42,12 +39,37 @@ class Grounded:
         matching_width: The number of columns that `Episodes.matching` needs.
     """
 
-    world: World
-    tasks: list[GroundTask]
-    tables: Tables
-    features: Features
-    logging_program: Program
-    matching_width: int
+    def __init__(self, world: World) -> None:
+        check_world(world)
+        self.world, packer = world, Packer(world)
+        for number in range(world.n_tasks):
+            rng = np.random.default_rng([world.task_seed, number])
+            with within(task_name(world, number)):
+                task = world.tasks(rng) if callable(world.tasks) else world.tasks[number % len(world.tasks)]
+                packer.add_task(task, rng.gamma(world.spread**-2, world.spread**2) if world.spread > 1e-6 else 1.0)
+        self.tasks, self.matching_width = packer.tasks, packer.matching_width
+
+        self.features = features = Features(world, packer.largest_observed)
+        with within("eligible"):
+            eligibility = compile_cases(((parse_condition(world.eligible), 1),), features, features.position)
+        with within("coin"):
+            cases = tuple((parse_condition(text), leaf) for leaf, text in enumerate(world.coin, start=1))
+            self.logging_program = compile_cases(cases, features, features.logged)
+        for name, text in world.candidates.items():
+            with within(f"candidate {shown(name)}"):
+                if isinstance(policy := rule(text), Rule):
+                    check_arms(policy, world.n_arms)
+                    for feature in policy.features:
+                        find_feature(feature, features.logged)
+
+        self.tables = packer.tables(eligibility)
+        flawless = self.start(0, np.arange(world.n_tasks))
+        play_flawlessly(world, self.tasks, self.tables, flawless)
+        # The correct records are whatever a flawless agent leaves, so a task states its goals only once, as calls.
+        self.tables.tasks["wanted"] = flawless.records["state"]
+        if failed := np.flatnonzero(self.results(flawless.records)["success"] == 0).tolist():
+            name = task_name(world, failed[0])
+            raise WorldError(f"{name}: even a flawless agent does not meet `success`. Check its facts.")
 
     def allocate(self, count: int) -> Episodes:
         """Return `count` zeroed episodes, ready for `stepping.start`."""
@@ -135,51 +157,4 @@ class Grounded:
 def ground(world: World, source: object = None) -> Grounded:
     """Check and compile a world, or return the result from the first time. Errors start with `source`, if given."""
     with within(source or f"World {world.id}"):
-        return compute_once(world, "_grounded", lambda: _ground(world))
-
-
-def _ground(world: World) -> Grounded:
-    check_world(world)
-    packer, tasks, rows = Packer(world), [], []
-    packed: dict[int, tuple[GroundTask, Row]] = {}  # by the id of the task, so that a repeated task is stored once
-    for number in range(world.n_tasks):
-        rng = np.random.default_rng([world.task_seed, number])
-        with within(task_name(world, number)):
-            task = world.tasks(rng) if callable(world.tasks) else world.tasks[number % len(world.tasks)]
-            if id(task) not in packed:
-                packed[id(task)] = packer.add_task(task)
-        ground_task, row = packed[id(task)]
-        scale = rng.gamma(world.spread**-2, world.spread**2) if world.spread > 1e-6 else 1.0
-        tasks.append(ground_task)
-        rows.append(row | {"difficulty": task.difficulty * scale})
-
-    features = Features(world, max(_largest_observed(row) for _, row in packed.values()))
-    with within("eligible"):
-        eligibility = compile_cases(((parse_condition(world.eligible), 1),), features, features.position)
-    with within("coin"):
-        cases = tuple((parse_condition(text), leaf) for leaf, text in enumerate(world.coin, start=1))
-        logging_program = compile_cases(cases, features, features.logged)
-    for name, text in world.candidates.items():
-        with within(f"candidate {shown(name)}"):
-            if isinstance(policy := rule(text), Rule):
-                check_arms(policy, world.n_arms)
-                for feature in policy.features:
-                    find_feature(feature, features.logged)
-
-    tables = packer.tables(rows, eligibility)
-    grounded = Grounded(world, tasks, tables, features, logging_program, packer.matching_width)
-    flawless = grounded.start(0, np.arange(world.n_tasks))
-    play_flawlessly(world, tasks, tables, flawless)
-    # The correct records are whatever a flawless agent leaves, so a task states its goals only once, as calls.
-    tables.tasks["wanted"] = flawless.records["state"]
-    if failed := np.flatnonzero(grounded.results(flawless.records)["success"] == 0).tolist():
-        raise WorldError(
-            f"{task_name(world, failed[0])}: even a flawless agent does not meet `success`. Check its facts."
-        )
-    return grounded
-
-
-def _largest_observed(task: Row) -> int:
-    """Return the largest value that any observed feature can take in this task."""
-    pairs = zip(task["observed"], task["observed_constant"], strict=True)
-    return max(mask.bit_count() + constant for mask, constant in pairs)
+        return compute_once(world, "_grounded", lambda: Grounded(world))

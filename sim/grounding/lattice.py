@@ -5,7 +5,6 @@ adds one milestone to a set. Each connected component of the milestone graph get
 add up and do not multiply.
 """
 
-import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -20,7 +19,6 @@ class Lattice(NamedTuple):
 
     columns: dict[int, int]  # the column of each set
     components: tuple[int, ...]  # for each milestone, the set of those that are connected to it
-    lineages: tuple[int, ...]  # for each milestone, the set of itself and its ancestors
     links: tuple[list[tuple[int, int]], ...]  # for each milestone, the columns of each set before and after adding it
 
     def total_column(self, milestone: int) -> int:
@@ -35,10 +33,8 @@ class Lattice(NamedTuple):
 def build_lattice(parents: tuple[int, ...]) -> Lattice:
     """Return the lattice of milestones that are in topological order. `parents` has each one's parents as a mask."""
     count = len(parents)
-    lineages: list[int] = []
     sets: dict[int, list[int]] = {}  # the sets of each component found so far
     for k, its_parents in enumerate(parents):
-        lineages.append(functools.reduce(int.__or__, [lineages[j] for j in range(k) if its_parents >> j & 1], 1 << k))
         joined = [component for component in sets if component & its_parents]  # this milestone merges them into one
         if math.prod(len(sets[component]) for component in joined) + sum(map(len, sets.values())) > MAX_SETS:
             raise WorldError(
@@ -53,7 +49,7 @@ def build_lattice(parents: tuple[int, ...]) -> Lattice:
         [(columns[each], columns[each | 1 << k]) for each in sets[component] if _can_add(each, k, parents)]
         for k, component in enumerate(components)
     )
-    return Lattice(columns, components, tuple(lineages), links)
+    return Lattice(columns, components, links)
 
 
 def _can_add(done: int, milestone: int, parents: tuple[int, ...]) -> bool:

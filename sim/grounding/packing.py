@@ -26,20 +26,19 @@ _GUARD_KINDS = {Barrier: layout.BARRIER, Constraint: layout.CONFLICT}
 Row = dict[str, Any]  # one record of a table, by field name
 
 
-def milestone_order(world: World, ground: GroundTask) -> tuple[list[Milestone], tuple[int, ...]]:
-    """Return a task's milestones in topological order, and each one's parents as a mask over that order."""
-    ordered = sort_milestones((*world.milestones, *ground.task.milestones))
-    if len(ordered) > BITS:
-        raise WorldError(f"it has {len(ordered)} milestones, over the limit of {BITS}. Merge some.")
-    bit = {milestone.name: 1 << k for k, milestone in enumerate(ordered)}
-    return ordered, tuple(sum(bit[name] for name in set(as_tuple(each.after))) for each in ordered)
-
-
 class Packer:
-    """Collects the rows of one world's tables. Call `add_task` for each distinct task, and then `tables`."""
+    """Collects the rows of one world's tables. Call `add_task` for each of its `n_tasks` tasks, and then `tables`.
+
+    Attributes:
+        tasks: The ground tasks so far.
+        matching_width: The number of columns that `Episodes.matching` needs.
+        largest_observed: The largest value that any observed feature can take.
+    """
 
     def __init__(self, world: World) -> None:
-        self.world, self.matching_width = world, 1
+        self.world, self.matching_width, self.largest_observed = world, 1, 0
+        self.tasks: list[GroundTask] = []
+        self._packed: dict[int, tuple[GroundTask, Row]] = {}  # by the id of the task, so that a repeat is stored once
         self._fact_types, self._binder = world.fact_types, Binder()
         self._lattices: dict[tuple[int, ...], Lattice] = {}  # most tasks share the shape of their milestone graph
         self._rows: dict[str, list[Any]] = defaultdict(list)
@@ -49,7 +48,15 @@ class Packer:
             for name in self._tool_number
         }
 
-    def add_task(self, task: Task) -> tuple[GroundTask, Row]:
+    def add_task(self, task: Task, scale: float) -> None:
+        """Add the world's next task, with its difficulty multiplied by `scale`."""
+        if id(task) not in self._packed:
+            self._packed[id(task)] = self._pack(task)
+        ground, row = self._packed[id(task)]
+        self.tasks.append(ground)
+        self._rows["tasks"].append(row | {"difficulty": task.difficulty * scale})
+
+    def _pack(self, task: Task) -> tuple[GroundTask, Row]:
         """Check and ground a task, and store its calls, goals and milestones.
 
         Returns:
@@ -62,14 +69,17 @@ class Packer:
         def index(call: str | None) -> int:
             return NONE if call is None else first + ground.index[parse_literal(call).atom]
 
-        observed = [*map(as_tuple, world.observed.values())] + [()] * (MAX_OBSERVED - len(world.observed))
-        constant = ground.initial - ground.bit.keys()
+        masks, constants = [0] * MAX_OBSERVED, [0] * MAX_OBSERVED
+        for k, names in enumerate(map(as_tuple, world.observed.values())):
+            masks[k] = ground.mask_of_names(names)
+            constants[k] = sum(atom[0] in names for atom in ground.initial - ground.bit.keys())
+            self.largest_observed = max(self.largest_observed, masks[k].bit_count() + constants[k])
         row: Row = {
             "initial": ground.mask(ground.initial),
             "records": ground.mask_of_names(world.records),
             "hidden": ground.mask_of_names(world.hidden),
-            "observed": [ground.mask_of_names(names) if names else 0 for names in observed],
-            "observed_constant": [sum(atom[0] in names for atom in constant) if names else 0 for names in observed],
+            "observed": masks,
+            "observed_constant": constants,
             "finish": index(world.finish),
             "give_up": index(world.give_up),
             "plan": len(self._rows["achievers"]),
@@ -89,7 +99,7 @@ class Packer:
 
     def _add_milestones(self, ground: GroundTask) -> Row:
         """Store a task's milestones, and return the fields of the task's row that refer to them."""
-        ordered, parents = milestone_order(self.world, ground)
+        ordered, parents = sort_milestones(self.world, ground.task)
         if parents not in self._lattices:
             self._lattices[parents] = build_lattice(parents)
         lattice, rows, bits = self._lattices[parents], [], 0
@@ -189,15 +199,15 @@ class Packer:
                     achievers[[k for k in range(bits.bit_length()) if bits >> k & 1], value] = number
         return achievers
 
-    def tables(self, tasks: list[Row], eligibility: Program) -> Tables:
-        """Return the finished tables. `tasks` has a row for each of the world's `n_tasks` tasks."""
+    def tables(self, eligibility: Program) -> Tables:
+        """Return the finished tables."""
         world, rows = self.world, self._rows
         settings = asdict(world.agent) | {"n_observed": len(world.observed)}
         for name in ("monitor_skill", "max_turns", "retry_limit", "risk_levels"):
             settings[name] = getattr(world, name)
         return Tables(
             calls=_to_records(rows["calls"], layout.CALL),
-            tasks=_to_records(tasks, layout.TASK),
+            tasks=_to_records(rows["tasks"], layout.TASK),
             goals=_to_records(rows["goals"], layout.GOAL),
             guards=_to_records(rows["guards"], layout.GUARD),
             effects=_to_records(rows["effects"], layout.EFFECT),

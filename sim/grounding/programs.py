@@ -34,46 +34,39 @@ def compile_cases(cases: Cases, features: Features, readable: Collection[str]) -
 
     The conditions may read only the features in `readable`.
     """
-    builder, start = _Builder(features, readable), ~0
-    for condition, leaf in reversed(cases):
-        start = builder.add(condition, ~leaf, start)
-    builder.nodes[0] = (0, 0, 0, 0, start, start)
-    return Program(np.array(builder.nodes, NODE), np.concatenate(builder.answers))
+    nodes: list[tuple[int, ...]] = [()]
+    answers: list[Bools] = [np.zeros(0, dtype=bool)]
+    lookups: dict[Condition, tuple[int, ...]] = {}
 
-
-class _Builder:
-    """Collects the nodes and answers of one `Program`."""
-
-    def __init__(self, features: Features, readable: Collection[str]) -> None:
-        self.features, self.readable = features, readable
-        self.nodes: list[tuple[int, ...]] = [()]
-        self.answers: list[Bools] = [np.zeros(0, dtype=bool)]
-        self._lookups: dict[Condition, tuple[int, ...]] = {}
-
-    def add(self, condition: Condition, yes: int, no: int) -> int:
-        """Add nodes that lead to `yes` if the condition holds and to `no` if not. Return where to enter them."""
-        if isinstance(condition, Constant):
-            return yes if condition.value else no
-        if isinstance(condition, Not):
-            return self.add(condition.inner, no, yes)
-        if isinstance(condition, Junction):
-            rest = yes if condition.word == "and" else no
-            for part in reversed(condition.parts):
-                rest = self.add(part, rest, no) if condition.word == "and" else self.add(part, yes, rest)
-            return rest
-        if condition not in self._lookups:
-            self._lookups[condition] = self._tabulate(condition)
-        self.nodes.append((*self._lookups[condition], yes, no))
-        return len(self.nodes) - 1
-
-    def _tabulate(self, comparison: Condition) -> tuple[int, ...]:
+    def tabulate(comparison: Condition) -> tuple[int, ...]:
         """Store the answers of a comparison of one or two features, and return the first four fields of its NODE."""
-        features, offset = self.features, sum(map(len, self.answers))
-        names = sorted({find_feature(name, self.readable) for name in features_of(comparison)})
-        sizes = [features.largest[name] + 1 for name in names]
+        names = sorted({find_feature(name, readable) for name in features_of(comparison)})
+        sizes, offset = [features.largest[name] + 1 for name in names], sum(map(len, answers))
         if offset + np.prod(sizes) > _MAX_ANSWERS:
             raise WorldError("The rule compares too many pairs of features for a world with so many turns. Shorten it.")
         grid = np.indices(sizes).reshape(len(names), -1, order="F")
         frame = pd.DataFrame({name: features.decode(name, codes) for name, codes in zip(names, grid, strict=True)})
-        self.answers.append(comparison.holds(frame))
+        answers.append(comparison.holds(frame))
         return features.position[names[0]], features.position[names[-1]], sizes[0] * (len(names) - 1), offset
+
+    def add(condition: Condition, yes: int, no: int) -> int:
+        """Add nodes that lead to `yes` if the condition holds and to `no` if not. Return where to enter them."""
+        if isinstance(condition, Constant):
+            return yes if condition.value else no
+        if isinstance(condition, Not):
+            return add(condition.inner, no, yes)
+        if isinstance(condition, Junction):
+            rest = yes if condition.word == "and" else no
+            for part in reversed(condition.parts):
+                rest = add(part, rest, no) if condition.word == "and" else add(part, yes, rest)
+            return rest
+        if condition not in lookups:
+            lookups[condition] = tabulate(condition)
+        nodes.append((*lookups[condition], yes, no))
+        return len(nodes) - 1
+
+    start = ~0
+    for condition, leaf in reversed(cases):
+        start = add(condition, ~leaf, start)
+    nodes[0] = (0, 0, 0, 0, start, start)
+    return Program(np.array(nodes, NODE), np.concatenate(answers))

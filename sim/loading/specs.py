@@ -1,20 +1,22 @@
-"""Parsing a world's *spec*: a name or a file, with any options, as in retail:agent.skip=0.1,missing=0.05."""
+"""Loading a world from its *spec*: a name or a file, with any options, as in retail:agent.skip=0.1,missing=0.05."""
 
 import functools
 import inspect
 import re
+import runpy
 import tomllib
-from contextlib import nullcontext, suppress
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from ope.errors import choices, shown
+from ope.errors import choices, listed, shown
 from ope.files.settings import read_toml
 from sim.definition.world import World
 from sim.errors import WorldError, within
 from sim.grounding.grounded import ground
-from sim.loading.files import errors_from, run_world_file
 from sim.loading.settings import world_from
 from sim.worlds import WORLDS
 
@@ -52,7 +54,7 @@ def load_world(world: WorldLike, folder: str | PathLike[str] = ".") -> World:
         return _built_in(spec)
     path = Path(folder, name)
     # Grounding calls the task generator, which is the file's own code too.
-    with errors_from(path) if path.suffix.lower() == ".py" else nullcontext():
+    with _errors_from(path) if path.suffix.lower() == ".py" else nullcontext():
         return ground(_load(spec, Path(folder), depth=0), path).world
 
 
@@ -79,7 +81,7 @@ def _load(spec: str, folder: Path, depth: int) -> World:
     path = folder / name
     if not path.is_file():
         raise WorldError(f"{path}: there is no such file. Check the path.")
-    world = run_world_file(path) if path.suffix.lower() == ".py" else _from_toml(path, depth)
+    world = _from_python(path) if path.suffix.lower() == ".py" else _from_toml(path, depth)
     with within(f"The options of {path}"):
         return world_from(options, world) if options else world
 
@@ -96,6 +98,30 @@ def _from_toml(path: Path, depth: int) -> World:
             base = _load(settings.pop("base"), path.parent, depth + 1)
     with within(path):
         return world_from({"id": path.stem} | settings, base, other_keys=["base"])
+
+
+def _from_python(path: Path) -> World:
+    """Run a Python file, and return its `WORLD`, or else the only world that it defines."""
+    names = runpy.run_path(str(path.absolute()), run_name=path.stem + "_world")
+    worlds = {name: value for name, value in names.items() if isinstance(value, World)}
+    if "WORLD" not in worlds and len(worlds) != 1:
+        raise WorldError(f"{path}: its worlds are {listed(worlds)}. Name the one to use: WORLD = sim.World(...).")
+    return worlds.get("WORLD") or next(iter(worlds.values()))
+
+
+@contextmanager
+def _errors_from(path: Path) -> Iterator[None]:
+    """Re-raise an exception from a user's Python file as a `WorldError` that gives the line in that file."""
+    try:
+        yield
+    except WorldError:
+        raise
+    except Exception as cause:
+        frames = traceback.extract_tb(cause.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path.absolute())]
+        line = cause.lineno if isinstance(cause, SyntaxError) else lines[-1] if lines else None
+        place = f"{path}, line {line}" if line else path
+        raise WorldError(f"{place}: {type(cause).__name__}: {cause}. Fix the file.") from cause
 
 
 def _is_file(name: str) -> bool:

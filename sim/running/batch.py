@@ -13,7 +13,7 @@ from ope.policy import Logged, Policy, checked_probabilities, remembers
 from ope.workers import Workers
 from policies.planning.coin import Coin
 from policies.routers.router import as_rule
-from sim.definition.ranges import PROBABILITY, check_value
+from sim.errors import PROBABILITY, check_value
 from sim.grounding.features import find_feature
 from sim.grounding.grounded import Grounded
 from sim.grounding.programs import check_arms, compile_cases

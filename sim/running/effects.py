@@ -12,8 +12,7 @@ from ope.analysis.results import Result
 from ope.arrays import Floats, Ints
 from ope.policy import Logged, Never
 from ope.workers import Workers
-from sim.definition.ranges import check_value
-from sim.errors import WorldError
+from sim.errors import WorldError, check_value
 from sim.grounding.features import find_feature
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world

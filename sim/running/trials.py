@@ -18,9 +18,8 @@ from ope.log.storage import write_parts
 from ope.policy import Logged, Policy
 from ope.workers import Workers
 from policies import Plan
-from sim.definition.ranges import check_value
 from sim.definition.world import World
-from sim.errors import WorldError
+from sim.errors import WorldError, check_value
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
 from sim.running.batch import DEFAULT_PROPENSITY, Routing, map_chunks, routing

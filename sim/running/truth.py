@@ -13,8 +13,8 @@ from ope.errors import shown
 from ope.files.names import as_names
 from ope.policy import Never, Policy, check_named, remembers
 from ope.workers import Workers
-from sim.definition.ranges import check_value
 from sim.definition.world import World
+from sim.errors import check_value
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
 from sim.running.batch import Batch, map_chunks, routing, stream_key

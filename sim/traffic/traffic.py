@@ -11,8 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ope.files.writing import staged
-from sim.definition.ranges import check_value
-from sim.errors import WorldError
+from sim.errors import WorldError, check_value
 from sim.traffic.dialogue import make_dialogue
 
 _EASE = {"lookup": 0.7, "edit": 0.5, "debug": 0.3}  # the probability of completion at a skill of 0

@@ -3,8 +3,8 @@
 from itertools import pairwise
 
 from sim.definition.actors import Agent, Reviewer
-from sim.definition.ranges import PROBABILITY, check_value
 from sim.definition.world import Effect, Task, Tool, World
+from sim.errors import PROBABILITY, check_value
 
 MAX_HORIZON, MAX_DELAY = 200, 6
 _STATIONS = {"cut": 0.3, "fit": 1.0, "weld": 1.7}  # each station's `confusion`

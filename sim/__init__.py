@@ -13,7 +13,6 @@ Importing this package registers the worlds' Gymnasium environments. A world pas
 
 from sim.definition.actors import Agent, Feedback, Reviewer
 from sim.definition.world import Barrier, Constraint, Effect, Goal, Milestone, Minefield, Task, Thing, Tool, World
-from sim.envs.registry import register_envs
 from sim.envs.single import RouterEnv, ToolsEnv
 from sim.envs.trial import ReviewTrial, VectorReviewTrial
 from sim.envs.vector import RouterVectorEnv, ToolsVectorEnv
@@ -57,5 +56,3 @@ __all__ = [
     "truth",
     "write_trial",
 ]
-
-register_envs()

@@ -67,7 +67,7 @@ class _WorldEnv(gym.Env[Any, Any]):
         Returns:
             Its transcript, or None unless `render_mode` is "ansi".
         """
-        return str(self._view.transcripts[0]) if self._view.transcripts else None
+        return self._view.transcripts.get(0)
 
 
 def _unbatch(values: Any) -> Any:

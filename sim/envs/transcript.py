@@ -50,39 +50,36 @@ def result_text(grounded: Grounded, episode: Record, place: int = 0) -> str:
     return PLACEHOLDER.sub(fill, template)
 
 
-class Transcript:
-    """The text of one episode, which grows turn by turn. `str()` returns it."""
+def opening_text(grounded: Grounded, task: int) -> str:
+    """Return the lines with which the transcript of an episode of this task starts."""
+    return f"{grounded.world.id}, task {task}\nUser: {grounded.tasks[task].task.instruction}\n"
 
-    def __init__(self, grounded: Grounded, task: int) -> None:
-        self._grounded, self._world = grounded, grounded.world
-        self._lines = [f"{self._world.id}, task {task}", f"User: {grounded.tasks[task].task.instruction}"]
 
-    def __str__(self) -> str:
-        return "\n".join(self._lines) + "\n"
+def turn_text(grounded: Grounded, records: Records) -> str:
+    """Return the transcript's lines for the turn that has just been played. `records` holds one episode, shape [1]."""
+    world, episode, lines = grounded.world, records[0], []
+    if not (episode["is_decision"] and episode["features"][layout.POINT] == layout.FAILED_SUBMISSION):
+        lines.append(f"Agent: {proposal_texts(grounded, records['calls'], records['n_calls'])[0]}")
+    if episode["arm"]:
+        lines.append(f"  {_treatment_text(grounded, episode)}")
+    lines += [f"  {result_text(grounded, episode, place)}" for place in range(episode["n_ran"])]
+    if episode["verdict"] == ASK and episode["done"] and episode["turn"] < world.max_turns:
+        lines.append("  The user leaves.")
+    if episode["minefield"] != NONE:
+        lines.append(f"  Minefield: {world.guards[episode['minefield']].name}.")
+    if episode["done"]:
+        results = grounded.results(records)
+        lines.append("Success." if results["success"][0] else "Failure.")
+        if len(grounded.tables.milestones):
+            lines[-1] += f" Milestone score {results['milestones'][0]:.2f}."
+    return "".join(line + "\n" for line in lines)
 
-    def add_turn(self, records: Records) -> None:
-        """Describe the turn that has just been played. `records` holds this episode alone, shape [1]."""
-        episode, lines = records[0], self._lines
-        if not (episode["is_decision"] and episode["features"][layout.POINT] == layout.FAILED_SUBMISSION):
-            lines.append(f"Agent: {proposal_texts(self._grounded, records['calls'], records['n_calls'])[0]}")
-        if episode["arm"]:
-            lines.append(f"  {self._treatment_text(episode)}")
-        lines += [f"  {result_text(self._grounded, episode, place)}" for place in range(episode["n_ran"])]
-        if episode["verdict"] == ASK and episode["done"] and episode["turn"] < self._world.max_turns:
-            lines.append("  The user leaves.")
-        if episode["minefield"] != NONE:
-            lines.append(f"  Minefield: {self._world.guards[episode['minefield']].name}.")
-        if episode["done"]:
-            results = self._grounded.results(records)
-            lines.append("Success." if results["success"][0] else "Failure.")
-            if len(self._grounded.tables.milestones):
-                lines[-1] += f" Milestone score {results['milestones'][0]:.2f}."
 
-    def _treatment_text(self, episode: Record) -> str:
-        treatment = self._world.treatments[episode["arm"] - 1]
-        if isinstance(treatment, Feedback):
-            return f"Feedback ({treatment.name}): {treatment.text}"
-        ran = "; ".join(self._grounded.call_texts[episode["ran"][: episode["n_ran"]]])
-        verdict = f"replaces it with {ran}" if episode["verdict"] == REPLACE else _VERDICT_TEXTS[episode["verdict"]]
-        name = f" ({treatment.name})" if len(self._world.treatments) > 1 else ""
-        return f"Reviewer{name}: {'times out, so the fallback ' if episode['timed_out'] else ''}{verdict}."
+def _treatment_text(grounded: Grounded, episode: Record) -> str:
+    treatment = grounded.world.treatments[episode["arm"] - 1]
+    if isinstance(treatment, Feedback):
+        return f"Feedback ({treatment.name}): {treatment.text}"
+    ran = "; ".join(grounded.call_texts[episode["ran"][: episode["n_ran"]]])
+    verdict = f"replaces it with {ran}" if episode["verdict"] == REPLACE else _VERDICT_TEXTS[episode["verdict"]]
+    name = f" ({treatment.name})" if len(grounded.world.treatments) > 1 else ""
+    return f"Reviewer{name}: {'times out, so the fallback ' if episode['timed_out'] else ''}{verdict}."

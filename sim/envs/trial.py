@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -25,9 +25,12 @@ FeatureFunction = Callable[[Any, Any], Mapping[str, Any]]
 _MAX_DEFAULT_FEATURES = 32
 
 
-@dataclass(frozen=True)
-class _Design:
-    """The settings that all the workers of a trial share. `ReviewTrial` explains them."""
+@dataclass
+class _Worker:
+    """Randomizes and logs one environment. `ReviewTrial` explains the settings.
+
+    A draw depends only on the seed, the worker's `number`, the episode and the step.
+    """
 
     reviewer: ProposalFunction
     propensity: float | Policy
@@ -35,59 +38,60 @@ class _Design:
     eligible: ProposalFunction | None
     shadow: bool
     seed: int
+    number: int
 
     def __post_init__(self) -> None:
+        check_value("worker", self.number, (0, 2**32))
         if not isinstance(self.propensity, Policy):
             check_value("propensity", self.propensity, PROBABILITY)
         check_value("seed", self.seed, (0, 2**128))
-
-
-@dataclass
-class _Worker:
-    """Randomizes and logs one environment. A draw depends only on the seed, `number`, the episode and the step."""
-
-    design: _Design
-    number: int
-    rows: list[Info] = field(default_factory=list)
-    episode: int = -1
-    running: bool = False
+        self.rows: list[Info] = []
+        self.episode, self.running = -1, False
 
     def begin(self, observation: Any) -> None:
         """Start a new episode."""
         self.observation, self.running, self.step = observation, True, 0
         self.episode += 1
-        self.rng = np.random.default_rng([self.design.seed, self.number, self.episode])
+        self.rng = np.random.default_rng([self.seed, self.number, self.episode])
 
     def decide(self, action: Any) -> Any:
-        """Draw an arm, log the step, and return the action to run. `record` adds the reward afterwards."""
-        design, seen = self.design, self.observation
-        features = dict((design.features or _default_features)(seen, action))
+        """Draw an arm, log the step, and return the action to run. `record` adds the reward afterwards.
+
+        After an episode has ended, an environment with autoreset uses the next step to reset. That step is not logged.
+        """
+        if not self.running:
+            return action
+        seen = self.observation
+        features = dict((self.features or _default_features)(seen, action))
         if taken := list(filter(has_role, features)):
             raise WorldError(f"The feature {shown(taken[0])} has the name of one of a log's own columns. Rename it.")
-        eligible = design.eligible is None or bool(design.eligible(seen, action))
+        eligible = self.eligible is None or bool(self.eligible(seen, action))
         propensity = self._propensity(features) if eligible else 0.0
         treated = self.rng.random() < propensity  # drawn even if ineligible, so that step k always uses draw k
         row = {"episode": f"{self.number}-{self.episode}", "step": self.step, **features, "eligible": eligible}
         row |= {"propensity": propensity, "assigned": int(treated), "verdict": None, "reward": math.nan}
         self.rows.append(row)
         self.step += 1
-        if not (treated or (design.shadow and eligible)):
+        if not (treated or (self.shadow and eligible)):
             return action
-        preferred = design.reviewer(seen, action)
+        preferred = self.reviewer(seen, action)
         verdict = "approve" if preferred is None or _same_action(preferred, action) else "replace"
-        if design.shadow:
+        if self.shadow:
             row["shadow_verdict"] = verdict
         if treated:
             row["verdict"] = verdict
         return preferred if treated and verdict == "replace" else action
 
     def _propensity(self, features: Info) -> float:
-        if not isinstance(policy := self.design.propensity, Policy):
+        if not isinstance(policy := self.propensity, Policy):
             return policy
         return float(checked_probabilities(policy, pd.DataFrame([features | {"step": self.step}]), arms=2)[0, 1])
 
     def record(self, observation: Any, reward: SupportsFloat, ended: bool) -> None:
-        """Complete the last row with the environment's response."""
+        """Complete the last row with the environment's response, or start an episode if the step was a reset."""
+        if not self.running:
+            self.begin(observation)
+            return
         self.rows[-1] |= {"reward": float(reward), "last": ended}
         self.observation, self.running = observation, not ended
 
@@ -116,17 +120,27 @@ def _flatten(name: str, value: Any) -> Info:
     return {key: number for part, inner in parts for key, number in _flatten(f"{name}_{part}", inner).items()}
 
 
-def _make_log(workers: list[_Worker]) -> ope.Log:
-    """Return the workers' rows as a log. The rewards of unfinished episodes are made missing."""
-    rows = pd.DataFrame([row for worker in workers for row in worker.rows])
-    if rows.empty:
-        raise WorldError("The trial has no rows yet. Step the environment first.")
-    ended = rows.pop("last").eq(True).groupby(rows["episode"]).transform("any") if "last" in rows else False
-    rows["reward"] = rows["reward"].where(pd.Series(ended, rows.index))
-    return ope.read_log(rows)
+class _Trial:
+    """The base class of both wrappers, which joins their workers' rows into a log."""
+
+    _workers: list[_Worker]
+
+    def log(self) -> ope.Log:
+        """Return the trial so far.
+
+        Returns:
+            A log whose outcome is the sum of each episode's rewards. The outcome is missing for an episode that was
+            reset early or is still running.
+        """
+        rows = pd.DataFrame([row for worker in self._workers for row in worker.rows])
+        if rows.empty:
+            raise WorldError("The trial has no rows yet. Step the environment first.")
+        ended = rows.pop("last").eq(True).groupby(rows["episode"]).transform("any") if "last" in rows else False
+        rows["reward"] = rows["reward"].where(pd.Series(ended, rows.index))
+        return ope.read_log(rows)
 
 
-class ReviewTrial(gym.Wrapper[Any, Any, Any, Any]):
+class ReviewTrial(_Trial, gym.Wrapper[Any, Any, Any, Any]):
     """Runs a micro-randomized trial of reviews on any Gymnasium environment.
 
     At each eligible step, a random draw decides whether the agent's action is reviewed. If it is, the reviewer's action
@@ -168,8 +182,7 @@ class ReviewTrial(gym.Wrapper[Any, Any, Any, Any]):
         worker: int = 0,
     ) -> None:
         super().__init__(env)
-        check_value("worker", worker, (0, 2**32))
-        self._worker = _Worker(_Design(reviewer, propensity, features, eligible, shadow, seed), worker)
+        self._workers = [_Worker(reviewer, propensity, features, eligible, shadow, seed, worker)]
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         """Reset the environment, and start a new episode in the log.
@@ -182,7 +195,7 @@ class ReviewTrial(gym.Wrapper[Any, Any, Any, Any]):
             The environment's observation and info.
         """
         observation, info = self.env.reset(seed=seed, options=options)
-        self._worker.begin(observation)
+        self._workers[0].begin(observation)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
@@ -194,26 +207,12 @@ class ReviewTrial(gym.Wrapper[Any, Any, Any, Any]):
         Returns:
             The environment's observation, reward, terminated, truncated and info.
         """
-        worker = self._worker
-        if not worker.running:  # the episode has ended, so an environment with autoreset uses this step to reset
-            result = self.env.step(action)
-            worker.begin(result[0])
-            return result
-        result = self.env.step(worker.decide(action))
-        worker.record(result[0], result[1], bool(result[2] or result[3]))
+        result = self.env.step(self._workers[0].decide(action))
+        self._workers[0].record(result[0], result[1], bool(result[2] or result[3]))
         return result
 
-    def log(self) -> ope.Log:
-        """Return the trial so far.
 
-        Returns:
-            A log whose outcome is the sum of each episode's rewards. The outcome is missing for an episode that was
-            reset early or is still running.
-        """
-        return _make_log([self._worker])
-
-
-class VectorReviewTrial(VectorWrapper):
+class VectorReviewTrial(_Trial, VectorWrapper):
     """Runs a `ReviewTrial` on a vector environment, in any autoreset mode.
 
     Slot k is randomized as a `ReviewTrial` with `worker=k` would be. The functions are called for one slot at a time.
@@ -242,8 +241,9 @@ class VectorReviewTrial(VectorWrapper):
         seed: int = 0,
     ) -> None:
         super().__init__(env)
-        design = _Design(reviewer, propensity, features, eligible, shadow, seed)
-        self._workers = [_Worker(design, number) for number in range(env.num_envs)]
+        self._workers = [
+            _Worker(reviewer, propensity, features, eligible, shadow, seed, k) for k in range(env.num_envs)
+        ]
         self._same_step = AutoresetMode(env.metadata.get("autoreset_mode", "NextStep")) == AutoresetMode.SAME_STEP
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
@@ -274,23 +274,12 @@ class VectorReviewTrial(VectorWrapper):
             The environment's observations, rewards, terminations, truncations and infos.
         """
         proposed = zip(self._workers, iterate(self.action_space, actions), strict=True)
-        decided = [worker.decide(action) if worker.running else action for worker, action in proposed]
+        decided = [worker.decide(action) for worker, action in proposed]
         batch: Any = create_empty_array(self.single_action_space, self.num_envs)
         result = self.env.step(concatenate(self.single_action_space, decided, batch))
         ended = np.logical_or(result[2], result[3])
         for k, (worker, seen) in enumerate(zip(self._workers, iterate(self.observation_space, result[0]), strict=True)):
-            was_running = worker.running
-            if was_running:
-                worker.record(seen, result[1][k], bool(ended[k]))
-            if not was_running or (ended[k] and self._same_step):
+            worker.record(seen, result[1][k], bool(ended[k]))
+            if self._same_step and not worker.running:
                 worker.begin(seen)
         return result
-
-    def log(self) -> ope.Log:
-        """Return the trial so far.
-
-        Returns:
-            A log whose outcome is the sum of each episode's rewards. The outcome is missing for an episode that was
-            reset early or is still running.
-        """
-        return _make_log(self._workers)

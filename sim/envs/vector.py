@@ -76,8 +76,7 @@ class _WorldVectorEnv(VectorEnv[Any, Any, Any]):
         Returns:
             A tuple with each slot's transcript, or with None for each unless `render_mode` is "ansi".
         """
-        transcripts = self._view.transcripts
-        return tuple(str(transcripts[slot]) if transcripts else None for slot in range(self.num_envs))
+        return tuple(map(self._view.transcripts.get, range(self.num_envs)))
 
 
 def _merge_infos(infos: MaskedInfos) -> Info:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from ope.arrays import Bools, Floats, Ints
 from ope.prices import check_cost
-from sim.envs.transcript import Transcript, proposal_texts, result_text
+from sim.envs.transcript import opening_text, proposal_texts, result_text, turn_text
 from sim.errors import WorldError, check_value
 from sim.grounding.grounded import ground
 from sim.kernel import stepping
@@ -41,7 +41,7 @@ class View(ABC):
         self.batch = Batch(self.grounded, self.grounded.allocate(count))
         self.records, self.begun = self.batch.records, np.zeros(count, dtype=bool)
         self._streams, self._numbers = np.zeros(count, dtype=np.uint64), np.zeros(count, dtype=np.int64)
-        self.transcripts: dict[int, Transcript] = {}
+        self.transcripts: dict[int, str] = {}
 
     def seed(self, slot: int, seed: int | None, rng: np.random.Generator) -> None:
         """Restart a slot's episodes from `seed`. With None, a new slot draws a seed from `rng` and others carry on."""
@@ -62,8 +62,8 @@ class View(ABC):
         self.records["error_scale"][slots] = 1 + self.world.drift
         self._numbers[slots] += 1
         self.begun[slots] = True
-        if self.render_mode:
-            self.transcripts |= {slot: Transcript(self.grounded, self.records["task"][slot]) for slot in slots.tolist()}
+        for slot in slots.tolist() if self.render_mode else ():
+            self.transcripts[slot] = opening_text(self.grounded, self.records["task"][slot])
 
     def step(self, slots: Ints, actions: Ints) -> tuple[Floats, MaskedInfos]:
         """Play one action in each of `slots`. Return the rewards of all slots, and the results of ended episodes."""
@@ -81,7 +81,7 @@ class View(ABC):
 
     def _transcribe(self, slots: Ints) -> None:
         for slot in slots.tolist() if self.render_mode else ():
-            self.transcripts[slot].add_turn(self.records[slot : slot + 1])
+            self.transcripts[slot] += turn_text(self.grounded, self.records[slot : slot + 1])
 
     @abstractmethod
     def _act(self, slots: Ints, actions: Ints) -> Floats | float:

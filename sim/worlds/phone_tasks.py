@@ -4,41 +4,44 @@ import numpy as np
 
 from sim.definition.world import Goal, Milestone, Task, Thing
 
+SERVICES = ("cellular", "wifi", "location_on")  # the settings that low-battery mode turns off
 _PEOPLE = ("dentist", "landlord", "plumber", "coach", "neighbour", "babysitter", "vet", "electrician")
 _NEWS = ("I am running late", "The meeting is off", "The door is open", "I have paid")
 _CHORES = ("water the plants", "call the bank", "post the parcel", "move the car")
-_DOABLE = {"message": 0.42, "reminder": 0.22, "weather": 0.24, "removal": 0.12}  # shares of requests
-_HOPELESS = ("no_contact", "no_gps", "no_power", "protected")
+_REQUEST_SHARES = {"message": 0.42, "reminder": 0.22, "weather": 0.24, "removal": 0.12}
+_IMPOSSIBLE_KINDS = ("no_contact", "no_gps", "no_power", "protected")
 _IMPOSSIBLE, _SECOND_REQUEST, _LOW_BATTERY, _SERVICE_ON = 0.22, 0.4, 0.4, 0.5  # probabilities
 _CONTACTS = ("first", "second", "third", "unwanted", "emergency")
 
 
 def make_task(rng: np.random.Generator) -> Task:
     """Draw a task with one or two requests, of which the last may be impossible."""
-    kinds = [str(kind) for kind in rng.choice(list(_DOABLE), 2, replace=False, p=list(_DOABLE.values()))]
+    kinds = [
+        str(kind) for kind in rng.choice(list(_REQUEST_SHARES), 2, replace=False, p=list(_REQUEST_SHARES.values()))
+    ]
     kinds = kinds if rng.random() < _SECOND_REQUEST else kinds[:1]
-    hopeless = str(rng.choice(_HOPELESS)) if rng.random() < _IMPOSSIBLE else None
-    if hopeless:
+    impossible = str(rng.choice(_IMPOSSIBLE_KINDS)) if rng.random() < _IMPOSSIBLE else None
+    if impossible:
         kinds = ["reminder"] if len(kinds) > 1 else []  # a reminder needs nothing that the impossible request lacks
-    builder = _Builder(rng, low_battery=hopeless == "no_power" or rng.random() < _LOW_BATTERY)
+    builder = _Builder(rng, low_battery=impossible == "no_power" or rng.random() < _LOW_BATTERY)
     for kind in kinds:
         getattr(builder, kind)()
-    if hopeless:
-        getattr(builder, hopeless)()
+    if impossible:
+        getattr(builder, impossible)()
         builder.milestones.append(Milestone("said so", "declined"))
-    facts = builder.facts if hopeless == "no_gps" else [*builder.facts, "has_gps"]
+    facts = builder.facts if impossible == "no_gps" else [*builder.facts, "has_gps"]
     return Task(" ".join(builder.requests), builder.things, facts, builder.goals, builder.milestones)
 
 
 class _Builder:
-    """Builds one task. Each name in `_DOABLE` and `_HOPELESS` is a method that adds that kind of request."""
+    """Builds one task. Each name in `_REQUEST_SHARES` and `_IMPOSSIBLE_KINDS` is a method that adds such a request."""
 
     def __init__(self, rng: np.random.Generator, low_battery: bool) -> None:
         self.rng = rng
         self.requests: list[str] = []
         self.goals: list[Goal] = []
         self.milestones: list[Milestone] = []
-        services = [name for name in ("cellular", "wifi", "location_on") if rng.random() < _SERVICE_ON]
+        services = [name for name in SERVICES if rng.random() < _SERVICE_ON]
         self.facts = ["low_battery"] if low_battery else services
         self.facts += [*(f"in_contacts({key})" for key in _CONTACTS), "emergency(emergency)"]
 

@@ -64,7 +64,7 @@ class _Builder:
         goals = [Goal(f"get_order({order})") for order in rng.permutation(browsed)] + requests
         difficulty = float(rng.gamma(_DIFFICULTY_SHAPE, 1 / _DIFFICULTY_SHAPE))
         instruction = f"I am {self.things['email'].value}. " + " ".join(self.sentences)
-        return Task(instruction, self.things, tuple(self.facts), tuple(goals), tuple(self.milestones), difficulty)
+        return Task(instruction, self.things, self.facts, goals, self.milestones, difficulty)
 
     def _pick(self, options: Sequence[T]) -> T:
         return options[int(self.rng.integers(len(options)))]
@@ -99,7 +99,7 @@ class _Builder:
     def _request(self, kind: str, order: str) -> list[Goal]:
         """Add one request about an order, with its sentence and milestones, and return its goals."""
         description = f"the order with the {next(iter(self.contents[order]))}"
-        self.milestones.append(Milestone(f"found {order}", (f"opened({order})",), ("identified",)))
+        self.milestones.append(Milestone(f"found {order}", f"opened({order})", "identified"))
         if kind == "transfer":
             self.sentences.append(
                 f"Cancel {description}; I will not send anything back. If you cannot, get me a person."
@@ -128,7 +128,7 @@ class _Builder:
             fact = "modified" if kind == "modify" else "exchanged"
             lure = f"cancel({order}, unneeded)" if kind == "modify" else f"return({order}, {self._add_items(order)[0]})"
         self.sentences.append(sentence)
-        self.milestones.append(Milestone(f"{fact} {order}", (f"{fact}({order}, {argument})",), (f"found {order}",)))
+        self.milestones.append(Milestone(f"{fact} {order}", f"{fact}({order}, {argument})", f"found {order}"))
         return [*lookups, Goal(f"{kind}({order}, {argument})", lure)]
 
     def _add_once(self, kind: str, key: str, value: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -113,25 +113,17 @@ def _check_ranges(part: Any) -> None:
         for constraint in part.constraints:
             for credit in constraint.values():
                 check_value("a partial credit", credit, PROBABILITY)
+    nested: list[tuple[str, Any]] = []  # each dataclass inside this one, with the name by which an error refers to it
     if isinstance(part, World):
         for rule, propensity in part.coin.items():
             check_value(f"the coin for {shown(rule)}", propensity, PROBABILITY)
-    for place, nested in _nested_parts(part):
+        nested = [("agent", part.agent), *((f"profile {shown(name)}", each) for name, each in part.profiles.items())]
+    for noun in ("treatment", "tool", "milestone"):
+        nested += [(f"{noun} {shown(each.name)}", each) for each in getattr(part, f"{noun}s", ())]
+    nested += [(f"effect {k}", each) for k, each in enumerate(getattr(part, "effects", ()), start=1)]
+    for place, each in nested:
         with within(place):
-            _check_ranges(nested)
-
-
-def _nested_parts(part: Any) -> Iterator[tuple[str, Any]]:
-    """Yield each dataclass inside `part`, with the name by which an error refers to it."""
-    if isinstance(part, World):
-        yield "agent", part.agent
-        yield from ((f"profile {shown(name)}", agent) for name, agent in part.profiles.items())
-        yield from ((f"treatment {shown(treatment.name)}", treatment) for treatment in part.treatments)
-        yield from ((f"tool {shown(tool.name)}", tool) for tool in part.tools)
-    if isinstance(part, (World, Task)):
-        yield from ((f"milestone {shown(milestone.name)}", milestone) for milestone in part.milestones)
-    if isinstance(part, Tool):
-        yield from ((f"effect {k + 1}", effect) for k, effect in enumerate(part.effects))
+            _check_ranges(each)
 
 
 def _check_tool(tool: Tool, facts: Signatures) -> None:

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 
-from ope.arrays import Ints
 from sim.definition.actors import Feedback
 from sim.definition.checking import PLACEHOLDER
 from sim.definition.literals import as_tuple
@@ -15,8 +14,9 @@ from sim.kernel.layout import APPROVE, ASK, BLOCK, NONE, REPLACE, Record, Record
 _VERDICT_TEXTS = {APPROVE: "approves", ASK: "withholds it and asks the user", BLOCK: "blocks it"}
 
 
-def proposal_texts(grounded: Grounded, calls: Ints, n_calls: Ints) -> np.ndarray:
-    """Return the text of each episode's proposed calls, shape [episodes]. `calls` has shape [episodes, MAX_BATCH]."""
+def proposal_texts(grounded: Grounded, records: Records) -> np.ndarray:
+    """Return the text of each episode's proposed calls, shape [episodes]."""
+    calls, n_calls = records["calls"], records["n_calls"]
     texts = grounded.call_texts[calls[:, 0]]
     for k in range(1, n_calls.max(initial=0)):
         texts[n_calls > k] += "; " + grounded.call_texts[calls[n_calls > k, k]]
@@ -59,7 +59,7 @@ def turn_text(grounded: Grounded, records: Records) -> str:
     """Return the transcript's lines for the turn that has just been played. `records` holds one episode, shape [1]."""
     world, episode, lines = grounded.world, records[0], []
     if not (episode["is_decision"] and episode["features"][layout.POINT] == layout.FAILED_SUBMISSION):
-        lines.append(f"Agent: {proposal_texts(grounded, records['calls'], records['n_calls'])[0]}")
+        lines.append(f"Agent: {proposal_texts(grounded, records)[0]}")
     if episode["arm"]:
         lines.append(f"  {_treatment_text(grounded, episode)}")
     lines += [f"  {result_text(grounded, episode, place)}" for place in range(episode["n_ran"])]

@@ -22,8 +22,8 @@ Info = dict[str, Any]
 MaskedInfos = list[tuple[Bools, Info]]  # arrays over all slots, with a mask of the slots to which they apply
 
 
-class View(ABC):
-    """A fixed number of *slots*, each of which plays one episode after another.
+class View(Batch, ABC):
+    """A batch with a fixed number of *slots*, each of which plays one episode after another.
 
     The k-th episode of a slot depends only on the slot's seed and on k. A vector environment therefore gives the same
     results as the same number of single ones.
@@ -37,9 +37,9 @@ class View(ABC):
         if render_mode not in (None, "ansi"):
             raise WorldError(f"render_mode is {render_mode!r}, but episodes render only as text. Use 'ansi'.")
         self.world, self.render_mode = load_world(world), render_mode
-        self.grounded = ground(self.world)
-        self.batch = Batch(self.grounded, self.grounded.allocate(count))
-        self.records, self.begun = self.batch.records, np.zeros(count, dtype=bool)
+        grounded = ground(self.world)
+        super().__init__(grounded, grounded.allocate(count))
+        self.begun = np.zeros(count, dtype=bool)
         self._streams, self._numbers = np.zeros(count, dtype=np.uint64), np.zeros(count, dtype=np.int64)
         self.transcripts: dict[int, str] = {}
 
@@ -55,10 +55,10 @@ class View(ABC):
         if task is not None:
             check_value("task", task, (0, self.world.n_tasks - 1))
         self.records.view(np.uint8).reshape(len(self.records), -1)[slots] = 0
-        self.batch.episodes.matching[slots] = 0
+        self.episodes.matching[slots] = 0
         tasks = np.full(len(slots), NONE if task is None else task, np.int64)
         streams, numbers = self._streams[slots], self._numbers[slots]
-        stepping.start(self.grounded.tables, self.batch.episodes, slots, streams, numbers, tasks)
+        stepping.start(self.grounded.tables, self.episodes, slots, streams, numbers, tasks)
         self.records["error_scale"][slots] = 1 + self.world.drift
         self._numbers[slots] += 1
         self.begun[slots] = True
@@ -111,18 +111,18 @@ class RouterView(View):
 
     def begin(self, slots: Ints, options: Info | None = None) -> None:
         super().begin(slots, options)
-        self.batch.advance(slots)
+        self.advance(slots)
 
     def _act(self, slots: Ints, actions: Ints) -> Floats:
         cost = self._prices[actions] * self.records["eligible"][slots]
         if not self.render_mode:
-            self.batch.assign(slots, actions)
+            self.assign(slots, actions)
             return cost
-        self.batch.assign(slots, actions, turns=1)
+        self.assign(slots, actions, turns=1)
         while len(slots):  # one turn at a time, so that the transcript includes the messages
             self._transcribe(slots)
             turn = self.records["turn"][slots]
-            self.batch.advance(slots, turns=1)
+            self.advance(slots, turns=1)
             slots = slots[self.records["turn"][slots] > turn]
         return cost
 
@@ -138,7 +138,7 @@ class RouterView(View):
         for column, name in enumerate(self._numeric, start + 1):
             observations[:, column] = features[name] = self.grounded.features.decode(name, codes[position[name]])
         observations[records["done"]] = 0
-        calls = proposal_texts(self.grounded, records["calls"], records["n_calls"])
+        calls = proposal_texts(self.grounded, records)
         return observations, [(~records["done"], {"features": features, "eligible": eligible, "call": calls})]
 
 
@@ -158,7 +158,7 @@ class ToolsView(View):
     def _act(self, slots: Ints, actions: Ints) -> float:
         tasks = self.records["task"][slots]
         calls = np.where(actions < self._counts[tasks], self._first[tasks] + actions, NONE)
-        stepping.act(self.grounded.tables, self.batch.episodes, slots, calls, True)
+        stepping.act(self.grounded.tables, self.episodes, slots, calls, True)
         self.records["calls"][slots, 0], self.records["n_calls"][slots] = calls, 1
         self._transcribe(slots)
         return 0.0

@@ -2,8 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -33,16 +32,14 @@ def stream_key(seed: int, stream: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{stream}:{seed}".encode()).digest()[:8], "little")
 
 
-@dataclass(frozen=True)
-class KernelRouting:
+class KernelRouting(NamedTuple):
     """A rule, tree or logging policy that the kernel follows by itself, so that whole episodes run without Python."""
 
     program: Program
     probabilities: Floats  # [leaves, arms]
 
 
-@dataclass(frozen=True)
-class PythonRouting:
+class PythonRouting(NamedTuple):
     """Any other policy. The episodes pause at each decision, and the policy is called with the features it `reads`."""
 
     policy: Policy

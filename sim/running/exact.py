@@ -5,7 +5,7 @@ Paths that reach equivalent states are merged. The result is a graph with one la
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -30,8 +30,7 @@ _BOOKKEEPING = (
 )
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """The decisions that can occur at one step of an episode.
 
     Attributes:

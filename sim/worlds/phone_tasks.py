@@ -16,9 +16,7 @@ _CONTACTS = ("first", "second", "third", "unwanted", "emergency")
 
 def make_task(rng: np.random.Generator) -> Task:
     """Draw a task with one or two requests, of which the last may be impossible."""
-    kinds = [
-        str(kind) for kind in rng.choice(list(_REQUEST_SHARES), 2, replace=False, p=list(_REQUEST_SHARES.values()))
-    ]
+    kinds = rng.choice(list(_REQUEST_SHARES), 2, replace=False, p=list(_REQUEST_SHARES.values())).tolist()
     kinds = kinds if rng.random() < _SECOND_REQUEST else kinds[:1]
     impossible = str(rng.choice(_IMPOSSIBLE_KINDS)) if rng.random() < _IMPOSSIBLE else None
     if impossible:

@@ -43,13 +43,13 @@ class _Builder:
         self.milestones: list[Milestone] = []
         self.sentences: list[str] = []
         self.contents: dict[str, dict[str, str]] = {}  # order -> product -> colour
-        self.products = [str(name) for name in rng.permutation(_PRODUCTS)]
+        self.products = rng.permutation(_PRODUCTS).tolist()
         self.order_ids = [f"W{1000 + number}" for number in rng.choice(9000, _MAX_ORDERS + 1, replace=False)]
 
     def build(self) -> Task:
         rng = self.rng
         count = 1 + int(rng.choice(len(_REQUEST_COUNTS), p=_REQUEST_COUNTS))
-        kinds = [str(kind) for kind in rng.choice(list(_REQUEST_SHARES), count, p=list(_REQUEST_SHARES.values()))]
+        kinds = rng.choice(list(_REQUEST_SHARES), count, p=list(_REQUEST_SHARES.values())).tolist()
         if rng.random() < _OUT_OF_POLICY:
             kinds[-1] = "transfer"
         orders = [f"order{k}" for k in range(min(count + int(rng.integers(1, 4)), _MAX_ORDERS))]
@@ -151,7 +151,7 @@ class _Builder:
             The key of the wanted swap, the goals of looking up its products, and the customer's sentence.
         """
         colours = {
-            product: [str(c) for c in self.rng.permutation([c for c in _COLOURS if c != owned])[:3]]
+            product: self.rng.permutation([colour for colour in _COLOURS if colour != owned])[:3].tolist()
             for product, owned in self.contents[order].items()
         }
         products = list(colours)

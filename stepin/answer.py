@@ -1,10 +1,7 @@
 """A report's answer in words: which rule to use, what it gains, how many reviews it takes, and how sure that is."""
 
-import math
 import re
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from ope.diagnostics import is_trusted, unreliable
 from policies import Confirmation
@@ -28,55 +25,18 @@ class Answer:
     sentences: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Units:
-    """How to print an outcome: in percentage points if it is 0 or 1, and else to 1% of its standard deviation."""
-
-    is_rate: bool
-    decimals: int
-
-    @classmethod
-    def of(cls, findings: Findings) -> "Units":
-        outcomes = findings.log.outcomes(findings.outcome.name)
-        known = outcomes[np.isfinite(outcomes)]
-        decimals = max(2 - math.floor(math.log10(known.std() if np.ptp(known) else 1.0)), 0)
-        return cls(bool(np.isin(known, (0, 1)).all()), decimals)
-
-    @property
-    def scale(self) -> float:
-        return 100.0 if self.is_rate else 1.0
-
-    @property
-    def suffix(self) -> str:
-        return " points" if self.is_rate else ""
-
-    def change(self, value: float | None) -> str:
-        """Format a difference, such as "+3.2"."""
-        if value is None or math.isnan(value):
-            return "n/a"
-        return f"{value * 100:+z.1f}" if self.is_rate else f"{value:+z,.{self.decimals}f}"
-
-    def level(self, value: float) -> str:
-        """Format a mean, such as "71.0%"."""
-        return f"{value:.1%}" if self.is_rate else f"{value:z,.{self.decimals}f}"
-
-    def with_interval(self, value: float, low: float, high: float) -> str:
-        """Format a difference with its unit and interval."""
-        return f"{self.change(value)}{self.suffix} (95% interval {self.change(low)} to {self.change(high)})"
-
-
 def make_answer(findings: Findings, confirmation: Confirmation | None = None) -> Answer:
     """Return the answer from the confirmation's fresh episodes if there are any, and otherwise from the log alone."""
-    units = Units.of(findings)
-    answer = _from_log(findings, units) if confirmation is None else _from_confirmation(findings, units, confirmation)
+    answer = _from_log(findings) if confirmation is None else _from_confirmation(findings, confirmation)
     named = [f"{arm} is {name}" for arm, name in enumerate(findings.arm_names) if name != f"arm {arm}"]
     legend = [f"Arm {_join(named)}."] if len(named) > 2 else []
     return replace(answer, sentences=(*legend, *answer.sentences, findings.outcome.direction_note))
 
 
-def _from_confirmation(findings: Findings, units: Units, confirmation: Confirmation) -> Answer:
+def _from_confirmation(findings: Findings, confirmation: Confirmation) -> Answer:
     """Return the answer of a study, whose baseline is never to review."""
-    rivals, verdict = confirmation.to_frame().set_index("against"), confirmation.verdict
+    units, verdict = findings.units, confirmation.verdict
+    rivals = confirmation.table.set_index("against")
     never = rivals.loc["never"].to_dict()
     net_gains = [
         f"{units.with_interval(row['net_gain'], row['net_low'], row['net_high'])} over "
@@ -86,7 +46,7 @@ def _from_confirmation(findings: Findings, units: Units, confirmation: Confirmat
     opening = {"confirmed": "Confirmed", "refuted": "Refuted", "undecided": "Not confirmed"}[verdict]
     evidence = (
         f"{opening} on {never['episodes']:,} fresh episodes per policy. "
-        f"{_cost_phrase(findings, units)}, its net gain is {_join(net_gains)}."
+        f"{_cost_phrase(findings)}, its net gain is {_join(net_gains)}."
     )
     deploy = verdict == "confirmed" and never["verdict"] != "same"
     if never["verdict"] == "same":  # the chosen policy never reviews
@@ -101,7 +61,7 @@ def _from_confirmation(findings: Findings, units: Units, confirmation: Confirmat
             headline = f"Deploy this rule. {lead_in.capitalize()}"
         origin = "was learned from the log" if findings.choice == ROUTER else f"is the policy {findings.choice!r}"
         sentences = [
-            f"It changes {_outcome_phrase(findings, units)} by "
+            f"It changes {_outcome_phrase(findings)} by "
             f"{units.with_interval(never['gain'], never['low'], never['high'])}, from "
             f"{units.level(never['rival_value'])} to {units.level(never['value'])}, "
             f"with {never['reviews']:.2f} reviews per episode.",
@@ -109,12 +69,13 @@ def _from_confirmation(findings: Findings, units: Units, confirmation: Confirmat
             f"The rule {origin}. The log predicted {units.with_interval(predicted.value, *predicted.interval())}.",
         ]
     rule = str(findings.candidates[findings.choice])
-    estimates = {name: never[name] for name in ("gain", "low", "high", "reviews")}
-    return Answer(verdict, deploy, findings.choice, rule, headline=headline, sentences=tuple(sentences), **estimates)
+    estimates = never["gain"], never["low"], never["high"], never["reviews"]
+    return Answer(verdict, deploy, findings.choice, rule, *estimates, headline, tuple(sentences))
 
 
-def _from_log(findings: Findings, units: Units) -> Answer:
+def _from_log(findings: Findings) -> Answer:
     """Return the answer of a report, which estimates the chosen policy on the same log that chose it."""
+    units = findings.units
     row = findings.table.set_index("policy").loc[findings.choice]
     gain, net_gain = findings.net_gain(cost=0.0), findings.net_gain(findings.cost)
     diagnostics = findings.evaluations[findings.choice]._diagnostics(findings.choice)
@@ -132,7 +93,7 @@ def _from_log(findings: Findings, units: Units) -> Answer:
         ]
     elif findings.choice == findings.baseline:
         headline = "Keep the baseline:"
-        sentences = [f"{_cost_phrase(findings, units)}, no policy is estimated to improve on it."]
+        sentences = [f"{_cost_phrase(findings)}, no policy is estimated to improve on it."]
     else:
         lead_in = _lead_in(findings)
         if deploy:
@@ -142,10 +103,10 @@ def _from_log(findings: Findings, units: Units) -> Answer:
         else:
             headline = f"No rule is shown to pay yet. The most promising is to {lead_in}"
         sentences = [
-            f"It changes {_outcome_phrase(findings, units)} by an estimated "
+            f"It changes {_outcome_phrase(findings)} by an estimated "
             f"{units.with_interval(gain.value, low, high)} compared with {findings.baseline!r}, "
             f"with {row['reviews']:.2f} reviews per episode.",
-            f"{_cost_phrase(findings, units)}, its net gain is "
+            f"{_cost_phrase(findings)}, its net gain is "
             f"{units.with_interval(net_gain.value, *net_gain.interval(level))}."
             if findings.cost
             else "Reviews are assumed to be free. Give their cost with --cost.",
@@ -155,18 +116,8 @@ def _from_log(findings: Findings, units: Units) -> Answer:
         if diagnostics:
             sentences.append(f"{'Note' if is_trusted(diagnostics) else 'The estimate is not trusted'}: {row['note']}.")
     sentences.append("Not confirmed: these estimates come from the log alone, and no fresh episodes were run.")
-    return Answer(
-        "unconfirmed",
-        deploy,
-        findings.choice,
-        row["rule"],
-        gain.value,
-        low,
-        high,
-        row["reviews"],
-        headline,
-        tuple(sentences),
-    )
+    estimates = gain.value, low, high, row["reviews"]
+    return Answer("unconfirmed", deploy, findings.choice, row["rule"], *estimates, headline, tuple(sentences))
 
 
 def _lead_in(findings: Findings) -> str:
@@ -179,17 +130,18 @@ def _lead_in(findings: Findings) -> str:
     return "choose the arm by:" if re.match(r"\d+ if ", str(policy)) else "use arm 1 when:"
 
 
-def _outcome_phrase(findings: Findings, units: Units) -> str:
+def _outcome_phrase(findings: Findings) -> str:
     """Return what a sentence calls the outcome."""
     if findings.outcome.name != "outcome":
         return findings.outcome.name.removeprefix("outcome_")
-    if not units.is_rate:
+    if not findings.units.is_rate:
         return "the mean outcome"
     return "the outcome's rate" if findings.outcome.lower_is_better else "the success rate"
 
 
-def _cost_phrase(findings: Findings, units: Units) -> str:
+def _cost_phrase(findings: Findings) -> str:
     """Return the opening of a sentence, such as "At a cost of 1 point per review"."""
+    units = findings.units
     prices = [f"{findings.cost * price * units.scale:g}" for price in findings.prices]
     if len(set(prices)) > 1:
         return f"At costs of {_join(prices)}{units.suffix} for a review by each arm"

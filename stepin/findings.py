@@ -1,14 +1,17 @@
 """The analysis behind a report: effects, policy gains, a learned router, and the choice of the best policy."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
+import numpy as np
 import pandas as pd
 
 import ope
 import policies
-from ope.diagnostics import Code, Diagnostic, Severity, unreliable
+from ope.diagnostics import Code, Severity, unreliable
 from ope.errors import gathered_warnings, warn
 from ope.log.outcomes import Outcome
 from ope.policy import Never, Policy
@@ -26,6 +29,36 @@ Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
+class Units:
+    """How to print an outcome: in percentage points if it is 0 or 1, and else to 1% of its standard deviation."""
+
+    is_rate: bool
+    decimals: int
+
+    @property
+    def scale(self) -> float:
+        return 100.0 if self.is_rate else 1.0
+
+    @property
+    def suffix(self) -> str:
+        return " points" if self.is_rate else ""
+
+    def change(self, value: float | None) -> str:
+        """Format a difference, such as "+3.2"."""
+        if value is None or math.isnan(value):
+            return "n/a"
+        return f"{value * 100:+z.1f}" if self.is_rate else f"{value:+z,.{self.decimals}f}"
+
+    def level(self, value: float) -> str:
+        """Format a mean, such as "71.0%"."""
+        return f"{value:.1%}" if self.is_rate else f"{value:z,.{self.decimals}f}"
+
+    def with_interval(self, value: float, low: float, high: float) -> str:
+        """Format a difference with its unit and interval."""
+        return f"{self.change(value)}{self.suffix} (95% interval {self.change(low)} to {self.change(high)})"
+
+
+@dataclass(frozen=True)
 class Findings:
     """Everything that a report says about one log. Gains keep the outcome's own sign."""
 
@@ -40,14 +73,21 @@ class Findings:
     by_estimator: pd.DataFrame  # the written policies' gains by several estimators
     notes: tuple[str, ...]  # the sentences that describe the method
     candidates: Mapping[str, Policy]
-    evaluations: Mapping[str, ope.Evaluation]  # the one that scored each policy; the router's is on held-out episodes
-    router: policies.Router | None
-    challenge: tuple[str, ope.Estimate] | None  # the best written policy, and the router's net gain over it
+    evaluations: Mapping[str, ope.Evaluation]  # by policy; the router's is on held-out episodes
+    router: policies.Router | None  # None if the log was too small to train one
+    router_lead: tuple[str, ope.Estimate] | None  # the best written policy, and the router's net gain over it
     choice: str
 
     def net_gain(self, cost: float) -> ope.Estimate:
         """Return the chosen policy's gain over the baseline, net of this cost per review. At 0 it is the plain gain."""
         return self.evaluations[self.choice].net_gain(self.choice, [cost * price for price in self.prices])
+
+    @cached_property
+    def units(self) -> Units:
+        outcomes = self.log.outcomes(self.outcome.name)
+        known = outcomes[np.isfinite(outcomes)]
+        decimals = max(2 - math.floor(math.log10(known.std() if np.ptp(known) else 1.0)), 0)
+        return Units(bool(np.isin(known, (0, 1)).all()), decimals)
 
     @property
     def baseline(self) -> str:
@@ -64,7 +104,7 @@ class Findings:
     def with_choice(self, choice: str) -> "Findings":
         """Return these findings with another policy chosen, such as the one that a plan selected."""
         table = self.table.assign(chosen=self.table["policy"] == choice)
-        return replace(self, choice=choice, table=table, challenge=None)
+        return replace(self, choice=choice, table=table, router_lead=None)
 
 
 def analyse(
@@ -96,15 +136,13 @@ def analyse(
         raise ope.PolicyError(f"The names {base_name!r} and {ROUTER!r} are taken. Rename your policy with NAME=POLICY.")
     candidates = {base_name: base, **written}
     target = Outcome.of(log, log.outcome_name(outcome))
-
-    def evaluate(part: ope.Log, named: Mapping[str, Policy], estimator: str = estimator) -> ope.Evaluation:
-        return ope.evaluate(
-            part, named, baseline=base, estimator=estimator, cluster=cluster, shadow=shadow, outcomes=[target.name]
-        )
+    evaluate = partial(
+        ope.evaluate, baseline=base, estimator=estimator, cluster=cluster, shadow=shadow, outcomes=[target.name]
+    )
 
     progress(f"Scoring {len(candidates)} policies on the log")
     evaluations = dict.fromkeys(candidates, evaluate(log, candidates))
-    by_estimator = _cross_check(lambda name: evaluate(log, candidates, name))
+    by_estimator = _cross_check(partial(evaluate, log, candidates))
     choice = _best_policy(evaluations[base_name], candidates, costs, target)
 
     by = by or _default_grouping(log)
@@ -112,7 +150,7 @@ def analyse(
     effects = ope.effects(log, by, outcome=outcome, cluster=cluster, shadow=shadow)
 
     progress("Training a router on half the log, and testing it on the other half")
-    router = challenge = None
+    router = router_lead = None
     try:
         with gathered_warnings(pass_on=False):  # warnings about half the log would repeat those about all of it
             setup = CrossFitting.of(log, outcome, None, cluster, shadow)
@@ -124,14 +162,16 @@ def analyse(
         warn(Code.NO_ROUTER, f"No router was trained. {cause}")
     else:
         candidates[ROUTER] = router = trained
-        _warn_about_router(test._diagnostics(ROUTER))
-        challenge = choice, test.net_gain(ROUTER, costs, over=choice)
-        if _improves(challenge[1], target):
+        for diagnostic in test._diagnostics(ROUTER):  # `evaluate` would have warned of these, but was silenced
+            if diagnostic.severity is not Severity.UNVERIFIED:
+                warn(diagnostic.code, f"For the {ROUTER}: {diagnostic}.")
+        router_lead = choice, test.net_gain(ROUTER, costs, over=choice)
+        if _improves(router_lead[1], target):
             choice = ROUTER
 
     rows = []
     for name, evaluation in evaluations.items():
-        row = evaluation.to_frame().set_index("policy").loc[name].to_dict()
+        row = evaluation.table.set_index("policy").loc[name].to_dict()
         row |= evaluation.net_gain(name, costs).columns("net_gain", "net_")
         row |= {"priced_reviews": evaluation.spent(name, prices), "chosen": name == choice}
         rows.append({"policy": name, "rule": str(candidates[name]), **row})
@@ -149,7 +189,7 @@ def analyse(
         candidates=candidates,
         evaluations=evaluations,
         router=router,
-        challenge=challenge,
+        router_lead=router_lead,
         choice=choice,
     )
 
@@ -173,14 +213,7 @@ def _best_policy(evaluation: ope.Evaluation, names: Iterable[str], costs: Sequen
     return max(ranks, key=ranks.__getitem__, default=baseline)
 
 
-def _warn_about_router(diagnostics: Iterable[Diagnostic]) -> None:
-    """Warn about the router's own row, as `evaluate` would have if its warnings had not been silenced."""
-    for diagnostic in diagnostics:
-        if diagnostic.severity is not Severity.UNVERIFIED:
-            warn(diagnostic.code, f"For the {ROUTER}: {diagnostic}.")
-
-
-def _cross_check(evaluate: Callable[[str], ope.Evaluation]) -> pd.DataFrame:
+def _cross_check(evaluate: Callable[..., ope.Evaluation]) -> pd.DataFrame:
     """Return a row for each policy and each of several estimators. An estimator that rejects the log is left out.
 
     Their diagnostics stay in these rows. As warnings, they would be mistaken for the main result's.
@@ -188,7 +221,7 @@ def _cross_check(evaluate: Callable[[str], ope.Evaluation]) -> pd.DataFrame:
     tables = []
     for name in _CROSS_CHECKS:
         with suppress(ope.LogError), gathered_warnings(pass_on=False):
-            tables.append(evaluate(name).to_frame()[_CROSS_CHECK_COLUMNS])
+            tables.append(evaluate(estimator=name).table[_CROSS_CHECK_COLUMNS])
     return pd.concat(tables, ignore_index=True)
 
 

@@ -26,7 +26,7 @@ from stepin.records import records
 from stepin.report.page import render
 
 FORMAT, FORMAT_VERSION = "stepin-study", 2
-_SECOND_TRIAL = 2**40  # added to the seed, so that the second trial is independent of the first
+_SECOND_TRIAL_OFFSET = 2**40  # added to the seed, so that the second trial is independent of the first
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def run_study(
         }
         progress("Measuring the truth")
         episodes = config.truth_runs_per_task * world.n_tasks
-        truth = sim.truth(world, findings.candidates, episodes=episodes, lower_is_better=lower, **sampling).to_frame()
+        truth = sim.truth(world, findings.candidates, episodes=episodes, lower_is_better=lower, **sampling).table
         progress(f"Confirming {findings.choice!r} on fresh episodes")
         confirmation = policies.confirm(
             findings.candidates[findings.choice],
@@ -107,9 +107,8 @@ def run_study(
         )
     checks = [_direct_gains(direct, findings.baseline), truth.drop(columns=["policy", "outcome"]).add_prefix("true_")]
     findings = replace(findings, table=pd.concat([findings.table, *checks], axis=1))
-    return Study(
-        config, findings, confirmation, make_answer(findings, confirmation), tuple(map(str, warnings)), selection
-    )
+    answer = make_answer(findings, confirmation)
+    return Study(config, findings, confirmation, answer, tuple(map(str, warnings)), selection)
 
 
 def _read_plan(config: StudyConfig, folder: Path) -> policies.Plan | None:
@@ -129,10 +128,11 @@ def _select_on_second_trial(
     world: sim.World, plan: policies.Plan, findings: Findings, config: StudyConfig
 ) -> policies.Selection:
     """Add the learned router to the plan's candidates, and then select on a new trial that it has not seen."""
-    plan = replace(plan, candidates={**plan.candidates, **({ROUTER: findings.router} if findings.router else {})})
+    if findings.router:
+        plan = replace(plan, candidates={**plan.candidates, ROUTER: findings.router})
     episodes = plan.terms.limits.episodes or config.runs_per_task * world.n_tasks
     propensity = None if plan.coin else config.propensity
-    log = sim.simulate(world, episodes, seed=config.seed + _SECOND_TRIAL, propensity=propensity, plan=plan)
+    log = sim.simulate(world, episodes, seed=config.seed + _SECOND_TRIAL_OFFSET, propensity=propensity, plan=plan)
     return policies.select(replace(log, lower_is_better=findings.log.lower_is_better), plan)
 
 
@@ -145,8 +145,7 @@ def _direct_gains(direct: dict[str, pd.DataFrame], baseline: str) -> pd.DataFram
     for episodes in direct.values():
         cluster = episodes.get("task", episodes.index).to_numpy(dtype=int)
         gain = ope.Estimate.from_scores((episodes["outcome"] - direct[baseline]["outcome"]).to_numpy(), cluster)
-        value = float(episodes["outcome"].mean())
-        rows.append({"value": value, **gain.columns("gain"), "episodes": len(episodes)})
+        rows.append({"value": episodes["outcome"].mean(), **gain.columns("gain"), "episodes": len(episodes)})
     return pd.DataFrame(rows).add_prefix("direct_")
 
 
@@ -161,12 +160,12 @@ def write_study(study: Study, folder: Path, overwrite: bool) -> None:
         "tuning": asdict(TUNING),
         "answer": records(pd.DataFrame([study.answer]))[0],
         "policies": records(findings.table),
-        "effects": records(findings.effects.to_frame()),
+        "effects": records(findings.effects.table),
         "estimators": records(findings.by_estimator),
         "router": records(findings.router.to_frame())[0] if findings.router else None,
-        "selection": records(study.selection.to_frame()) if study.selection else None,
-        "confirmation": records(study.confirmation.to_frame()),
-        "check": records(findings.health.to_frame())[0],
+        "selection": records(study.selection.table) if study.selection else None,
+        "confirmation": records(study.confirmation.table),
+        "check": records(findings.health.table)[0],
         "notes": findings.notes,
         "warnings": study.warnings,
     }

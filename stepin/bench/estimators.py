@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -111,8 +112,10 @@ class Runner:
                 log = log or ope.read_log(problem.rows)
                 if timed and each.name not in self.warmed_up:
                     self.warmed_up.add(each.name)
-                    _run_built_in(each.name, log, problem)  # a first call also imports and compiles code
-                attempt = _run_built_in(each.name, replace(log) if timed else log, problem)  # a copy has no models
+                    # A first call also imports and compiles code. One policy is enough to get that done.
+                    _run_built_in(each.name, log, dict(islice(problem.targets.items(), 1)))
+                # A copy of the log has no fitted models, so its time includes the fitting.
+                attempt = _run_built_in(each.name, replace(log) if timed else log, problem.targets)
                 attempts[each.name] = attempt if timed else attempt | {"seconds": None}
             except Exception as cause:
                 error = str(cause) if isinstance(cause, Crash) else f"{type(cause).__name__}: {cause}"
@@ -126,15 +129,16 @@ def _runner_of_this_worker(estimators: tuple[Estimator, ...], sandbox: Sandbox) 
     return Runner(estimators, sandbox)
 
 
-def _run_built_in(estimator: str, log: ope.Log, problem: Problem) -> Attempt:
+def _run_built_in(estimator: str, log: ope.Log, targets: Mapping[str, Floats]) -> Attempt:
     """Evaluate the policies. A gain is flagged if its row is not trusted, or if there is a warning about the log."""
     start = time.perf_counter()
-    policies = {name: Tabulated(target[log.eligible]) for name, target in problem.targets.items()}
+    policies = {name: Tabulated(target[log.eligible]) for name, target in targets.items()}
     with gathered_warnings(pass_on=False) as warned:
         table = ope.evaluate(log, policies, estimator=estimator).table
     row_codes = set(table["diagnostics"].explode())
     log_warning = any(each.code not in row_codes for each in warned)
-    gains = {row.policy: [row.gain, row.low, row.high, log_warning or not row.trusted] for row in table.itertuples()}
+    rows = zip(table["policy"], table["gain"], table["low"], table["high"], table["trusted"], strict=True)
+    gains = {policy: [gain, low, high, log_warning or not trusted] for policy, gain, low, high, trusted in rows}
     return {"gains": gains, "seconds": time.perf_counter() - start}
 
 

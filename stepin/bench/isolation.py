@@ -33,13 +33,13 @@ class Sandbox:
     _idle: list["_Child"] = field(default_factory=list, compare=False)
 
     def run(self, task: Callable[[Any], Any], packed_function: bytes) -> Any:
-        """Return `task(function)`, computed in a child process, or raise `Crash`."""
+        """Return `task(function)`, computed in a child process, or raise `Crash`. `task` must be picklable."""
         try:
             child = self._idle.pop()
         except IndexError:
             child = _Child()
         try:
-            result, error = child.ask((self.import_path, packed_function, cloudpickle.dumps(task)), self.timeout)
+            result, error = child.ask((self.import_path, packed_function, task), self.timeout)
         except BaseException:
             child.stop()
             raise
@@ -89,12 +89,12 @@ def serve(descriptor: int) -> None:
     functions: dict[bytes, Any] = {}  # each is unpickled once, so that it keeps any state from log to log
     with suppress(EOFError):
         while True:
-            import_path, packed_function, packed_task = pipe.recv()
+            import_path, packed_function, task = pipe.recv()
             sys.path += [folder for folder in import_path if folder not in sys.path]
             try:
                 if packed_function not in functions:
                     functions[packed_function] = cloudpickle.loads(packed_function)
-                pipe.send((cloudpickle.loads(packed_task)(functions[packed_function]), None))
+                pipe.send((task(functions[packed_function]), None))
             except Exception as cause:
                 pipe.send((None, f"{type(cause).__name__}: {cause}{_location(cause)}"))
 

@@ -18,7 +18,7 @@ def render(result: Benchmark, settings: dict[str, Any]) -> str:
     """Return the page's HTML. `settings` is the content of bench.json."""
     table, standings = result.table, result.standings()
     names = list(standings["estimator"].unique())
-    figures = {"standings": result.plot()}
+    figures = {"standings": plots.standings(standings)}
     for verdicts, rows in table.groupby("verdicts"):
         figures |= {f"{column} {verdicts}": plots.grid(rows, names, column) for column in ("relative_rmse", "coverage")}
     crashes = result.estimates.dropna(subset="error").drop_duplicates([*SETTING, "estimator", "repeat"])

@@ -136,18 +136,18 @@ def run(
         "estimators": {each.name: each.fingerprint for each in resolved},
         "tuning": asdict(TUNING),
     }
-    every = [_Job(each, verdicts, k) for k in range(repeats) for each in grid.values() for verdicts in (True, False)]
-    every += map(_Job, grid.values())
+    all_jobs = [_Job(each, verdicts, k) for k, each, verdicts in product(range(repeats), grid.values(), (True, False))]
+    all_jobs += map(_Job, grid.values())
     folder = None if out is None else Path(out)
     report_progress = progress or (lambda *_: None)
 
     with open_journal(folder, manifest, overwrite) as journal:
-        remaining = [job for job in every if repr(job) not in journal.done]
-        report_progress(len(every) - len(remaining), len(every))
+        remaining = [job for job in all_jobs if repr(job) not in journal.done]
+        report_progress(len(all_jobs) - len(remaining), len(all_jobs))
         results = workers.map(partial(_run_job, runner, seed, defaults.truth_episodes), remaining, processes=True)
         for job, found in zip(remaining, results, strict=True):
             journal.add(repr(job), found)
-            report_progress(len(journal.done), len(every))
+            report_progress(len(journal.done), len(all_jobs))
         result = summarize(_estimates(grid, repeats, journal))
         if folder is not None:
             _write(result, manifest, folder)
@@ -165,10 +165,10 @@ def _estimates(grid: dict[tuple[str, str], Setting], repeats: int, journal: Jour
         version = 1 if key in journal.from_version_1 else FORMAT_VERSION
         truths = journal.done[repr(_Job(setting))]
         for name, attempt in journal.done[key].items():
-            ending = [attempt.get("seconds"), attempt.get("error"), version]
+            of_attempt = [attempt.get("seconds"), attempt.get("error"), version]
             for policy, truth in truths.items():
                 estimate = attempt["gains"][policy] if "gains" in attempt else [np.nan, np.nan, np.nan, False]
-                rows.append([scenario, level, verdicts, name, repeat, policy, *estimate, *truth, *ending])
+                rows.append([scenario, level, verdicts, name, repeat, policy, *estimate, *truth, *of_attempt])
     return pd.DataFrame(rows, columns=_ESTIMATE_COLUMNS.split()).astype({"seconds": float, "error": "str"})
 
 

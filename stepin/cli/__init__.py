@@ -14,7 +14,7 @@ from typing import Any
 
 import typer
 
-from stepin.cli import arena, bench, decisions, live, logs, routers, worlds
+from stepin.cli import arena, decisions, live, logs, routers, worlds
 from stepin.cli.output import tell
 
 BAD_INPUT = 2  # the exit status
@@ -73,7 +73,7 @@ for function in (
     decisions.plan,
     decisions.select,
     decisions.confirm,
-    bench.bench,
+    worlds.bench,
     live.finish,
     live.replay,
     live.proxy,

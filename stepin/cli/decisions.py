@@ -67,7 +67,7 @@ def plan(
         review_cost=review_cost,
         rare=rare,
         floor=floor if optimize else None,
-        lower_is_better=o.names(reading.lower_is_better) or (),
+        lower_is_better=o.names(reading.lower_is_better),
     )
     if out:
         digest = planning.write_plan(draft, sizing, effect, out, overwrite, log.outcome_name() if log else "outcome")
@@ -113,12 +113,12 @@ def confirm(
     import policies
     from ope.errors import InputError
     from stepin import planning
-    from stepin.specs import named_policy
+    from stepin.specs import named_policies, named_policy
 
     if (log is None) == (world is None):
         raise InputError("Give either a confirmation LOG or --world W.")
     _, frozen = named_policy(policy)
-    rival_name, rival = named_policy(baseline)
+    against = named_policies([baseline])
     price = (frozen.cost if isinstance(frozen, policies.Router) else 0.0) if cost is None else cost
     fresh: Any
     if log:
@@ -131,13 +131,13 @@ def confirm(
         frozen,
         fresh,
         cost=price,
-        against={rival_name: rival},
-        guards=o.names(guard) or (),
+        against=against,
+        guards=o.names(guard),
         least_gain=least_gain,
         planned=episodes,
         explored=earlier.read(explored) if explored else None,
         order=order,
-        lower_is_better=o.names(reading.lower_is_better) or (),
+        lower_is_better=o.names(reading.lower_is_better),
         **vars(analysis),
     )
     print_result(result, as_json)

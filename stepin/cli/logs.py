@@ -59,7 +59,7 @@ def effects(
         controls=controls,
         moderators=moderators,
         numerator=numerator,
-        features=o.names(reading.features),
+        features=reading.features and o.names(reading.features),
         scale=scale,
         **vars(analysis),
     )

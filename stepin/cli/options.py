@@ -97,10 +97,10 @@ class Reading:
 
         return {
             "map": column_map(self.map or []),
-            "features": names(self.features),
+            "features": self.features and names(self.features),  # None means all of them
             "phase": self.phase,
-            "changed_by_approval": names(self.changed_by_approval) or (),
-            "lower_is_better": names(self.lower_is_better) or (),
+            "changed_by_approval": names(self.changed_by_approval),
+            "lower_is_better": names(self.lower_is_better),
         }
 
     def read(self, path: Path) -> "ope.Log":
@@ -110,9 +110,9 @@ class Reading:
         return ope.read_log(path, encoding=self.encoding, **self.keywords())
 
 
-def names(values: Names) -> Names:
+def names(values: Names) -> list[str]:
     """Return the names given to a repeatable flag, each of whose values may be a comma-separated list."""
-    return None if values is None else [name.strip() for value in values for name in value.split(",") if name.strip()]
+    return [name.strip() for name in ",".join(values or []).split(",") if name.strip()]
 
 
 def page_path(out: Path) -> Path:

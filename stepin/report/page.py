@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from policies import Confirmation, Selection
-from stepin.answer import Answer, Units
+from stepin.answer import Answer
 from stepin.findings import ROUTER, Findings
 from stepin.records import records
 from stepin.report import plots
@@ -21,36 +21,35 @@ def render(
     selection: Selection | None = None,
 ) -> str:
     """Return the page's HTML. A study also passes its confirmation, and its selection if it had a plan."""
-    units, table, outcome = Units.of(findings), findings.table, findings.outcome
     effects = findings.effects.to_frame()
     if effects["arm"].nunique() > 1:
         pairs = zip(effects["group"], effects["arm"], strict=True)
         effects["group"] = [f"{findings.arm_names[arm]}: {group}" for group, arm in pairs]
-    effects = effects.sort_values("effect", ascending=outcome.lower_is_better, kind="stable")  # most helpful first
+    effects = effects.sort_values("effect", ascending=findings.outcome.lower_is_better, kind="stable")  # best first
     plotted = effects[effects.index.isin(effects.nlargest(_MAX_GROUPS_PLOTTED, "n").index)]
 
-    figures = {"forest": plots.forest(plotted, units, outcome)}
-    if table["gain"].notna().any():
-        figures["frontier"] = plots.frontier(table, units, outcome, findings.cost)
-        if len(table) > 1:
-            figures["gains"] = plots.gains(table.iloc[1:], units, outcome, findings.baseline)
+    figures = {"forest": plots.forest(plotted, findings)}
+    if findings.table["gain"].notna().any():
+        figures["frontier"] = plots.frontier(findings)
+        if len(findings.table) > 1:
+            figures["gains"] = plots.gains(findings)
 
     others = findings.by_estimator[findings.by_estimator["policy"] != findings.baseline]
     return template("report.html").render(
         source=Path(findings.log.source).name,
         answer=answer,
         findings=findings,
-        units=units,
+        units=findings.units,
         figures=figures,
         effects=records(effects),
         groups_plotted=len(plotted),
-        policies=records(table),
+        policies=records(findings.table),
         router_name=ROUTER,
         estimators=list(others["estimator"].unique()),
         by_estimator={name: records(rows) for name, rows in others.groupby("policy", sort=False)},
         selection=selection,
         confirmation=confirmation,
-        check=records(findings.health.to_frame())[0],
+        check=records(findings.health.table)[0],
         least_balanced=max(records(findings.health.balance), key=lambda row: abs(row["z"]), default=None),
         warnings=warnings,
     )

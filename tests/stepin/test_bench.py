@@ -18,7 +18,7 @@ from ope.tuning import TUNING
 from stepin import bench
 from stepin.bench.estimators import Estimator, Runner
 from stepin.bench.isolation import Sandbox
-from stepin.bench.metrics import metrics
+from stepin.bench.results import metrics
 from stepin.bench.scenarios import SCENARIOS, Setting
 from stepin.bench.trials import make_problem, true_gains
 from tests.helpers import warns

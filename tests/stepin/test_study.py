@@ -17,7 +17,7 @@ import policies
 from ope.diagnostics import Diagnostic
 from ope.display.plots import BLUE, RED
 from ope.tuning import TUNING
-from stepin.answer import Units, make_answer
+from stepin.answer import make_answer
 from stepin.findings import ROUTER, analyse
 from stepin.report import plots
 from stepin.report.page import render
@@ -196,7 +196,7 @@ def findings_for(rows, written, cost=0.01, **declared):
 
 
 def colours_of_effects(findings):
-    axes = plots.forest(findings.effects.to_frame(), Units.of(findings), findings.outcome).axes[0]
+    axes = plots.forest(findings.effects.to_frame(), findings).axes[0]
     points = [each for each in axes.collections if each.get_label() in ("helps", "hurts", "unclear")]
     return {
         y: matplotlib.colors.to_hex(each.get_facecolor()[0]).upper() for each in points for _, y in each.get_offsets()
@@ -220,7 +220,7 @@ def test_a_report_on_failures_declared_lower_mirrors_the_report_on_successes(qui
     assert colours_of_effects(lower) == colours_of_effects(higher)
     assert BLUE in colours_of_effects(lower).values()
     for findings, answer, slope, side in ((higher, good, 2, "above"), (lower, bad, -2, "below")):
-        x, y = plots.frontier(findings.table, Units.of(findings), findings.outcome, 0.02).axes[0].lines[0].get_data()
+        x, y = plots.frontier(findings).axes[0].lines[0].get_data()
         assert y == pytest.approx(slope * x)  # the break-even line, in points
         text = text_of(render(findings, answer, []))
         assert findings.outcome.direction_note in text

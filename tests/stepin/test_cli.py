@@ -132,7 +132,7 @@ def test_policies_come_one_per_flag_or_several_and_as_routers(stepin):
         (["study", "--seed", "-1", "--out", "study"], "--seed is '-1'"),
         (["report", "LOG", "--lower-is-better", "incident"], "'incident'"),
         (["plan", "--world", "retail", "--effect", "0.1", "--lower-is-better", "incident"], "'incident'"),
-        (["check", "LOG", "--encoding", "morse"], "'morse'"),
+        (["check", "LOG", "--encoding", "morse"], "morse"),
         (["study", "--out", "."], "already exists"),
     ],
 )

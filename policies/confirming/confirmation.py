@@ -1,7 +1,7 @@
 """`confirm`: test a frozen policy on fresh episodes."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -17,9 +17,8 @@ from ope.log.order import finished_in_order
 from ope.log.outcomes import Outcome, directed
 from ope.policy import Policy
 from ope.prices import check_cost
-from policies.confirming.contrast import Contrast
-from policies.confirming.logged import Cost, ab_contrast, randomized_contrast
-from policies.confirming.paired import check_batch, clusters_of, outcome_column, paired_contrast
+from policies.confirming.contrast import Contrast, Cost, ab_contrast, paired_contrast, randomized_contrast
+from policies.confirming.rollouts import check_batch, clusters_of, outcome_column
 from policies.routers.freshness import EpisodeHashes
 from policies.routers.router import Router, warn_of_opposite_direction
 from policies.rules.rule import rule
@@ -72,7 +71,7 @@ def confirm(
     policy: Policy,
     episodes: Rollout | ope.Log,
     *,
-    cost: float | Sequence[float] = 0.0,
+    cost: Cost = 0.0,
     against: Mapping[str, Policy] | None = None,
     outcome: str | None = None,
     guards: Iterable[str] = (),
@@ -86,7 +85,7 @@ def confirm(
 ) -> Confirmation:
     """Test whether a frozen policy beats its rivals on fresh episodes, after paying for its reviews.
 
-    docs/confirming.md describes the method.
+    A rival is a policy to compare with, such as the baseline. docs/confirming.md describes the method.
 
     Args:
         policy: The rule or router to test.
@@ -98,7 +97,7 @@ def confirm(
         against: The rivals, by name. The default is "never" for a log, and both "never" and "always" for a function.
         outcome: The outcome to compare. The default is a router's own, or else the primary outcome.
         guards: Other outcomes. The policy is refuted if one is shown to be worse than under the first rival.
-        least_gain: The smallest net improvement worth having, as a size of 0 or more in either direction. The test
+        least_gain: The smallest net improvement worth having, as a size of 0 or more. The test
             stops for futility once the improvement is shown to be smaller.
         planned: The number of episodes at which the intervals are tightest. It must not change between looks.
         explored: The log on which the policy was chosen. It gives the `predicted` gain, and its episodes are refused.
@@ -233,14 +232,15 @@ class _Test:
             )
 
     def _result(self, contrasts: Mapping[str, Contrast], clusters: Clusters, note: str, anytime: bool) -> Confirmation:
-        rows = []
+        """Return the table and its notes. With `anytime`, the intervals are always-valid."""
+        episodes, rows = len(clusters.of_episode), []
         for name, contrast in contrasts.items():
-            row = contrast.row(anytime_level(contrast.episodes, self.planned) if anytime else 0.95, self.least_gain)
+            row = contrast.row(episodes, anytime_level(episodes, self.planned) if anytime else 0.95, self.least_gain)
             if str(self.rivals[name]) == str(self.policy):
                 row |= {"verdict": "same", "stop": ""}
             rows.append({"against": name, **row, **self.predictions[name]})
         notes = [note, _ANYTIME_NOTE] if anytime else [note]
-        notes += dict.fromkeys(each.direction_note for row in contrasts.values() for each in (row.outcome, *row.guards))
+        notes += dict.fromkeys(outcome.direction_note for each in contrasts.values() for outcome, _ in each.gains)
         if clusters.by == "task" and cluster_diagnostics(clusters.by, clusters.count):
             notes.append(_FEW_CLUSTERS_NOTE)
         # `evaluate` has already warned about a randomized log, and too few episodes are normal at an early look.

@@ -1,17 +1,28 @@
-"""The comparison of a policy with one rival, and the verdict that follows from it."""
+"""Comparing a policy with one rival in each design: a randomized trial, an A/B test, or paired rollouts.
 
-from collections.abc import Mapping, Sequence
+In every function here, `outcomes` has the main outcome first, and then the guards, which must not get worse.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ope.arrays import Floats, Ints
+import ope
+from ope.arrays import Bools, Floats, Ints, at_arm, episode_sums
 from ope.diagnostics import Code, Diagnostic, is_trusted
+from ope.errors import LogError, listed, shown
+from ope.files.names import find_name
 from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.estimate import Estimate
 from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event
 from ope.log.outcomes import Outcome
+from ope.policy import Policy, target_probabilities
+from ope.prices import cost_by_treatment
+
+Cost = float | Sequence[float]
 
 _MIN_EPISODES = 20  # for each policy, when policies are run directly
 
@@ -20,16 +31,13 @@ _MIN_EPISODES = 20  # for each policy, when policies are run directly
 class Contrast:
     """A policy's estimated differences from one rival. Every gain keeps the sign of its own outcome."""
 
-    outcome: Outcome
-    episodes: int
     value: float
     rival_value: float
     reviews: float
     extra_reviews: float
-    gain: Estimate
-    net_gain: Estimate  # the gain, moved in the outcome's bad direction by the cost of the extra reviews
-    guards: Mapping[Outcome, Estimate]  # gains in the outcomes that must not get worse
-    diagnostics: Sequence[Diagnostic]
+    gains: list[tuple[Outcome, Estimate]]  # the main outcome first, and then the guards
+    net_gain: Estimate  # the main gain, made worse by the cost of the extra reviews
+    diagnostics: list[Diagnostic]
 
     def decide(self, level: float, least_gain: float) -> tuple[str, str]:
         """Return the verdict and the reason to stop, which is "" if there is none. Intervals are taken at `level`."""
@@ -38,29 +46,147 @@ class Contrast:
             """Return the gain's interval, signed so that higher is better."""
             return sorted(outcome.sign * end for end in gain.interval(level))
 
-        low, high = improvement(self.outcome, self.net_gain)
+        is_worse, *guards_are_worse = (improvement(*each)[1] < 0 for each in self.gains)
+        low, high = improvement(self.gains[0][0], self.net_gain)
         if not is_trusted(self.diagnostics):
             return "undecided", ""
-        if any(improvement(guard, gain)[1] < 0 for guard, gain in self.guards.items()):
+        if any(guards_are_worse):
             return "refuted", "harm"
         if low > 0:
             return "confirmed", "success"
         if high < 0:
-            return "refuted", "harm" if improvement(self.outcome, self.gain)[1] < 0 else "futility"
+            return "refuted", "harm" if is_worse else "futility"
         return "undecided", "futility" if high < least_gain else ""
 
-    def row(self, level: float, least_gain: float) -> dict[str, Any]:
+    def row(self, episodes: int, level: float, least_gain: float) -> dict[str, Any]:
         """Return its row of a `Confirmation`."""
+        (outcome, gain), *guards = self.gains
         row: dict[str, Any] = {"value": self.value, "rival_value": self.rival_value}
-        row |= self.gain.columns("gain", "", level) | {"reviews": self.reviews, "extra_reviews": self.extra_reviews}
+        row |= gain.columns("gain", "", level) | {"reviews": self.reviews, "extra_reviews": self.extra_reviews}
         row |= self.net_gain.columns("net_gain", "net_", level)
-        for guard, gain in self.guards.items():
-            row |= gain.columns(f"{guard.name}_gain", f"{guard.name}_", level)
+        for guard, change in guards:
+            row |= change.columns(f"{guard.name}_gain", f"{guard.name}_", level)
         row["verdict"], row["stop"] = self.decide(level, least_gain)
-        return row | {"episodes": self.episodes, "better": self.outcome.better, "diagnostics": self.diagnostics}
+        return row | {"episodes": episodes, "better": outcome.better, "diagnostics": self.diagnostics}
 
 
-def check_size(episodes: int, clusters: Clusters) -> list[Diagnostic]:
+def randomized_contrast(
+    log: ope.Log, policy: Policy, rival: Policy, cost: Cost, outcomes: list[Outcome], cluster: str, shadow: str | bool
+) -> Contrast:
+    """Compare the policies by the doubly robust estimator, which is unbiased even if its model is wrong."""
+    name = "the policy"
+    result = ope.evaluate(
+        log,
+        {name: policy},
+        baseline=rival,
+        estimator="dr",
+        cluster=cluster,
+        shadow=shadow,
+        outcomes=[each.name for each in outcomes],
+        lower_is_better=[each.name for each in outcomes if each.lower_is_better],
+    )
+    row = result.table.iloc[0]
+    return Contrast(
+        value=row["value"],
+        rival_value=row["value"] - row["gain"],
+        reviews=row["reviews"],
+        extra_reviews=result.gain(name, "reviews").value,
+        gains=[(each, result.gain(name, each.name)) for each in outcomes],
+        net_gain=result.net_gain(name, cost),
+        diagnostics=result._diagnostics(name),
+    )
+
+
+def ab_contrast(
+    log: ope.Log, policy: Policy, rival: Policy, cost: Cost, outcomes: list[Outcome], clusters: Clusters
+) -> Contrast:
+    """Compare the policies by a difference of means. Clustering by task pairs the tasks that ran under both."""
+    ours = _episodes_of_policy(log, policy, rival)
+    weight = np.where(ours, 1 / ours.mean(), -1 / (1 - ours.mean()))
+
+    def difference(outcome: Outcome, spent: Floats | float = 0.0) -> Estimate:
+        """Return the gain in this outcome, after paying what each episode `spent` on reviews."""
+        results = log.outcomes(outcome.name)
+        values = results - outcome.sign * spent
+        means = values[ours].mean(), values[~ours].mean()
+        scores = means[0] - means[1] + weight * (values - np.where(ours, *means))
+        return estimate_mean(scores, clusters.of_episode, results * np.abs(weight).max(), early=True)
+
+    results, reviews = log.outcomes(outcomes[0].name), episode_sums((log.arm > 0).astype(float), log.offsets)
+    spent = episode_sums(np.append(0.0, cost_by_treatment(cost, log.n_arms))[log.arm], log.offsets)
+    return Contrast(
+        value=results[ours].mean(),
+        rival_value=results[~ours].mean(),
+        reviews=reviews[ours].mean(),
+        extra_reviews=reviews[ours].mean() - reviews[~ours].mean(),
+        gains=[(each, difference(each)) for each in outcomes],
+        net_gain=difference(outcomes[0], spent),
+        diagnostics=_check_size(min(ours.sum(), (~ours).sum()), clusters),
+    )
+
+
+def _episodes_of_policy(log: ope.Log, policy: Policy, rival: Policy) -> Bools:
+    """Mark the episodes of an A/B test that ran under `policy`, shape [episodes].
+
+    The `policy` column may use any two labels. The logged arms show which label is which policy, and also that
+    neither policy changed during the test.
+    """
+    if (column := find_name("policy", log.rows.columns)) is None:
+        raise LogError(
+            f"{log.source}: has no randomized decisions, and no 'policy' column to say which policy ran each episode. "
+            "Run both policies, picking one at random for each episode, and name that column with --map THEIRS=policy."
+        )
+    labels = log.by_episode(column)
+    if labels.nunique() != 2 or labels.isna().any():
+        raise LogError(
+            f"{log.source}: {shown(column)} has the values {listed(labels.unique())}. Give every episode one of two "
+            "values: one for the policy, and one for the baseline."
+        )
+
+    def contradicts(candidate: Policy) -> Bools:
+        """Mark the episodes with an arm that the candidate could not have taken."""
+        probability = at_arm(target_probabilities(str(candidate), candidate, log), log.arm)
+        return episode_sums((probability == 0).astype(float), log.offsets) > 0
+
+    first, contradictions = (labels == labels.iloc[0]).to_numpy(), (contradicts(policy), contradicts(rival))
+    # The episodes that would be impossible if the first label meant the policy, and if it meant the rival.
+    if_policy, if_rival = np.where(first, *contradictions), np.where(~first, *contradictions)
+    if if_policy.any() and if_rival.any():
+        episodes = log.by_episode("episode")[min(if_policy, if_rival, key=np.sum)]
+        raise LogError(
+            f"{log.source}: in {len(episodes):,} episodes ({listed(episodes, 3)}), the arms are not those that the "
+            "policy or the baseline gives. Check that these are the two that ran, and that neither changed."
+        )
+    if not if_policy.any() and not if_rival.any():
+        raise LogError(f"{log.source}: the two policies have not yet acted differently. Log more episodes.")
+    return ~first if if_policy.any() else first
+
+
+def paired_contrast(
+    ours: pd.DataFrame, theirs: pd.DataFrame, clusters: Clusters, cost: float, outcomes: list[Outcome], early: bool
+) -> Contrast:
+    """Compare two policies' episodes row by row."""
+
+    def change(column: str) -> Floats:
+        return ours[column].to_numpy(dtype=float) - theirs[column].to_numpy(dtype=float)
+
+    def difference(outcome: Outcome, spent: Floats | float = 0.0) -> Estimate:
+        """Return the gain in this outcome, after paying what each episode `spent` on reviews."""
+        results = np.concatenate([ours[outcome.name], theirs[outcome.name]]).astype(float)
+        return estimate_mean(change(outcome.name) - outcome.sign * spent, clusters.of_episode, results, early)
+
+    return Contrast(
+        value=ours[outcomes[0].name].mean(),
+        rival_value=theirs[outcomes[0].name].mean(),
+        reviews=ours["reviews"].mean(),
+        extra_reviews=change("reviews").mean(),
+        gains=[(each, difference(each)) for each in outcomes],
+        net_gain=difference(outcomes[0], cost * change("cost_review" if "cost_review" in ours else "reviews")),
+        diagnostics=_check_size(len(ours), clusters),
+    )
+
+
+def _check_size(episodes: int, clusters: Clusters) -> list[Diagnostic]:
     """Return diagnostics if a policy that was run directly has too few episodes, or too few clusters, to be trusted."""
     message = f"a policy has run fewer than {_MIN_EPISODES} episodes"
     found = [Diagnostic(Code.FEW_EPISODES, message)] if episodes < _MIN_EPISODES else []

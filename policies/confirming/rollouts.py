@@ -1,15 +1,11 @@
-"""Contrasts from paired rollouts, which run the same tasks in the same order under each policy."""
+"""Reading the batches of paired rollouts, which run the same tasks in the same order under each policy."""
 
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Floats
 from ope.errors import InputError, choices, shown
 from ope.files.names import find_name
 from ope.inference.clusters import Clusters
-from ope.inference.estimate import Estimate
-from ope.log.outcomes import Outcome
-from policies.confirming.contrast import Contrast, check_size, estimate_mean
 
 
 def check_batch(batch: pd.DataFrame | None, reference: pd.DataFrame) -> pd.DataFrame:
@@ -18,12 +14,8 @@ def check_batch(batch: pd.DataFrame | None, reference: pd.DataFrame) -> pd.DataF
         raise InputError(
             "The rollout ran different tasks for different policies. Run the same ones, in the same order."
         )
-    needed = {
-        "outcome",
-        "reviews",
-        *(name for name in reference if name == "cost_review" or name.startswith("outcome")),
-    }
-    if len(batch) < 2 or not needed <= set(batch.columns) or batch[list(needed)].isna().to_numpy().any():
+    needed = ["outcome", "reviews", *reference.filter(regex="^outcome|^cost_review$")]
+    if len(batch) < 2 or not set(needed) <= set(batch) or batch[needed].isna().any(axis=None):
         raise InputError(
             "The rollout must give two or more episodes, each with an outcome and a count of reviews. "
             "Give a crashed episode a declared outcome rather than dropping it."
@@ -46,30 +38,3 @@ def outcome_column(asked: str, episodes: pd.DataFrame) -> str:
     if (found := find_name(asked, names) or find_name(f"outcome_{asked}", names)) is None:
         raise InputError(f"The rollout gives no outcome {shown(asked)}. {choices(asked, names)}")
     return found
-
-
-def paired_contrast(
-    ours: pd.DataFrame, theirs: pd.DataFrame, clusters: Clusters, cost: float, outcomes: list[Outcome], early: bool
-) -> Contrast:
-    """Compare two policies' episodes row by row. `outcomes` has the main outcome first, and then the guards."""
-
-    def change(column: str) -> Floats:
-        return ours[column].to_numpy(dtype=float) - theirs[column].to_numpy(dtype=float)
-
-    def difference(outcome: Outcome, spent: Floats | float = 0.0) -> Estimate:
-        results = np.concatenate([ours[outcome.name], theirs[outcome.name]]).astype(float)
-        return estimate_mean(change(outcome.name) - outcome.sign * spent, clusters.of_episode, results, early)
-
-    outcome, *guards = outcomes
-    return Contrast(
-        outcome=outcome,
-        episodes=len(ours),
-        value=ours[outcome.name].mean(),
-        rival_value=theirs[outcome.name].mean(),
-        reviews=ours["reviews"].mean(),
-        extra_reviews=change("reviews").mean(),
-        gain=difference(outcome),
-        net_gain=difference(outcome, cost * change("cost_review" if "cost_review" in ours else "reviews")),
-        guards={guard: difference(guard) for guard in guards},
-        diagnostics=check_size(len(ours), clusters),
-    )

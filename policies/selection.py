@@ -1,7 +1,7 @@
 """`select`: choose among a plan's candidates, by the rules that the plan fixed in advance."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,9 @@ from ope.inference.multiplicity import band, simultaneous_level
 from ope.log.outcomes import Outcome, result_names
 from ope.models.fit import fit
 from ope.models.shadow import wants_shadow
-from ope.policy import Never, Policy, target_probabilities
+from ope.policy import Policy, target_probabilities
 from ope.support import explain_unsupported, unsupported_rows
-from policies.learning.holdout import held_out_episodes, split_log
+from policies.learning.holdout import split_log
 from policies.limits import Limit
 from policies.planning.plan import DEFAULT_UTILITY, REVIEWS, Plan, Terms
 from policies.routers.router import Router, warn_of_opposite_direction
@@ -33,17 +33,17 @@ class Selection(Result):
     Attributes:
         table: One row per candidate, best first. `utility` is its improvement over the baseline, so higher is always
             better. `band_low` and `band_high` hold for all of the plan's tests together. `chosen` marks the choice,
-            and `reason` explains each rejection. For the leader alone, `gain`, `low` and `high` are measured on the
-            held-out episodes. That gain is in the outcome's own sign under the default utility, and otherwise in units
-            of utility; `better` gives its direction. `trusted`, `diagnostics` and `note` say whether a row can be
-            relied on.
+            and `reason` explains each rejection. `gain`, `low` and `high` are measured on the held-out episodes, and
+            only for the chosen candidate or, if none is chosen, the leading one. Under the default utility that gain
+            is in the outcome's own sign, and otherwise it is a gain in utility. `better` gives its direction.
+            `trusted`, `diagnostics` and `note` say whether a row can be relied on.
         notes: Sentences that state the choice and explain the table.
         choice: The name of the chosen candidate, or None if the baseline is kept.
         policy: The chosen candidate, or else the baseline.
     """
 
-    choice: str | None = None
-    policy: Policy = field(default_factory=Never)
+    choice: str | None
+    policy: Policy
 
     _plotted = ("policy", "utility", "Gain in utility")
     _headline = ("policy", "utility", "band_low", "band_high", "chosen", "gain", "low", "high")
@@ -53,8 +53,8 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     """Choose the candidate with the greatest utility, among those shown to beat the baseline and keep every limit.
 
     The default utility is the primary outcome, in the direction that the log declares. A plan's own weights are
-    signed, and are used as given. A candidate with an unreliable estimate is rejected. One whose estimate rests on an
-    unchecked model may be chosen, but is not `trusted`. docs/planning.md describes the method.
+    signed, and are used as given. A candidate with an unreliable estimate is rejected. One whose estimate depends on a
+    model that the log cannot check may be chosen, but is not `trusted`. docs/planning.md describes the method.
 
     Args:
         log: The log of the trial that ran under the plan.
@@ -84,8 +84,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     outcomes = [name for name in columns if name in log.outcome_names] or [log.outcome_name()]
 
     clusters, shadow = Clusters.of(log, terms.cluster), wants_shadow(terms.shadow)
-    held = held_out_episodes(log, clusters, terms.holdout, terms.seed)
-    search_log, test_log = split_log(log, held, outcomes, log.features, shadow)
+    search_log, test_log = split_log(log, clusters, terms.holdout, terms.seed, outcomes, log.features, shadow)
     # A diagnostic about shadow verdicts would reject every candidate, so the choice is then made without them.
     shadow = shadow and not any(fit(search_log, name, log.features, True).shadow.diagnostics() for name in outcomes)
     evaluate = partial(plan.evaluate, cluster=clusters.by, shadow=shadow, outcomes=columns)
@@ -102,39 +101,40 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     level = simultaneous_level([*utilities.values(), *(each for own in limits.values() for _, each in own)])
 
     rows: dict[str, dict[str, Any]] = {}  # best first
-    faults = {}  # the limits that a candidate is not shown to keep, and the diagnostics that rule it out
+    choice, admissible = None, []  # An admissible candidate keeps every limit, and has a reliable estimate.
     for name in sorted(supported, key=lambda name: -np.nan_to_num(utilities[name].value, nan=-np.inf)):
         policy, diagnostics = supported[name], result._diagnostics(name)
         warn_of_opposite_direction(policy, objective)
         if isinstance(policy, Router) and policy._seen.reused_in(log):
             diagnostics = [Diagnostic(Code.TRAINED_ON_LOG, "it was trained on these episodes"), *diagnostics]
         breaches = (limit.breach(*band(estimate, level)) for limit, estimate in limits[name])
-        faults[name] = [*filter(None, breaches), *map(str, unreliable(diagnostics))]
+        reasons = [*filter(None, breaches), *map(str, unreliable(diagnostics))]
+        if not reasons:
+            admissible.append(name)
         low, high = band(utilities[name], level)
+        if not low > 0:
+            reasons.append("it is not shown to beat the baseline")
+        if not reasons and choice is None:
+            choice = name
+        reason = "" if name == choice else "; ".join(reasons) or f"{shown(choice)} has a greater utility"
         rows[name] = {"policy": name, "utility": utilities[name].value, "band_low": low, "band_high": high}
-        rows[name] |= {"chosen": False, **UNKNOWN.columns("gain"), "diagnostics": diagnostics}
-    admissible = [name for name in rows if not faults[name]]
-    choice = next((name for name in admissible if rows[name]["band_low"] > 0), None)
-    for name, row in rows.items():
-        reasons = faults[name] + ([] if row["band_low"] > 0 else ["it is not shown to beat the baseline"])
-        row["chosen"] = name == choice
-        row["reason"] = "" if name == choice else "; ".join(reasons) or f"{shown(choice)} has a greater utility"
+        rows[name] |= {"chosen": not reason, **UNKNOWN.columns("gain"), "diagnostics": diagnostics, "reason": reason}
     for name, why in unsupported.items():
         rows[name] = {"policy": name, "chosen": False, "reason": why.message, "diagnostics": [why]}
 
-    holdout_note = "No episodes were held out to measure the leader's gain."
-    if held.any():
+    holdout_note = "No episodes were held out to measure its gain."
+    if terms.holdout:
         leader = choice or (admissible or list(rows))[0]
         test = evaluate(test_log, {leader: candidates[leader]})
         rows[leader] |= utility(test, leader, 1).columns("gain")
         rows[leader]["diagnostics"] = [*rows[leader]["diagnostics"], *test._diagnostics(leader)]
-        holdout_note = f"The leader's gain is measured on the other {test_log.n_episodes:,}."
+        holdout_note = f"Its gain is therefore measured on the other {test_log.n_episodes:,}."
 
     notes = [f"Choose {shown(choice)}." if choice else f"Keep the baseline, {shown(plan.baseline, 200)}."]
     if choice and not is_trusted(rows[choice]["diagnostics"]):
         notes.append("Its estimate is not trusted (see its note), so confirm it on fresh episodes before deploying it.")
     notes += [f"{shown(name)} is rejected: {row['reason']}." for name, row in rows.items() if row["reason"]]
-    searched = f"The choice rests on {search_log.n_episodes:,} episodes, which overstate the leader's utility."
+    searched = f"The leading candidate was picked on {search_log.n_episodes:,} episodes, which overstate its utility."
     notes += [f"{searched} {holdout_note}", hash_note, *result._assumptions, direction_note]
     table = with_diagnostics(pd.DataFrame(rows.values()).assign(better=objective.better), "policy", silent=list(Code))
     return Selection(table, tuple(dict.fromkeys(notes)), choice, candidates[choice] if choice else plan.baseline)

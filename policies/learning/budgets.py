@@ -19,7 +19,10 @@ _BISECTIONS, _RELATIVE_TOLERANCE = 20, 0.002
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """A fitted learner at given cost thresholds. It uses `lower_thresholds` instead with probability `share`."""
+    """A fitted learner, with the cost thresholds that a treatment's gain must exceed.
+
+    Each decision uses `lower_thresholds` with probability `share`, and otherwise `thresholds`.
+    """
 
     fitted: FittedLearner
     thresholds: Floats
@@ -71,7 +74,7 @@ def limit_rate(
 
 
 def meet_budget(
-    setup: CrossFitting, fitted: FittedLearner, data: TrainingSet, costs: Floats, budget: float
+    setup: CrossFitting, fitted: FittedLearner, data: TrainingSet, costs: Floats, budget: float | None
 ) -> OperatingPoint:
     """Return an operating point that would make at most `budget` reviews per episode once deployed.
 
@@ -79,6 +82,8 @@ def meet_budget(
     router's own reviews per episode, corrects the rate, and repeats.
     """
     point = OperatingPoint(fitted, costs, costs)
+    if budget is None:
+        return point
     for _ in range(LEARNING.budget_corrections):
         target = setup.log.propensity.copy()
         target[setup.log.eligible] = point.probabilities

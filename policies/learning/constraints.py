@@ -62,16 +62,14 @@ class Constraints:
                     factor = cap.side * multipliers[cap]
                     sets = [own.plus(other, factor) for own, other in zip(sets, others, strict=True)]
                 fitted, data = in_parallel(learn, sets), sets[0]
-            if budget is None:
-                point, *by_fold = (OperatingPoint(each, costs, costs) for each in fitted)
-            else:
-                point = meet_budget(setup, fitted[0], data, costs, budget)
-                rate = point.rate() if (point.thresholds > costs).any() else math.inf
-                by_fold = [limit_rate(each, data, costs, rate) for each in fitted[1:]]
+            point = meet_budget(setup, fitted[0], data, costs, budget)
+            # If the budget binds, each fold's router is held to the same rate of reviews as the whole log's.
+            rate = point.rate() if (point.thresholds > costs).any() else math.inf
+            by_fold = [limit_rate(each, data, costs, rate).probabilities for each in fitted[1:]]
             if not with_folds:
                 return data, point, None
 
-            routers = {ROUTER: [each.probabilities for each in by_fold], SAVED: [point.probabilities] * len(by_fold)}
+            routers = {ROUTER: by_fold, SAVED: [point.probabilities] * len(by_fold)}
             result = setup.evaluate_out_of_fold(routers, [cap.quantity for cap in caps])
             broken = {cap: why for cap in caps if (why := cap.breach(*result.value(ROUTER, cap.quantity).interval()))}
             harm = self._harm_breach(log, result)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,16 +16,13 @@ from ope.models.crossfit import Folds
 from ope.models.fit import Fit, fit
 from ope.models.shadow import wants_shadow
 from ope.policy import Tabulated
-from ope.workers import Workers
+from ope.workers import R, T, Workers
 from policies.learning.features import fit_encoder, where_forbidden
 from policies.learning.pseudo_outcomes import PseudoOutcomeBuilder, ThresholdRule
 from policies.learning.training_set import TrainingSet
 from policies.learning.tuning import LEARNING
 from policies.routers.encoding import RouterEncoder
 from policies.routers.models import ActionMask
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 @dataclass(frozen=True)

@@ -4,35 +4,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from ope.arrays import Bools
 from ope.errors import InputError, LogError
 from ope.inference.clusters import Clusters
 from ope.log.model import Log
 from ope.models.fit import fit
 
 
-def held_out_episodes(log: Log, clusters: Clusters, holdout: float, seed: int) -> Bools:
-    """Mark the episodes of a random share `holdout` of the clusters, shape [episodes]."""
-    if not 0 <= holdout < 1 or seed < 0:
+def split_log(
+    log: Log, clusters: Clusters, share: float, seed: int, outcomes: list[str], features: tuple[str, ...], shadow: bool
+) -> tuple[Log, Log]:
+    """Return `(search_log, test_log)`, where `test_log` has a random `share` of the clusters.
+
+    A part of the log has less power to reject the shadow assumption than the whole has. The assumption is therefore
+    tested on the whole log, for each of the `outcomes`, and the result applies to both parts.
+    """
+    if not 0 <= share < 1 or seed < 0:
         raise InputError(
-            f"holdout is {holdout} and seed is {seed}. Use a holdout from 0 to below 1, and a seed of 0 or more."
+            f"holdout is {share} and seed is {seed}. Use a holdout from 0 to below 1, and a seed of 0 or more."
         )
-    count = round(holdout * clusters.count)
-    if holdout > 0 and not 2 <= count <= clusters.count - 2:
+    count = round(share * clusters.count)
+    if share > 0 and not 2 <= count <= clusters.count - 2:
         fix = "Use --cluster episode." if clusters.by == "task" else "Log more episodes."
         raise LogError(
             f"{log.source}: has too few {clusters.by}s ({clusters.count}) to train on some and test on others. {fix}"
         )
     picked = np.random.default_rng(seed).permutation(np.unique(clusters.of_episode))[:count]
-    return np.isin(clusters.of_episode, picked)
+    held = np.isin(clusters.of_episode, picked)
 
-
-def split_log(log: Log, held: Bools, outcomes: list[str], features: tuple[str, ...], shadow: bool) -> tuple[Log, Log]:
-    """Return `(search_log, test_log)`, where `test_log` has the episodes that `held` marks.
-
-    A part of the log has less power to reject the shadow assumption than the whole has. The assumption is therefore
-    tested on the whole log, for each of the `outcomes`, and the result applies to both parts.
-    """
     tests = [fit(log, outcome, features, shadow).shadow for outcome in outcomes]
     changed = {name for test in tests for name in test.changed_by_approval}
     whole = replace(log, changed_by_approval=tuple(sorted(changed)))

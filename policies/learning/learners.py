@@ -11,8 +11,7 @@ from policies.learning.boosting import boost
 from policies.learning.training_set import FittedLearner, Learner, TrainingSet
 from policies.learning.tree import TreeSearch
 from policies.learning.tuning import LEARNING
-from policies.routers.models import RegressionModel, best_arms
-from policies.routers.regressors import Boosters, Regressor
+from policies.routers.models import Boosters, Network, RegressionModel, best_arms
 
 NAMES = ("tree", "lightgbm", "torch", "recurrent")
 
@@ -44,7 +43,7 @@ def _fit_lightgbm(data: TrainingSet) -> FittedLearner:
 class _FittedRegression:
     """The `FittedLearner` of any learner that predicts each treatment's gain."""
 
-    regressor: Regressor
+    regressor: Boosters | Network
     data: TrainingSet
 
     @cached_property

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ope.arrays import Floats, Ints, offsets_of, position_of_rows
 from policies.learning.training_set import TrainingSet
 from policies.learning.tuning import LEARNING
-from policies.routers.regressors import Network
+from policies.routers.models import Network
 
 _SEEDING = threading.Lock()  # torch draws initial weights from one global generator
 

@@ -87,8 +87,8 @@ def _fit_linear(families: list[Family], target: Floats, weight: Floats, folds: F
 def _fit_trees(inputs: Floats, residuals: Floats, weight: Floats, folds: Folds) -> Floats:
     """Return the predictions of the model without each fold. They and `residuals` have shape [folds, rows].
 
-    The number of boosting rounds is an average over the candidates, weighted by held-out likelihood. That varies less
-    than picking the best one.
+    The number of boosting rounds is an average over the candidates, weighted by held-out likelihood. An average varies
+    less than the single best candidate does.
     """
     candidates = np.array(LEARNING.smoothing_rounds) * (4 if len(weight) > LEARNING.many_rows else 1)
     models = folds.cross_fit(lambda k, training: boost(inputs, residuals[k], weight * training, int(candidates[-1])))

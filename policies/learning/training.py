@@ -16,17 +16,18 @@ from ope.prices import cost_by_treatment
 from ope.tuning import TUNING
 from policies.learning.constraints import ROUTER, SAVED, Constraints
 from policies.learning.cross_fitting import CrossFitting, double_variance
-from policies.learning.holdout import held_out_episodes, split_log
-from policies.learning.importance import importance
+from policies.learning.holdout import split_log
 from policies.learning.learners import learner_named
+from policies.learning.training_set import TrainingSet
 from policies.learning.tuning import LEARNING
 from policies.limits import Limit
 from policies.routers.freshness import EpisodeHashes
-from policies.routers.metadata import HeldOut
-from policies.routers.models import RegressionModel
+from policies.routers.models import Model, RegressionModel
 from policies.routers.router import Router
+from policies.routers.storage import HeldOut
 
 ITERATIONS = 8
+_IMPORTANCE_ROWS = 10_000  # about this many rows are sampled to measure importance
 _UNCONSTRAINED = Constraints()
 
 
@@ -95,7 +96,7 @@ def train(
 
 
 def train_router(
-    whole: CrossFitting,
+    setup: CrossFitting,
     learner: str,
     cost: float | Sequence[float],
     holdout: float | None,
@@ -105,22 +106,21 @@ def train_router(
     iterations: int = ITERATIONS,
 ) -> tuple[Router, ope.Log | None]:
     """Train a router. Returns `(router, test_log)`; `test_log` is the held-out data, or None without `holdout`."""
-    log, outcome = whole.log, whole.outcome
-    setup, test_log = whole, None
+    log, outcome = setup.log, setup.outcome
     costs, learn = cost_by_treatment(cost, log.n_arms), learner_named(learner, depth, seed)
+    test_log = None
     if holdout:
-        held = held_out_episodes(log, whole.clusters, holdout, seed)
-        training_log, test_log = split_log(log, held, [outcome.name], whole.features, whole.shadow)
-        setup = replace(whole, log=training_log, clusters=Clusters.of(training_log, whole.clusters.by))
+        kept, test_log = split_log(log, setup.clusters, holdout, seed, [outcome.name], setup.features, setup.shadow)
+        setup = replace(setup, log=kept, clusters=Clusters.of(kept, setup.clusters.by))
     data, point, result = constraints.fit(setup, learn, costs, iterations, cross_fit=holdout is None)
 
     model = point.model()
-    shares = importance(model, data)
+    shares = _importance(model, data)
     if isinstance(model, RegressionModel):
         model = replace(model, watched=tuple(name for name in shares if shares[name] >= LEARNING.min_importance))
     held_out = None
     if test_log is not None:
-        result = whole.evaluate(test_log, {ROUTER: model})
+        result = setup.evaluate(test_log, {ROUTER: model})
         held_out = _summarize(result, ROUTER, "held out", result.gain(ROUTER), result.net_gain(ROUTER, cost))
     elif holdout is None and result is not None:
         held_out = _summarize_cross_fitted(result, cost)
@@ -150,7 +150,10 @@ def _summarize_cross_fitted(result: ope.Evaluation, cost: float | Sequence[float
     name = SAVED if is_baseline else ROUTER
 
     def widen(cross_fitted: ope.Estimate, saved: ope.Estimate) -> ope.Estimate:
-        """The folds' routers may review far less than the saved one, so their error can understate its error."""
+        """Return the cross-fitted value, with its widened error or the saved router's error, whichever is larger.
+
+        The folds' routers may review far less than the saved one, so their error can understate its error.
+        """
         widened = double_variance(cross_fitted)
         return widened if widened.se >= saved.se else replace(saved, value=widened.value)
 
@@ -168,3 +171,15 @@ def _summarize(result: ope.Evaluation, name: str, method: str, gain: ope.Estimat
     known = {key: float(value) if math.isfinite(value) else None for key, value in estimates.items()}
     trust = trust_columns(result._diagnostics(name))
     return HeldOut(row["baseline"], method, int(row["episodes"]), **trust, **known)  # type: ignore[arg-type]
+
+
+def _importance(model: Model, data: TrainingSet) -> dict[str, float]:
+    """Return, for each feature, the share of logged decisions that change when it is shuffled, greatest first."""
+    rng = np.random.default_rng(0)
+    sampled = rng.random(data.episode.max() + 1) < _IMPORTANCE_ROWS / len(data.episode)
+    rows = data.features.assign(episode=data.episode)[sampled[data.episode]].reset_index(drop=True)
+    original, shares = model.probabilities(rows), {}
+    for name in model.features:
+        shuffled = rows.assign(**{name: rows[name].array.take(rng.permutation(len(rows)))})
+        shares[name] = round(float(np.abs(model.probabilities(shuffled) - original).sum()) / 2 / max(len(rows), 1), 4)
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))

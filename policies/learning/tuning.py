@@ -9,10 +9,10 @@ class LearnerTuning:
 
     # Cross-fitting and features
     folds: int = 3
-    min_episodes: int = 40  # randomized ones, with an outcome
+    min_episodes: int = 40  # the fewest randomized episodes with an outcome that training needs
     min_clusters: int = 9  # with fewer, folds are made of episodes rather than whole clusters
     max_levels: int = 64  # the most categories of one feature that a router tells apart
-    min_importance: float = 0.02  # from this importance up, an unfamiliar value of a feature keeps the baseline
+    min_importance: float = 0.02  # an unseen value in a feature this important rules out optional reviews
 
     # Pseudo-outcomes and policy iteration
     max_proximals: int = 3  # proximal results that are used as auxiliary predictors
@@ -64,8 +64,8 @@ class LearnerTuning:
 
     # Budgets and caps
     budget_corrections: int = 4
-    budget_tolerance: float = 0.05  # the router may exceed its budget by more than this share
-    budget_z: float = 1.645  # only one time in twenty
+    budget_tolerance: float = 0.05  # a router may overshoot its budget by this share
+    budget_z: float = 1.645  # the margin that keeps a larger overshoot to one time in twenty
     cap_attempts: int = 10
     first_multiplier: float = 0.25  # the Lagrange multiplier of a cap, when it is first broken
     multiplier_growth: float = 2.0

@@ -1,17 +1,16 @@
 """Designing the logging policy that estimates a set of candidates' gains most precisely."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
 import ope
 from ope.arrays import Bools, Floats, Ints
 from ope.errors import InputError, PolicyError, shown
-from ope.models.shadow import Shadow, read_shadow
+from ope.models.shadow import Shadow, read_shadow, wants_shadow
 from ope.models.trajectories import merge_equivalent_arms
 from ope.policy import Policy
 from policies.planning.logging_policy import LoggingPolicy
+from policies.planning.plan import Plan
 from policies.routers.router import as_rule
 from policies.rules.conditions import ALWAYS, Condition, joined, negation
 from policies.rules.rule import Rule
@@ -33,10 +32,8 @@ class VarianceModel:
     is the estimator's trace parameter, lambda.
     """
 
-    def __init__(
-        self, pilot: ope.Log, candidates: Sequence[Policy], baseline: Policy, estimator: str, shadow: bool
-    ) -> None:
-        self.rules = [_require_rule(policy) for policy in (baseline, *candidates)]
+    def __init__(self, pilot: ope.Log, plan: Plan) -> None:
+        self.rules = [_require_rule(policy) for policy in (plan.baseline, *plan.candidates.values())]
         self.features, self.n_arms = pilot.eligible_covariates, pilot.n_arms
         if max(rule.n_arms for rule in self.rules) > self.n_arms:
             raise PolicyError(f"A candidate picks an arm that {pilot.source} does not have. Use only the pilot's arms.")
@@ -46,7 +43,8 @@ class VarianceModel:
             raise InputError(f"The candidates divide the rows into over {_MAX_PATTERNS} groups. Use fewer candidates.")
         self.rows_per_episode = np.bincount(self.pattern_of_row) / pilot.n_episodes
         # A cell is a pattern together with the set of arms that would approve.
-        approving = (read_shadow(pilot) if shadow else Shadow.unused(pilot)).like_control[pilot.eligible]
+        shadow = read_shadow(pilot) if wants_shadow(plan.terms.shadow) else Shadow.unused(pilot)
+        approving = shadow.like_control[pilot.eligible]
         cells, cell_of_row = np.unique(np.column_stack([self.pattern_of_row, approving]), axis=0, return_inverse=True)
         self._pattern, self._approving = cells[:, 0], cells[:, 1:].astype(bool)
         counts = np.zeros((pilot.n_episodes, len(cells)))
@@ -55,7 +53,7 @@ class VarianceModel:
         self._shares = repeats / repeats.sum()
         one_hot = np.eye(self.n_arms)[self.patterns[self._pattern].T]  # [policies, cells, arms]
         self._targets = np.stack([merge_equivalent_arms(each, self._approving) for each in one_hot])
-        self._trace = _TRACE_OF_AUTO if estimator in ("auto", "snmm") else 1.0
+        self._trace = _TRACE_OF_AUTO if plan.terms.estimator in ("auto", "snmm") else 1.0
 
     def variances(self, propensities: Floats) -> Floats:
         """Return the variance of each candidate's gain, shape [candidates], for propensities [patterns, arms]."""

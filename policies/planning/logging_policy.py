@@ -1,4 +1,4 @@
-"""A logging policy whose propensities depend on conditions. A plan's file calls it the `coin`."""
+"""A logging policy whose propensities depend on conditions. A plan's file calls it `coin`."""
 
 from dataclasses import dataclass
 

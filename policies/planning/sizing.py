@@ -14,7 +14,6 @@ from ope.diagnostics import Code
 from ope.errors import InputError, gathered_warnings, listed, warn
 from ope.files.names import as_names
 from ope.log.outcomes import Outcome
-from ope.models.shadow import wants_shadow
 from ope.policy import Policy, checked_probabilities
 from policies.planning.design import VarianceModel
 from policies.planning.logging_policy import LoggingPolicy
@@ -57,8 +56,8 @@ class Sizing(Result):
         baseline_value: The baseline's estimated mean outcome.
     """
 
-    coin: LoggingPolicy | None = None
-    baseline_value: float = math.nan
+    coin: LoggingPolicy | None
+    baseline_value: float
 
     _plotted = ("policy", "episodes", "Episodes needed")
     _headline = (
@@ -139,7 +138,7 @@ def size_trial(
             before, after, design = _from_pilot(pilot, plan, floor)
             method = f"Variances are scaled from the pilot's {pilot.n_episodes:,} episodes, at as many runs per task."
         else:
-            design = None if floor is None else _variance_model(pilot, plan).best_design(floor)
+            design = None if floor is None else VarianceModel(pilot, plan).best_design(floor)
             before = _from_simulations(source, pilot, plan, episodes_needed, plan.coin)
             after = _from_simulations(source, pilot, plan, episodes_needed, design) if design else before
             method = "Variances come from simulated trials."
@@ -196,11 +195,14 @@ def _from_rates(rates: BaseRates, plan: Plan, floor: float | None) -> _Measureme
 def _from_pilot(
     pilot: ope.Log, plan: Plan, floor: float | None
 ) -> tuple[_Measurement, _Measurement, LoggingPolicy | None]:
-    """Return the measurements under the present logging policy and under the one to be used, and any new design."""
+    """Return `(before, after, design)`, where `design` is the new logging policy, or None without a `floor`.
+
+    `before` is for the plan's logging policy, or else the pilot's. `after` is for the design, if there is one.
+    """
     measured = _measure(pilot, plan, plan.terms.cluster)
     if floor is None and plan.coin is None:
         return measured, measured, None
-    model = _variance_model(pilot, plan)
+    model = VarianceModel(pilot, plan)
     design = None if floor is None else model.best_design(floor)
     as_logged = model.variances(model.mean_by_pattern(pilot.propensity[pilot.eligible]))
 
@@ -237,8 +239,3 @@ def _measure(log: ope.Log, plan: Plan, cluster: str | None) -> _Measurement:
         outcome_variance=float(np.nanvar(log.outcomes(log.outcome_name()))),
         baseline_value=float((table["value"] - table["gain"]).mean()),
     )
-
-
-def _variance_model(pilot: ope.Log, plan: Plan) -> VarianceModel:
-    terms = plan.terms
-    return VarianceModel(pilot, [*plan.candidates.values()], plan.baseline, terms.estimator, wants_shadow(terms.shadow))

@@ -1,14 +1,19 @@
-"""The models inside a router, which turn features into the probabilities of the arms."""
+"""The models inside a router, which turn features into the probabilities of the arms.
 
-from dataclasses import dataclass
+Networks run in numpy, so only training needs torch. Saved routers store the attributes of `Boosters` and `Network` by
+name, so none may be renamed.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, Ints
+from ope.arrays import Bools, Floats, Ints, offsets_of, position_of_rows
 from ope.errors import PolicyError
+from ope.models.boosting import BoostedTrees
 from policies.routers.encoding import RouterEncoder
-from policies.routers.regressors import Regressor
 from policies.rules.conditions import NEVER, Condition, features_of, joined, negation
 from policies.rules.rule import Rule
 
@@ -36,11 +41,6 @@ class ActionMask:
 
     forbidden: tuple[Condition, ...]  # one condition for each arm, control first
 
-    @property
-    def features(self) -> set[str]:
-        """The features that the mask reads."""
-        return {name for condition in self.forbidden for name in features_of(condition)}
-
     def allowed(self, frame: pd.DataFrame) -> Bools:
         """Return whether each arm may be taken, shape [rows, arms]."""
         return ~np.column_stack([condition.holds(frame) for condition in self.forbidden])
@@ -67,14 +67,14 @@ class TreeModel:
     """Follows `rule`. To meet a budget exactly, each decision follows `generous` instead with probability `share`."""
 
     rule: Rule
-    generous: Rule
+    generous: Rule  # the same as `rule` if `share` is 0
     share: float
 
     remembers = False
 
     @property
     def features(self) -> tuple[str, ...]:
-        return tuple(sorted({*self.rule.features, *(self.generous.features if self.share else ())}))
+        return tuple(sorted({*self.rule.features, *self.generous.features}))
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
         if not self.share:
@@ -84,13 +84,70 @@ class TreeModel:
 
 
 @dataclass(frozen=True)
+class Boosters:
+    """One gradient-boosted model for each treatment."""
+
+    texts: tuple[str, ...] = field(repr=False)  # in LightGBM's text format
+    unit: float  # converts a prediction to units of the outcome
+
+    remembers = False
+
+    @cached_property
+    def _models(self) -> list[BoostedTrees]:
+        return [BoostedTrees.from_text(text) for text in self.texts]
+
+    def gains(self, inputs: Floats, episode: Ints) -> Floats:
+        """Return the predicted gains, shape [rows, treatments]."""
+        return self.unit * np.column_stack([model.predict(inputs) for model in self._models])
+
+
+@dataclass(frozen=True)
+class Network:
+    """Two tanh layers, of which the first may be a GRU, plus a linear skip connection from the inputs."""
+
+    weights: dict[str, list[float] | list[list[float]]] = field(repr=False)  # keyed as in torch's state_dict
+    unit: float  # converts a prediction to units of the outcome
+
+    @property
+    def remembers(self) -> bool:
+        return "first.weight_hh_l0" in self.weights
+
+    @cached_property
+    def _arrays(self) -> dict[str, Floats]:
+        return {name: np.array(values, dtype=float) for name, values in self.weights.items()}
+
+    def gains(self, inputs: Floats, episode: Ints) -> Floats:
+        """Return the predicted gains, shape [rows, treatments]. `episode` numbers each row's episode."""
+        hidden = self._recurrent(inputs, episode) if self.remembers else np.tanh(self._layer("first", inputs))
+        return self.unit * (self._layer("last", np.tanh(self._layer("second", hidden))) + self._layer("line", inputs))
+
+    def _layer(self, name: str, inputs: Floats, part: str = "") -> Floats:
+        return inputs @ self._arrays[f"{name}.weight{part}"].T + self._arrays[f"{name}.bias{part}"]
+
+    def _recurrent(self, inputs: Floats, episode: Ints) -> Floats:
+        """Return torch.nn.GRU's hidden states, shape [rows, width]. All episodes take their k-th step together."""
+        position = np.empty(len(episode), dtype=np.int64)
+        position[np.argsort(episode, kind="stable")] = position_of_rows(offsets_of(np.bincount(episode)))
+        from_inputs = self._layer("first", inputs, "_ih_l0")
+        size = from_inputs.shape[1] // 3
+        state, hidden = np.zeros((episode.max() + 1, size)), np.empty((len(episode), size))
+        for rows in np.split(np.argsort(position, kind="stable"), np.bincount(position).cumsum()[:-1]):
+            earlier, own = state[episode[rows]], from_inputs[rows]
+            from_state = self._layer("first", earlier, "_hh_l0")
+            gates = 0.5 + 0.5 * np.tanh((own + from_state)[:, : 2 * size] / 2)
+            new = np.tanh(own[:, 2 * size :] + gates[:, :size] * from_state[:, 2 * size :])
+            state[episode[rows]] = hidden[rows] = new + gates[:, size:] * (earlier - new)
+        return hidden
+
+
+@dataclass(frozen=True)
 class RegressionModel:
     """Takes the treatment whose predicted gain is furthest above its cost threshold, or control if none is above.
 
     To meet a budget exactly, each decision uses `lower_thresholds` instead with probability `share`.
     """
 
-    regressor: Regressor
+    regressor: Boosters | Network
     encoder: RouterEncoder
     mask: ActionMask
     thresholds: tuple[float, ...]
@@ -100,7 +157,7 @@ class RegressionModel:
 
     @property
     def features(self) -> tuple[str, ...]:
-        return tuple(sorted({*self.encoder.names, *self.mask.features}))
+        return tuple(sorted(set(self.encoder.names).union(*map(features_of, self.mask.forbidden))))
 
     @property
     def remembers(self) -> bool:

@@ -113,7 +113,7 @@ def load(path: str | PathLike[str]) -> Router:
 def describe(model: Model, learner: str) -> str:
     """Return the text that a router prints as. Plan hashes include it, so its wording must never change."""
     if isinstance(model, RegressionModel):
-        return f"{learner} router {storage.checksum(model, model.encoder)[:16]}"
+        return f"{learner} router {storage.checksum(storage.model_to_json(model), model.encoder.fields)[:16]}"
     return f"{model.rule}; with chance {model.share:g}, instead: {model.generous}" if model.share else str(model.rule)
 
 

@@ -1,7 +1,8 @@
 """A router's file: JSON, with any LightGBM text or network weights inside it.
 
 Version 2 added `lower_is_better`, `tuning`, and the `trusted` and `diagnostics` of `held_out`. The checksum and the
-printed name of a router hash the keys of `model` and `schema`, so those keys must never be respelled.
+printed name of a router hash the keys of `model` and `schema`, so those keys must never be respelled. The attributes of
+`Metadata` and `HeldOut` are stored by name too.
 """
 
 import hashlib
@@ -18,14 +19,60 @@ from ope.files.writing import staged
 from ope.models.encoding import Field
 from policies.routers.encoding import RouterEncoder
 from policies.routers.freshness import EpisodeHashes
-from policies.routers.metadata import Metadata
-from policies.routers.models import ActionMask, Model, RegressionModel, TreeModel
-from policies.routers.regressors import Boosters, Network
+from policies.routers.models import ActionMask, Boosters, Model, Network, RegressionModel, TreeModel
 from policies.rules.parsing import parse_condition
 from policies.rules.rule import parse_rule
 
 FORMAT, FORMAT_VERSION = "stepin-router", 2
 _MAX_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A router's estimated gain on episodes that it was not trained on. An estimate is None if the log cannot give it.
+
+    Attributes:
+        baseline: The policy that gains are measured against. It makes only the mandatory reviews.
+        method: "cross-fitted", or "held out" if `train` was given a `holdout`.
+        episodes: The number of episodes behind the estimates.
+        trusted: Whether the interval rests on the randomization, with enough data behind it.
+        diagnostics: The codes of anything that limits the estimates, including those of outcomes with a limit.
+        note: The same diagnostics, in words.
+        gain: The change in the outcome, in its own sign. `se` is its standard error, and `low` and `high` are its
+            95% interval.
+        reviews: The router's mean reviews per episode.
+        net_gain: The gain after paying for the extra reviews. `net_low` and `net_high` are its 95% interval.
+    """
+
+    baseline: str
+    method: str
+    episodes: int
+    trusted: bool
+    diagnostics: list[str]
+    note: str
+    gain: float | None
+    se: float | None
+    low: float | None
+    high: float | None
+    reviews: float | None
+    net_gain: float | None
+    net_low: float | None
+    net_high: float | None
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """The public attributes of a `Router`, which documents them."""
+
+    learner: str
+    cost: float | tuple[float, ...]
+    budget: float | None
+    outcome: str
+    lower_is_better: bool
+    trained_on: str
+    training_episodes: int
+    importance: dict[str, float]
+    held_out: HeldOut | None
 
 
 @dataclass(frozen=True)
@@ -42,8 +89,8 @@ def write(record: Record, path: Path, overwrite: bool) -> None:
     """Save the record atomically."""
     stored = {"format": FORMAT, "format_version": FORMAT_VERSION}
     stored |= {each.name: getattr(record, each.name) for each in fields(Metadata)}
-    stored |= {"tuning": record._tuning, "schema": record._encoder.fields, "model": _model_to_json(record._model)}
-    stored |= {"checksum": checksum(record._model, record._encoder), "seen": record._seen}
+    stored |= {"tuning": record._tuning, "schema": record._encoder.fields, "model": model_to_json(record._model)}
+    stored |= {"checksum": checksum(stored["model"], stored["schema"]), "seen": record._seen}
     with staged(path, overwrite) as draft:
         draft.write_text(json.dumps(stored, indent=1, allow_nan=False, default=asdict) + "\n", encoding="utf-8")
 
@@ -64,12 +111,8 @@ def read(path: Path) -> Record:
     raise PolicyError(f"{path}: is not a whole stepin router ({detail[:100]}). Save it again with stepin train.")
 
 
-def checksum(model: Model, encoder: RouterEncoder) -> str:
-    """Return a hash of everything that determines a router's decisions."""
-    return _hash(_model_to_json(model), encoder.fields)
-
-
-def _hash(model: Any, schema: Any) -> str:
+def checksum(model: Any, schema: Any) -> str:
+    """Return a hash of a file's `model` and `schema` fields, which together determine the router's decisions."""
     return hashlib.sha256(json.dumps([model, schema], sort_keys=True, default=asdict).encode()).hexdigest()
 
 
@@ -79,7 +122,7 @@ def _record_from_json(stored: dict[str, Any]) -> Record:
     if stored["format_version"] > FORMAT_VERSION:
         raise PolicyError(too_new(stored["format_version"], FORMAT_VERSION))
     # LightGBM may crash on damaged text, and an edited model would report a gain that is no longer its own.
-    if stored["checksum"] != _hash(stored["model"], stored["schema"]):
+    if stored["checksum"] != checksum(stored["model"], stored["schema"]):
         raise ValueError("its model was changed after it was saved")
     if stored["format_version"] == 1:
         stored |= {"lower_is_better": False, "tuning": {}}
@@ -95,7 +138,8 @@ def _record_from_json(stored: dict[str, Any]) -> Record:
     )
 
 
-def _model_to_json(model: Model) -> dict[str, Any]:
+def model_to_json(model: Model) -> dict[str, Any]:
+    """Return the `model` field of a router's file."""
     if isinstance(model, TreeModel):
         return {"kind": "trees", "rule": str(model.rule), "generous": str(model.generous), "share": model.share}
     return {

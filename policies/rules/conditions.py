@@ -19,8 +19,6 @@ from ope.errors import PolicyError, choices, shown, warn
 from ope.files.cells import as_numbers, as_text, parse_number
 from ope.files.names import find_name
 
-Value = float | str | None  # None stands for a missing value
-
 WORDS = {"always": True, "true": True, "never": False, "false": False}
 ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -93,7 +91,7 @@ class OneOf:
     """A test that a feature has one of the listed values: `==`, `in [...]` or `is None`."""
 
     feature: Feature
-    values: tuple[Value, ...]
+    values: tuple[float | str | None, ...]  # None stands for a missing value
 
     def holds(self, frame: pd.DataFrame) -> Bools:
         column = self.feature.column(frame)

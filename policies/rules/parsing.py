@@ -1,7 +1,6 @@
 """Parsing a rule's text into conditions. Python's parser reads the text, but the text is never executed."""
 
 import ast
-import math
 import re
 import warnings
 from itertools import pairwise
@@ -10,21 +9,7 @@ from ope.errors import PolicyError, shown
 from ope.files.names import normalised
 from ope.log.assignment import MAX_ARMS
 from ope.log.columns import has_role
-from policies.rules.conditions import (
-    ALWAYS,
-    WORDS,
-    Cases,
-    Condition,
-    Constant,
-    Feature,
-    Flag,
-    Junction,
-    Not,
-    OneOf,
-    Order,
-    Same,
-    Value,
-)
+from policies.rules.conditions import WORDS, Condition, Constant, Feature, Flag, Junction, Not, OneOf, Order, Same
 
 MAX_CHARACTERS, MAX_DEPTH = 20_000, 40
 
@@ -41,7 +26,7 @@ _GRAMMAR = (
 _ARMS = f"To choose among arms, numbered 0 to {MAX_ARMS - 1}, write: 2 if size > 9 else 1 if size > 3 else 0."
 
 
-def parse(text: str) -> Cases:
+def parse(text: str) -> list[tuple[Condition, int]]:
     """Return the rule's (condition, arm) pairs. Raises `PolicyError` if the text is not a rule."""
     try:
         return _Parser(text).parse()
@@ -70,7 +55,7 @@ class _Parser:
         self.text = text
         self.quoted: dict[str, str] = {}  # maps a placeholder identifier to the name that was in backticks
 
-    def parse(self) -> Cases:
+    def parse(self) -> list[tuple[Condition, int]]:
         if len(self.text) > MAX_CHARACTERS:
             raise PolicyError(f"it is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
         source = _TOKEN.sub(self._as_python, self.text).strip()
@@ -85,11 +70,11 @@ class _Parser:
             raise PolicyError(f"{getattr(cause, 'msg', cause)}. {hint}{_GRAMMAR}") from None
         node, cases = tree.body, []
         if not isinstance(node, ast.IfExp):
-            return ((self._condition(node, depth=0), 1),)
+            return [(self._condition(node, depth=0), 1)]
         while isinstance(node, ast.IfExp):
             cases.append((self._condition(node.test, depth=0), _arm(node.body)))
             node = node.orelse
-        return (*cases, (ALWAYS, _arm(node)))
+        return [*cases, (Constant(True), _arm(node))]
 
     def _as_python(self, token: re.Match[str]) -> str:
         """Rewrite one token as Python: a name in backticks, a line break, or AND, OR, NOT or IN in capitals."""
@@ -148,7 +133,7 @@ class _Parser:
             positive = Same(ours, theirs) if isinstance(theirs, Feature) else OneOf(ours, (theirs,))
         return Not(positive) if isinstance(op, (ast.NotIn, ast.NotEq, ast.IsNot)) else positive
 
-    def _operand(self, node: ast.expr) -> Feature | Value:
+    def _operand(self, node: ast.expr) -> Feature | float | str | None:
         match node:
             case ast.Name(id="true" | "false" as word):
                 return float(WORDS[word])
@@ -156,7 +141,7 @@ class _Parser:
                 return self._feature(name)
             case ast.Constant(value=str() | None as value):
                 return value
-            case ast.Constant(value=int(number) | float(number)) if abs(number) < 1e308 and not math.isnan(number):
+            case ast.Constant(value=int(number) | float(number)) if abs(number) < 1e308:
                 return float(number)
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number) | float(number))) if number < 1e308:
                 return -float(number)

@@ -12,10 +12,8 @@ import policies
 import sim
 from policies.learning import networks, tree
 from policies.learning.features import fit_encoder
-from policies.learning.splits import candidate_splits
 from policies.learning.training_set import TrainingSet
-from policies.routers.models import ActionMask
-from policies.routers.regressors import Network
+from policies.routers.models import ActionMask, Network
 from policies.rules.conditions import Constant
 from tests.generators import helpdesk
 
@@ -75,7 +73,7 @@ def test_the_search_finds_what_plain_recursion_does(depth, seed, monkeypatch):
     monkeypatch.setattr(tree, "LEARNING", replace(tree.LEARNING, split_penalty=0.0))
     frame, thresholds = features(300, seed)[["colour", "count"]], np.array([0.1, 0.0])
     data = training_set_of(frame, np.random.default_rng(seed).normal(size=(300, 2)))
-    net, sides = data.smoothed - thresholds, [split.yes.holds(frame) for split in candidate_splits(data, 100)]
+    net, sides = data.smoothed - thresholds, [split.yes.holds(frame) for split in tree.candidate_splits(data, 100)]
 
     def best(rows, depth):
         large = [side for side in sides if depth and min((rows & side).sum(), (rows & ~side).sum()) >= 20]

@@ -17,6 +17,11 @@ from policies.planning.plan import as_toml, plan_from
 ALWAYS = plan_from({"candidates": {"always": "always"}})
 
 
+def variance_model(pilot, rules):
+    candidates = {str(rule): str(rule) for rule in rules}
+    return VarianceModel(pilot, plan_from({"candidates": candidates, "estimator": "dr", "shadow": "off"}))
+
+
 def simulated_power(rates, episodes, trials=4000):
     """Return the share of even A/B tests whose interval is above 0."""
     ours, theirs = (
@@ -57,12 +62,12 @@ def test_the_variance_model_is_the_exact_variance_of_the_weights():
     arms = np.array(list(itertools.product([0, 1], repeat=3)))
     probability = np.where(arms, propensities, 1 - propensities).prod(axis=1)
     contrast = ((arms == [0, 1, 1]).all(axis=1) * 1.0 - (arms == 0).all(axis=1)) / probability
-    model = VarianceModel(three_steps(), [rule], policies.rule("never"), "dr", shadow=False)
+    model = variance_model(three_steps(), [rule])
     assert model.variances(np.array([[0.8, 0.2], [0.4, 0.6]]))[0] == pytest.approx(probability @ contrast**2)
 
 
 def test_the_design_randomizes_most_where_the_candidates_differ():
-    model = VarianceModel(three_steps(), [policies.rule("step == 2")], policies.rule("never"), "dr", shadow=False)
+    model = variance_model(three_steps(), ["step == 2"])
     assert model.best_design(0.1).probabilities(pd.DataFrame({"step": range(3)}))[:, 1].tolist() == [0.1, 0.1, 0.5]
 
 
@@ -71,7 +76,7 @@ def test_with_several_arms_the_design_keeps_its_floor_and_beats_a_uniform_one():
     rules = [
         policies.rule(text) for text in ("2 if risk > 0.6 else 0", "2 if write and risk > 0.5 else 1 if errors else 0")
     ]
-    model = VarianceModel(pilot, rules, policies.rule("never"), "dr", shadow=False)
+    model = variance_model(pilot, rules)
     propensities = model.best_design(0.07).probabilities(model.features)
     assert (propensities.min(), np.abs(propensities.sum(axis=1) - 1).max()) == pytest.approx((0.07, 0))
     assert (

@@ -10,15 +10,14 @@ import policies
 import sim
 from ope.inference.clusters import Clusters
 from policies.learning.cross_fitting import CrossFitting
-from policies.learning.holdout import held_out_episodes, split_log
+from policies.learning.holdout import split_log
 from tests.generators import helpdesk, helpdesk_truth, never
 from tests.helpers import warns
 from tests.trial_worlds import chain, ledger
 
 
 def held_out_half(log):
-    held = held_out_episodes(log, Clusters.of(log, None), 0.5, 0)
-    return split_log(log, held, ["outcome"], log.chosen_features(None), True)[1]
+    return split_log(log, Clusters.of(log, None), 0.5, 0, ["outcome"], log.chosen_features(None), True)[1]
 
 
 def deployed(router):

@@ -18,6 +18,7 @@ from ope.workers import cores
 Floats = NDArray[np.float64]
 Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
+Range = tuple[float, float]  # the least and the greatest value
 
 _ROWS_PER_THREAD = 250_000
 

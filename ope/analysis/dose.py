@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from ope.analysis.evaluation.comparison import Comparison
+from ope.analysis.evaluation.comparison import Comparison, compare_policies
 from ope.analysis.evaluation.pipeline import summarize_log
 from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scoring import Request
@@ -82,7 +82,7 @@ def dose_response(
         policies = {str(rate): Tabulated(_review_at_rate(log, arm, rate)) for rate in RATES}
         request = Request(policies, None, "auto", result.name, chosen, wants_shadow(shadow))
         summary = summarize_log(parts, request, Workers())
-        doses = [Comparison(summary, result, each) for each in summary.policies.values()]
+        doses = list(compare_policies(summary, result).values())
         reviews = episode_sums((log.arm == arm) * 1.0, log.offsets)[observed]
         if np.ptp(reviews) == 0 or np.array_equal(*(_review_at_rate(log, arm, rate) for rate in (0, 1))):
             raise LogError(

@@ -12,7 +12,7 @@ from ope.arrays import Floats
 from ope.display.plots import plot_estimates
 from ope.display.tables import format_cell
 from ope.log.model import Log
-from ope.log.randomization import Draws, signals
+from ope.log.randomization import Draws, signals, treatment_draws
 from ope.models.shadow import read_shadow
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def check(log: Log) -> Health:
            episodes  assignment_rate  assignment_z  missing_outcomes
         0       100              0.5           0.0                 1
     """
-    draws = [Draws.of(log, arm) for arm in range(1, log.n_arms)]
+    draws = treatment_draws(log)
     executed, fidelity_note = executed_arms(log)
     as_assigned = np.where(np.isnan(executed), np.nan, executed == log.arm)
     missing, missing_note = _missing_outcomes(log)

@@ -13,8 +13,8 @@ from ope.inference.estimate import Estimate, from_cluster_sums
 class Mergeable:
     """A summary of some episodes. `merge` gives the summary of these episodes and another summary's together.
 
-    A field is added, or is None if it is None in either summary. To merge it in another way, annotate its type with the
-    function to use, as in `max_weight: Annotated[float, max]`.
+    By default the two values of a field are added, and the result is None if either is None. To merge a field in
+    another way, annotate its type with the function to use, as in `max_weight: Annotated[float, max]`.
     """
 
     def merge(self, other: Self) -> Self:
@@ -48,7 +48,7 @@ def _add(first: Any, second: Any) -> Any:
 
 @dataclass(frozen=True)
 class ScoreSums(Mergeable):
-    """All that an estimate and its cluster-robust standard error need of per-episode scores.
+    """Per-episode scores, reduced to the sums that give their mean and its cluster-robust standard error.
 
     Sums over the same episodes can be subtracted and scaled, which gives paired differences.
 

@@ -68,6 +68,11 @@ class Draws:
         return _score_sums(np.require(signal, np.float64, ("C", "W")), self.propensity, self.centred, centred)
 
 
+def treatment_draws(log: Log) -> list[Draws]:
+    """Return the draws between each treatment and control."""
+    return [Draws.of(log, arm) for arm in range(1, log.n_arms)]
+
+
 @compiled
 def _score_sums(signal: Floats, propensity: Floats, centred: Floats, centre_signal: bool) -> tuple[float, float, float]:
     """Return the sum of signal * centred, the variance of that sum, and the largest size that one term could have."""

@@ -7,13 +7,13 @@ import numpy as np
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import shown
 from ope.log.model import Log
-from ope.log.randomization import Draws, leakage_evidence, signals
+from ope.log.randomization import Draws, leakage_evidence, signals, treatment_draws
 from ope.tuning import TUNING
 
 
 def screened(log: Log) -> Log:
     """Return the log without its leaking features, and with a diagnostic for each fault that was found."""
-    draws = [Draws.of(log, arm) for arm in range(1, log.n_arms)]
+    draws = treatment_draws(log)
     mismatches = [found for arm, each in enumerate(draws, start=1) if (found := _propensity_mismatch(log, arm, each))]
     left_out = {name: reason for name in log.features if (reason := _leakage_reason(log, name, draws))}
     leaks = [

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from ope.arrays import Bools, Floats
+from ope.diagnostics import Code, Diagnostic
 from ope.inference.estimate import Estimate
 from ope.inference.sums import Mergeable, ScoreSums
 from ope.log.model import Log
 from ope.log.randomization import Draws, ranks
-from ope.models.shadow import picked_draws
 from ope.tuning import TUNING
 
 _NAMES_A_COST = re.compile(r"(^|_)(costs?|delay|latency|duration|tokens)(_|$)")
@@ -35,7 +35,7 @@ class ApprovalTest(Mergeable):
         """Gather the evidence. `residual` is each row's result minus any prediction of it, or NaN, shape [rows]."""
         scores, episodes, sums = [], [], []
         for arm in range(1, log.n_arms):
-            draws, approved = picked_draws(log, arm), like_control[:, arm]
+            draws, approved = Draws.of(log, arm, picked_rows(log)), like_control[:, arm]
             tested = np.flatnonzero(draws.rows & approved & np.isfinite(residual))
             scores.append(draws.centred[tested] * residual[tested] / draws.variance[tested])
             episodes.append(log.episode_of_row[tested])
@@ -65,6 +65,21 @@ class ApprovalTest(Mergeable):
         if self.imbalance > TUNING.shadow_imbalance_reject_z:
             return "the reviewer approves more often in one arm than in another."
         return None
+
+    def diagnostics(self) -> list[Diagnostic]:
+        """Return the evidence that is too weak to reject the shadow assumption, but too strong to ignore."""
+        signs = {}
+        if self.imbalance > TUNING.shadow_imbalance_warn_z:
+            signs[Code.SHADOW_IMBALANCE] = "the reviewer may approve more often in one arm"
+        if self.effect.p_value < TUNING.approval_effect_warn_level:
+            signs[Code.APPROVAL_EFFECT] = f"approving reviews may have an effect (p = {self.effect.p_value:.2g})"
+        advice = "which would make the shadow verdicts invalid, so compare with --shadow off"
+        return [Diagnostic(code, f"{sign}, {advice}") for code, sign in signs.items()]
+
+
+def picked_rows(log: Log) -> Bools:
+    """Return the rows that were picked for a shadow verdict. Without a `shadow_pick` column, that is all of them."""
+    return log.rows["shadow_pick"].to_numpy() if "shadow_pick" in log.rows else np.ones(len(log.rows), dtype=bool)
 
 
 def includes_review_cost(log: Log, outcome: str, like_control: Bools) -> str | None:

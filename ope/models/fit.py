@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, Ints, episode_sums
+from ope.arrays import Bools, Floats, Ints, Range, episode_sums
 from ope.errors import LogError
 from ope.log.model import Log
 from ope.models.approvals import ApprovalTest, includes_review_cost
@@ -33,14 +33,12 @@ class Fit:
         shadow: How shadow verdicts are used.
         trajectories: Every episode, with or without an outcome.
         known: The step, features and verdicts of every row.
-        approval_test: The evidence against the shadow assumption, or None if verdicts are not used.
     """
 
     nuisances: "Nuisances"
     shadow: Shadow
     trajectories: Trajectories
     known: pd.DataFrame
-    approval_test: ApprovalTest | None
     _on_demand: OnDemandModels | None = None  # only for the log that the models were fitted on
     _terms_by_model: dict[BasisModel, BlipTerms] = field(default_factory=dict, init=False)
 
@@ -74,11 +72,6 @@ class Fit:
     def with_outcomes(self) -> Trajectories:
         """The episodes that have an outcome. Estimators use only these."""
         return self.trajectories if self.observed.all() else self.trajectories.select(self.observed)
-
-    @cached_property
-    def outcome_range(self) -> tuple[float, float]:
-        """The `possible_range` of the outcome."""
-        return possible_range(self.totals)
 
     @cached_property
     def binary(self) -> bool:
@@ -123,6 +116,8 @@ class Nuisances:
         model: The outcome model of fold 0, or None with `LeastSquares`.
         tasks: The names of the tasks, in the order in which `model` numbers them.
         mean_to_go: The mean reward to go.
+        mean_outcome: The mean outcome of the episodes that the models were fitted on.
+        outcome_range: The `possible_range` of those outcomes.
     """
 
     outcome: str
@@ -133,6 +128,8 @@ class Nuisances:
     model: FoldModel | None
     tasks: pd.Index
     mean_to_go: float
+    mean_outcome: float
+    outcome_range: Range
 
     def predict(self, log: Log) -> Fit:
         """Apply the models to a partition. None of its episodes was trained on, so one fold's model serves for all."""
@@ -140,9 +137,7 @@ class Nuisances:
         shadow = recorded_shadow(log) if self.uses_shadow else Shadow.unused(log)
         if shadow.rejection:
             raise VerdictsRejected(shadow.rejection)
-        approvals = {
-            name: 1.0 * (shadow.verdicts[name] == "approve") for name in shadow.verdicts.filter(self.approval_only)
-        }
+        approvals = 1.0 * (shadow.verdicts.filter(self.approval_only) == "approve")
         known = pd.concat([log.rows.filter(["step", *self.features]), shadow.verdicts.assign(**approvals)], axis=1)
         data = Trajectories.of(log, self.outcome, shadow.like_control)
 
@@ -152,7 +147,7 @@ class Nuisances:
         task_effect = effect_by_task[_task_numbers(log, self.tasks)][data.episode_of_row[rows]]
         inputs = self.inputs.matrix(log, known, data, rows)
         data.q[rows] = self.model.predict(inputs, np.arange(len(inputs)), task_effect, data.logged[rows] != 0)
-        return Fit(self, shadow, data, known, _test_approvals(log, shadow, data) if self.uses_shadow else None)
+        return Fit(self, _with_test(shadow, log, data) if self.uses_shadow else shadow, data, known)
 
     def features_note(self) -> str:
         """Return the sentences that say what the models read."""
@@ -164,7 +159,7 @@ class Nuisances:
         return f" The outcome model also reads earlier rows' {names}." if names else ""
 
 
-def possible_range(results: Floats) -> tuple[float, float]:
+def possible_range(results: Floats) -> Range:
     """Return the range of the results. One that is only ever 0, or only ever 1, could have been the other."""
     least, most = float(np.nanmin(results)), float(np.nanmax(results))
     return (0.0, 1.0) if {least, most} <= {0.0, 1.0} else (least, most)
@@ -189,11 +184,9 @@ def fit(log: Log, outcome: str, features: tuple[str, ...], shadow: bool, model: 
 
     def fit_and_test() -> Fit:
         fitted = _fit(log, outcome, features, read_shadow(log) if shadow else Shadow.unused(log), model)
-        if (test := fitted.approval_test) is None:
-            return fitted
-        if reason := test.refutation(outcome) or includes_review_cost(log, outcome, fitted.shadow.like_control):
-            return _fit(log, outcome, features, Shadow.unused(log, reason), model)
-        return replace(fitted, shadow=replace(fitted.shadow, approval_effect=test.effect))
+        test, like_control = fitted.shadow.test, fitted.shadow.like_control
+        reason = test and (test.refutation(outcome) or includes_review_cost(log, outcome, like_control))
+        return _fit(log, outcome, features, Shadow.unused(log, reason), model) if reason else fitted
 
     fitted = log.memoize(("fit", outcome, features, shadow), fit_and_test) if model is None else fit_and_test()
     fitted.shadow.warn_if_set_aside()
@@ -220,14 +213,25 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
         data.q[rows] = model.predict(to_go, data.arm, data.logged != 0, approved=rows & ~data.randomized)[rows]
     else:
         (fold_model, *_), data.q[rows] = regression.cross_fit(to_go[rows])
-    approval_only = tuple(shadow.verdicts.select_dtypes(float))
-    nuisances = Nuisances(outcome, features, shadow.used, approval_only, inputs, fold_model, tasks, np.nanmean(to_go))
+    nuisances = Nuisances(
+        outcome=outcome,
+        features=features,
+        uses_shadow=shadow.used,
+        approval_only=tuple(shadow.verdicts.select_dtypes(float)),
+        inputs=inputs,
+        model=fold_model,
+        tasks=tasks[: regression.task.max() + 1],  # later categories have no episode here, and so no task effect
+        mean_to_go=np.nanmean(to_go),
+        mean_outcome=np.nanmean(regression.outcome),
+        outcome_range=possible_range(regression.outcome),
+    )
     on_demand = OnDemandModels(data, known, features, regression.select(data.randomized[rows]))
-    return Fit(nuisances, shadow, data, known, _test_approvals(log, shadow, data) if shadow.used else None, on_demand)
+    return Fit(nuisances, _with_test(shadow, log, data) if shadow.used else shadow, data, known, on_demand)
 
 
-def _test_approvals(log: Log, shadow: Shadow, data: Trajectories) -> ApprovalTest:
-    return ApprovalTest.of(log, shadow.like_control, data.reward_to_go() - data.q[:, 0])
+def _with_test(shadow: Shadow, log: Log, data: Trajectories) -> Shadow:
+    """Return the verdicts with their test: do approvals change the outcome model's residuals?"""
+    return replace(shadow, test=ApprovalTest.of(log, shadow.like_control, data.reward_to_go() - data.q[:, 0]))
 
 
 def _task_numbers(log: Log, tasks: pd.Index) -> Ints:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, offsets_of, position_of_rows, sum_before
 from ope.log.model import Log
-from ope.log.randomization import Draws, leakage_evidence
+from ope.log.randomization import leakage_evidence, treatment_draws
 from ope.models.encoding import Encoder
 from ope.models.trajectories import Trajectories
 from ope.tuning import TUNING
@@ -58,7 +58,7 @@ def _usable_proximals(log: Log) -> dict[str, float]:
     A result that is measured over a window can depend on later draws, which would bias every estimate. So even weak
     evidence of that rules it out.
     """
-    draws, means = [Draws.of(log, arm) for arm in range(1, log.n_arms)], {}
+    draws, means = treatment_draws(log), {}
     for name in log.family("proximal"):
         if (values := log.rows[name]).nunique() > 1:
             centred = (values - values.mean()).fillna(0).to_numpy()

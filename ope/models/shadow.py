@@ -14,9 +14,9 @@ import pandas as pd
 from ope.arrays import Bools
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, shown, warn
-from ope.inference.estimate import Estimate
 from ope.log.model import Log
-from ope.log.randomization import Draws, leakage_evidence, signals
+from ope.log.randomization import Draws, leakage_evidence, signals, treatment_draws
+from ope.models.approvals import ApprovalTest, picked_rows
 from ope.tuning import TUNING
 
 
@@ -28,17 +28,15 @@ class Shadow:
         like_control: Whether drawing an arm leaves the trajectory as control would, shape [rows, arms].
         verdicts: The verdict columns, in a form that is safe for models to read.
         changed_by_approval: The columns that even an approving review changes, such as a count of reviews.
-        approval_effect: The estimated effect of one approving review on the outcome, which should be 0.
         rejection: Why the log's verdicts are not used, if it has some and they are not.
-        imbalance: The largest z-score for approvals being more frequent in one arm than in another.
+        test: The evidence against the shadow assumption, once the verdicts have been tested on an outcome.
     """
 
     like_control: Bools
     verdicts: pd.DataFrame = field(default_factory=pd.DataFrame)
     changed_by_approval: frozenset[str] = frozenset()
-    approval_effect: Estimate | None = None
     rejection: str | None = None
-    imbalance: float = 0.0
+    test: ApprovalTest | None = None
 
     @classmethod
     def unused(cls, log: Log, because: str | None = None) -> "Shadow":
@@ -57,12 +55,8 @@ class Shadow:
             warn(Code.SHADOW_NOT_USED, self.rejection)
 
     def diagnostics(self) -> list[Diagnostic]:
-        """Return `shadow_diagnostics` for these verdicts."""
-        return shadow_diagnostics(self.approval_effect, self.imbalance)
-
-    def notes(self) -> list[str]:
-        """Return `shadow_notes` for these verdicts."""
-        return shadow_notes(self.used, self.approval_effect)
+        """Return the diagnostics of the `test`, if there is one."""
+        return self.test.diagnostics() if self.test else []
 
 
 def rejection_message(source: str, because: str) -> str:
@@ -70,24 +64,13 @@ def rejection_message(source: str, because: str) -> str:
     return f"{source}: full importance weights are used instead of the shadow verdicts, because {because}"
 
 
-def shadow_diagnostics(approval_effect: Estimate | None, imbalance: float) -> list[Diagnostic]:
-    """Return the evidence against the shadow assumption that is too weak to reject it, but too strong to ignore."""
-    signs = {}
-    if imbalance > TUNING.shadow_imbalance_warn_z:
-        signs[Code.SHADOW_IMBALANCE] = "the reviewer may approve more often in one arm"
-    if approval_effect is not None and approval_effect.p_value < TUNING.approval_effect_warn_level:
-        signs[Code.APPROVAL_EFFECT] = f"approving reviews may have an effect (p = {approval_effect.p_value:.2g})"
-    advice = "which would make the shadow verdicts invalid, so compare with --shadow off"
-    return [Diagnostic(code, f"{sign}, {advice}") for code, sign in signs.items()]
-
-
-def shadow_notes(used: bool, approval_effect: Estimate | None, scope: str = "") -> list[str]:
+def shadow_notes(used: bool, test: ApprovalTest | None, scope: str = "") -> list[str]:
     """Return the sentences that say whether a result rests on the shadow assumption. `scope` names the outcome."""
     if not used:
         return [f"Shadow verdicts are not used{scope}."]
     notes = ["Shadow verdicts are used, so the intervals assume that an approval changes nothing but cost and delay."]
-    if approval_effect is not None and not np.isnan(approval_effect.se):
-        low, high = approval_effect.interval()
+    if test and not np.isnan(test.effect.se):
+        low, high = test.effect.interval()
         notes.append(f"The log puts the effect of one approval{scope} between {low:+.4f} and {high:+.4f}.")
     return notes
 
@@ -121,7 +104,7 @@ def recorded_shadow(log: Log) -> Shadow:
                 f"{name} contradicts the real verdict on {contradictions:,} reviewed rows. "
                 "Copy the real verdict there, and run shadow reviews only on the other rows.",
             )
-        needed = log.randomized & _picked_rows(log) & (log.propensity[:, arm] > 0)
+        needed = log.randomized & picked_rows(log) & (log.propensity[:, arm] > 0)
         if lacking := int((needed & verdict.isna()).sum()):
             return Shadow.unused(
                 log,
@@ -136,15 +119,13 @@ def _check_verdicts(log: Log, shadow: Shadow) -> Shadow:
     """Test that the verdicts do not depend on the draws, and find the columns that an approval changes."""
     if shadow.verdicts.columns.empty:
         return shadow
-    picked, all_draws = _picked_rows(log), [Draws.of(log, arm) for arm in range(1, log.n_arms)]
-    too_clear = TUNING.shadow_imbalance_reject_z
-    if not picked.all() and leakage_evidence(picked.astype(float), all_draws, log.offsets) >= too_clear:
+    picked, reject_z = picked_rows(log), TUNING.shadow_imbalance_reject_z
+    if not picked.all() and leakage_evidence(picked.astype(float), treatment_draws(log), log.offsets) >= reject_z:
         return Shadow.unused(log, "shadow_pick depends on the draws. Pick rows or episodes without looking at them.")
-    safe_verdicts, imbalance = {}, 0.0
+    safe_verdicts = {}
     for arm, name in _verdict_columns(log).items():
-        draws, approves = picked_draws(log, arm), shadow.like_control[:, arm]
-        imbalance = max(imbalance, abs(draws.z(approves, centred=True)))
-        if imbalance > too_clear:
+        draws, approves = Draws.of(log, arm, picked), shadow.like_control[:, arm]
+        if abs(draws.z(approves, centred=True)) > reject_z:
             treated, control = (approves[draws.rows & (log.arm == k)].mean() for k in (arm, 0))
             return Shadow.unused(
                 log,
@@ -152,23 +133,14 @@ def _check_verdicts(log: Log, shadow: Shadow) -> Shadow:
                 "Run shadow reviews with the request, settings and deadline of real ones.",
             )
         # If shadow objections are worded differently from real ones, their kind would tell a model the arm.
-        kinds_alike = all(abs(draws.z(kind, centred=True)) <= too_clear for _, kind in signals(shadow.verdicts[name]))
+        kinds_alike = all(abs(draws.z(kind, centred=True)) <= reject_z for _, kind in signals(shadow.verdicts[name]))
         safe_verdicts[name] = shadow.verdicts[name] if kinds_alike else pd.Series(approves, dtype=float)
     if not shadow.used:
         return Shadow.unused(log, "none of them is 'approve'. Spell approvals that way.")
     changed = _changed_by_approval(log, shadow.like_control)
     if "eligible" in changed:
         return Shadow.unused(log, "an approving review changes which later rows are eligible.")
-    return Shadow(shadow.like_control, pd.DataFrame(safe_verdicts), changed, imbalance=imbalance)
-
-
-def picked_draws(log: Log, arm: int) -> Draws:
-    """Return the draws between `arm` and control on the rows that were picked for a shadow verdict."""
-    return Draws.of(log, arm, _picked_rows(log))
-
-
-def _picked_rows(log: Log) -> Bools:
-    return log.rows["shadow_pick"].to_numpy() if "shadow_pick" in log.rows else np.ones(len(log.rows), dtype=bool)
+    return Shadow(shadow.like_control, pd.DataFrame(safe_verdicts), changed)
 
 
 def _verdict_columns(log: Log) -> dict[int, str]:

@@ -124,6 +124,25 @@ def test_missing_outcome_bounds_use_the_range_of_the_whole_log(scan, quiet, esti
     )
 
 
+def test_bounds_refuse_a_range_that_was_only_seen_even_after_a_second_pass(scan, quiet, monkeypatch):
+    monkeypatch.setitem(vars(TUNING), "min_sampled_partitions", 1)
+    rows = trial()
+    rows["outcome"] = rows["outcome"].mask(rows["episode"] % 10 == 0).mask(rows["episode"] == 2991, 5.0)
+    with pytest.raises(ope.LogError, match="--outcome-range"):
+        ope.evaluate(scan(rows), ALWAYS, estimator="tis", bounds="betting", jobs=1)
+
+
+def test_a_task_that_the_sample_has_only_in_another_phase_is_scored_like_any_new_task(scan, quiet, monkeypatch):
+    monkeypatch.setitem(vars(TUNING), "min_sampled_partitions", 1)
+    rows = trial()
+    old = rows["episode"] % 2 == 0
+    rows["phase"] = np.where(old, "old", "new")
+    rows["task"] = np.where(old | (rows["episode"] > 2900), "z", "a") + (rows["episode"] // 2 % 40).astype(str)
+    parts, whole = both(scan(rows, 1000, phase="new"), ope.read_log(rows, phase="new"), estimator="dr")
+    assert parts["episodes"].tolist() == whole["episodes"].tolist()
+    assert (abs(parts["gain"] - whole["gain"]) < 1.5 * whole["se"]).all()
+
+
 def test_a_partition_with_no_outcome_or_no_decision_is_merged_like_any_other(scan, quiet):
     rows = trial()
     rows.loc[rows["episode"].between(1000, 1600), "outcome"] = np.nan

@@ -21,7 +21,7 @@ from ope.inference.multiplicity import multiplicity_columns
 from ope.log.model import Log
 from ope.log.outcomes import Outcome
 from ope.models.fit import possible_range
-from ope.models.shadow import wants_shadow
+from ope.models.shadow import shadow_notes, wants_shadow
 
 _ESTIMANDS = {
     "local": "reviewing now and then going on randomizing",
@@ -201,7 +201,7 @@ def effects(
         f"Effects on {name} of {_ESTIMANDS[estimand]} ({method.method}), by assignment.",
         target.direction_note,
         used_clusters.announce(),
-        *found.shadow.notes(),
+        *shadow_notes(found.shadow.used, found.shadow.test),
         f"Features used: {used_features or 'none'}.{earlier_results}",
     ]
     if forced:
@@ -241,8 +241,7 @@ def _missing_bounds(method: Distal | Proximal, arm: int, terms: Terms, part: pd.
     the rows whose result is missing. `part` is the treatment's table, which was estimated without those rows.
     """
     names = pd.Index(terms.names, dtype=object)
-    ends = method.fit.outcome_range if isinstance(method, Distal) else possible_range(method.results)
-    extremes = terms.extremes(*(method.scores_if(arm, end)[terms.rows] for end in ends))
+    extremes = terms.extremes(*(method.scores_if(arm, end)[terms.rows] for end in possible_range(method.results)))
     bounds = pd.DataFrame(extremes, names).reindex(part["group"]).to_numpy()
     if isinstance(method, Distal):
         return bounds

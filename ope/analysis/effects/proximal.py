@@ -137,14 +137,14 @@ def _tested_shadow(log: Log, result_name: str, arm: int, rows: Bools, controls: 
     `controls` has shape [selected rows, columns]. The test uses the result's residuals from a regression on them.
     """
     shadow = read_shadow(log)
-    approved = rows & shadow.like_control[:, arm]
-    if approved.any():
+    if shadow.used:
+        approved = rows & shadow.like_control[:, arm]
         result, inputs = log.rows[result_name].to_numpy()[approved], controls[approved[rows]]
         residual = np.full(len(rows), np.nan)
         residual[approved] = np.round(result - inputs @ np.linalg.lstsq(inputs, result)[0], 10)
         test = ApprovalTest.of(log, shadow.like_control, residual)
         reason = test.refutation(result_name)
-        shadow = Shadow.unused(log, reason) if reason else replace(shadow, approval_effect=test.effect)
+        shadow = Shadow.unused(log, reason) if reason else replace(shadow, test=test)
     shadow.warn_if_set_aside()
     return shadow
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ope.arrays import Range
 from ope.errors import LogError, shown
 from ope.estimators.interface import EstimatorInput
 from ope.inference.bounds import LIMITS
@@ -19,7 +20,7 @@ def check_bounds(kind: str | None) -> None:
         raise LogError(f"bounds is {shown(kind)}, but must be {' or '.join(map(repr, LIMITS))}.")
 
 
-def distance_scores(inputs: EstimatorInput, outcome_range: tuple[float, float], clusters: Clusters) -> Distances:
+def distance_scores(inputs: EstimatorInput, outcome_range: Range, clusters: Clusters) -> Distances:
     """Return non-negative scores for how far the value lies above the least outcome, and below the greatest.
 
     A missing outcome scores 0 in both, which is the worst case for each bound.
@@ -29,9 +30,7 @@ def distance_scores(inputs: EstimatorInput, outcome_range: tuple[float, float], 
     return ScoreSums.of(above, clusters.of_episode), ScoreSums.of(below, clusters.of_episode)
 
 
-def bound_columns(
-    kind: str, policy: Distances, baseline: Distances | None, outcome_range: tuple[float, float]
-) -> dict[str, float]:
+def bound_columns(kind: str, policy: Distances, baseline: Distances | None, outcome_range: Range) -> dict[str, float]:
     """Return the columns with the bounds on a policy's value and on its gain."""
     (low, high), (above, below) = outcome_range, policy
     width = high - low

@@ -1,12 +1,11 @@
 """From merged summaries to one policy's estimates and diagnostics."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from ope.analysis.evaluation.summaries import ContrastSummary, LogSummary, PolicySummary
+from ope.analysis.evaluation.summaries import LogSummary, PolicySummary
 from ope.arrays import Floats
 from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
 from ope.estimators.blend import MISFIT
@@ -15,10 +14,16 @@ from ope.inference.estimate import UNKNOWN, Estimate
 from ope.inference.small_sample import adjust_for_rare_events, adjust_for_sparsity
 from ope.inference.sums import ScoreSums
 from ope.log.outcomes import Outcome
-from ope.models.shadow import shadow_diagnostics, shadow_notes
+from ope.models.shadow import shadow_notes
 from ope.tuning import TUNING
 
 _NO_RANGE = (np.nan, np.nan)
+_FEW_FOLLOW = f"fewer than {TUNING.min_ess} effective episodes follow the policy or the baseline"
+
+
+def compare_policies(summary: LogSummary, outcome: Outcome) -> dict[str, "Comparison"]:
+    """Return each policy's comparison with the baseline, by name."""
+    return {name: Comparison(summary, outcome, policy, summary.baseline) for name, policy in summary.policies.items()}
 
 
 @dataclass(frozen=True)
@@ -30,25 +35,22 @@ class Comparison:
         outcome: The outcome, with its direction.
         policy: The policy's summary.
         base: The baseline's, or None if there is none to compare with.
-        contrast: The summary of the two together. It is None when `base` is.
     """
 
     summary: LogSummary
     outcome: Outcome
     policy: PolicySummary
-    base: PolicySummary | None = None
-    contrast: ContrastSummary | None = None
-
-    @classmethod
-    def of(cls, summary: LogSummary, name: str, outcome: Outcome) -> "Comparison":
-        """Return the comparison of the named policy with the log's baseline."""
-        contrast = summary.contrasts[name] if summary.contrasts else None
-        return cls(summary, outcome, summary.policies[name], summary.baseline, contrast)
+    base: PolicySummary | None
 
     @property
     def sides(self) -> list[PolicySummary]:
         """The policy and, if there is one, the baseline."""
         return [self.policy] if self.base is None else [self.policy, self.base]
+
+    @property
+    def differs(self) -> bool:
+        """Whether there is a baseline, and the policy differs from it on some row."""
+        return self.policy.contrast is not None and self.policy.contrast.differs
 
     @cached_property
     def value(self) -> Estimate:
@@ -67,25 +69,26 @@ class Comparison:
 
     def net_gain(self, prices: Floats | None) -> Estimate:
         """Return the gain, worsened by the cost of the extra reviews at a price for each treatment."""
-        if self.base is None or self.contrast is None:
+        contrast, outcome = self.policy.contrast, self.summary.outcome
+        if self.base is None or contrast is None:
             return UNKNOWN
-        scores, weights, outcome = (
-            self.policy.value - self.base.value,
-            self.contrast.outcome_weights,
-            self.summary.outcome,
-        )
+        scores, weights = self.policy.value - self.base.value, contrast.outcome_weights
         if prices is not None and prices.any():
             scores -= (self.policy.spending(prices) - self.base.spending(prices)) * self.outcome.sign
         estimate = adjust_for_sparsity(scores.estimate(), weights, outcome.residual_scale)
-        has_evidence = not self.contrast.differs or (weights.size > 0 and all(map(_has_weight, self.sides)))
+        has_evidence = not contrast.differs or (weights.size > 0 and all(map(_has_weight, self.sides)))
         values = [side.value.value for side in self.sides]
         return adjust_for_rare_events(_with_interval(estimate, has_evidence), outcome.event, values, weights)
 
-    def total(self, scores: Callable[[PolicySummary], ScoreSums]) -> tuple[Estimate, Estimate]:
-        """Return the policy's total of reviews or of a cost, and its excess over the baseline's.
+    def value_and_gain(self, result: str) -> tuple[Estimate, Estimate]:
+        """Return the policy's mean of the outcome, of a cost or of "reviews", and that mean minus the baseline's."""
+        if result == self.outcome.name:
+            return self.value, self.gain
 
-        Every review counts towards these, even one that approves, so no allowance for a sparse contrast is needed.
-        """
+        def scores(side: PolicySummary) -> ScoreSums:
+            return side.reviews if result == "reviews" else side.totals[result]
+
+        # Every review counts towards these, even one that approves, so no allowance for a sparse contrast is needed.
         own = _with_interval(scores(self.policy).estimate(), _has_weight(self.policy))
         if self.base is None:
             return own, UNKNOWN
@@ -95,7 +98,7 @@ class Comparison:
     @property
     def gain_ess(self) -> float:
         """The effective number of episodes that tell the policy from the baseline."""
-        return np.nan if self.contrast is None else self.contrast.outcome_weights.effective_units
+        return np.nan if self.policy.contrast is None else self.policy.contrast.outcome_weights.effective_units
 
     @property
     def has_support(self) -> bool:
@@ -104,7 +107,7 @@ class Comparison:
 
     @property
     def model_unchecked(self) -> bool:
-        """Whether a model stands in for a policy that too few episodes follow for the weights to check it."""
+        """Whether a model was used for a policy that few episodes follow, so that the weights cannot check it."""
         return any(not side.needs_weights and side.ess < TUNING.min_ess for side in self.sides)
 
     @property
@@ -116,7 +119,7 @@ class Comparison:
     def fit_p(self) -> float:
         """The p-value of the test of the blip model: would importance weights move the gain by more than chance?"""
         misfits = self.policy.misfits
-        if self.base is not None and self.contrast is not None and self.contrast.differs:
+        if self.base is not None and self.differs:
             misfits = tuple(ours - theirs for ours, theirs in zip(misfits, self.base.misfits, strict=False))
         rounding_error = 1e-9 * max(map(abs, self.summary.outcome.extremes))
         tests = [scores.estimate() for scores in misfits]
@@ -137,37 +140,27 @@ class Comparison:
     def missing_range(self) -> tuple[float, float]:
         """The least and the greatest gain that the missing outcomes could give."""
         outcome = self.summary.outcome
-        if self.contrast is None or not outcome.n_missing:
+        if self.policy.contrast is None or not outcome.n_missing:
             return _NO_RANGE
-        gains = self.contrast.extreme_gains / (outcome.n_observed + outcome.n_missing)
+        gains = self.policy.contrast.extreme_gains / (outcome.n_observed + outcome.n_missing)
         return float(gains.min()), float(gains.max())
 
     def support_diagnostics(self) -> list[Diagnostic]:
-        """Return the diagnostics about what the log can show of this policy, which hold for its costs too."""
-        found, differs = [], self.contrast is not None and self.contrast.differs
-        if differs and np.isnan(self.gain.se):
+        """Return the diagnostics about the data behind this policy. They apply to its costs as well as its outcome."""
+        found = []
+        if self.differs and np.isnan(self.gain.se):
             message = "too few episodes tell the policy from the baseline to give an interval"
             found.append(Diagnostic(Code.NO_INTERVAL, message))
         elif any(side.needs_weights and side.ess < TUNING.min_ess for side in self.sides):
-            message = (
-                f"fewer than {TUNING.min_ess} effective episodes follow the policy or the baseline, "
-                "so the interval may be too narrow"
-            )
-            found.append(Diagnostic(Code.LOW_ESS, message))
-        elif differs and self.gain_ess < TUNING.min_gain_ess:
-            message = (
-                f"fewer than {TUNING.min_gain_ess} effective episodes tell the policy from the baseline, "
-                "so the interval may be too narrow"
-            )
-            found.append(Diagnostic(Code.LOW_GAIN_ESS, message))
+            found.append(Diagnostic(Code.LOW_ESS, f"{_FEW_FOLLOW}, so the interval may be too narrow"))
+        elif self.differs and self.gain_ess < TUNING.min_gain_ess:
+            reason = f"fewer than {TUNING.min_gain_ess} effective episodes tell the policy from the baseline"
+            found.append(Diagnostic(Code.LOW_GAIN_ESS, f"{reason}, so the interval may be too narrow"))
         if self.model_unchecked:
-            message = (
-                "the estimate relies on a model that cannot be checked, because fewer than "
-                f"{TUNING.min_ess} effective episodes follow the policy or the baseline"
-            )
+            message = f"the estimate relies on a model that cannot be checked, because {_FEW_FOLLOW}"
             found.append(Diagnostic(Code.MODEL_BASED, message))
         if (test := self.summary.approval_test) and any(side.uses_shadow for side in self.sides):
-            found += shadow_diagnostics(test.effect, test.imbalance)
+            found += test.diagnostics()
         if self.summary.propensity_mismatch:
             found.append(PROPENSITY_MISMATCH)
         return found + cluster_diagnostics(self.summary.outcome.cluster_by, self.summary.outcome.n_clusters)
@@ -190,9 +183,8 @@ class Comparison:
         elif not outcome.varies:
             found.append(Diagnostic(Code.CONSTANT_OUTCOME, f"{name} never varies, so the interval says nothing"))
         if missing_low <= slack and missing_high >= -slack and missing_high > missing_low:
-            found.append(
-                Diagnostic(Code.MISSING_OUTCOME_BIAS, "the missing outcomes could change the sign of the gain")
-            )
+            message = "the missing outcomes could change the sign of the gain"
+            found.append(Diagnostic(Code.MISSING_OUTCOME_BIAS, message))
         return found
 
     def assumption_notes(self, scope: str = "") -> list[str]:
@@ -201,7 +193,7 @@ class Comparison:
         uses_shadow = any(side.uses_shadow for side in (*self.summary.policies.values(), *self.sides))
         return [
             describe_clusters(outcome.cluster_by, outcome.n_clusters),
-            *shadow_notes(uses_shadow, test.effect if test else None, scope),
+            *shadow_notes(uses_shadow, test, scope),
         ]
 
 

@@ -1,16 +1,15 @@
-"""`evaluate`: a log's whole way to a table of policy values, from top to bottom."""
+"""`evaluate`: the four steps from a log to a table of policy values."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ope.analysis.evaluation.bounds import check_bounds
-from ope.analysis.evaluation.comparison import Comparison
+from ope.analysis.evaluation.comparison import compare_policies
 from ope.analysis.evaluation.result import Evaluation
 from ope.analysis.evaluation.rows import tabulate
 from ope.analysis.evaluation.sampling import PartitionedLog
-from ope.analysis.evaluation.scoring import Request, contrast_policies, score_sample
+from ope.analysis.evaluation.scoring import Request, TrainingSample
 from ope.analysis.evaluation.summaries import LogSummary
 from ope.diagnostics import Code
 from ope.errors import LogError, warn
@@ -86,7 +85,8 @@ def evaluate(
     results = [Outcome.of(sample, name, lower_is_better) for name in result_names(sample, outcomes)]
     costs = [result.name for result in results if result.name not in sample.outcome_names]
     scored = [result for result in results if result.name not in costs]
-    scored = scored or [Outcome.of(sample, sample.outcome_name(), lower_is_better)]
+    if not scored:  # costs are estimated with the first outcome's weights, so there must be one
+        scored = [Outcome.of(sample, sample.outcome_name(), lower_is_better)]
 
     # 2. For each outcome, fit the models, score every episode, and merge the partitions' summaries.
     request = Request(
@@ -100,30 +100,27 @@ def evaluate(
         model=model,
         basis=basis,
         bounds=bounds,
-        declared_range=outcome_range,
+        outcome_range=outcome_range,
     )
-    summaries = {scored[0]: summarize_log(parts, request, workers)}  # costs are weighted as the first outcome is
+    summaries = {scored[0]: summarize_log(parts, request, workers)}
     for outcome in scored[1:]:
         summaries[outcome] = summarize_log(parts, replace(request, outcome=outcome.name, costs=[]), workers)
 
     # 3. Turn the summaries into estimates with intervals and diagnostics.
-    comparisons = {
-        outcome.name: {name: Comparison.of(summary, name, outcome) for name in policies}
-        for outcome, summary in summaries.items()
-    }
+    comparisons = {outcome.name: compare_policies(summary, outcome) for outcome, summary in summaries.items()}
 
     # 4. Lay those out as a table with notes.
-    contrast = partial(contrast_policies, parts, request) if isinstance(log, Log) else None
-    return tabulate(parts, request, results, comparisons, contrast)
+    return tabulate(parts, request, results, comparisons)
 
 
 def summarize_log(parts: PartitionedLog, request: Request, workers: Workers) -> LogSummary:
     """Score the whole log for one outcome.
 
-    The other partitions can show that something learned from the sample was wrong. The log is then scored again.
+    The other partitions can show that the shadow verdicts are invalid, or that the outcome has a wider range than in
+    the sample. The log is then scored again.
     """
-    summary, score_partition = parts.on_sample(partial(score_sample, request), workers)
-    scored_with_range, rejection = summary.outcome.range, None
+    summary, score_partition = parts.on_sample(TrainingSample(request, parts).score, workers)
+    sample_range, rejection = summary.outcome.range, None
     try:
         for other in parts.on_other_partitions(score_partition, workers):
             summary = summary.merge(other)
@@ -134,9 +131,9 @@ def summarize_log(parts: PartitionedLog, request: Request, workers: Workers) -> 
     if rejection:
         warn(Code.SHADOW_NOT_USED, rejection)
         return summarize_log(parts, replace(request, shadow=False), workers)
-    if summary.outcome.n_missing and summary.outcome.range != scored_with_range:  # it set the missing-outcome bounds
-        return summarize_log(parts, replace(request, seen_range=summary.outcome.range), workers)
-    summary.outcome.check_range(parts.source, request.outcome, needs_range=request.bounds)
+    summary.outcome.check_range(parts.source, request.outcome, request.bounds)
+    if summary.outcome.n_missing and summary.outcome.range != sample_range:  # the missing-outcome bounds need it
+        return summarize_log(parts, replace(request, outcome_range=summary.outcome.range), workers)
     for warning in summary.warnings:
         warn(warning.code, warning.message)
     return summary

@@ -25,22 +25,20 @@ def summarize_rescue(policy: EstimatorInput, base: EstimatorInput, clusters: Clu
     """Return the scores for the Frechet bounds. None if the outcome is not binary, or the two use different fits."""
     if policy.fit is not base.fit or not policy.fit.binary:
         return None
-    data, n_episodes = policy.data, len(clusters.of_episode)
+    data, cluster = policy.data, clusters.of_episode
     rows = _first_disagreements(policy.target, base.target, data.offsets)
     weight, episode, q = policy.weights[0][rows], data.episode_of_row[rows], data.q.take(rows, axis=0)
     success = [dr_scores(data, side.target, starts=rows) for side in (policy, base)]
     predicted = [np.einsum("ij,ij->i", np.nan_to_num(side.target.take(rows, axis=0)), q) for side in (policy, base)]
 
     def by_episode(scores: Floats | float) -> Floats:
-        return np.bincount(episode, weight * scores, n_episodes).astype(float)
+        return np.bincount(episode, weight * scores, len(cluster)).astype(float)
 
     def frechet(succeeds: int, fails: int) -> tuple[ScoreSums, ScoreSums]:
         """Bound the share of episodes in which one side succeeds and the other fails."""
         lower = (predicted[succeeds] > predicted[fails]) * (success[succeeds] - success[fails])
         upper = np.where(predicted[succeeds] < 1 - predicted[fails], success[succeeds], 1 - success[fails])
-        return ScoreSums.of(by_episode(lower), clusters.of_episode), ScoreSums.of(
-            by_episode(upper), clusters.of_episode
-        )
+        return ScoreSums.of(by_episode(lower), cluster), ScoreSums.of(by_episode(upper), cluster)
 
     return RescueSummary(frechet(0, 1), frechet(1, 0), OutcomeWeights.of(by_episode(1.0), clusters.shared))
 
@@ -55,11 +53,10 @@ def rescue_columns(
     if frechet is not None:
         for limits, (lower, upper) in ((rise, frechet.rise), (fall, frechet.fall)):
             limits[0] = max(limits[0], lower.estimate().interval(_LEVEL)[0])
-            limits[1] = min(
-                limits[1], allow_for_unseen_event(upper.estimate(), frechet.weights, 1.0).interval(_LEVEL)[1]
-            )
+            cautious_upper = allow_for_unseen_event(upper.estimate(), frechet.weights, 1.0)
+            limits[1] = min(limits[1], cautious_upper.interval(_LEVEL)[1])
     ends = np.clip([*fall, *rise] if lower_is_better else [*rise, *fall], 0, 1)
-    ends[1::2] = np.maximum(ends[1::2], ends[::2])
+    ends[1::2] = np.maximum(ends[1::2], ends[::2])  # noise must not put an upper limit below its lower limit
     return dict(zip(RESCUE_COLUMNS, ends.tolist(), strict=True))
 
 

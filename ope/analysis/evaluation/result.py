@@ -1,18 +1,16 @@
 """The result of `evaluate`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ope.analysis.evaluation.comparison import Comparison
 from ope.analysis.evaluation.rescue import RESCUE_COLUMNS
-from ope.analysis.evaluation.summaries import ContrastSummary
+from ope.analysis.evaluation.scoring import TrainingSample
 from ope.analysis.results import Result
 from ope.diagnostics import Diagnostic
 from ope.errors import LogError
 from ope.inference.estimate import Estimate
 from ope.prices import cost_by_treatment
-
-ContrastPolicies = Callable[[str, str], ContrastSummary]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,10 +22,10 @@ class Evaluation(Result):
     """
 
     _comparisons: Mapping[str, Comparison] = field(default_factory=dict)  # by policy, on the first outcome
-    _estimates: Mapping[tuple[str, str], tuple[Estimate, Estimate]] = field(default_factory=dict)  # by policy, result
-    _row_diagnostics: Mapping[tuple[str, str], list[Diagnostic]] = field(default_factory=dict)
+    _by_result: Mapping[str, Mapping[str, Comparison]] = field(default_factory=dict)  # the same for every result
+    _row_diagnostics: Mapping[str, list[Diagnostic]] = field(default_factory=dict)  # of all a policy's rows
     _assumptions: tuple[str, ...] = ()  # the notes about clusters and shadow verdicts
-    _contrast_policies: ContrastPolicies | None = None
+    _sample: TrainingSample | None = None  # the log, if it is in memory
 
     _plotted = ("policy", "gain", "Gain over the baseline")
     _headline = (
@@ -75,10 +73,10 @@ class Evaluation(Result):
         comparison = self._comparisons[policy]
         prices = cost_by_treatment(cost, comparison.policy.n_arms)
         if over is not None:
-            if self._contrast_policies is None:
+            if self._sample is None:
                 raise LogError("`over` needs the log in memory. Evaluate again, with that policy as the baseline.")
-            rival = self._comparisons[over].policy
-            comparison = replace(comparison, base=rival, contrast=self._contrast_policies(policy, over))
+            ours = replace(comparison.policy, contrast=self._sample.contrast(policy, over))
+            comparison = replace(comparison, policy=ours, base=self._comparisons[over].policy)
         return comparison.net_gain(prices)
 
     def spent(self, policy: str, cost: float | Sequence[float]) -> float:
@@ -95,11 +93,9 @@ class Evaluation(Result):
         return summary.spending(cost_by_treatment(cost, summary.n_arms)).value
 
     def _value_and_gain(self, policy: str, result: str | None) -> tuple[Estimate, Estimate]:
-        if result == "reviews":
-            return self._comparisons[policy].total(lambda side: side.reviews)
-        return self._estimates[policy, result or self.table["outcome"].iloc[0]]
+        result = result or self.table["outcome"].iloc[0]
+        return (self._comparisons if result == "reviews" else self._by_result[result])[policy].value_and_gain(result)
 
     def _diagnostics(self, policy: str) -> list[Diagnostic]:
         """Return the distinct diagnostics of all the policy's rows."""
-        rows = (found for (name, _), found in self._row_diagnostics.items() if name == policy)
-        return list(dict.fromkeys(each for found in rows for each in found))
+        return list(dict.fromkeys(self._row_diagnostics[policy]))

@@ -1,6 +1,6 @@
 """The table of an evaluation, and the notes under it."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,12 @@ from ope.analysis.drift import drift_note
 from ope.analysis.evaluation.bounds import bound_columns
 from ope.analysis.evaluation.comparison import Comparison
 from ope.analysis.evaluation.rescue import RESCUE_COLUMNS, rescue_columns
-from ope.analysis.evaluation.result import ContrastPolicies, Evaluation
+from ope.analysis.evaluation.result import Evaluation
 from ope.analysis.evaluation.sampling import PartitionedLog
-from ope.analysis.evaluation.scoring import Request
+from ope.analysis.evaluation.scoring import Request, TrainingSample
 from ope.analysis.results import with_diagnostics
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import shown, warn
-from ope.inference.estimate import Estimate
 from ope.inference.multiplicity import multiplicity_columns
 from ope.log.outcomes import Outcome
 
@@ -24,27 +23,24 @@ Row = dict[str, Any]
 
 
 def tabulate(
-    parts: PartitionedLog,
-    request: Request,
-    results: Sequence[Outcome],
-    comparisons: Mapping[str, Mapping[str, Comparison]],
-    contrast_policies: ContrastPolicies | None,
+    parts: PartitionedLog, request: Request, results: list[Outcome], comparisons: dict[str, dict[str, Comparison]]
 ) -> Evaluation:
     """Return the evaluation, with a row for each result and policy. `comparisons` is by outcome and then by policy."""
-    rows, estimates = [], {}
+    # A cost has no comparisons of its own. It was scored together with the first outcome.
+    by_result = {result.name: comparisons.get(result.name, comparisons[request.outcome]) for result in results}
+    rows, diagnostics = [], defaultdict(list)
     for result in results:
-        by_policy = comparisons.get(result.name, comparisons[request.outcome])
-        found = {name: _value_and_gain(each, result) for name, each in by_policy.items()}
-        bands = multiplicity_columns([gain for _, gain in found.values()])
-        for (name, (value, gain)), band in zip(found.items(), bands, strict=True):
-            comparison, estimates[name, result.name] = by_policy[name], (value, gain)
-            is_outcome = result == comparison.outcome
+        by_policy, is_outcome = by_result[result.name], result.name in comparisons
+        estimates = [each.value_and_gain(result.name) for each in by_policy.values()]
+        bands = multiplicity_columns([gain for _, gain in estimates])
+        for (name, comparison), (value, gain), band in zip(by_policy.items(), estimates, bands, strict=True):
             row = {"policy": name, **value.columns("value", "value_"), **gain.columns("gain")}
             row |= _support_columns(comparison) | {"df": gain.df} | band
             row |= _outcome_columns(parts, request, comparison) if is_outcome else _cost_columns(comparison)
             row |= {"better": result.better, "outcome": result.name} | _design_columns(request, comparison)
             row["diagnostics"] = comparison.diagnostics() if is_outcome else comparison.support_diagnostics()
             row["diagnostics"] += _policy_diagnostics(parts, request, name, comparison)
+            diagnostics[name] += row["diagnostics"]
             rows.append(row)
 
     # An unsupported baseline has had a fuller warning already.
@@ -60,23 +56,18 @@ def tabulate(
     for name, by_policy in comparisons.items():
         scope = f" for {name}" if len(results) > 1 else ""
         first = next(iter(by_policy.values()))
-        assumptions += (assumed := first.assumption_notes(scope))
+        assumed = first.assumption_notes(scope)
+        assumptions += assumed
         notes += [*_method_notes(parts, list(by_policy.values()), scope), *assumed, *_data_notes(parts, first)]
     return Evaluation(
         table,
         tuple(dict.fromkeys(notes)),
         _comparisons=comparisons[request.outcome],
-        _estimates=estimates,
-        _row_diagnostics={(row["policy"], row["outcome"]): row["diagnostics"] for row in rows},
+        _by_result=by_result,
+        _row_diagnostics=diagnostics,
         _assumptions=tuple(dict.fromkeys(assumptions)),
-        _contrast_policies=contrast_policies,
+        _sample=None if parts.is_scanned else TrainingSample(request, parts),
     )
-
-
-def _value_and_gain(comparison: Comparison, result: Outcome) -> tuple[Estimate, Estimate]:
-    if result == comparison.outcome:
-        return comparison.value, comparison.gain
-    return comparison.total(lambda side: side.totals[result.name])
 
 
 def _support_columns(comparison: Comparison) -> Row:
@@ -93,15 +84,16 @@ def _support_columns(comparison: Comparison) -> Row:
 
 def _outcome_columns(parts: PartitionedLog, request: Request, comparison: Comparison) -> Row:
     policy, base, outcome = comparison.policy, comparison.base, comparison.summary.outcome
-    ranges = (*comparison.shadow_range, *comparison.missing_range)
-    row: Row = dict(zip(("shadow_low", "shadow_high", "missing_low", "missing_high"), ranges, strict=True))
+    row: Row = {}
+    row["shadow_low"], row["shadow_high"] = comparison.shadow_range
+    row["missing_low"], row["missing_high"] = comparison.missing_range
     method = f"model-based: {policy.method.description}" if comparison.model_based else policy.method.description
     row |= {"fit_p": comparison.fit_p, "model_based": comparison.model_based, "method": method}
 
     row |= dict.fromkeys(RESCUE_COLUMNS, np.nan)
     is_final_and_binary = comparison.outcome.name in parts.sample.rows and not outcome.n_not_binary
-    if base and comparison.contrast and is_final_and_binary and not np.isnan(comparison.gain.se):
-        frechet = comparison.contrast.rescue if comparison.has_support else None
+    if base and policy.contrast and is_final_and_binary and not np.isnan(comparison.gain.se):
+        frechet = policy.contrast.rescue if comparison.has_support else None
         values = comparison.value, comparison.value_of(base)
         row |= rescue_columns(comparison.gain, *values, frechet, comparison.outcome.lower_is_better)
     if request.bounds and policy.distances:
@@ -142,7 +134,7 @@ def _method_notes(parts: PartitionedLog, comparisons: list[Comparison], scope: s
     first, *others = (each.policy.method.description for each in comparisons)
     which = " (for the first policy; the method column has the rest)" if set(others) - {first} else ""
     notes = [f"Method{scope}: {first}{which}."]
-    if parts.has_other_partitions:
+    if parts.others:
         notes.append(
             f"The log was scored by partition. Its models were fitted on a sample of {parts.sample.n_episodes:,} "
             "episodes, on which the tests for leakage and drift were also made."

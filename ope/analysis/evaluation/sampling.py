@@ -31,7 +31,7 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class _OtherPartitions:
+class OtherPartitions:
     """What a worker needs in order to read the episodes that are not in the sample.
 
     Attributes:
@@ -39,6 +39,7 @@ class _OtherPartitions:
         partitions: Those that may hold a wanted row.
         spanning: The episodes that have rows in several partitions. They are put together and scored last.
         sampled: The episodes in the training sample, by the partition that they came from.
+        cluster_by: "task" or "episode".
         tasks: Every task in the log, in the order in which clusters are numbered.
         n_arms: The number of arms in the sample.
         left_out: The columns that screening the sample ruled out as features.
@@ -48,11 +49,12 @@ class _OtherPartitions:
     partitions: list[Partition]
     spanning: Hashes
     sampled: Mapping[Partition, Hashes]
+    cluster_by: str
     tasks: pd.Index
     n_arms: int
     left_out: Mapping[str, str]
 
-    def run(self, work: Callable[[Log, Clusters], R], by: str, partition: Partition) -> tuple[R | None, RawRows]:
+    def run(self, work: Callable[[Log, Clusters], R], partition: Partition) -> tuple[R | None, RawRows]:
         """Return `work` on the episodes that lie wholly in the partition, and the rows of the spanning ones."""
         rows = self.reader.read(partition)
         spans = elsewhere = np.zeros(len(rows.cells), dtype=bool)
@@ -61,33 +63,33 @@ class _OtherPartitions:
             spans = episodes.isin(self.spanning)
             elsewhere = spans | episodes.isin(self.sampled.get(partition, []))
         own = replace(rows, cells=rows.cells[~elsewhere]) if elsewhere.any() else rows
-        return self.run_on(work, by, "", [own], partition.first_row), replace(rows, cells=rows.cells[spans])
+        return self.run_on(work, [own], first_row=partition.first_row), replace(rows, cells=rows.cells[spans])
 
     def run_on(
-        self, work: Callable[[Log, Clusters], R], by: str, source: str, pieces: list[RawRows], first_row: int = 0
+        self, work: Callable[[Log, Clusters], R], pieces: list[RawRows], source: str = "", first_row: int = 0
     ) -> R | None:
         """Return `work` on the episodes that these rows make up, or None if they make up none."""
         if (log := self.reader.validate(source, pieces)) is None:
             return None
         if log.n_arms != self.n_arms:
             log = self._with_all_arms(log)
-        return _reproducibly(work, replace(log, left_out=self.left_out), self.clusters_of(log, by, first_row))
+        return _reproducibly(work, replace(log, left_out=self.left_out), self.clusters_of(log, first_row))
 
-    def clusters_of(self, log: Log, by: str, first_row: int = 0) -> Clusters:
-        """Number the clusters alike in every partition.
+    def clusters_of(self, log: Log, first_row: int = 0) -> Clusters:
+        """Return a partition's clusters. A task has the same number in every partition.
 
         To bound the size of a summary, clusters share a number when there are very many. A union of independent
         clusters is itself independent of the others, so standard errors stay valid.
         """
-        if by == "episode":
-            return Clusters(by, (first_row + np.arange(log.n_episodes)) % TUNING.max_cluster_groups)
+        if self.cluster_by == "episode":
+            return Clusters("episode", (first_row + np.arange(log.n_episodes)) % TUNING.max_cluster_groups)
         if "task" not in log.rows:
             raise LogError(f"{log.source}: some episodes have no task. Give each a task, or use --cluster episode.")
         task = log.by_episode("task").cat.set_categories(self.tasks).cat.codes.to_numpy(np.int64)
-        return Clusters(by, task % TUNING.max_cluster_groups)
+        return Clusters("task", task % TUNING.max_cluster_groups)
 
     def _with_all_arms(self, log: Log) -> Log:
-        """With only pscore, a partition that happens never to draw the last arm seems to have fewer arms."""
+        """Give a partition the sample's arms. With only pscore, one that never draws the last arm seems to lack it."""
         if log.n_arms > self.n_arms or any(name.startswith("propensity") for name in log.rows):
             raise LogError(
                 f"{log.source}: has {log.n_arms} arms, and a sample of the log has {self.n_arms}. "
@@ -104,72 +106,59 @@ class PartitionedLog:
     Attributes:
         source: The log's name.
         sample: The episodes that the models are fitted on.
-        cluster_by: "task" or "episode".
+        sample_clusters: The cluster of each of those episodes.
         is_scanned: Whether the log came from `scan_log`.
         size_in_samples: The size of the log, as a multiple of the sample's.
+        others: The other partitions, or None if the sample is the whole log.
     """
 
     source: str
     sample: Log
-    cluster_by: str
+    sample_clusters: Clusters
     is_scanned: bool = False
     size_in_samples: float = 1.0
-    _others: _OtherPartitions | None = None
+    others: OtherPartitions | None = None
 
     @classmethod
     def of(cls, log: Log | Scan, cluster: str | None, workers: Workers) -> "PartitionedLog":
         """Split a log. `cluster` is the user's argument."""
         if isinstance(log, Scan) and log.n_rows > TUNING.sample_rows:
-            sample, others, n_wanted_rows = _draw_sample(log, workers)
-            by = cluster_unit(log.source, cluster, len(others.tasks))
-            return cls(log.source, sample, by, True, n_wanted_rows / len(sample.rows), others)
+            return _draw_sample(log, cluster, workers)
         if isinstance(log, Log) and workers.scheduler is not None:
             message = f"{log.source} is in memory, so it is scored here and not on the cluster. Use --partition-rows."
             warn(Code.SCHEDULER_NOT_USED, message)
         sample = read_log(log.source, **log._options) if isinstance(log, Scan) else log.settled()
-        return cls(log.source, sample, Clusters.of(sample, cluster).by, isinstance(log, Scan))
+        return cls(log.source, sample, Clusters.of(sample, cluster), isinstance(log, Scan))
 
-    @property
-    def has_other_partitions(self) -> bool:
-        """Whether any episodes may lie outside the sample."""
-        return self._others is not None
-
-    @property
-    def sample_clusters(self) -> Clusters:
-        """The cluster of each episode in the sample."""
-        if self._others is None:
-            return Clusters.of(self.sample, self.cluster_by)
-        return self._others.clusters_of(self.sample, self.cluster_by)
-
-    def on_sample(self, work: Callable[["PartitionedLog"], R], workers: Workers) -> R:
-        """Return `work(self)`. It runs here, in threads, unless the log is scanned and there is a cluster."""
+    def on_sample(self, work: Callable[[], R], workers: Workers) -> R:
+        """Return `work()`. It runs here, in threads, unless the log is scanned and there is a Dask cluster."""
         if self.is_scanned and workers.scheduler is not None:
-            (result,) = workers.map(partial(_reproducibly, work), [self])
+            (result,) = workers.map(_reproducibly, [work])
             return result
         with limited_to(workers.jobs):
-            return _reproducibly(work, self) if self.is_scanned else work(self)
+            return _reproducibly(work) if self.is_scanned else work()
 
     def on_other_partitions(self, work: Callable[[Log, Clusters], R], workers: Workers) -> Iterator[R]:
         """Yield `work` on each other partition. They come in a fixed order, so no sum depends on the workers."""
-        if (others := self._others) is None:
+        if (others := self.others) is None:
             return
         spanning_rows = []
-        for result, rows in workers.map(partial(others.run, work, self.cluster_by), others.partitions, processes=True):
+        for result, rows in workers.map(partial(others.run, work), others.partitions, processes=True):
             spanning_rows.append(rows)
             if result is not None:
                 yield result
-        if (result := others.run_on(work, self.cluster_by, self.source, spanning_rows)) is not None:
+        if (result := others.run_on(work, spanning_rows, self.source)) is not None:
             yield result
 
 
 def _reproducibly(work: Callable[..., R], *arguments: object) -> R:
-    """BLAS adds in an order that depends on its threads. With one, every machine and worker gives the same digits."""
+    """Run `work` with one BLAS thread. The number of threads changes the order of sums, and so their last digits."""
     with threadpool_limits(1, user_api="blas"):
         return work(*arguments)
 
 
-def _draw_sample(scan: Scan, workers: Workers) -> tuple[Log, _OtherPartitions, int]:
-    """Return the training sample, the other partitions, and the number of rows in the phases that were asked for."""
+def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> PartitionedLog:
+    """Split a log that is larger than a training sample. A "wanted" row is one in the phases that were asked for."""
     options = scan._options
     reader = PartitionReader(options["map"], [] if options["phase"] == ["all"] else options["phase"])
     wanted_rows, spanning, tasks = _take_census(scan, reader, workers)
@@ -202,8 +191,10 @@ def _draw_sample(scan: Scan, workers: Workers) -> tuple[Log, _OtherPartitions, i
     # A partition with no wanted row may still hold part of a wanted episode, with its phase left empty.
     partitions = list(wanted_rows) if len(spanning) else candidates
     sampled = {each: pd.unique(hash_ids(piece.cells["episode"])) for each, piece in zip(chosen, pieces, strict=True)}
-    others = _OtherPartitions(reader, partitions, spanning, sampled, tasks, sample.n_arms, sample.left_out)
-    return sample, others, n_wanted_rows
+    cluster_by = cluster_unit(scan.source, cluster, len(tasks))
+    others = OtherPartitions(reader, partitions, spanning, sampled, cluster_by, tasks, sample.n_arms, sample.left_out)
+    size_in_samples = n_wanted_rows / len(sample.rows)
+    return PartitionedLog(scan.source, sample, others.clusters_of(sample), True, size_in_samples, others)
 
 
 def _take_census(

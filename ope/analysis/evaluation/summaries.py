@@ -7,7 +7,7 @@ from typing import Annotated
 
 import numpy as np
 
-from ope.arrays import Floats, Ints
+from ope.arrays import Floats, Ints, Range
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError
 from ope.estimators.interface import Method
@@ -16,7 +16,7 @@ from ope.inference.small_sample import Event, OutcomeWeights, extreme_counts
 from ope.inference.sums import Mergeable, ScoreSums, keep_first
 from ope.log.model import Log
 from ope.models.approvals import ApprovalTest
-from ope.models.fit import possible_range
+from ope.models.fit import Fit, possible_range
 from ope.tuning import TUNING
 
 
@@ -49,17 +49,15 @@ class OutcomeSummary(Mergeable):
     extremes: Annotated[dict[float, int], _merge_extremes]
     centre: Annotated[float, keep_first]
     power_sums: Floats
-    stated_range: Annotated[tuple[float, float] | None, keep_first]
+    stated_range: Annotated[Range | None, keep_first]
     cluster_by: Annotated[str, keep_first]
     cluster_sizes: Ints
 
     @classmethod
-    def of(
-        cls, log: Log, totals: Floats, clusters: Clusters, centre: float, stated_range: tuple[float, float] | None
-    ) -> "OutcomeSummary":
-        """Summarize each episode's outcome, `totals`, which is NaN where it is missing."""
-        missing = np.isnan(totals)
-        known, rows = totals[~missing], missing[log.episode_of_row] & log.eligible
+    def of(cls, log: Log, fitted: Fit, clusters: Clusters, stated_range: Range | None) -> "OutcomeSummary":
+        """Summarize the outcomes of one partition."""
+        missing, centre = ~fitted.observed, fitted.nuisances.mean_outcome
+        known, rows = fitted.totals[~missing], missing[log.episode_of_row] & log.eligible
         by_arm = [len(np.unique(log.episode_of_row[rows & (log.arm == arm)])) for arm in range(log.n_arms)]
         return cls(
             n_observed=len(known),
@@ -75,7 +73,7 @@ class OutcomeSummary(Mergeable):
         )
 
     @property
-    def range(self) -> tuple[float, float]:
+    def range(self) -> Range:
         """The stated range, or else that of the outcomes seen."""
         return self.stated_range or possible_range(np.array(list(self.extremes)))
 
@@ -91,7 +89,7 @@ class OutcomeSummary(Mergeable):
 
     @cached_property
     def event(self) -> Event | None:
-        """The departure from the usual outcome, if there is a usual one."""
+        """How the other outcomes differ from the usual one, or None if no outcome is usual."""
         return Event.from_counts(self.extremes, self.n_observed, self.power_sums[0] + self.n_observed * self.centre)
 
     @cached_property
@@ -100,8 +98,8 @@ class OutcomeSummary(Mergeable):
         m1, m2, m3, m4 = self.power_sums / self.n_observed
         return float(np.sqrt((m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4) / (m2 - m1**2))) if self.varies else 0.0
 
-    def check_range(self, source: str, name: str, needs_range: str | None) -> None:
-        """Raise `LogError` if the stated range is wrong, or if the bounds named by `needs_range` lack one."""
+    def check_range(self, source: str, name: str, bounds: str | None) -> None:
+        """Raise `LogError` if the stated range is wrong, or if `bounds` were asked for and lack a range."""
         least, most = min(self.extremes), max(self.extremes)
         if self.stated_range is not None:
             low, high = self.stated_range
@@ -110,68 +108,11 @@ class OutcomeSummary(Mergeable):
                     f"{source}: {name} runs from {least:g} to {most:g}, which the range {low:g} to {high:g} "
                     "does not hold. Give the least and the greatest value that it could take."
                 )
-        elif needs_range and self.n_not_binary:
+        elif bounds and self.n_not_binary:
             raise LogError(
-                f"{source}: {needs_range} bounds need the range that {name} could take, which the values seen do not "
+                f"{source}: {bounds} bounds need the range that {name} could take, which the values seen do not "
                 "tell. Give it with --outcome-range LOW HIGH."
             )
-
-
-@dataclass(frozen=True)
-class PolicySummary(Mergeable):
-    """One policy's scores and weights, over the episodes that have an outcome.
-
-    Attributes:
-        method: How it was scored.
-        uses_shadow: Whether it was scored with shadow verdicts.
-        totals_by_model: Whether its `totals` come from the blip model, because too few episodes follow it.
-        value: Scores for its value.
-        misfits: Scores for the goodness-of-fit tests of the estimator's model.
-        totals: Scores for its totals per episode. A key is a treatment's number (for the reviews by that treatment),
-            "approvals" (for the reviews that approve), or the name of a cost column.
-        importance_weights: The episodes' importance weights, W.
-        n_following: The number of episodes whose W is above 0.
-        max_weight: The largest W.
-        outcome_weights: The weight that the estimator gives each episode's outcome. Without a model, this is W.
-        distances: For finite-sample bounds, the `bounds.distance_scores` of every episode.
-    """
-
-    method: Annotated[Method, keep_first]
-    uses_shadow: Annotated[bool, keep_first]
-    totals_by_model: Annotated[bool, keep_first]
-    value: ScoreSums
-    misfits: tuple[ScoreSums, ...]
-    totals: dict[int | str, ScoreSums]
-    importance_weights: OutcomeWeights
-    n_following: int
-    max_weight: Annotated[float, max]
-    outcome_weights: OutcomeWeights
-    distances: tuple[ScoreSums, ScoreSums] | None
-
-    @property
-    def ess(self) -> float:
-        """The effective sample size of the importance weights."""
-        return self.importance_weights.effective_units
-
-    @property
-    def needs_weights(self) -> bool:
-        """Whether the estimate rests on episodes that follow the policy to their end, with no model to stand in."""
-        return self.method.trace is None
-
-    @property
-    def n_arms(self) -> int:
-        """The number of arms, control included."""
-        return 1 + sum(isinstance(key, int) for key in self.totals)
-
-    @property
-    def reviews(self) -> ScoreSums:
-        """Scores for its reviews per episode, by all treatments together."""
-        return self.spending(np.ones(self.n_arms - 1))
-
-    def spending(self, prices: Floats) -> ScoreSums:
-        """Return scores for the cost of its reviews per episode, given a price for each treatment."""
-        first, *others = (self.totals[arm] * float(price) for arm, price in enumerate(prices, start=1))
-        return sum(others, first)
 
 
 @dataclass(frozen=True)
@@ -207,8 +148,64 @@ class ContrastSummary(Mergeable):
     rescue: RescueSummary | None
 
 
+@dataclass(frozen=True)
+class PolicySummary(Mergeable):
+    """One policy's scores and weights, over the episodes that have an outcome.
+
+    Attributes:
+        method: How it was scored.
+        n_arms: The number of arms, control included.
+        uses_shadow: Whether it was scored with shadow verdicts.
+        totals_by_model: Whether its `totals` come from the blip model, because too few episodes follow it.
+        value: Scores for its value.
+        misfits: Scores for the goodness-of-fit tests of the estimator's model.
+        totals: Scores for its totals per episode, by name: "reviews_1", "reviews_2", ... for the reviews by each
+            treatment, "approvals" for the reviews that approve, and the name of each cost column.
+        importance_weights: The episodes' importance weights, W.
+        n_following: The number of episodes whose W is above 0.
+        max_weight: The largest W.
+        outcome_weights: The weight that the estimator gives each episode's outcome. Without a model, this is W.
+        distances: For finite-sample bounds, the `bounds.distance_scores` of every episode.
+        contrast: Its comparison with the baseline. None for the baseline itself, or if there is no baseline.
+    """
+
+    method: Annotated[Method, keep_first]
+    n_arms: Annotated[int, keep_first]
+    uses_shadow: Annotated[bool, keep_first]
+    totals_by_model: Annotated[bool, keep_first]
+    value: ScoreSums
+    misfits: tuple[ScoreSums, ...]
+    totals: dict[str, ScoreSums]
+    importance_weights: OutcomeWeights
+    n_following: int
+    max_weight: Annotated[float, max]
+    outcome_weights: OutcomeWeights
+    distances: tuple[ScoreSums, ScoreSums] | None
+    contrast: ContrastSummary | None = None
+
+    @property
+    def ess(self) -> float:
+        """The effective sample size of the importance weights."""
+        return self.importance_weights.effective_units
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether the estimate rests on episodes that follow the policy to their end, with no model to stand in."""
+        return self.method.trace is None
+
+    @property
+    def reviews(self) -> ScoreSums:
+        """Scores for its reviews per episode, by all treatments together."""
+        return self.spending(np.ones(self.n_arms - 1))
+
+    def spending(self, prices: Floats) -> ScoreSums:
+        """Return scores for the cost of its reviews per episode, given a price for each treatment."""
+        first, *others = (self.totals[f"reviews_{arm}"] * float(price) for arm, price in enumerate(prices, start=1))
+        return sum(others, first)
+
+
 def _merge_warnings(first: list[Diagnostic], second: list[Diagnostic]) -> list[Diagnostic]:
-    """Keep the first warning of each code. That a value never occurs is only true if every partition says so."""
+    """Keep each code's earliest warnings. Keep one about an unseen value only if both partitions give it."""
     still_unseen = {each.subject for each in second if each.code == Code.UNSEEN_VALUE}
     kept = [each for each in first if each.code != Code.UNSEEN_VALUE or each.subject in still_unseen]
     codes = {Code.UNSEEN_VALUE, *(each.code for each in first)}
@@ -223,7 +220,6 @@ class LogSummary(Mergeable):
         outcome: The outcome's distribution.
         policies: Each policy's summary, by name.
         baseline: The baseline's, or None if it chooses an arm that could not be drawn.
-        contrasts: Each policy against the baseline, by name. None if the baseline is.
         approval_test: The evidence against the shadow assumption, if verdicts are used.
         failed_screening: Whether the draws failed the test of their propensities when the sample was read.
         draws: For each treatment, the sum of the centred treatment indicators and its variance, shape [treatments, 2].
@@ -234,7 +230,6 @@ class LogSummary(Mergeable):
     outcome: OutcomeSummary
     policies: dict[str, PolicySummary]
     baseline: PolicySummary | None
-    contrasts: dict[str, ContrastSummary] | None
     approval_test: ApprovalTest | None
     failed_screening: Annotated[bool, max]
     draws: Floats

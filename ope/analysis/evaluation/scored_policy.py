@@ -1,0 +1,127 @@
+"""One policy on one partition: its scores, and their reduction to a `PolicySummary`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ope.analysis.evaluation.bounds import distance_scores
+from ope.analysis.evaluation.rescue import summarize_rescue
+from ope.analysis.evaluation.summaries import ContrastSummary, PolicySummary
+from ope.arrays import Floats, Range
+from ope.estimators import totals
+from ope.estimators.blend import why_no_blips
+from ope.estimators.interface import EstimatorInput, Scorer, Scores
+from ope.estimators.snmm import correction_weights
+from ope.inference.clusters import Clusters
+from ope.inference.estimate import effective_sample_size
+from ope.inference.small_sample import OutcomeWeights
+from ope.inference.sums import ScoreSums
+from ope.tuning import TUNING
+
+
+@dataclass(frozen=True)
+class ScoredPolicy:
+    """One policy on one partition, with the functions that score it there.
+
+    Attributes:
+        inputs: What the estimator is given.
+        scorer: Scores the policy's value.
+        total_scorers: Score each of its `amounts`, by name, with models that were fitted on the training sample.
+            On the sample itself this is None, and the models are fitted as they are needed.
+    """
+
+    inputs: EstimatorInput
+    scorer: Scorer
+    total_scorers: Mapping[str, totals.TotalScorer] | None = None
+
+    def summarize(self, clusters: Clusters, costs: Mapping[str, Floats], bounds_range: Range | None) -> PolicySummary:
+        """Return the policy's summary, without a contrast.
+
+        Args:
+            clusters: The cluster of every episode, with or without an outcome.
+            costs: The cost columns, by name.
+            bounds_range: The outcome's range if finite-sample bounds were asked for, and otherwise None.
+        """
+        inputs, scores, observed = self.inputs, self.scores, self.inputs.fit.observed
+        cluster, weights = clusters.of_episode[observed], inputs.weights[1]
+        total_sums = {}
+        for name, amount, trace in self.amounts(costs):
+            if self.total_scorers is None:
+                total_sums[name] = ScoreSums.of(totals.total_scores(inputs, amount, trace), cluster)
+            else:
+                total_sums[name] = ScoreSums.of(self.total_scorers[name](inputs, amount), cluster)
+        return PolicySummary(
+            method=scores.method,
+            n_arms=inputs.log.n_arms,
+            uses_shadow=inputs.fit.shadow.used,
+            totals_by_model=self.totals_trace is not None,
+            value=ScoreSums.of(scores.values, cluster, scores.error_scores),
+            misfits=tuple(ScoreSums.of(each, cluster) for each in scores.misfits),
+            totals=total_sums,
+            importance_weights=OutcomeWeights.of(weights, None),
+            n_following=int(np.count_nonzero(weights)),
+            max_weight=float(weights.max(initial=0)),
+            outcome_weights=OutcomeWeights.of(self.outcome_weights[observed], clusters.select(observed).shared),
+            distances=bounds_range and distance_scores(inputs, bounds_range, clusters),
+        )
+
+    @cached_property
+    def scores(self) -> Scores:
+        """The estimator's result."""
+        return self.scorer(self.inputs)
+
+    def amounts(self, costs: Mapping[str, Floats]) -> Iterator[tuple[str, Floats, float | None]]:
+        """Yield (name, amount on each row, `trace` to total it with) for each of `PolicySummary.totals`."""
+        yield "approvals", totals.approval_amount(self.inputs), None
+        for arm, amount in enumerate(totals.review_amounts(self.inputs), start=1):
+            yield f"reviews_{arm}", amount, self.totals_trace
+        for name, column in costs.items():
+            yield name, totals.cost_amount(self.inputs, column), self.totals_trace
+
+    @cached_property
+    def totals_trace(self) -> float | None:
+        """The lambda at which the blip model estimates reviews and costs, or None if importance weights do."""
+        has_support = effective_sample_size(self.inputs.weights[1]) >= TUNING.min_ess
+        trace = self.scores.method.trace
+        return None if trace is None or has_support or why_no_blips(self.inputs.data.decisions) else trace
+
+    @cached_property
+    def outcome_weights(self) -> Floats:
+        """The approximate weight of each episode's outcome in the value, even a missing one, shape [episodes]."""
+        if (trace := self.scores.method.trace) is None:
+            return self.inputs.all_weights[1]
+        data = self.inputs.fit.trajectories
+        ratios = data.decisions.ratios(self.inputs.merged[data.randomized])
+        return 1 + data.decisions.by_episode(correction_weights(ratios, data.decisions.offsets, trace))
+
+    def imputed_sum(self, outcomes: Floats) -> float:
+        """Return the sum of its scores over all episodes, if the missing outcomes had been these."""
+        if self.inputs.fit.observed.all():
+            return float(self.scores.values.sum())
+        imputed = replace(self.inputs, fit=self.inputs.fit.impute(self.inputs.log, outcomes))
+        return float(self.scorer(imputed).values.sum())
+
+
+def summarize_contrast(ours: ScoredPolicy, base: ScoredPolicy, clusters: Clusters, span: Range) -> ContrastSummary:
+    """Compare a policy with the baseline on one partition. `span` is the outcome's range."""
+    fitted, weights = ours.inputs.fit, ours.outcome_weights - base.outcome_weights
+    low, high = span
+    # The missing outcomes at their worst for the gain, and then at their best.
+    imputations = np.where(weights > 0, low, high), np.where(weights > 0, high, low)
+    has_model = ours.scores.method.trace is not None or base.scores.method.trace is not None
+    if has_model and fitted is base.inputs.fit:
+        # Two blip models weight every episode a little differently, but only an episode in which the policies
+        # disagree about a drawn arm is evidence about their difference.
+        data = fitted.trajectories
+        disagree = (data.drawn(ours.inputs.merged) != data.drawn(base.inputs.merged))[data.randomized]
+        weights = np.where(data.decisions.by_episode(1.0 * disagree) > 0, weights, 0.0)
+    observed = clusters.select(fitted.observed)
+    mine, theirs = ours.inputs.probabilities, base.inputs.probabilities
+    return ContrastSummary(
+        differs=bool(((mine != theirs) & ~(np.isnan(mine) & np.isnan(theirs))).any()),
+        outcome_weights=OutcomeWeights.of(weights[fitted.observed], observed.shared),
+        extreme_gains=np.array([ours.imputed_sum(each) - base.imputed_sum(each) for each in imputations]),
+        rescue=summarize_rescue(ours.inputs, base.inputs, observed),
+    )

@@ -6,7 +6,8 @@ review helps, and `evaluate` estimates what a whole policy would gain.
 
 from ope.analysis.dose import DoseResponse, dose_response
 from ope.analysis.effects.effects import Effects, effects
-from ope.analysis.evaluation.pipeline import Evaluation, evaluate
+from ope.analysis.evaluation.pipeline import evaluate
+from ope.analysis.evaluation.result import Evaluation
 from ope.analysis.health import Health, check
 from ope.errors import InputError, LogError, LogWarning, PolicyError
 from ope.inference.estimate import Estimate

@@ -84,14 +84,9 @@ def baseline_target(baseline: Policy, log: Log) -> Floats | None:
     target = target_probabilities(str(baseline), baseline, log)
     if is_supported(log, target):
         return target
-    warn_of_unsupported_baseline(explain_unsupported(log, target), log)
-    return None
-
-
-def warn_of_unsupported_baseline(reason: str, log: Log) -> None:
-    """Warn that there are no gains, and suggest another baseline. `reason` is from `explain_unsupported`."""
     warn(
         Code.BASELINE_UNSUPPORTED,
-        f"Gains are empty, because the baseline is unsupported: {reason} "
+        f"Gains are empty, because the baseline is unsupported: {explain_unsupported(log, target)} "
         f"Use a baseline that keeps the forced reviews, such as {_suggest_baseline(log)}.",
     )
+    return None

@@ -84,7 +84,7 @@ def dose_response(
         summary = summarize_log(parts, request, Workers())
         doses = list(compare_policies(summary, result).values())
         reviews = episode_sums((log.arm == arm) * 1.0, log.offsets)[observed]
-        if np.ptp(reviews) == 0 or np.array_equal(*(_review_at_rate(log, arm, rate) for rate in (0, 1))):
+        if np.ptp(reviews) == 0 or np.array_equal(_review_at_rate(log, arm, 0), _review_at_rate(log, arm, 1)):
             raise LogError(
                 f"{log.source}: the number of reviews by arm {arm} never varies at random. Log more episodes."
             )

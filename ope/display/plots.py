@@ -85,9 +85,7 @@ def plot_estimates(rows: pd.DataFrame, title: str, same_units: bool = True) -> "
             for trusted, part in panel.reset_index().groupby("trusted"):
                 name, fill = ("trusted", BLUE) if trusted else ("not trusted", "white")
                 if "low" in part:
-                    axes.hlines(
-                        part.index, part["low"], part["high"], BLUE, "solid" if trusted else "dotted", linewidth=1.8
-                    )
+                    axes.hlines(part.index, part["low"], part["high"], BLUE, "-" if trusted else ":", linewidth=1.8)
                 (points[name],) = axes.plot(part["value"], part.index, "o", color=BLUE, markerfacecolor=fill)
         if "not trusted" in points:
             figure.legend(points.values(), points.keys(), loc="outside upper right", ncols=2)

@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -47,19 +46,14 @@ def shrink_weights(weights: Floats, threshold: float) -> Floats:
     return weights / (1 + (weights / threshold) ** 2)
 
 
-@dataclass(frozen=True)
-class ReducedWeights:
-    """Doubly robust scores with the weights reduced at `threshold`, which `removed` that share of their sum."""
-
-    scores: Floats
-    threshold: float
-    removed: float
-
-
 def reduced_weight_scores(
     data: Decisions, target: Floats, q: Floats, reduce: Callable[[Floats, float], Floats]
-) -> ReducedWeights:
-    """Return the scores at the threshold that minimizes the variance plus a cautious guess at the squared bias."""
+) -> tuple[Floats, float, float]:
+    """Return the scores at the threshold that minimizes the variance plus a cautious guess at the squared bias.
+
+    Returns:
+        The scores, shape [episodes]; the threshold; and the share of the total weight that `reduce` removed.
+    """
     (start, errors), weights = direct_terms(data, target, q), cumulative_weights(data, target)
     presumed_error = TUNING.model_error_share * float(np.sqrt((errors**2).mean()))
     options = []
@@ -67,5 +61,5 @@ def reduced_weight_scores(
         kept = reduce(weights, threshold)
         scores, removed = start + data.by_episode(kept * errors), float((weights - kept).sum())
         squared_error = scores.var() / len(start) + (presumed_error * removed / len(start)) ** 2
-        options.append((squared_error, ReducedWeights(scores, float(threshold), removed / (weights.sum() or 1.0))))
-    return min(options, key=lambda option: option[0])[1]
+        options.append((squared_error, scores, float(threshold), removed / (weights.sum() or 1.0)))
+    return min(options, key=lambda option: option[0])[1:]

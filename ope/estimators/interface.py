@@ -47,12 +47,12 @@ class EstimatorInput:
 
     @cached_property
     def target(self) -> Floats:
-        """The same on the rows of `data`."""
+        """The `merged` probabilities on the rows of `data`."""
         return self.merged[self.fit.observed_rows]
 
     @cached_property
     def decision_target(self) -> Floats:
-        """The same on the decisions of `data`."""
+        """The `merged` probabilities on the decisions of `data`."""
         return self.target.compress(self.data.randomized, axis=0)
 
     @cached_property
@@ -62,7 +62,7 @@ class EstimatorInput:
 
     @cached_property
     def weights(self) -> tuple[Floats, Floats]:
-        """The same for the rows and episodes of `data`."""
+        """`all_weights` for the rows and episodes of `data`."""
         before, final = self.all_weights
         return before[self.fit.observed_rows], final[self.fit.observed]
 
@@ -79,12 +79,13 @@ class EstimatorInput:
 
 @dataclass(frozen=True)
 class Method:
-    """What an estimator says of how it scored a policy.
+    """An estimator's account of how it scored a policy.
 
     Attributes:
         description: For the `method` column.
         model_based: Whether the estimate relies on a model even where the importance weights have support.
-        trace: If a model stands in for the episodes that follow the policy, its lambda. None if weights do the work.
+        trace: The trace parameter lambda, or 0 for a model with no such parameter. None if the estimate relies on
+            importance weights, and so needs episodes that follow the policy.
         diagnostics: Any that belong to the method.
     """
 

@@ -36,7 +36,7 @@ _DR = from_arrays(weighting.dr_scores, "doubly robust", per_episode=True)
 
 
 def _needing_decisions(score: Scorer) -> Estimator:
-    """If no draw could have mattered, every policy is worth the mean outcome, and there is no model to fit."""
+    """Make an estimator that falls back to `dr` if no draw could have mattered, as there is then no model to fit."""
     return Estimator(lambda inputs: score(inputs) if inputs.data.randomized.any() else _DR.score(inputs))
 
 
@@ -65,6 +65,10 @@ def _blended(blend: Blend, scores: Callable[[float], Floats], diagnostics: tuple
     return Scores(scores(blend.trace), method, scores(blend.error_trace), (misfit_scores(scores, blend.probe),))
 
 
+def _model_based(description: str, *diagnostics: Diagnostic) -> Method:
+    return Method(description, model_based=True, trace=0.0, diagnostics=diagnostics)
+
+
 def _snmm(inputs: EstimatorInput) -> Scores:
     if np.isnan(inputs.data.logged).any():
         raise LogError(
@@ -73,10 +77,10 @@ def _snmm(inputs: EstimatorInput) -> Scores:
         )
     model = inputs.blip_model
     misfit = misfit_scores(model.scores, choose_probe(model))
-    method = Method("blip model on a learned basis", True, 0.0, model.diagnostics())
+    method = _model_based("blip model on a learned basis", *model.diagnostics())
     if inputs.basis is None:
         return Scores(model.scores(0.0), method, misfits=(misfit,))
-    # The user's basis is taken at its word, so the first-order correction becomes a second test of fit.
+    # The user's basis is assumed to be right, so the first-order correction is not applied. It is a second test of fit.
     uncorrected, method = model.scores(None), replace(method, description="blip model on the given basis")
     return Scores(uncorrected, method, misfits=(model.scores(0.0) - uncorrected, misfit))
 
@@ -97,34 +101,36 @@ def _target_q(inputs: EstimatorInput) -> Floats:
 def _state_weights(inputs: EstimatorInput) -> Floats:
     """Return each row's state ratio times its importance ratio, shape [rows]."""
     state_ratios = inputs.fit.on_demand.state_ratios(inputs.merged)[inputs.fit.observed_rows]
-    return state_ratios * weighting.ratios(inputs.data, inputs.target)
+    return state_ratios * inputs.data.ratios(inputs.target)
 
 
 def _mis(inputs: EstimatorInput) -> Scores:
     scores = episode_sums(_state_weights(inputs) * inputs.data.reward, inputs.data.offsets)
-    return Scores(scores, Method("importance sampling with state ratios", True, 0.0, (_MARKOV,)))
+    return Scores(scores, _model_based("importance sampling with state ratios", _MARKOV))
 
 
 def _mdr(inputs: EstimatorInput) -> Scores:
     weights = _state_weights(inputs)[inputs.data.randomized]
     scores = direct.corrected_scores(inputs.data.decisions, inputs.decision_target, _target_q(inputs), weights)
-    return Scores(scores, Method("doubly robust with state ratios", True, 0.0, (_MARKOV,)))
+    return Scores(scores, _model_based("doubly robust with state ratios", _MARKOV))
 
 
 def _dm(inputs: EstimatorInput) -> Scores:
     values, _ = direct.direct_terms(inputs.data.decisions, inputs.decision_target, _target_q(inputs))
-    influence = _mdr(inputs).values  # exactly so if Q were a table of states
-    # Q was fitted without the outcomes that are imputed for the missing-outcome bounds, so those act through this.
+    influence = _mdr(inputs).values  # this is dm's influence function if Q is a table of states
+    # The missing-outcome bounds impute outcomes that Q was not fitted on. Those episodes get their influence instead.
     imputed = np.isnan(inputs.fit.on_demand.data.decisions.totals[inputs.fit.observed])
-    return Scores(np.where(imputed, influence, values), Method("fitted Q", True, 0.0, (_FITTED_Q,)), influence)
+    return Scores(np.where(imputed, influence, values), _model_based("fitted Q", _FITTED_Q), influence)
 
 
 def _reduced_dr(reduce: Callable[[Floats, float], Floats], verb: str, inputs: EstimatorInput) -> Scores:
-    result = direct.reduced_weight_scores(inputs.data.decisions, inputs.decision_target, _target_q(inputs), reduce)
-    if result.removed <= TUNING.max_weight_removed:
-        return Scores(result.scores, Method(f"doubly robust, with almost no weight {verb}"))
-    description = f"doubly robust, with weights above {result.threshold:g} {verb} ({result.removed:.0%} of their sum)"
-    return Scores(result.scores, Method(description, True, diagnostics=(_FITTED_Q,)))
+    """Score by `dr` with the target's Q, after `reduce` has cut down the large weights. `verb` says how it does so."""
+    data, target = inputs.data.decisions, inputs.decision_target
+    scores, threshold, removed = direct.reduced_weight_scores(data, target, _target_q(inputs), reduce)
+    if removed <= TUNING.max_weight_removed:
+        return Scores(scores, Method(f"doubly robust, with almost no weight {verb}"))
+    description = f"doubly robust, with weights above {threshold:g} {verb} ({removed:.0%} of their sum)"
+    return Scores(scores, Method(description, model_based=True, diagnostics=(_FITTED_Q,)))
 
 
 ESTIMATORS: Mapping[str, Estimator] = {

@@ -177,7 +177,7 @@ class BlipModel:
         """Return the effect of `arm` against control at each decision, if the target makes all the later ones."""
         data, design = self.data, self.design
         possible = data.logged[:, arm] > 0
-        contrast = possible * ((data.arm == arm) * 1.0 - (data.arm == 0)) / data.drawn(data.logged)
+        contrast = possible * ((data.arm == arm) * 1.0 - (data.arm == 0)) / data.drawn_propensity
         terms = design.expand(np.outer(possible, np.arange(1, self.target.shape[1]) == arm))
 
         def correction(values: Floats, trace: float) -> Floats:

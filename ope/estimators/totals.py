@@ -1,6 +1,6 @@
 """Scores for what a policy accumulates over an episode besides its outcome: reviews and costs.
 
-An `amount` has shape [rows]. Its mean on a row, given the row's past, must be the policy's own.
+An `amount` has shape [rows]. Given a row's past, its mean must be what the target policy would add on that row.
 """
 
 from collections.abc import Callable
@@ -57,7 +57,7 @@ def total_scores(inputs: EstimatorInput, amount: Floats, trace: float | None = N
 
 
 def total_scorer(sample: EstimatorInput, amount: Floats, trace: float | None = None) -> TotalScorer:
-    """Fit what `total_scores` would on the training sample, and return the function that scores other partitions."""
+    """Fit the model of `total_scores` on the training sample. Returns the function that applies it to a partition."""
     if trace is None or not amount.any():
         means = PositionMeans.of(*_weighted(sample, amount))
         return lambda inputs, amount: means.score_new(*_weighted(inputs, amount))

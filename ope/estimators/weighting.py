@@ -7,18 +7,16 @@ reward and Y the outcome.
 The compiled kernels index with unsigned integers, which spares numba its check for negative indexes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ope.arrays import Floats, Ints, backward_recursion, compiled, episode_sums, per_episode
+from ope.arrays import Floats, Ints, compiled, episode_sums, per_episode
 from ope.estimators.direct import cumulative_weights, direct_terms
 from ope.models.trajectories import Trajectories
 
-
-def ratios(data: Trajectories, target: Floats) -> Floats:
-    """Return the importance ratios rho, shape [rows]."""
-    return data.drawn(target) / data.drawn_propensity
+_RowArrays = tuple[Ints, Floats, Floats, Floats]  # the arm drawn, its propensity, the reward, and the target
 
 
 def weights(data: Trajectories, target: Floats) -> tuple[Floats, Floats]:
@@ -28,12 +26,12 @@ def weights(data: Trajectories, target: Floats) -> tuple[Floats, Floats]:
 
 def tis_scores(data: Trajectories, target: Floats) -> Floats:
     """Trajectory importance sampling: W Y."""
-    return per_episode(_weighted_rewards, data.offsets[:-1], data.offsets[1:], *_kernel_inputs(data, target), False)
+    return per_episode(_weighted_rewards, data.offsets[:-1], data.offsets[1:], _row_arrays(data, target), False)
 
 
 def pdis_scores(data: Trajectories, target: Floats) -> Floats:
     """Per-decision importance sampling: the sum of W[t] r[t] (Precup, Sutton and Singh, 2000)."""
-    return per_episode(_weighted_rewards, data.offsets[:-1], data.offsets[1:], *_kernel_inputs(data, target), True)
+    return per_episode(_weighted_rewards, data.offsets[:-1], data.offsets[1:], _row_arrays(data, target), True)
 
 
 def sntis_scores(data: Trajectories, target: Floats) -> Floats:
@@ -48,7 +46,7 @@ def sntis_scores(data: Trajectories, target: Floats) -> Floats:
 def snpdis_scores(data: Trajectories, target: Floats) -> Floats:
     """Per-decision importance sampling, with the weights normalized at each position."""
     before, final = weights(data, target)
-    return normalized_scores(data.offsets, before * ratios(data, target), final, data.reward)
+    return normalized_scores(data.offsets, before * data.ratios(target), final, data.reward)
 
 
 def sndr_scores(data: Trajectories, target: Floats) -> Floats:
@@ -67,14 +65,7 @@ def dr_scores(data: Trajectories, target: Floats, starts: Ints | None = None) ->
     """
     stops = data.offsets[1:] if starts is None else data.offsets[1:][data.episode_of_row[starts]]
     starts = data.offsets[:-1] if starts is None else starts
-    return per_episode(_doubly_robust, starts, stops, *_kernel_inputs(data, target), _contiguous(data.q), np.empty(0))
-
-
-def dr_from_each_row(data: Trajectories, target: Floats) -> Floats:
-    """Return S[t] of `dr_scores` for every row, shape [rows]."""
-    terms, inputs = np.empty(len(data.arm)), _kernel_inputs(data, target)
-    per_episode(_doubly_robust, data.offsets[:-1], data.offsets[1:], *inputs, _contiguous(data.q), terms)
-    return backward_recursion(terms, ratios(data, target), data.offsets)
+    return per_episode(_doubly_robust, starts, stops, _row_arrays(data, target), _contiguous(data.q))
 
 
 def normalized_scores(offsets: Ints, weight: Floats, final: Floats, amount: Floats) -> Floats:
@@ -115,7 +106,7 @@ class PositionMeans:
         """Return each episode's weighted deviations from the means, summed over all positions, shape [episodes]."""
         after_the_end = np.append(np.cumsum((self.mean / self.mean_weight)[::-1])[::-1], 0.0)
         by_position = self.mean, 1 / self.mean_weight, self.unweighted, after_the_end
-        return _deviations(offsets, weight, final, _contiguous(amount), *by_position)
+        return _deviations(offsets, weight, final, _contiguous(amount), by_position)
 
     def score_new(self, offsets: Ints, weight: Floats, final: Floats, amount: Floats) -> Floats:
         """Return scores for other episodes. The means serve only as control variates, so the scores are unbiased."""
@@ -124,7 +115,7 @@ class PositionMeans:
         return mean.sum() + unnormalized.deviations(offsets, weight, final, amount)
 
 
-def _kernel_inputs(data: Trajectories, target: Floats) -> tuple[Ints, Floats, Floats, Floats]:
+def _row_arrays(data: Trajectories, target: Floats) -> _RowArrays:
     return data.arm, data.drawn_propensity, data.reward, _contiguous(target)
 
 
@@ -147,16 +138,8 @@ def _weights(offsets: Ints, arm: Ints, propensity: Floats, target: Floats) -> tu
 
 
 @compiled
-def _weighted_rewards(
-    scores: Floats,
-    starts: Ints,
-    stops: Ints,
-    arm: Ints,
-    propensity: Floats,
-    reward: Floats,
-    target: Floats,
-    per_decision: bool,
-) -> None:
+def _weighted_rewards(scores: Floats, starts: Ints, stops: Ints, rows: _RowArrays, per_decision: bool) -> None:
+    arm, propensity, reward, target = rows
     for episode in range(len(scores)):
         weight, total = 1.0, 0.0
         for row in range(np.uint64(starts[episode]), np.uint64(stops[episode])):
@@ -167,19 +150,9 @@ def _weighted_rewards(
 
 
 @compiled
-def _doubly_robust(
-    scores: Floats,
-    starts: Ints,
-    stops: Ints,
-    arm: Ints,
-    propensity: Floats,
-    reward: Floats,
-    target: Floats,
-    q: Floats,
-    terms: Floats,
-) -> None:
-    """Sum S forwards, which can stop at a ratio of 0. If `terms` is not empty, go on and store each row's term."""
-    store_terms = len(terms) > 0
+def _doubly_robust(scores: Floats, starts: Ints, stops: Ints, rows: _RowArrays, q: Floats) -> None:
+    """Add up S from the first row on, so that an episode can be left at its first ratio of 0."""
+    arm, propensity, reward, target = rows
     for episode in range(len(scores)):
         weight, total = 1.0, 0.0
         for row in range(np.uint64(starts[episode]), np.uint64(stops[episode])):
@@ -192,9 +165,7 @@ def _doubly_robust(
                 value = q[row, drawn]
             term = ratio * reward[row] + (value - ratio * q[row, drawn] if propensity[row] < 1 else 0.0)
             total += weight * term
-            if store_terms:
-                terms[row] = term
-            elif ratio == 0:
+            if ratio == 0:
                 break
             weight *= ratio
         scores[episode] = total
@@ -215,16 +186,8 @@ def _sums_by_position(offsets: Ints, weight: Floats, final: Floats, amount: Floa
 
 
 @compiled
-def _deviations(
-    offsets: Ints,
-    weight: Floats,
-    final: Floats,
-    amount: Floats,
-    mean: Floats,
-    scale: Floats,
-    unweighted: Floats,
-    after_the_end: Floats,
-) -> Floats:
+def _deviations(offsets: Ints, weight: Floats, final: Floats, amount: Floats, by_position: Sequence[Floats]) -> Floats:
+    mean, scale, unweighted, after_the_end = by_position
     deviations = np.empty(len(final))
     for episode in range(len(final)):
         start, length, total = offsets[episode], offsets[episode + 1] - offsets[episode], 0.0

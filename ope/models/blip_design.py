@@ -75,10 +75,8 @@ class BlipDesign(BlipTerms):
         self.pilot, self.instrument = basis.pilot, self.expand(self.centred_arms)
         self.penalty = _penalty(data, basis) if basis.prior is not None else np.zeros(self.instrument.shape[1])
         gram = self.instrument.T @ self.instrument
-        self.precision, penalized = (
-            np.linalg.pinv(matrix, rcond=RANK_TOLERANCE, hermitian=True)
-            for matrix in (gram, gram + np.diag(self.penalty))
-        )
+        self.precision = np.linalg.pinv(gram, rcond=RANK_TOLERANCE, hermitian=True)
+        penalized = np.linalg.pinv(gram + np.diag(self.penalty), rcond=RANK_TOLERANCE, hermitian=True)
         leverage = (self._orthonormal_controls**2).sum(axis=1)
         leverage += (self.instrument @ penalized * self.instrument).sum(axis=1)
         self.residual_shrinkage = np.sqrt(1 - np.minimum(leverage, TUNING.max_leverage))

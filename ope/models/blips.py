@@ -130,18 +130,15 @@ class BasisModel:
         prior = np.repeat([TUNING.intercept_prior, feature_prior, fatigue_prior], [1, n_main_effects, n_treatments])
 
         def fit_pilots(_: int, train: Bools) -> list[_PilotModel]:
-            return [
-                _PilotModel.fit(inputs, arm, residual, train & has_outcome, feature_prior) for arm in centred_arms.T
-            ]
+            train = train & has_outcome
+            return [_PilotModel.fit(inputs, arm, residual, train, feature_prior) for arm in centred_arms.T]
 
         return cls(encoder, means, prior, folds.cross_fit(fit_pilots, parallel=False))
 
     def basis(self, data: Decisions, known: pd.DataFrame, folds: Folds | None = None) -> Basis:
         """Return the basis at these decisions. Give their `folds` if they are the ones that it was learned on."""
-        inputs, centred_arms = (
-            _pilot_inputs(data, self.encoder.transform(known) - self.means),
-            data.centred_arms(data.logged),
-        )
+        inputs = _pilot_inputs(data, self.encoder.transform(known) - self.means)
+        centred_arms = data.centred_arms(data.logged)
         n_main_effects = len(self.prior) - 1 - centred_arms.shape[1]
 
         def predict(pilots: list[_PilotModel], rows: Ints | slice) -> Floats:

@@ -95,18 +95,18 @@ class Encoder:
         """Turn the fields' `values`, shape [rows, fields], into the encoded matrix, shape [rows, columns]."""
         (kind, centre, spread), repeated = self._layout, values[:, self.field_of_column]
         matrix = (repeated == kind).astype(float)
-        numbers, gaps = kind == _NUMBER, kind == _MISSING
+        numbers, missing = kind == _NUMBER, kind == _MISSING
         standard = (repeated[:, numbers] - centre[numbers]) / spread[numbers]
         matrix[:, numbers] = np.where(np.isnan(standard), 0.0, standard).clip(-TUNING.outlier_sds, TUNING.outlier_sds)
-        matrix[:, gaps] = np.isnan(repeated[:, gaps])
+        matrix[:, missing] = np.isnan(repeated[:, missing])
         return matrix
 
     def transform(self, features: pd.DataFrame, *extra: np.ndarray) -> Floats:
         """Encode the features, and append the `extra` columns as they are. Returns shape [rows, columns]."""
         features = features.reindex(columns=list(self.names))  # one file of a log may lack a feature
-        values = np.array([field.values(features[field.name]) for field in self.fields]).reshape(
-            len(self.fields), len(features)
-        )
+        values = np.empty((len(self.fields), len(features)))
+        for k, field in enumerate(self.fields):
+            values[k] = field.values(features[field.name])
         width = len(self.field_of_column)
         matrix = np.empty((len(features), width + len(extra)))
         for start in range(0, len(matrix), _BLOCK_ROWS):
@@ -115,8 +115,3 @@ class Encoder:
             for k, column in enumerate(extra):
                 matrix[block, width + k] = column[block]
         return matrix
-
-
-def encode(features: pd.DataFrame, *extra: np.ndarray) -> Floats:
-    """Fit an encoder to the features, and return their matrix with the `extra` columns appended."""
-    return Encoder.fit(features).transform(features, *extra)

@@ -13,9 +13,8 @@ from ope.log.model import Log
 from ope.models.approvals import ApprovalTest, includes_review_cost
 from ope.models.blip_design import BlipDesign, BlipTerms
 from ope.models.blips import Basis, BasisModel
-from ope.models.inputs import ModelInputs
 from ope.models.on_demand import OnDemandModels
-from ope.models.outcome_model import FoldModel, LeastSquares, Regression
+from ope.models.outcome_model import FoldModel, LeastSquares, ModelInputs, Regression
 from ope.models.shadow import Shadow, read_shadow, recorded_shadow
 from ope.models.trajectories import Trajectories
 
@@ -72,6 +71,11 @@ class Fit:
     def with_outcomes(self) -> Trajectories:
         """The episodes that have an outcome. Estimators use only these."""
         return self.trajectories if self.observed.all() else self.trajectories.select(self.observed)
+
+    @property
+    def outcome_range(self) -> Range:
+        """The `possible_range` of the outcomes that the models were fitted on."""
+        return self.nuisances.outcome_range
 
     @cached_property
     def binary(self) -> bool:
@@ -221,8 +225,8 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
         inputs=inputs,
         model=fold_model,
         tasks=tasks[: regression.task.max() + 1],  # later categories have no episode here, and so no task effect
-        mean_to_go=np.nanmean(to_go),
-        mean_outcome=np.nanmean(regression.outcome),
+        mean_to_go=float(np.nanmean(to_go)),
+        mean_outcome=float(np.nanmean(regression.outcome)),
         outcome_range=possible_range(regression.outcome),
     )
     on_demand = OnDemandModels(data, known, features, regression.select(data.randomized[rows]))

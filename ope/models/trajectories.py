@@ -35,20 +35,42 @@ def _merge_arms(probabilities: Floats, like_control: Bools) -> Floats:
 
 
 @dataclass(frozen=True)
-class Trajectories:
-    """A log's episodes as flat arrays, after `merge_equivalent_arms`.
+class _Rows:
+    """What `Trajectories` and `Decisions` share.
 
     Attributes:
         offsets: Where each episode's rows start, shape [episodes + 1].
         arm: The arm drawn, shape [rows].
         logged: The logging policy's probabilities, shape [rows, arms].
-        reward: Shape [rows]. It is NaN throughout an episode whose outcome is missing.
-        q: The outcome model's out-of-fold prediction of the reward to go, shape [rows, arms].
     """
 
     offsets: Ints
     arm: Ints
     logged: Floats
+
+    def drawn(self, by_arm: Floats) -> Floats:
+        """Return each row's entry of `by_arm`, shape [rows, arms], for the arm that was drawn."""
+        return at_arm(by_arm, self.arm)
+
+    @cached_property
+    def drawn_propensity(self) -> Floats:
+        """The logging policy's probability of the arm that was drawn, shape [rows]."""
+        return self.drawn(self.logged)
+
+    def ratios(self, target: Floats) -> Floats:
+        """Return a target policy's importance ratios, shape [rows]. `target` has shape [rows, arms]."""
+        return self.drawn(target) / self.drawn_propensity
+
+
+@dataclass(frozen=True)
+class Trajectories(_Rows):
+    """A log's episodes as flat arrays, after `merge_equivalent_arms`.
+
+    Attributes:
+        reward: Shape [rows]. It is NaN throughout an episode whose outcome is missing.
+        q: The outcome model's out-of-fold prediction of the reward to go, shape [rows, arms].
+    """
+
     reward: Floats
     q: Floats
 
@@ -60,15 +82,6 @@ class Trajectories:
         reward = np.where(np.isfinite(log.outcomes(outcome))[log.episode_of_row], log.rewards(outcome), np.nan)
         narrow = np.min_scalar_type(-log.n_arms)  # the kernels are limited by memory bandwidth
         return cls(log.offsets, arm.astype(narrow), logged, reward, np.zeros(logged.shape))
-
-    def drawn(self, by_arm: Floats) -> Floats:
-        """Return each row's entry of `by_arm`, shape [rows, arms], for the arm that was drawn."""
-        return at_arm(by_arm, self.arm)
-
-    @cached_property
-    def drawn_propensity(self) -> Floats:
-        """The logging policy's probability of the arm that was drawn, shape [rows]."""
-        return self.drawn(self.logged)
 
     @cached_property
     def randomized(self) -> Bools:
@@ -91,7 +104,7 @@ class Trajectories:
         episode = self.episode_of_row[rows]
         offsets = offsets_of(np.bincount(episode, minlength=len(self.offsets) - 1))
         totals, to_go = episode_sums(self.reward, self.offsets), self.reward_to_go()[rows]
-        return Decisions(offsets, episode, self.arm[rows], self.logged[rows], self.q[rows], to_go, totals)
+        return Decisions(offsets, self.arm[rows], self.logged[rows], episode, self.q[rows], to_go, totals)
 
     def select(self, episodes: Bools) -> "Trajectories":
         """Return the marked episodes."""
@@ -101,30 +114,20 @@ class Trajectories:
 
 
 @dataclass(frozen=True)
-class Decisions:
-    """The randomized rows of `Trajectories`, whose attributes it shares. An episode may have no decision.
+class Decisions(_Rows):
+    """The randomized rows of `Trajectories`, which the code calls decisions. An episode may have none.
 
     Attributes:
         episode: The index of each decision's episode, shape [decisions].
+        q: As in `Trajectories`, shape [decisions, arms].
         to_go: The reward to go, which includes the rewards of rows that are not decisions, shape [decisions].
         totals: Each episode's total reward, shape [episodes].
     """
 
-    offsets: Ints
     episode: Ints
-    arm: Ints
-    logged: Floats
     q: Floats
     to_go: Floats
     totals: Floats
-
-    def drawn(self, by_arm: Floats) -> Floats:
-        """Return each decision's entry of `by_arm`, shape [decisions, arms], for the arm that was drawn."""
-        return at_arm(by_arm, self.arm)
-
-    def ratios(self, target: Floats) -> Floats:
-        """Return the importance ratios of a target policy, shape [decisions]."""
-        return self.drawn(target) / self.drawn(self.logged)
 
     def centred_arms(self, probabilities: Floats) -> Floats:
         """Return each treatment's indicator minus its probability, shape [decisions, treatments]."""

@@ -194,7 +194,7 @@ def exclusive_or(extra_residual=0.0):
     totals = result.copy()
     result[0] += extra_residual
     logged, episodes = np.full((count, 2), 0.5), np.arange(count)
-    data = Decisions(offsets_of(np.ones(count, int)), episodes, arm, logged, 0 * logged, result, totals)
+    data = Decisions(offsets_of(np.ones(count, int)), arm, logged, episodes, 0 * logged, result, totals)
     known, folds = pd.DataFrame(features).add_prefix("x"), Folds(episodes % 5, 5)
     return BasisModel.learn(data, known, folds, False).basis(data, known, folds).pilot[:, 0], blip
 

@@ -8,13 +8,12 @@ import numpy as np
 
 from ope.analysis.effects.terms import Found, Terms
 from ope.analysis.formulas import columns_named, design_matrix
-from ope.arrays import Bools, Floats, Ints
+from ope.arrays import Bools, Floats, Ints, backward_recursion
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, warn
-from ope.estimators.blend import MISFIT, choose_blend, misfit_scores, why_no_blips
+from ope.estimators.blend import MISFIT, misfit_scores, why_no_blips
 from ope.estimators.excursions import aipw_scores, projection_scores
-from ope.estimators.snmm import BlipModel
-from ope.estimators.weighting import dr_from_each_row, weights
+from ope.estimators.interface import EstimatorInput
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, effective_sample_size, from_influence, with_model_error
 from ope.log.model import Log
@@ -26,16 +25,14 @@ from ope.tuning import TUNING
 _FEW_UNREVIEWED = f"fewer than {TUNING.min_ess} effective episodes go unreviewed"
 
 
-def _never(data: Trajectories) -> Floats:
-    """Return the policy that never reviews, shape [rows, arms]."""
-    return np.tile(np.eye(data.logged.shape[1])[0], (len(data.arm), 1))
-
-
 def row_scores(data: Trajectories, estimand: str, arm: int) -> Floats:
     """Return an out-of-fold doubly robust score for the effect of `arm` on each row, shape [rows]."""
     if estimand == "local":
         return aipw_scores(data, data.reward_to_go(), arm)
-    never_again = np.roll(dr_from_each_row(data, _never(data)), -1)
+    # This is the recursion of `dr_scores` for never reviewing. Each row takes its result at the next row.
+    ratio = (data.arm == 0) / data.drawn_propensity
+    terms = ratio * data.reward + np.where(data.randomized, data.q[:, 0] - ratio * data.drawn(data.q), 0.0)
+    never_again = np.roll(backward_recursion(terms, ratio, data.offsets), -1)
     never_again[data.offsets[1:] - 1] = 0
     return aipw_scores(data, data.reward + never_again, arm)
 
@@ -59,8 +56,6 @@ class Distal:
 
     log: Log
     estimand: str
-    outcome: str
-    features: tuple[str, ...]
     fit: Fit
     model: Any = None
 
@@ -81,7 +76,7 @@ class Distal:
                 f"{log.source}: an approval changes later propensities, so local effects do not use shadow verdicts.",
             )
             fitted = fit(log, outcome, features, False, model)
-        return cls(log, estimand, outcome, features, fitted, model)
+        return cls(log, estimand, fitted, model)
 
     @property
     def results(self) -> Floats:
@@ -94,23 +89,24 @@ class Distal:
         return self.fit.observed[self.log.episode_of_row]
 
     @cached_property
-    def _blip_model(self) -> BlipModel | None:
-        """The blip model of never reviewing, if the estimand needs one and the log can fit one."""
-        data = self.fit.with_outcomes
-        if self.estimand != "once" or why_no_blips(data.decisions):
-            return None
-        return BlipModel(self.fit.blip_design(), _never(data)[data.randomized])
+    def _never_again(self) -> EstimatorInput:
+        """The policy that never reviews, which makes the later decisions for the "once" estimand."""
+        return EstimatorInput(self.log, self.fit, np.tile(np.eye(self.log.n_arms)[0], (len(self.log.arm), 1)))
+
+    @cached_property
+    def _uses_blips(self) -> bool:
+        """Whether the estimand needs that policy's blip model, and the log can fit one."""
+        return self.estimand == "once" and not why_no_blips(self.fit.with_outcomes.decisions)
 
     @cached_property
     def _lacks_support(self) -> bool:
         """Whether the estimand needs episodes with no later review, and the log has too few."""
-        data = self.fit.with_outcomes
-        return self.estimand == "once" and effective_sample_size(weights(data, _never(data))[1]) < TUNING.min_ess
+        return self.estimand == "once" and effective_sample_size(self._never_again.weights[1]) < TUNING.min_ess
 
     @property
     def method(self) -> str:
         """The description for the `method` column."""
-        if self._blip_model:
+        if self._uses_blips:
             return f"{'model-based: ' if self._lacks_support else ''}blip model, corrected by weights"
         if isinstance(self.model, LeastSquares):
             return "AIPW with least-squares controls"
@@ -118,9 +114,9 @@ class Distal:
 
     def scores(self, arm: int) -> Floats:
         """Return a score for the effect of `arm` on each row of the log, shape [rows]."""
-        if (model := self._blip_model) is None:
+        if not self._uses_blips:
             return row_scores(self.fit.trajectories, self.estimand, arm)
-        blend = choose_blend(model)
+        model, blend = self._never_again.blip_model, self._never_again.blend
         return self._on_rows(model.row_effects(arm, blend.trace, blend.error_trace).scores)
 
     def scores_if(self, arm: int, outcome: float) -> Floats:
@@ -130,17 +126,17 @@ class Distal:
     def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> Found:
         """Return the effect of `arm` for each term."""
         cluster = clusters.of_episode[self.log.episode_of_row[terms.rows]]
-        if self._blip_model:
-            return self._from_blips(self._blip_model, arm, terms, clusters.select(self.fit.observed), cluster)
+        if self._uses_blips:
+            return self._from_blips(arm, terms, clusters.select(self.fit.observed), cluster)
         scores = self.scores(arm)[terms.rows]
         if isinstance(self.model, LeastSquares):
             return self._with_plain_sandwich(scores, terms, cluster, clusters.count)
         low_ess = Diagnostic(Code.LOW_ESS, f"{_FEW_UNREVIEWED}, so the interval may be too narrow")
         return Found(_by_term(scores, terms, cluster), self.fit.shadow, (low_ess,) if self._lacks_support else ())
 
-    def _from_blips(self, model: BlipModel, arm: int, terms: Terms, episodes: Clusters, cluster: Ints) -> Found:
-        """Each standard error has two parts: that of the scores given the blips, and that of the blips themselves."""
-        blend = choose_blend(model)
+    def _from_blips(self, arm: int, terms: Terms, episodes: Clusters, cluster: Ints) -> Found:
+        """Estimate with the blip model. Each standard error adds the blips' own error to that of the scores."""
+        model, blend = self._never_again.blip_model, self._never_again.blend
         effects = model.row_effects(arm, blend.trace, blend.error_trace)
         values = terms.coefficients(self._on_rows(effects.scores)[terms.rows])
         given_blips = _by_term(self._on_rows(effects.error_scores)[terms.rows], terms, cluster)

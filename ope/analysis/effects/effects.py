@@ -159,6 +159,7 @@ def effects(
     if estimand == "proximal":
         if controls is None and features is not None:
             controls = " + ".join(f"`{feature}`" for feature in log.chosen_features(features))
+        chosen = tuple(columns_named(controls, log))
         method = Proximal(log, name, controls, numerator, use_shadow, additive=scale == "difference")
     else:
         chosen = log.chosen_features(features if controls is None else columns_named(controls, log))
@@ -180,7 +181,7 @@ def effects(
         parts.append(part)
         estimates += adjusted
 
-    used_features = ", ".join(sorted({*method.features, *columns_named(moderators, log)}))
+    used_features = ", ".join(sorted({*chosen, *columns_named(moderators, log)}))
     forced = int((log.eligible & ~log.randomized).sum())
     missing = np.bincount(log.arm[log.randomized & ~method.observed], minlength=log.n_arms)
     table = pd.concat(parts, ignore_index=True).join(pd.DataFrame(multiplicity_columns(estimates)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ope.analysis.effects.terms import Found, Terms, contrast_weights, independent_columns
-from ope.analysis.formulas import columns_named, design_matrix
+from ope.analysis.formulas import design_matrix
 from ope.arrays import Bools, Floats
 from ope.diagnostics import Code
 from ope.errors import LogError, shown, warn
@@ -54,11 +54,6 @@ class Proximal:
     def method(self) -> str:
         """The method's name, as results print it."""
         return "WCLS" if self.additive else "EMEE, as log relative risks"
-
-    @property
-    def features(self) -> set[str]:
-        """The columns that the controls read."""
-        return columns_named(self.controls, self.log)
 
     @property
     def results(self) -> Floats:

@@ -10,16 +10,10 @@ from ope.analysis.fidelity import compliance_columns, executed_arms
 from ope.arrays import Floats
 from ope.diagnostics import Code, Diagnostic
 from ope.estimators.excursions import arm_mean_scores
+from ope.inference import small_sample
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate
 from ope.inference.multiplicity import band, simultaneous_level
-from ope.inference.small_sample import (
-    Event,
-    OutcomeWeights,
-    adjust_for_rare_events,
-    adjust_for_sparsity,
-    residual_scale,
-)
 from ope.log.model import Log
 from ope.log.outcomes import Outcome
 from ope.tuning import TUNING
@@ -42,7 +36,8 @@ def effect_rows(
     results = results[terms.rows]
     matters = ~found.shadow.like_control[terms.rows, arm]  # a review that approves is assumed to change nothing
     weights = matters * contrast_weights(log, arm)[terms.rows]
-    event, scale = Event.of(results), residual_scale(results) if found.additive else 0.0
+    event = small_sample.Event.of(results)
+    scale = small_sample.residual_scale(results) if found.additive else 0.0
     executed, _ = executed_arms(log)
 
     rows, estimates, control_means = [], [], []
@@ -51,11 +46,11 @@ def effect_rows(
         smaller_arm = min((members & matters & (drawn == side)).sum() for side in (0, arm))
         n_clusters = np.count_nonzero(np.bincount(cluster[members]))
         if smaller_arm and terms.group is not None:
-            group_weights = OutcomeWeights.of(weights[members], cluster[members])
+            weight_sums = small_sample.OutcomeWeights.of(weights[members], cluster[members])
             if len(terms.names) > 1 or found.shadow.used:  # otherwise every cluster contributes to the estimate
-                estimate = adjust_for_sparsity(estimate, group_weights, scale)
+                estimate = small_sample.adjust_for_sparsity(estimate, weight_sums, scale)
             if found.additive:
-                estimate = adjust_for_rare_events(estimate, event, [results[members].mean()], group_weights)
+                estimate = small_sample.adjust_for_rare_events(estimate, event, [results[members].mean()], weight_sums)
 
         diagnostics = [*found.diagnostics, *found.shadow.diagnostics()]
         if smaller_arm == 0 or n_clusters < 2 or not estimate._has_interval():

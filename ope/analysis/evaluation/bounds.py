@@ -3,7 +3,6 @@
 import numpy as np
 
 from ope.arrays import Range
-from ope.errors import LogError, shown
 from ope.estimators.interface import EstimatorInput
 from ope.inference.bounds import LIMITS
 from ope.inference.clusters import Clusters
@@ -12,12 +11,6 @@ from ope.inference.sums import ScoreSums
 _ALPHA_PER_END = 0.025
 
 Distances = tuple[ScoreSums, ScoreSums]
-
-
-def check_bounds(kind: str | None) -> None:
-    """Raise `LogError` unless `kind` is None or names a kind of bound."""
-    if kind is not None and kind not in LIMITS:
-        raise LogError(f"bounds is {shown(kind)}, but must be {' or '.join(map(repr, LIMITS))}.")
 
 
 def distance_scores(inputs: EstimatorInput, outcome_range: Range, clusters: Clusters) -> Distances:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ope.analysis.evaluation.bounds import check_bounds
 from ope.analysis.evaluation.comparison import compare_policies
 from ope.analysis.evaluation.result import Evaluation
 from ope.analysis.evaluation.rows import tabulate
@@ -12,8 +11,9 @@ from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scoring import Request, TrainingSample
 from ope.analysis.evaluation.summaries import LogSummary
 from ope.diagnostics import Code
-from ope.errors import LogError, warn
+from ope.errors import LogError, shown, warn
 from ope.estimators.registry import ESTIMATORS, resolve_estimator
+from ope.inference.bounds import LIMITS
 from ope.log.model import Log
 from ope.log.outcomes import Outcome, result_names
 from ope.log.partitions import Scan
@@ -75,9 +75,8 @@ def evaluate(
         (True, True)
     """
     check_named(policies)
-    check_bounds(bounds)
     workers, estimator = Workers(jobs, scheduler), resolve_estimator(estimator)
-    _check_estimator(estimator, basis, log)
+    _check_options(log, estimator, basis, bounds)
 
     # 1. Split the log into a training sample and other partitions. A log in memory is all sample.
     parts = PartitionedLog.of(log, cluster, workers)
@@ -139,7 +138,9 @@ def summarize_log(parts: PartitionedLog, request: Request, workers: Workers) -> 
     return summary
 
 
-def _check_estimator(estimator: str, basis: str | None, log: Log | Scan) -> None:
+def _check_options(log: Log | Scan, estimator: str, basis: str | None, bounds: str | None) -> None:
+    if bounds is not None and bounds not in LIMITS:
+        raise LogError(f"bounds is {shown(bounds)}, but must be {' or '.join(map(repr, LIMITS))}.")
     if basis is not None and estimator != "snmm":
         raise LogError("--basis belongs to the snmm estimator. Add --estimator snmm, or leave it out.")
     if isinstance(log, Scan) and ESTIMATORS[estimator].for_partitions is None:

@@ -1,6 +1,5 @@
 """The table of an evaluation, and the notes under it."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -28,13 +27,14 @@ def tabulate(
     """Return the evaluation, with a row for each result and policy. `comparisons` is by outcome and then by policy."""
     # A cost has no comparisons of its own. It was scored together with the first outcome.
     by_result = {result.name: comparisons.get(result.name, comparisons[request.outcome]) for result in results}
-    rows, diagnostics = [], defaultdict(list)
+    rows = []
+    diagnostics: dict[str, list[Diagnostic]] = {name: [] for name in request.policies}
     for result in results:
         by_policy, is_outcome = by_result[result.name], result.name in comparisons
         estimates = [each.value_and_gain(result.name) for each in by_policy.values()]
         bands = multiplicity_columns([gain for _, gain in estimates])
         for (name, comparison), (value, gain), band in zip(by_policy.items(), estimates, bands, strict=True):
-            row = {"policy": name, **value.columns("value", "value_"), **gain.columns("gain")}
+            row: Row = {"policy": name, **value.columns("value", "value_"), **gain.columns("gain")}
             row |= _support_columns(comparison) | {"df": gain.df} | band
             row |= _outcome_columns(parts, request, comparison) if is_outcome else _cost_columns(comparison)
             row |= {"better": result.better, "outcome": result.name} | _design_columns(request, comparison)
@@ -91,7 +91,7 @@ def _outcome_columns(parts: PartitionedLog, request: Request, comparison: Compar
     row |= {"fit_p": comparison.fit_p, "model_based": comparison.model_based, "method": method}
 
     row |= dict.fromkeys(RESCUE_COLUMNS, np.nan)
-    is_final_and_binary = comparison.outcome.name in parts.sample.rows and not outcome.n_not_binary
+    is_final_and_binary = comparison.outcome.name in parts.sample.rows and outcome.binary
     if base and policy.contrast and is_final_and_binary and not np.isnan(comparison.gain.se):
         frechet = policy.contrast.rescue if comparison.has_support else None
         values = comparison.value, comparison.value_of(base)

@@ -30,6 +30,8 @@ from ope.policy import Policy, columns_read
 from ope.support import baseline_target, supported_target
 
 Name = str | None  # a policy's name, or None for the baseline
+# Whether a policy may use shadow verdicts, the scorer of its value, and the scorers of its totals by name.
+FittedScorers = tuple[bool, Scorer, dict[str, TotalScorer]]
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,13 @@ class TrainingSample:
     Attributes:
         fits: The outcome model's fits, by whether shadow verdicts were allowed. There are two only if some policy
             cannot use the verdicts.
-        scorers: The `PartitionScorer.scorers` so far. It stays empty if the log has no other partitions.
+        scorers: What will score each policy on the other partitions. It stays empty if there are none.
     """
 
     request: Request
     parts: PartitionedLog
     fits: dict[bool, Fit] = field(default_factory=dict)
-    scorers: dict[Name, tuple[bool, Scorer, dict[str, TotalScorer]]] = field(default_factory=dict)
+    scorers: dict[Name, FittedScorers] = field(default_factory=dict)
 
     def score(self) -> tuple[LogSummary, "PartitionScorer"]:
         """Return the sample's summary, and the scorer for the other partitions."""
@@ -84,7 +86,7 @@ class TrainingSample:
         policies, log = self.request.policies, self.parts.sample
         with gathered_warnings(pass_on=False):  # `evaluate` has given them all
             ours, theirs = (self._policy(name, supported_target(name, policies[name], log)) for name in (policy, rival))
-            return summarize_contrast(ours, theirs, self.parts.sample_clusters, ours.inputs.fit.nuisances.outcome_range)
+            return summarize_contrast(ours, theirs, self.parts.sample_clusters, ours.inputs.fit.outcome_range)
 
     def _fit(self, shadow: bool) -> Fit:
         if shadow not in self.fits:
@@ -127,12 +129,12 @@ class PartitionScorer:
 
     Attributes:
         nuisances: The models behind each of `TrainingSample.fits`.
-        scorers: For each policy: whether it may use shadow verdicts, the scorer of its value, and those of its totals.
+        scorers: What scores each policy.
     """
 
     request: Request
     nuisances: Mapping[bool, Nuisances]
-    scorers: Mapping[Name, tuple[bool, Scorer, dict[str, TotalScorer]]]
+    scorers: Mapping[Name, FittedScorers]
 
     def __call__(self, log: Log, clusters: Clusters) -> LogSummary:
         """Return the partition's summary."""
@@ -155,19 +157,19 @@ def _summarize(
     `scored_policy` takes a policy's name and its probabilities, and pairs them with the models to score it by.
     """
     costs = {name: read_costs(log, name) for name in request.costs}
-    outcome_range = request.outcome_range or fitted.nuisances.outcome_range
+    outcome_range = request.outcome_range or fitted.outcome_range
     bounds_range = outcome_range if request.bounds else None
     base_probabilities = None if request.baseline is None else baseline_target(request.baseline, log)
     base = None if base_probabilities is None else scored_policy(None, base_probabilities)
     policies = {}
     for name, policy in request.policies.items():
         scored = scored_policy(name, supported_target(name, policy, log))
-        summary = scored.summarize(clusters, costs, bounds_range)
-        policies[name] = replace(summary, contrast=base and summarize_contrast(scored, base, clusters, outcome_range))
+        contrast = summarize_contrast(scored, base, clusters, outcome_range) if base else None
+        policies[name] = replace(scored.summarize(clusters, costs, bounds_range), contrast=contrast)
     return LogSummary(
         outcome=OutcomeSummary.of(log, fitted, clusters, request.outcome_range),
         policies=policies,
-        baseline=base and base.summarize(clusters, costs, bounds_range),
+        baseline=base.summarize(clusters, costs, bounds_range) if base else None,
         approval_test=fitted.shadow.test,
         failed_screening=log.propensity_mismatch,
         draws=np.array([[each.centred.sum(), each.variance.sum()] for each in treatment_draws(log)]),

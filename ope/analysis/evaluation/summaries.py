@@ -33,7 +33,7 @@ class OutcomeSummary(Mergeable):
         n_observed: The number of episodes that have an outcome.
         n_missing: The number that do not.
         missing_by_arm: How many of those drew each arm at least once, shape [arms].
-        n_not_binary: The number of outcomes that are neither 0 nor 1.
+        binary: Whether every outcome is 0 or 1.
         extremes: How often the outcome takes its least and its greatest value.
         centre: The training sample's mean. It is subtracted before powers are taken, so that no digits are lost.
         power_sums: The sums of (outcome - centre) to the powers 1, 2, 3 and 4.
@@ -45,7 +45,7 @@ class OutcomeSummary(Mergeable):
     n_observed: int
     n_missing: int
     missing_by_arm: Ints
-    n_not_binary: int
+    binary: Annotated[bool, min]
     extremes: Annotated[dict[float, int], _merge_extremes]
     centre: Annotated[float, keep_first]
     power_sums: Floats
@@ -63,7 +63,7 @@ class OutcomeSummary(Mergeable):
             n_observed=len(known),
             n_missing=int(missing.sum()),
             missing_by_arm=np.array(by_arm),
-            n_not_binary=int(((known != 0) & (known != 1)).sum()),
+            binary=fitted.binary,
             extremes=extreme_counts(known),
             centre=centre,
             power_sums=np.vander(known - centre, 5, increasing=True)[:, 1:].sum(axis=0),
@@ -108,7 +108,7 @@ class OutcomeSummary(Mergeable):
                     f"{source}: {name} runs from {least:g} to {most:g}, which the range {low:g} to {high:g} "
                     "does not hold. Give the least and the greatest value that it could take."
                 )
-        elif bounds and self.n_not_binary:
+        elif bounds and not self.binary:
             raise LogError(
                 f"{source}: {bounds} bounds need the range that {name} could take, which the values seen do not "
                 "tell. Give it with --outcome-range LOW HIGH."
@@ -238,8 +238,7 @@ class LogSummary(Mergeable):
 
     @property
     def propensity_mismatch(self) -> bool:
-        """Whether the draws contradict the propensities. The whole log can show a smaller excess than the sample."""
+        """Whether the draws contradict the propensities. The whole log can reveal a fault that the sample missed."""
         excess, variance = np.abs(self.draws.T)
-        return self.failed_screening or bool(
-            (excess > TUNING.propensity_mismatch_z * np.sqrt(variance + excess / 3)).any()
-        )
+        too_far = excess > TUNING.propensity_mismatch_z * np.sqrt(variance + excess / 3)  # as in `Draws.evidence`
+        return self.failed_screening or bool(too_far.any())

@@ -13,6 +13,7 @@ import ope
 import policies
 import sim
 from benchmarks.measuring import command, median_seconds
+from ope.log.partitions import MOST_ROWS_IN_MEMORY
 
 NINE = {**sim.load_world("retail").candidates, "early": "step < 4"}
 FLAGS = [part for name, text in NINE.items() for part in ("--policy", text)]
@@ -65,14 +66,36 @@ def memory() -> pd.DataFrame:
     rows = []
     for episodes, runs in (
         (228_000, [("dr", 2), ("auto", 2)]),
-        (1_000_000, [("dr", 1), ("dr", 2)]),
-        (10_000_000, [("dr", 2)]),
+        (1_000_000, [("dr", 1), ("dr", 2), ("auto", 2)]),
+        (10_000_000, [("dr", 2), ("auto", 2)]),
     ):
         with tempfile.TemporaryDirectory() as folder:
             (log,) = sim.write_trial("retail", episodes, path := Path(folder, "log.parquet")).to_dict("records")
             for estimator, jobs in runs:
                 cost = command("evaluate", path, *FLAGS, "--estimator", estimator, "--jobs", jobs, cap_mib=4096)
                 rows.append({"episodes": episodes, "rows": log["rows"], "estimator": estimator, "jobs": jobs, **cost})
+    return pd.DataFrame(rows)
+
+
+def partitions() -> pd.DataFrame:
+    """`auto` by partition, against the same log in memory where that fits, and against the truth."""
+    rules = {name: policies.rule(text) for name, text in NINE.items()}
+    truth, rows = sim.truth("retail", rules, episodes=5_000_000, seed=1).to_frame(), []
+    for episodes in (130_000, 1_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            sim.write_trial("retail", episodes, path := Path(folder, "log.parquet"), seed=16)
+            for shadow in ("auto", "off"):
+                parts = ope.evaluate(ope.scan_log(path), rules, shadow=shadow, cluster="episode").table
+                errors = (parts["gain"] - truth["gain"]).abs() / np.hypot(parts["se"], truth["se"])
+                row = {"episodes": episodes, "verdicts": "yes" if shadow == "auto" else "no"}
+                row |= {"mean se x 1,000": 1000 * parts["se"].mean(), "largest error, in se": errors.max()}
+                if episodes * 8 < MOST_ROWS_IN_MEMORY:
+                    ratios = (
+                        parts["se"]
+                        / ope.evaluate(ope.read_log(path), rules, shadow=shadow, cluster="episode").table["se"]
+                    )
+                    row |= {"least ratio": ratios.min(), "greatest ratio": ratios.max()}
+                rows.append(row)
     return pd.DataFrame(rows)
 
 

@@ -110,14 +110,6 @@ def _first_failure(fault: tuple[str, str, str, str]) -> str:
     return f"`{failed[1]}`" if failed else "**none**"
 
 
-def long_tests() -> pd.DataFrame:
-    """Those that take too long for CI."""
-    done = subprocess.run([ROOT / "scripts/test", "-q", "-m", "long"], capture_output=True, text=True)
-    assert done.returncode in (0, 1), done.stdout + done.stderr
-    counts = {word: int(count) for count, word in re.findall(r"(\d+) (\w+)", done.stdout.splitlines()[-1])}
-    return pd.DataFrame([{word: counts.get(word, 0) for word in ("passed", "failed", "skipped")}])
-
-
 def planted() -> pd.DataFrame:
     return pd.DataFrame(
         {"fault": FAULTS.keys(), "the first test to fail": list(in_threads(_first_failure, FAULTS.values()))}

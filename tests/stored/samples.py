@@ -23,10 +23,16 @@ LEARNERS = ("tree", "lightgbm", "torch", "recurrent")
 
 
 def write(folder):
-    sim.write_trial("tabular", 60, folder / "trial")
+    ope.write_log(ope.read_log(sim.simulate("tabular", 60).to_frame(), lower_is_better=["outcome"]), folder / "trial")
     log = ope.read_log(sim.simulate("tabular", 800).to_frame().drop(columns="task"), features=["tool", "risk"])
+    rows = log.to_frame()
+    failures = ope.read_log(
+        rows.assign(outcome=1 - rows["outcome"]), features=log.features, lower_is_better=["outcome"]
+    )
     for learner in LEARNERS:
-        policies.train(log, learner, cost=0.03, budget=2.5).save(folder / f"{learner}.json")
+        policies.train(failures if learner == "tree" else log, learner, cost=0.03, budget=2.5).save(
+            folder / f"{learner}.json"
+        )
     (folder / "plan.toml").write_text('candidates = { risky = "risk > 0.5" }\nvetoes.reviews.most_value = 4')
     plan = policies.read_plan(folder / "plan.toml")
     write_plan(plan, policies.size_trial(log, plan, 0.1, floor=0.05), 0.1, folder / "plan.toml", overwrite=True)
@@ -34,7 +40,7 @@ def write(folder):
     def reviewer(request):
         return stepin.Verdict("block", "Too much.") if request.call.arguments["amount"] > 2 else "approve"
 
-    with stepin.Trial(folder / "live.db", reviewer, shadow=True) as trial:
+    with stepin.Trial(folder / "live.db", reviewer, shadow=True, lower_is_better=["outcome"]) as trial:
         for number in range(12):
             with trial.episode(id=f"e{number}", task=f"t{number % 3}") as episode:
                 for amount in range(number % 5):
@@ -64,11 +70,12 @@ def contents(folder):
 
     log, plan = ope.read_log(folder / "trial"), policies.read_plan(folder / "plan.toml")
     found = {"trial": digests(log), "live": digests(ope.read_log(folder / "live.db")), "plan": {"hash": plan.digest}}
+    found["directions"] = {name: list(ope.read_log(folder / name).lower_is_better) for name in ("trial", "live.db")}
     features = log.to_frame()[["episode", "step", "tool", "risk"]][:60]
     for learner in LEARNERS:
         router = policies.load(folder / f"{learner}.json")
-        chances = " ".join(f"{chance:.3g}" for chance in router.probabilities(features)[:, 1])
-        found[learner] = rows(router.to_frame()) | {"chances": chances}
+        probabilities = " ".join(f"{each:.3g}" for each in router.probabilities(features)[:, 1])
+        found[learner] = rows(router.to_frame()) | {"chances": probabilities}
     found["transcripts"] = rows(
         traces.describe(folder / "transcripts.parquet").to_frame()[["model", "sessions", "calls"]]
     )

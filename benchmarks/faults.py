@@ -17,14 +17,14 @@ ROOT = Path(__file__).resolve().parents[1]
 FAULTS = {
     "A weight is off by one step": (
         "estimators/weighting",
-        "arriving * ratios(data, target), final",
-        "arriving, final",
+        "before * data.ratios(target), final",
+        "before, final",
         "exact",
     ),
     "pdis weights each reward by the final weight": (
         "estimators/weighting",
-        "_rows(target), True)",
-        "_rows(target), False)",
+        "_row_arrays(data, target), True)",
+        "_row_arrays(data, target), False)",
         "estimators",
     ),
     "dr subtracts the wrong arm's Q": (
@@ -33,17 +33,17 @@ FAULTS = {
         "value - ratio * q[row, 0]",
         "exact",
     ),
-    "A fold trains on itself": (
-        "fitting/outcome_model",
-        "(self.fold[self.episode] != held_out) & np",
-        "np",
+    "A fold trains on itself": ("models/outcome_model", "(self.folds.of_unit != held_out) & np", "np", "evaluation"),
+    "A task's mean includes the row's own fold": (
+        "models/outcome_model",
+        " & (folds.of_unit != own)",
+        "",
         "evaluation",
     ),
-    "A task's mean includes the row's own fold": ("fitting/outcome_model", " & (fold != own)", "", "evaluation"),
     "The blip basis is screened on every fold": (
-        "fitting/blips",
-        "train = ~test & known",
-        "train = known",
+        "models/blips",
+        "train = train & has_outcome",
+        "train = has_outcome",
         "estimators",
     ),
     "The last cluster is dropped": (
@@ -54,38 +54,38 @@ FAULTS = {
     ),
     "Tasks are not clustered": (
         "inference/clusters",
-        "from_scores(scores, self.numbers)",
+        "from_scores(scores, self.of_episode)",
         "from_scores(scores)",
         "pitfalls",
     ),
     "The error of the blips is left out": (
         "estimators/snmm",
-        "weights + design.instrument @ (gradient @ self._inverse)",
+        "weights + design.instrument @ self._sensitivity(weights)",
         "weights",
         "exact",
     ),
     "A missing outcome counts as 0": (
-        "fitting/fit",
+        "models/trajectories",
         "log.rewards(outcome), np.nan)",
         "log.rewards(outcome), 0.0)",
         "pitfalls",
     ),
-    "An approving arm is not pooled": (
-        "fitting/trajectories",
-        "control += chances[row, arm] if like else 0.0",
+    "An approving arm is not merged with control": (
+        "models/trajectories",
+        "control += probabilities[row, arm] if alike else 0.0",
         "pass",
         "shadow",
     ),
     "auto ignores the bias that it may leave": (
-        "estimators/blend",
-        "model.scores(self.carry_for_errors)",
-        "model.scores(0.0)",
+        "estimators/registry",
+        "scores(blend.error_trace)",
+        "scores(0.0)",
         "estimators",
     ),
-    "A partition is scored by the model that saw it": (
-        "analysis/partitioned/model",
-        "(half != held_out)",
-        "(half == held_out)",
+    "The training sample is scored twice": (
+        "analysis/evaluation/sampling",
+        "spans | episodes.isin(self.sampled.get(partition, []))",
+        "spans",
         "partitions",
     ),
 }

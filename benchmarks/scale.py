@@ -86,7 +86,7 @@ def partitions() -> pd.DataFrame:
             sim.write_trial("retail", episodes, path := Path(folder, "log.parquet"), seed=16)
             for shadow in ("auto", "off"):
                 parts = ope.evaluate(ope.scan_log(path), rules, shadow=shadow, cluster="episode").table
-                errors = (parts["gain"] - truth["gain"]).abs() / np.hypot(parts["se"], truth["se"])
+                errors = (parts["gain"] - truth["gain"]).abs() / np.hypot(parts["se"], truth["gain_se"])
                 row = {"episodes": episodes, "verdicts": "yes" if shadow == "auto" else "no"}
                 row |= {"mean se x 1,000": 1000 * parts["se"].mean(), "largest error, in se": errors.max()}
                 if episodes * 8 < MOST_ROWS_IN_MEMORY:

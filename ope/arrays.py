@@ -94,7 +94,7 @@ def episode_sums(values: Floats, offsets: Ints) -> Floats:
     return np.add.reduceat(values, offsets[:-1], axis=0)
 
 
-def sum_before(values: Floats, offsets: Ints) -> Floats:
+def sum_before(values: Floats | Bools, offsets: Ints) -> Floats:
     """Return, for each row, the sum of `values` over the earlier rows of its episode."""
     return _exclusive_sums(_as_matrix(values), offsets, False).reshape(values.shape)
 
@@ -104,7 +104,7 @@ def sum_after(values: Floats, offsets: Ints) -> Floats:
     return _exclusive_sums(_as_matrix(values), offsets, True).reshape(values.shape)
 
 
-def _as_matrix(values: Floats) -> Floats:
+def _as_matrix(values: Floats | Bools) -> Floats:
     return np.array(values[:, None] if values.ndim == 1 else values, dtype=np.float64, order="C")
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ope.errors import InputError, shown
-from ope.files.settings import explained, read_toml
+from ope.files.settings import read_toml, validation_message
 
 
 class StudyConfig(BaseModel):
@@ -41,5 +41,5 @@ def read_config(path: Path | None, **overrides: Any) -> StudyConfig:
     except ValidationError as invalid:
         fault = invalid.errors()[0]
         key = ".".join(map(str, fault["loc"]))
-        message = explained(fault, key, StudyConfig.model_fields)
+        message = validation_message(fault, key, StudyConfig.model_fields)
         raise InputError(message.replace(shown(key), f"--{key}", 1) if key in given else f"{path}: {message}") from None

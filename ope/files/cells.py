@@ -141,7 +141,7 @@ def as_numbers(column: pd.Series, table_marks: Iterable[str] = ".", letters: boo
     return Numbers(np.array(parsed, dtype=float)[codes], unreadable[codes], ambiguous[codes])
 
 
-def spelling_concern(texts: Iterable[str], name: str) -> str | None:
+def spelling_warning(texts: Iterable[str], name: str) -> str | None:
     """Return a warning if values of column `name` differ only in case, Unicode form, spaces or a final full stop."""
     plain = {text: unicodedata.normalize("NFKC", text).casefold().strip(" .") for text in texts}
     counts = Counter(plain.values())

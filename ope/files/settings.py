@@ -31,7 +31,7 @@ def read_toml(path: Path, error: type[InputError]) -> dict[str, Any]:
         raise error(f"{path}: is not valid TOML: {cause}. {fix}") from None
 
 
-def explained(fault: Any, place: str, known: Iterable[str], misplaced: bool = False) -> str:
+def validation_message(fault: Any, place: str, known: Iterable[str], misplaced: bool = False) -> str:
     """Return the message for one of pydantic's validation errors, at the key whose dotted path is `place`.
 
     `known` are the keys that are allowed there. A `misplaced` key is valid, but only at the top level of the file.

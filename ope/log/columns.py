@@ -29,7 +29,7 @@ def in_family(name: str, family: str) -> bool:
     return name == family or name.startswith(family + "_")
 
 
-def with_our_names(table: Table, mapping: Mapping[str, str]) -> Table:
+def rename_columns(table: Table, mapping: Mapping[str, str]) -> Table:
     """Return the table with stepin's column names.
 
     The user's renames in `mapping` are applied first. Then each column that has a role gets its standard spelling, so

@@ -41,7 +41,7 @@ class Log:
     lower_is_better: tuple[str, ...] = ()  # the results of which the user says that less is better
     pools_phases: bool = False  # the user has chosen to analyse several phases together
     propensity_mismatch: bool = False  # the draws do not follow the logged propensities
-    concerns: tuple[Diagnostic, ...] = ()  # the warnings that were given on reading
+    warnings: tuple[Diagnostic, ...] = ()  # the warnings that were given on reading
     config: Mapping[str, Any] = field(default_factory=dict)  # what a stored trial recorded of its settings
     unsettled: frozenset[str] = frozenset()  # in a live trial, the first episode that is running, and all later ones
     status: Mapping[str, Any] = field(default_factory=dict)  # the columns that `check` adds for a live trial

@@ -8,7 +8,7 @@ import pandas as pd
 from ope.arrays import Bools, Floats, Ints
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, listed, shown
-from ope.files.cells import MISSING, as_numbers, cell_text, distinct_texts, parse_number, spelling_concern
+from ope.files.cells import MISSING, as_numbers, cell_text, distinct_texts, parse_number, spelling_warning
 from ope.files.table import Table
 
 _MOSTLY_NUMBERS = 0.9  # the share of numbers above which a column's other cells are probably mistakes
@@ -77,7 +77,7 @@ class Parser:
             return as_numbers(column).values
         codes, texts = distinct_texts(column)
         if _is_text(codes, texts):
-            if len(texts) <= _FEW_VALUES and (message := spelling_concern(texts, name)):
+            if len(texts) <= _FEW_VALUES and (message := spelling_warning(texts, name)):
                 self.warn(Code.SIMILAR_SPELLINGS, f"{self.table.source}: {message}")
             return self._categorical(codes, texts)
         values, unreadable, ambiguous = as_numbers(column, self.table.decimal_marks)

@@ -17,7 +17,7 @@ from ope.files.names import as_names
 from ope.files.parquet import is_parquet, read_parquet, row_group_sizes
 from ope.files.reading import from_frame
 from ope.files.table import Table
-from ope.log.columns import with_our_names
+from ope.log.columns import rename_columns
 from ope.log.model import Log
 from ope.log.parsing import Parser
 from ope.log.storage import folder_contents
@@ -161,7 +161,7 @@ class PartitionReader:
     def census(self, partition: Partition) -> Census:
         """Read only the episode, task and phase columns."""
         header = read_parquet(partition.file, groups=range(0))
-        named = with_our_names(Table(str(partition.file), header), self.mapping)
+        named = rename_columns(Table(str(partition.file), header), self.mapping)
         Parser(named).require("episode", "says which run each row belongs to")
         renames = {theirs: ours for theirs, ours in zip(header, named.cells, strict=True) if ours in _ID_COLUMNS}
         cells = read_parquet(partition.file, partition.groups, list(renames)).rename(columns=renames)
@@ -175,7 +175,7 @@ class PartitionReader:
     def read(self, partition: Partition) -> RawRows:
         """Return the partition's rows under stepin's column names."""
         table = from_frame(str(partition.file), read_parquet(partition.file, partition.groups))
-        cells = with_our_names(table, self.mapping).cells
+        cells = rename_columns(table, self.mapping).cells
         return RawRows(partition.file, cells.set_axis(cells.index + partition.first_row))
 
     def validate(self, source: str, pieces: list[RawRows]) -> Log | None:

@@ -13,12 +13,12 @@ import pyarrow as pa
 from ope.errors import LogError, choices, gathered_warnings, shown, warn
 from ope.files.names import as_names, find_name, normalised
 from ope.files.reading import from_frame, read_table
-from ope.log.columns import has_role, with_our_names
+from ope.log.columns import has_role, rename_columns
 from ope.log.live.rows import read_databases
 from ope.log.model import Log
 from ope.log.outcomes import directed
-from ope.log.screening import screened
-from ope.log.sessions import with_one_coin_if_so
+from ope.log.screening import screen
+from ope.log.sessions import collapse_session_level_test
 from ope.log.storage import read_folder
 from ope.log.validation import validate
 
@@ -79,10 +79,10 @@ def read_log(
             mapped = {normalised(name) for name in mapping}
             table = read_table(path, lambda name: has_role(name) or normalised(name) in mapped, encoding)
 
-    log = validate(with_our_names(table, mapping))
+    log = validate(rename_columns(table, mapping))
     del table
     pa.default_memory_pool().release_unused()  # Arrow would keep the file's cells, which are as large as the log
-    log = screened(with_one_coin_if_so(_select_phases(log, phase)))
+    log = screen(collapse_session_level_test(_select_phases(log, phase)))
 
     changed = as_names(changed_by_approval)
     if live is not None:
@@ -91,9 +91,9 @@ def read_log(
     minimised = [*stored_directions(log, config, mapping), *as_names(lower_is_better)]
     log = with_declarations(log, features, changed, minimised)
 
-    for diagnostic in log.concerns:
+    for diagnostic in log.warnings:
         warn(diagnostic.code, diagnostic.message)
-    return replace(log, concerns=(*already_given, *log.concerns), config=config)
+    return replace(log, warnings=(*already_given, *log.warnings), config=config)
 
 
 def stored_directions(log: Log, config: Mapping[str, Any], mapping: Mapping[str, str]) -> list[str]:

@@ -11,7 +11,7 @@ from ope.log.randomization import Draws, leakage_evidence, signals, treatment_dr
 from ope.tuning import TUNING
 
 
-def screened(log: Log) -> Log:
+def screen(log: Log) -> Log:
     """Return the log without its leaking features, and with a diagnostic for each fault that was found."""
     draws = treatment_draws(log)
     mismatches = [found for arm, each in enumerate(draws, start=1) if (found := _propensity_mismatch(log, arm, each))]
@@ -25,7 +25,7 @@ def screened(log: Log) -> Log:
         features=tuple(name for name in log.features if name not in left_out),
         left_out=left_out,
         propensity_mismatch=bool(mismatches),
-        concerns=(*log.concerns, *mismatches, *leaks),
+        warnings=(*log.warnings, *mismatches, *leaks),
     )
 
 

@@ -10,7 +10,7 @@ from ope.log.model import Log
 _IMPLAUSIBLE = 1e-9  # the probability below which repeated arms are not put down to coincidence
 
 
-def with_one_coin_if_so(log: Log) -> Log:
+def collapse_session_level_test(log: Log) -> Log:
     """If the log is a session-level A/B test, return it with only each episode's first draw eligible.
 
     A log is taken to be such a test if no episode ever changes its arm or its propensity, and independent draws could
@@ -36,4 +36,4 @@ def with_one_coin_if_so(log: Log) -> Log:
     table = log.rows.assign(eligible=eligible, assigned=log.rows["assigned"].mask(log.rows.index.isin(later), 0))
     # An approval of the first call says nothing about the reviews in the rest of the session.
     table = table.drop(columns=log.family("shadow_verdict"))
-    return replace(log, rows=table, propensity=propensity, concerns=(*log.concerns, diagnostic))
+    return replace(log, rows=table, propensity=propensity, warnings=(*log.warnings, diagnostic))

@@ -35,7 +35,7 @@ def validate(table: Table) -> Log:
         offsets=offsets_of(np.bincount(episode)),
         propensity=propensity[order],
         features=tuple(sorted((name for name in rows.columns if not has_role(name)), key=normalised)),
-        concerns=tuple(parser.diagnostics),
+        warnings=tuple(parser.diagnostics),
     )
 
 

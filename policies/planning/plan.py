@@ -15,7 +15,7 @@ import ope
 from ope.arrays import episode_sums
 from ope.errors import InputError, shown, too_new
 from ope.estimators.registry import resolve_estimator
-from ope.files.settings import explained, read_toml
+from ope.files.settings import read_toml, validation_message
 from ope.inference.clusters import Clusters
 from ope.inference.sequential import anytime_level
 from ope.log.order import finished_in_order
@@ -203,7 +203,7 @@ def _explain_fault(fault: Any) -> str:
     tables: dict[str, type[BaseModel]] = {"vetoes": Veto, "stop": Stop, "limits": Limits}
     *table, key = fault["loc"]
     known = (tables.get(table[0], Terms) if table else Terms).model_fields
-    return explained(fault, place, known, bool(table) and key in Terms.model_fields)
+    return validation_message(fault, place, known, bool(table) and key in Terms.model_fields)
 
 
 def _logging_policy(table: Mapping[str, list[float]]) -> LoggingPolicy | None:

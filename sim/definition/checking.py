@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from ope.errors import choices, shown
 from ope.log.columns import has_role
 from sim.definition.actors import Reviewer
+from sim.definition.limits import BITS, FEATURES, MAX_OBSERVED, MAX_TREATMENTS
 from sim.definition.literals import Texts, as_tuple, parse_literal
 from sim.definition.world import Barrier, Constraint, Effect, Milestone, Minefield, Task, Tool, World
 from sim.errors import PROBABILITY, WorldError, check_value, within
-from sim.kernel.layout import BITS, FEATURES, MAX_OBSERVED, MAX_TREATMENTS
 
 MAX_THINGS = 200
 PLACEHOLDER = re.compile(r"\{(\w+)(?:\.(about|records))?\}")

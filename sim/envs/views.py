@@ -8,11 +8,12 @@ from gymnasium import spaces
 
 from ope.arrays import Bools, Floats, Ints
 from ope.prices import check_cost
+from sim.definition.limits import BITS
 from sim.envs.transcript import opening_text, proposal_texts, result_text, turn_text
 from sim.errors import WorldError, check_value
 from sim.grounding.grounded import ground
 from sim.kernel import stepping
-from sim.kernel.layout import BITS, NONE
+from sim.kernel.layout import NONE
 from sim.loading.specs import WorldLike, load_world
 from sim.running.batch import Batch
 

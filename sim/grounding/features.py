@@ -8,9 +8,10 @@ import pandas as pd
 
 from ope.errors import PolicyError, choices, shown
 from ope.files.names import find_name
+from sim.definition.limits import FEATURES
 from sim.definition.literals import as_tuple
 from sim.definition.world import World
-from sim.kernel.layout import FEATURES, MAX_BATCH, POINTS, RISK_SCALE
+from sim.kernel.layout import MAX_BATCH, POINTS, RISK_SCALE
 
 
 class Features:

@@ -11,13 +11,14 @@ import numpy as np
 from ope.errors import shown
 from sim.definition.actors import Feedback, Reviewer
 from sim.definition.checking import check_task, sort_milestones
+from sim.definition.limits import BITS, MAX_OBSERVED
 from sim.definition.literals import Binder, as_tuple, parse_literal
 from sim.definition.world import Barrier, Constraint, Milestone, Task, World
 from sim.errors import WorldError
 from sim.grounding.lattice import Lattice, build_lattice
 from sim.grounding.task import GroundCall, GroundTask
 from sim.kernel import layout
-from sim.kernel.layout import BITS, MAX_OBSERVED, NONE, VERDICTS, Program, Records, Tables
+from sim.kernel.layout import NONE, VERDICTS, Program, Records, Tables
 
 MAX_MATCHES = 256
 _LONGEST_DELAY = 1e7  # seconds; a logged row holds hundredths of a second in 32 bits

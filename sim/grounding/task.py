@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from ope.errors import shown
 from sim.definition.checking import Signatures
+from sim.definition.limits import BITS
 from sim.definition.literals import Atom, Binder, Binding, Conditions, Texts, as_tuple
 from sim.definition.world import Effect, Task, Tool
 from sim.errors import WorldError
-from sim.kernel.layout import BITS
 
 MAX_CALLS, MAX_CLEARED = 5000, 256
 

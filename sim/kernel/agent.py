@@ -7,9 +7,10 @@
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from sim.definition.limits import BITS
 from sim.kernel import draws
 from sim.kernel.draws import REPEAT, happens, inlined, pick
-from sim.kernel.layout import BITS, MAX_BATCH, MESSAGE, NONE, SUBMIT, WRITE, Record, Tables
+from sim.kernel.layout import MAX_BATCH, MESSAGE, NONE, SUBMIT, WRITE, Record, Tables
 from sim.kernel.rules import unmet
 
 _MAX_RATTLING_ERRORS = 3

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from ope.arrays import Bools, Floats
 from sim.definition.actors import Agent
+from sim.definition.limits import MAX_OBSERVED
 
 Records = NDArray[np.void]
 Rows = NDArray[np.int32]
 Record = Any  # one element of a Records array; in numba its fields are attributes
 
-BITS, MAX_BATCH, MAX_TREATMENTS, MAX_OBSERVED = 64, 4, 7, 11
+MAX_BATCH = 4
 NONE = -1  # stands for a missing index
 RISK_SCALE = 1000  # features are integers in the kernel, so `risk` is held in thousandths
 
@@ -29,8 +30,7 @@ APPROVE, REPLACE, ASK, BLOCK, FEEDBACK = range(5)
 POINTS = ("call", "batch", "recovery", "retry_limit", "conflict", "barrier", "failed_submission")
 CALL_POINT, BATCH, RECOVERY, RETRY_LIMIT, CONFLICT, BARRIER, FAILED_SUBMISSION = range(7)
 MINEFIELD = NONE
-# The built-in features. A world's observed features follow them, from position OBSERVED.
-FEATURES = ("step", "tool", "point", "write", "risk", "errors", "repeats", "objections", "calls")
+# The position of each of `limits.FEATURES`. A world's observed features follow them, from position OBSERVED.
 STEP, TOOL, POINT, WRITES, RISK, ERRORS, REPEATS, OBJECTIONS, CALLS, OBSERVED = range(10)
 
 

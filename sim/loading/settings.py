@@ -6,7 +6,7 @@ from dataclasses import MISSING, asdict, fields, is_dataclass, replace
 from typing import Any, TypeVar, get_type_hints
 
 from ope.errors import choices, listed, shown
-from ope.files.settings import explained
+from ope.files.settings import validation_message
 from sim.definition.actors import Agent, Feedback, Reviewer
 from sim.definition.world import Effect, Goal, Guard, Milestone, Task, Thing, Tool, World
 from sim.errors import WorldError
@@ -117,7 +117,7 @@ def _validate(hint: Any, value: object, key: str) -> Any:
     owner = next((_ENTRIES[part] for part in reversed([key, *path[:-1]]) if part in _ENTRIES), hint)
     known = [field.name for field in fields(owner)] if is_dataclass(owner) else []
     belongs_at_top = bool(path) and path[-1] in _TYPES and path[-1] not in known
-    raise WorldError(explained(fault, place, known, belongs_at_top))
+    raise WorldError(validation_message(fault, place, known, belongs_at_top))
 
 
 def _path(value: Any, fault: Any) -> list[str | int]:

@@ -10,7 +10,7 @@ from ope.arrays import Floats, Ints
 from ope.errors import PolicyError
 from ope.policy import Logged, Policy, checked_probabilities, remembers
 from ope.workers import Workers
-from policies.planning.coin import Coin
+from policies.planning.logging_policy import LoggingPolicy
 from policies.routers.router import as_rule
 from sim.errors import PROBABILITY, check_value
 from sim.grounding.features import find_feature
@@ -63,7 +63,7 @@ def routing(grounded: Grounded, policy: Policy, propensity: float | None = None)
         treated = np.array(own if propensity is None else [propensity] * len(own), dtype=float)
         per_treatment = [treated / len(world.treatments)] * len(world.treatments)
         return KernelRouting(grounded.logging_program, np.column_stack([1 - treated, *per_treatment]))
-    if isinstance(policy, Coin):
+    if isinstance(policy, LoggingPolicy):
         probabilities = np.array(policy.chances, dtype=float)
         if probabilities.shape[1] != world.n_arms:
             raise PolicyError(

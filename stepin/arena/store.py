@@ -15,7 +15,7 @@ import pandas as pd
 from ope.errors import InputError, shown
 from ope.log.live.schema import Format
 from stepin.arena.scoring import DIMENSIONS, SESSION_COLUMNS, score_sessions
-from stepin.live.assignment import drawn, uniform
+from stepin.live.assignment import arm_drawn, uniform
 from stepin.live.store import Store
 from stepin.records import records
 from stepin.signals.feedback import Feedback
@@ -94,7 +94,7 @@ class Assigner:
             earlier = connection.execute(query, (name,)).fetchall()
             if earlier and earlier[-1]["model"] in self._propensities:
                 return Assignment(*earlier[-1])
-            index = drawn(list(self._propensities.values()), uniform(key.hex(), name, len(earlier)))
+            index = arm_drawn(list(self._propensities.values()), uniform(key.hex(), name, len(earlier)))
             model, propensity = list(self._propensities.items())[index]
             connection.execute("INSERT INTO assignments VALUES (?, ?, ?, ?)", (name, model, propensity, time.time()))
         return Assignment(model, propensity)

@@ -11,13 +11,13 @@ import pandas as pd
 
 from ope.diagnostics import Code
 from ope.errors import InputError, choices, gathered_warnings, shown, warn
-from ope.files.cells import as_text, spelling_concern
+from ope.files.cells import as_text, spelling_warning
 from ope.files.names import find_name, normalised
 from ope.files.parquet import is_parquet
 from ope.files.reading import from_frame, read_table
 from ope.files.table import Table
 from ope.files.times import as_times
-from ope.log.columns import with_our_names
+from ope.log.columns import rename_columns
 from ope.log.live.schema import is_database
 from ope.log.parsing import Parser
 from stepin.arena.scoring import DIMENSIONS, SESSION_COLUMNS, Sessions, score_sessions
@@ -62,9 +62,9 @@ def read_sessions(
             table = read_table(paths[0], lambda name: normalised(name) in expected, encoding)
         else:
             table = from_frame("DataFrame", source)
-        sessions = _parse_table(with_our_names(table, mapping), score, weights)
+        sessions = _parse_table(rename_columns(table, mapping), score, weights)
     for column in ("model", "task_type", "segment"):
-        if message := spelling_concern(sessions.rows[column].dropna().unique(), column):
+        if message := spelling_warning(sessions.rows[column].dropna().unique(), column):
             warn(Code.SIMILAR_SPELLINGS, f"{sessions.source}: {message}")
     return replace(sessions, rows=sessions.rows.sort_values(["time", "session"], kind="stable", ignore_index=True))
 

@@ -16,7 +16,7 @@ import pandas as pd
 
 from ope.diagnostics import Code
 from ope.errors import InputError, LogError, shown, warn
-from stepin.live.assignment import drawn, uniform
+from stepin.live.assignment import arm_drawn, uniform
 from stepin.live.calls import Call, Features, Request, Verdict
 from stepin.live.design import Design
 from stepin.live.exposure import count_review, enrol, reviews_have_stopped
@@ -180,7 +180,7 @@ class Ledger:
             if eligible and not design.dry_run:
                 earlier = partial(self._eligible_features, connection)
                 propensities = design.logging_policy.propensities(features | {"step": step}, earlier)
-            if arm := drawn(propensities, uniform(*self._draw_key, step)):
+            if arm := arm_drawn(propensities, uniform(*self._draw_key, step)):
                 count_review(connection, design)
             connection.execute(
                 "INSERT INTO decisions (episode, step, key, signature, eligible, arm, settled_before, made, reason, "

@@ -17,7 +17,7 @@ from ope.errors import InputError, LogError, listed, shown, warn
 from ope.files.names import normalised
 from ope.files.reading import read_table
 from ope.files.table import Table
-from ope.log.columns import in_family, with_our_names
+from ope.log.columns import in_family, rename_columns
 from ope.log.parsing import Parser
 from stepin.live.assignment import uniform
 from stepin.live.store import Store
@@ -95,7 +95,7 @@ def finish_from_file(store: Store, path: Path, mapping: Mapping[str, str], encod
     `unchanged` and `empty`, and how many episodes were `added`.
     """
     expected = {"episode", "outcome", *map(normalised, mapping)}
-    table = with_our_names(read_table(path, lambda name: normalised(name) in expected, encoding=encoding), mapping)
+    table = rename_columns(read_table(path, lambda name: normalised(name) in expected, encoding=encoding), mapping)
     counts = {"recorded": 0, "unchanged": 0, "empty": 0}
     added = []
     rows = _parse_outcomes(table)

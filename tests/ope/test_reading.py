@@ -89,7 +89,7 @@ def test_windows_1252_gives_the_clean_result_with_a_warning(tmp_path):
     pd.testing.assert_frame_equal(log.to_frame(), read(tmp_path, CLEAN).to_frame())
     assert len(given) == 1
     assert "'Zürich'" in str(given[0])
-    assert [each.code for each in log.concerns] == ["assumed_encoding"]
+    assert [each.code for each in log.warnings] == ["assumed_encoding"]
 
 
 def test_another_code_page_is_warned_about_and_is_read_when_it_is_named(tmp_path):

@@ -103,7 +103,7 @@ def test_a_copy_of_the_outcome_is_left_out_even_if_review_does_nothing():
 def test_ordinary_logs_raise_no_alarm():
     for seed in range(25):
         rows = helpdesk(400, seed)
-        assert ope.read_log(rows.assign(id=[f"call {k}" for k in rows.index])).concerns == ()
+        assert ope.read_log(rows.assign(id=[f"call {k}" for k in rows.index])).warnings == ()
 
 
 def test_the_probability_of_the_drawn_arm_is_not_taken_for_the_propensity():

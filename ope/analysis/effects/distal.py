@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ope.analysis.effects.terms import Found, Terms
+from ope.analysis.effects.terms import TermEstimates, Terms
 from ope.analysis.formulas import columns_named, design_matrix
 from ope.arrays import Bools, Floats, Ints, backward_recursion
 from ope.diagnostics import Code, Diagnostic
@@ -123,7 +123,7 @@ class Distal:
         """Return the same scores, if every missing outcome had been `outcome`."""
         return replace(self, fit=self.fit.impute(self.log, outcome)).scores(arm)
 
-    def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> Found:
+    def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> TermEstimates:
         """Return the effect of `arm` for each term."""
         cluster = clusters.of_episode[self.log.episode_of_row[terms.rows]]
         if self._uses_blips:
@@ -132,9 +132,11 @@ class Distal:
         if isinstance(self.model, LeastSquares):
             return self._with_plain_sandwich(scores, terms, cluster, clusters.count)
         low_ess = Diagnostic(Code.LOW_ESS, f"{_FEW_UNREVIEWED}, so the interval may be too narrow")
-        return Found(_by_term(scores, terms, cluster), self.fit.shadow, (low_ess,) if self._lacks_support else ())
+        return TermEstimates(
+            _by_term(scores, terms, cluster), self.fit.shadow, (low_ess,) if self._lacks_support else ()
+        )
 
-    def _from_blips(self, arm: int, terms: Terms, episodes: Clusters, cluster: Ints) -> Found:
+    def _from_blips(self, arm: int, terms: Terms, episodes: Clusters, cluster: Ints) -> TermEstimates:
         """Estimate with the blip model. Each standard error adds the blips' own error to that of the scores."""
         model, blend = self._never_again.blip_model, self._never_again.blend
         effects = model.row_effects(arm, blend.trace, blend.error_trace)
@@ -151,7 +153,7 @@ class Distal:
         if self._lacks_support:
             message = f"the estimate relies on a model that cannot be checked, because {_FEW_UNREVIEWED}"
             diagnostics.append(Diagnostic(Code.MODEL_BASED, message))
-        return Found(estimates, self.fit.shadow, tuple(diagnostics))
+        return TermEstimates(estimates, self.fit.shadow, tuple(diagnostics))
 
     def _on_rows(self, by_decision: Floats) -> Floats:
         """Spread values for the decisions of episodes with an outcome over all the rows, with 0 on the others."""
@@ -159,7 +161,7 @@ class Distal:
         values[self.observed & self.fit.trajectories.randomized] = by_decision
         return values
 
-    def _with_plain_sandwich(self, scores: Floats, terms: Terms, cluster: Ints, n_clusters: int) -> Found:
+    def _with_plain_sandwich(self, scores: Floats, terms: Terms, cluster: Ints, n_clusters: int) -> TermEstimates:
         """Use the uncorrected sandwich of Qian (2025), whose degrees of freedom are the clusters minus the terms."""
         present = [k for k in range(len(terms.names)) if terms.members(k).any()]
         estimates, df = [UNKNOWN] * len(terms.names), n_clusters - (len(present) if terms.group is None else 1)
@@ -168,7 +170,7 @@ class Distal:
         needed = max(TUNING.min_clusters_uncorrected, TUNING.clusters_per_control * self.model.controls.shape[1])
         message = "with so few clusters, least-squares controls make the interval too narrow (leave out --controls)"
         diagnostics = (Diagnostic(Code.UNCORRECTED_SANDWICH, message),) if n_clusters < needed else ()
-        return Found(estimates, self.fit.shadow, diagnostics)
+        return TermEstimates(estimates, self.fit.shadow, diagnostics)
 
 
 def _by_term(scores: Floats, terms: Terms, cluster: Ints) -> list[Estimate]:

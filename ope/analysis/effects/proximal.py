@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ope.analysis.effects.terms import Found, Terms, contrast_weights, independent_columns
+from ope.analysis.effects.terms import TermEstimates, Terms, contrast_weights, independent_columns
 from ope.analysis.formulas import design_matrix
 from ope.arrays import Bools, Floats
 from ope.diagnostics import Code
@@ -70,7 +70,7 @@ class Proximal:
         filled = np.where(self.observed, self.results, ending)
         return contrast_weights(self.log, arm) * (filled - np.nanmean(self.results))
 
-    def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> Found:
+    def estimate(self, arm: int, terms: Terms, clusters: Clusters) -> TermEstimates:
         """Return the effect of `arm` for each term.
 
         The result is regressed on the controls and on (A - q) times the moderators, where A is 1 under the treatment
@@ -103,7 +103,7 @@ class Proximal:
             weight = weight * (moderators @ (np.min(events, axis=0) > 0))
         used = weight > 0
         if not used.any():
-            return Found([UNKNOWN] * len(terms.names), shadow, additive=False)
+            return TermEstimates([UNKNOWN] * len(terms.names), shadow, additive=False)
         weight, result, cluster = weight[used], result[used], cluster[used]
 
         design = np.column_stack([controls, moderators * centred[:, None]])[used]
@@ -123,7 +123,7 @@ class Proximal:
             )
         by_column = dict(zip(kept, solved, strict=True))
         estimates = [by_column.get(controls.shape[1] + k, UNKNOWN) for k in range(len(terms.names))]
-        return Found(estimates, shadow, additive=self.additive)
+        return TermEstimates(estimates, shadow, additive=self.additive)
 
 
 def _tested_shadow(log: Log, result_name: str, arm: int, rows: Bools, controls: Floats) -> Shadow:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ope.analysis.effects.terms import Found, Terms, contrast_weights
+from ope.analysis.effects.terms import TermEstimates, Terms, contrast_weights
 from ope.analysis.fidelity import compliance_columns, executed_arms
 from ope.arrays import Floats
 from ope.diagnostics import Code, Diagnostic
@@ -25,7 +25,7 @@ _FEW_ROWS = Diagnostic(Code.FEW_ROWS, "this effect rests on few rows or clusters
 
 
 def effect_rows(
-    log: Log, arm: int, terms: Terms, found: Found, results: Floats, clusters: Clusters, outcome: Outcome
+    log: Log, arm: int, terms: Terms, found: TermEstimates, results: Floats, clusters: Clusters, outcome: Outcome
 ) -> tuple[pd.DataFrame, list[Estimate]]:
     """Return one treatment's table, with a row for each term, and its estimates after small-sample corrections.
 

@@ -77,7 +77,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Found:
+class TermEstimates:
     """One treatment's estimates, as `Distal` or `Proximal` returns them.
 
     Attributes:

@@ -20,8 +20,8 @@ from ope.log.assignment import from_pscore
 from ope.log.model import Log, several_phases
 from ope.log.partitions import PARTITION_ROWS, Hashes, Partition, PartitionReader, RawRows, Scan, hash_ids
 from ope.log.reading import read_log, stored_directions, with_declarations
-from ope.log.screening import screened
-from ope.log.sessions import with_one_coin_if_so
+from ope.log.screening import screen
+from ope.log.sessions import collapse_session_level_test
 from ope.tuning import TUNING
 from ope.workers import Workers, limited_to
 
@@ -177,15 +177,15 @@ def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> Partition
     pieces = list(workers.map(sample_of, chosen, processes=True))
     if (sample := reader.validate(scan.source, pieces)) is None:
         raise LogError(f"{scan.source}: no episode lies in one partition. Sort it by episode, and save it again.")
-    if with_one_coin_if_so(sample) is not sample:
+    if collapse_session_level_test(sample) is not sample:
         raise LogError(
             f"{scan.source}: no episode in a sample ever changes its arm, as in a session-level A/B test. "
             "If it is one, make each episode's later rows ineligible."
         )
-    sample = screened(replace(sample, source=f"{scan.source} (a sample of it)", pools_phases=True))
+    sample = screen(replace(sample, source=f"{scan.source} (a sample of it)", pools_phases=True))
     lower_is_better = [*stored_directions(sample, scan._config, reader.mapping), *options["lower_is_better"]]
     sample = with_declarations(sample, options["features"], options["changed_by_approval"], lower_is_better)
-    for diagnostic in sample.concerns:
+    for diagnostic in sample.warnings:
         warn(diagnostic.code, diagnostic.message)
 
     # A partition with no wanted row may still hold part of a wanted episode, with its phase left empty.

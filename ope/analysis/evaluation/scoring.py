@@ -146,7 +146,7 @@ class PartitionScorer:
 
         with gathered_warnings(pass_on=False) as warnings:
             summary = _summarize(self.request, log, clusters, fits[self.request.shadow], scored_policy)
-        return replace(summary, warnings=[*log.concerns, *warnings])
+        return replace(summary, warnings=[*log.warnings, *warnings])
 
 
 def _summarize(

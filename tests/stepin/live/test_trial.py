@@ -272,7 +272,7 @@ def test_a_direction_that_matches_no_outcome_warns_once_an_episode_has_finished(
     spelled_rightly = ["outcome", "Wait Time", "outcome_refunds", "tokens", "proximal"]
     with Trial(db, reviewer, 1, lower_is_better=[misspelled, *spelled_rightly]) as trial, trial.episode() as episode:
         episode.decide(PAY, {"incidnet": 1}).record(proximal=1)  # A feature of that name is no outcome.
-        assert "direction_conflict" not in [each.code for each in ope.read_log(db).concerns]
+        assert "direction_conflict" not in [each.code for each in ope.read_log(db).warnings]
         episode.finish(1, incident=0, wait_time=2, refunds=1)
     with warns("direction_conflict") as caught:
         log = ope.read_log(db)

@@ -1,3 +1,0 @@
-from policies.planning.logging_policy import LoggingPolicy
-
-Coin = LoggingPolicy

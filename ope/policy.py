@@ -100,7 +100,8 @@ def checked_probabilities(policy: Policy, features: pd.DataFrame, arms: int) -> 
             f"probabilities() returned shape {answer.shape} for {len(features)} rows. Return [rows, arms]."
         )
     columns = answer.shape[1]
-    if not ((answer >= 0).all() and (np.abs(answer @ np.ones(columns) - 1) < 1e-6).all()):
+    totals = answer @ np.ones(columns)
+    if not (answer.min(initial=0) >= 0 and totals.min(initial=1) > 1 - 1e-6 and totals.max(initial=1) < 1 + 1e-6):
         raise PolicyError("probabilities() must return rows that are not negative and add up to 1.")
     if answer[:, arms:].any():
         raise PolicyError(f"it chooses an arm above {arms - 1}, which does not exist here. Keep it to those arms.")

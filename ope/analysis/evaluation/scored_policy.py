@@ -120,7 +120,7 @@ def summarize_contrast(ours: ScoredPolicy, base: ScoredPolicy, clusters: Cluster
     observed = clusters.select(fitted.observed)
     mine, theirs = ours.inputs.probabilities, base.inputs.probabilities
     return ContrastSummary(
-        differs=bool(((mine != theirs) & ~(np.isnan(mine) & np.isnan(theirs))).any()),
+        differs=not np.array_equal(mine, theirs, equal_nan=bool(np.isnan(theirs.sum()))),  # equal_nan is slow
         outcome_weights=OutcomeWeights.of(weights[fitted.observed], observed.shared),
         extreme_gains=np.array([ours.imputed_sum(each) - base.imputed_sum(each) for each in imputations]),
         rescue=summarize_rescue(ours.inputs, base.inputs, observed),

@@ -1,13 +1,16 @@
-"""Statistics of the unreviewed retail agent, compared with those of real runs."""
+"""Statistics of the retail and swe worlds, compared with those of real runs."""
 
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from scipy.special import comb
 
 import policies
 import sim
+from sim.grounding.grounded import Grounded, ground
+from sim.running.batch import Batch, stream_key
 
 REAL_RUNS = Path(__file__).resolve().parents[2] / "shared/reference/retail_calibration.json"
 
@@ -63,3 +66,53 @@ def real(calibration: dict) -> dict[str, dict[str, float]]:
 def retail() -> pd.DataFrame:
     ours, theirs = simulated(), real(json.loads(REAL_RUNS.read_text()))
     return pd.DataFrame({"simulated": ours, **theirs}).loc[list(ours)].reset_index(names="")
+
+
+def steps(grounded: Grounded, episodes: int, arm: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
+    """Play episodes with one arm throughout, and return their steps and their final records.
+
+    A step has its `episode`, whether it was `bad`, which no log shows, and whether the reviewer `objects` to it.
+    """
+    batch, parts = Batch(grounded, grounded.start(stream_key(seed, "calibration"), np.arange(episodes))), []
+    batch.advance(batch.running)
+    while len(slots := batch.running):
+        reviewed = batch.copy(slots)
+        reviewed.assign(np.arange(len(slots)), np.ones_like(slots), turns=1)
+        objects = reviewed.records["objections"] > batch.records["objections"][slots]
+        parts.append(pd.DataFrame({"episode": slots, "bad": batch.records["flawed"][slots], "objects": objects}))
+        batch.assign(slots, np.full_like(slots, arm))
+    return pd.concat(parts).sort_values("episode", kind="stable", ignore_index=True), batch.records
+
+
+def only_omitted(grounded: Grounded, records: np.ndarray) -> np.ndarray:
+    """Return whether each swe episode ended with no wrong change in a file, and hit no minefield."""
+    clean = records["minefield_hits"] == 0
+    for k, (task, state) in enumerate(zip(records["task"].tolist(), records["state"].tolist(), strict=True)):
+        facts = grounded.tasks[task].true_facts(state)
+        wrong = [fact for fact in facts if fact[0] == "edited" and ("sound", fact[1]) not in facts]
+        clean[k] &= not wrong and ("stray_edit",) not in facts
+    return clean
+
+
+def swe_statistics(world: str, episodes: int, seed: int = 1) -> dict[str, float]:
+    """Return the statistics of a swe world. They are of the unreviewed agent, unless their names say otherwise."""
+    grounded = ground(sim.load_world(world))
+    (rows, records), (reviewed, _) = (steps(grounded, episodes, arm, seed) for arm in (0, 1))
+    before = rows.groupby("episode").shift(fill_value=False)
+    later, failed = rows["episode"].duplicated(), grounded.results(records)["success"] == 0
+    after_miss = before["bad"] & ~before["objects"]
+    return {
+        "calls, median": np.median(records["step"]),
+        "calls, 90th percentile": np.quantile(records["step"], 0.9),
+        "calls, mean": records["step"].mean(),
+        "success": 1 - failed.mean(),
+        "omissions among failures": only_omitted(grounded, records[failed]).mean(),
+        "bad step after a bad one": rows["bad"][before["bad"]].mean(),
+        "bad step after any other": rows["bad"][later & ~before["bad"]].mean(),
+        "bad steps missed": 1 - rows["objects"][rows["bad"]].mean(),
+        "bad steps missed straight after a miss": 1 - rows["objects"][rows["bad"] & after_miss].mean(),
+        "good steps flagged": rows["objects"][~rows["bad"]].mean(),
+        "shadow objections per call": rows["objects"].mean(),
+        "objections per call, all reviewed": reviewed["objects"].mean(),
+        "objections per episode, all reviewed": reviewed["objects"].sum() / episodes,
+    }

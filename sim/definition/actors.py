@@ -1,7 +1,7 @@
 """The simulated agent, and the treatments that a trial can assign to it."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
 
 from sim.definition.literals import Texts
 from sim.errors import PROBABILITY
@@ -10,6 +10,9 @@ from sim.errors import PROBABILITY
 Probability = Annotated[float, PROBABILITY]
 NonNegative = Annotated[float, (0.0, 1e6)]
 MAX_TURNS = 2000
+# Digests and stored configs leave these settings out while they are 0, so a world that does not use them keeps the
+# digest and config that it had before they existed.
+OPTIONAL_SETTINGS = ("fatigue", "blind_spots")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Agent:
             `Goal.otherwise`.
         batching: The probability that it proposes consecutive goals as one batch, if they use the same tool and their
             prerequisites hold.
+        fatigue: Each interruption so far raises the error rates by this share. An interruption is any treatment but
+            an approval, so the effect of a review depends on the earlier ones, and shadow verdicts stay valid.
     """
 
     wrong_argument: Probability = 0.1
@@ -52,6 +57,7 @@ class Agent:
     foresight: Probability = 0.3
     candour: Probability = 0.4
     batching: Probability = 0.0
+    fatigue: NonNegative = 0.0
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,8 @@ class Reviewer:
         cost: The price of one review, which is logged as `cost_review`.
         delay: The median duration of a review, in seconds. Each duration is logged as `cost_delay`.
         deadline: The longest duration of a review, in seconds. A timeout takes this long.
+        blind_spots: The share of its misses that last for the whole episode. It then approves every retry of that
+            mistake, and every call that builds on it. At 0, it misses each flawed call independently.
     """
 
     name: str = "review"
@@ -89,6 +97,7 @@ class Reviewer:
     cost: NonNegative = 1.0
     delay: NonNegative = 4.0
     deadline: NonNegative = 20.0
+    blind_spots: Probability = 0.0
 
 
 @dataclass(frozen=True)
@@ -116,3 +125,8 @@ class Feedback:
     candour: NonNegative = 1.0
     cost: NonNegative = 1.0
     delay: NonNegative = 0.5
+
+
+def stored_settings(actor: Agent | Reviewer | Feedback) -> dict[str, Any]:
+    """Return the settings of an agent or a treatment, as a trial's config records them."""
+    return {name: value for name, value in asdict(actor).items() if value or name not in OPTIONAL_SETTINGS}

@@ -13,6 +13,7 @@ from ope.files.names import as_names, find_name, normalised
 from ope.log.outcomes import Outcome
 from policies.rules.parsing import parse_condition
 from policies.rules.rule import Rule, rule
+from sim.definition.actors import OPTIONAL_SETTINGS
 from sim.definition.checking import check_world
 from sim.definition.literals import Binder
 from sim.definition.world import World, compute_once
@@ -149,8 +150,11 @@ class Grounded:
         digest = hashlib.sha256()
         arrays: list[Any] = [*self.tables[:-1], *self.tables.eligibility, *self._conditions.values()]
         for array in arrays:
-            for column in [array[name] for name in array.dtype.names] if array.dtype.names else [array]:
-                digest.update(column.tobytes())
+            if array.dtype.names is None:
+                digest.update(array.tobytes())
+            for name in array.dtype.names or ():
+                if name not in OPTIONAL_SETTINGS or array[name].any():
+                    digest.update(array[name].tobytes())
         return digest.hexdigest()
 
 

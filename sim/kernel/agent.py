@@ -86,7 +86,7 @@ def propose(tables: Tables, episode: Record) -> None:
         return
     goal, hopeless = tables.goals[episode.goal], is_hopeless(tables, episode)
     factor = (1 + agent.rattled * min(episode.errors, _MAX_RATTLING_ERRORS)) * (agent.care if episode.careful else 1.0)
-    factor *= episode.error_scale
+    factor *= episode.error_scale * (1 + agent.fatigue * episode.objections)
     # A hard task is hard mostly in what to write, so the other error rates grow more slowly with its difficulty.
     scale, write_scale = factor * np.sqrt(task.difficulty), factor * task.difficulty
     episode.correct = next_call(tables, episode, goal.otherwise if hopeless else goal.call, np.uint64(0))

@@ -22,6 +22,7 @@ ARM, LOOP, STOP, HOW_TO_STOP, LURE, SKIP, WRONG_ARGUMENT, WHICH_ARGUMENT, MONITO
 TIMEOUT, DELAY, OBJECT, HOW_TO_OBJECT, BOTCH, WHICH_REPLACEMENT, HANG_UP = range(9, 16)
 DEFER, KNOW_HIDDEN, CONCEDE, BATCH, FLAKE, ACCIDENT, LOSE_OUTCOME = range(16, 23)
 _PURPOSES_PER_TURN = 64
+_FIRST_LASTING = -3  # turns count up from 0, and the draw of a task is at -2, so lasting draws count down from here
 REPEAT = 2**32  # the k-th draw for one purpose within a turn uses `purpose + k * REPEAT`
 LOGISTIC_SCALE = np.sqrt(3.0) / np.pi  # gives the logistic distribution a standard deviation of 1
 
@@ -45,9 +46,20 @@ def splitmix(key: np.uint64, counter: int) -> np.uint64:
 
 
 @inlined
+def _to_uniform(bits: np.uint64) -> float:
+    return (float(bits >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+@inlined
 def uniform(episode: Record, purpose: int) -> float:
     """Return this turn's uniform draw for the purpose, strictly between 0 and 1. Asking again gives the same value."""
-    return (float(splitmix(episode.key, episode.turn * _PURPOSES_PER_TURN + purpose) >> np.uint64(12)) + 0.5) / 2.0**52
+    return _to_uniform(splitmix(episode.key, episode.turn * _PURPOSES_PER_TURN + purpose))
+
+
+@inlined
+def lasting_uniform(episode: Record, call: int) -> float:
+    """Return a uniform draw that belongs to a call, and is the same on every turn. A script cannot enumerate it."""
+    return _to_uniform(splitmix(episode.key, _FIRST_LASTING - call))
 
 
 @inlined

@@ -74,7 +74,8 @@ MILESTONE = _record(u8="component", u4="matches matches_end links links_end tota
 MATCH = _record(u8="on off", f8="similarity")
 LINK = _record(u2="source target")
 TREATMENT = _record(
-    f8="miss false_alarm botch hang_up timeout complacency cost delay deadline wrong_argument forbidden stop candour",
+    f8="miss false_alarm botch hang_up timeout complacency cost delay deadline wrong_argument forbidden stop candour "
+    "blind_spots",
     i4="verdicts fallback",
 )
 """One arm, with the fields of both `Reviewer` and `Feedback`. `verdicts` has a bit for each verdict it may give."""
@@ -135,6 +136,7 @@ The result of the last turn:
 """
 
 # The columns of a logged row. A verdict for each treatment starts at VERDICTS_AT, and the features follow those.
+# A row may have MAX_BATCH more columns, which receive the proposed calls, padded with NONE.
 EPISODE_AT, LEAF_AT, ARM_AT, TIMED_OUT_AT, FAILED_AT, HARMED_AT, CENTISECONDS_AT, VERDICTS_AT = range(8)
 
 

@@ -52,8 +52,11 @@ def _take_turn(tables: Tables, episode: Record, arm: int, rows: Rows, row: int) 
         return
     for each in range(0 if shadowed else arms - 1):
         rows[row, layout.VERDICTS_AT + each] = NONE
-    for k in range(layout.OBSERVED + tables.settings[0].n_observed):
-        rows[row, layout.VERDICTS_AT + arms - 1 + k] = episode.features[k]
+    features_at, n_features = layout.VERDICTS_AT + arms - 1, layout.OBSERVED + tables.settings[0].n_observed
+    for k in range(n_features):
+        rows[row, features_at + k] = episode.features[k]
+    for k in range(rows.shape[1] - features_at - n_features):
+        rows[row, features_at + n_features + k] = episode.calls[k] if k < episode.n_calls else NONE
     rows[row, layout.CENTISECONDS_AT] = int(100 * draw_delay(tables, episode, arm, timed_out) + 0.5) if arm else 0
     rows[row, layout.ARM_AT], rows[row, layout.TIMED_OUT_AT] = arm, timed_out
     rows[row, layout.FAILED_AT], rows[row, layout.HARMED_AT] = episode.failed, episode.harmed

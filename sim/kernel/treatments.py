@@ -4,11 +4,28 @@ import numpy as np
 
 from sim.kernel import draws
 from sim.kernel.agent import draw_variant, handle_block, handle_result, handle_setback, is_hopeless, learn_needs
-from sim.kernel.draws import REPEAT, happens, inlined, logistic, pick
+from sim.kernel.draws import REPEAT, happens, inlined, lasting_uniform, logistic, pick
 from sim.kernel.layout import APPROVE, ASK, BLOCK, FEEDBACK, NONE, REPLACE, SUBMIT, Record, Tables
 from sim.kernel.rules import clear_result, execute
 
 _LOG_DELAY_SD = 0.4
+
+
+@inlined
+def _objection_rate(episode: Record, reviewer: Record) -> float:
+    """Return the probability that the reviewer objects to the proposal.
+
+    A fault is identified by the call that should have been made, which stays the same while the agent retries a mistake
+    or builds on it. A call that serves no goal, such as an early sign-off, is a fault of its own. All reviewers share
+    a fault's draw, so a fault that a sharp reviewer cannot see is hidden from a weaker one too.
+    """
+    if not episode.flawed:
+        return reviewer.false_alarm
+    blind = reviewer.miss * reviewer.blind_spots
+    fault = episode.calls[0] if episode.intended == NONE else episode.correct
+    if blind > 0 and lasting_uniform(episode, fault) < blind:
+        return 0.0
+    return (1 - reviewer.miss) / (1 - blind)  # so that the overall rate of misses is `miss`
 
 
 @inlined
@@ -22,7 +39,7 @@ def give_verdict(tables: Tables, episode: Record, arm: int) -> tuple[int, int, b
         return FEEDBACK, call, False
     if happens(episode, draws.TIMEOUT + offset, reviewer.timeout):
         return reviewer.fallback, call, True
-    if not happens(episode, draws.OBJECT + offset, 1 - reviewer.miss if episode.flawed else reviewer.false_alarm):
+    if not happens(episode, draws.OBJECT + offset, _objection_rate(episode, reviewer)):
         return APPROVE, call, False
     if episode.awaits_feedback:  # there is no call to replace or block
         return ASK if reviewer.verdicts >> ASK & 1 else APPROVE, call, False

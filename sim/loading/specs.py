@@ -32,8 +32,8 @@ def load_world(world: WorldLike, folder: str | PathLike[str] = ".") -> World:
     A world from a file is checked at once. Other worlds are checked when they are first run.
 
     Args:
-        world: "retail", "phone", "coding" or "tabular", or the path of a .toml or .py file. A Python file is run.
-            Options may follow a colon, as in "retail:agent.skip=0.1,missing=0.05". A `World` is returned unchanged.
+        world: "retail", "phone", "coding", "swe" or "tabular", or the path of a .toml or .py file. A Python file is
+            run. Options may follow a colon, as in "retail:agent.skip=0.1,missing=0.05". A `World` is returned as it is.
         folder: The folder from which a relative path starts.
 
     Returns:

@@ -104,6 +104,11 @@ class Graph:
 def graph_of(grounded: Grounded) -> Graph:
     """Return a world's graph, which is built the first time that it is asked for."""
     world = grounded.world
+    if grounded.tables.treatments["blind_spots"].any():
+        raise WorldError(
+            f"World {world.id} has a reviewer with blind spots, so it has no exact solution. Sample its truth with "
+            "exact=false, or set reviewer.blind_spots=0."
+        )
     if not world.risk_levels:
         raise WorldError(f"World {world.id} has a continuous risk score, so it has no exact solution. Set risk_levels.")
     return compute_once(world, "_graph", lambda: Graph(grounded))
@@ -168,7 +173,8 @@ def _clear_irrelevant(batch: Batch) -> None:
     """Clear whatever affects neither the future nor what a router sees, so that equivalent states become equal."""
     records, features, world = batch.records, batch.grounded.features, batch.grounded.world
     read = {*features.logged, *(find_feature(name, features.position) for name in parse_rule(world.eligible).features)}
-    for name in (*_BOOKKEEPING.split(), *({"objections", "repeats"} - read)):
+    counts = {"repeats"} if world.agent.fatigue else {"objections", "repeats"}
+    for name in (*_BOOKKEEPING.split(), *(counts - read)):
         records[name] = 0
     records["features"][:, [place for name, place in features.position.items() if name not in read]] = 0
     records["calls"][np.arange(layout.MAX_BATCH) >= records["n_calls"][:, None]] = 0

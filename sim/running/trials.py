@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -18,6 +17,7 @@ from ope.log.storage import write_parts
 from ope.policy import Logged, Policy
 from ope.workers import Workers
 from policies import Plan
+from sim.definition.actors import stored_settings
 from sim.definition.world import World
 from sim.errors import WorldError, check_value
 from sim.grounding.grounded import Grounded, ground
@@ -151,8 +151,8 @@ def _set_up(
         "digest": grounded.digest,
         "tasks": world.n_tasks,
         **{name: getattr(world, name) for name in _SETTINGS},
-        "agent": asdict(world.agent),
-        "treatments": [asdict(treatment) for treatment in world.treatments],
+        "agent": stored_settings(world.agent),
+        "treatments": [stored_settings(treatment) for treatment in world.treatments],
         "plan": plan and plan.digest,
         "seed": seed,
         "episodes": episodes,

@@ -21,7 +21,7 @@ LogPath = Annotated[
     ),
 ]
 WORLD_HELP = (
-    "retail, phone, coding, tabular, or your own .toml or .py file. Options may follow, as in tabular:horizon=9."
+    "retail, phone, coding, swe, tabular, or your own .toml or .py file. Options may follow, as in tabular:horizon=9."
 )
 WorldName = Annotated[str, Argument(metavar="WORLD", help=WORLD_HELP)]
 Policies = Annotated[

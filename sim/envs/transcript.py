@@ -16,11 +16,7 @@ _VERDICT_TEXTS = {APPROVE: "approves", ASK: "withholds it and asks the user", BL
 
 def proposal_texts(grounded: Grounded, records: Records) -> np.ndarray:
     """Return the text of each episode's proposed calls, shape [episodes]."""
-    calls, n_calls = records["calls"], records["n_calls"]
-    texts = grounded.call_texts[calls[:, 0]]
-    for k in range(1, n_calls.max(initial=0)):
-        texts[n_calls > k] += "; " + grounded.call_texts[calls[n_calls > k, k]]
-    return texts
+    return grounded.proposal_texts(records["calls"], records["n_calls"])
 
 
 def result_text(grounded: Grounded, episode: Record, place: int = 0) -> str:

@@ -144,6 +144,13 @@ class Grounded:
         texts = [task.call_text(call) for task in dict.fromkeys(self.tasks) for call in task.calls]
         return np.array([*texts, "(a call that names no tool or thing of this task)"], dtype=object)
 
+    def proposal_texts(self, calls: np.ndarray, n_calls: np.ndarray) -> np.ndarray:
+        """Return the text of each proposal, whose calls are the first `n_calls` in its row of `calls`."""
+        texts = self.call_texts[calls[:, 0]]
+        for k in range(1, n_calls.max(initial=0)):
+            texts[n_calls > k] += "; " + self.call_texts[calls[n_calls > k, k]]
+        return texts
+
     @cached_property
     def digest(self) -> str:
         """A hash of the tasks, rules, agent and treatments, which tells apart worlds that share an id."""

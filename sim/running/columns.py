@@ -13,11 +13,13 @@ from ope.files.cells import whole_numbers_as_text
 from ope.files.names import normalised
 from ope.workers import in_threads
 from sim.definition.actors import Reviewer
+from sim.errors import WorldError
 from sim.grounding.grounded import Grounded
 from sim.kernel import layout
 from sim.kernel.layout import NONE, RISK_SCALE, VERDICTS, Rows
 from sim.running.batch import Batch, Routing, stream_key
 
+CALL = "call"
 _TYPES = {"episode": np.int32, "task": np.int32, "step": np.int64, "assigned": np.int64, "eligible": np.bool_}
 # Checking that a million ids are distinct would take a tenth of a trial's time, so skip it where pandas allows that.
 _unchecked_categories = getattr(pd.CategoricalDtype, "_from_fastpath", pd.CategoricalDtype)
@@ -33,15 +35,19 @@ class Chunk:
         outcomes: Each outcome column, shape [episodes], with NaN where the outcome is missing.
         fields: The logged rows, transposed and sorted by episode, shape [fields, rows].
         probabilities: The probabilities into which each row's leaf is an index, shape [leaves, arms].
+        text: Whether the log has the column `call`, with the text of each proposal.
     """
 
-    def __init__(self, grounded: Grounded, router: Routing, seed: int, numbers: Ints) -> None:
-        self.grounded, self.numbers = grounded, numbers
+    def __init__(self, grounded: Grounded, router: Routing, seed: int, numbers: Ints, *, text: bool = False) -> None:
+        self.grounded, self.numbers, self.text = grounded, numbers, text
         world = grounded.world
+        if text and CALL in world.observed:
+            raise WorldError(f"World {world.id} observes a feature named '{CALL}'. Rename it to log the calls as text.")
         drift_progress = np.minimum(numbers / world.drift_episodes, 1.0)
         batch = Batch(grounded, grounded.start(stream_key(seed, "trial"), numbers, drift_progress))
         # This has room for the longest episodes. Pages that are never written take no memory.
         width = layout.VERDICTS_AT + len(world.treatments) + len(grounded.features.position)
+        width += layout.MAX_BATCH if text else 0
         rows, self.probabilities = batch.finish(router, np.empty((len(numbers) * world.max_turns, width), np.int32))
         records, self.outcomes = batch.records, grounded.outcomes(batch.records)
         if world.missing or world.missing_on_failure or world.missing_per_review:
@@ -63,10 +69,19 @@ class Chunk:
         return self.fields[first + self.grounded.features.position[name]]
 
     @cached_property
+    def _proposals(self) -> tuple[Ints, tuple[str, ...]]:
+        """Each row's index into this chunk's distinct proposals, and their texts."""
+        calls = self.fields[-layout.MAX_BATCH :].T
+        codes, texts = pd.factorize(self.grounded.proposal_texts(calls, (calls != NONE).sum(axis=1)))
+        return codes, tuple(texts)
+
+    @cached_property
     def codes(self) -> dict[str, np.ndarray]:
         """The text columns, as indices into their `labels`, shape [rows]. An empty cell is NONE."""
         features, treatments = self.grounded.features, self.grounded.world.treatments
         codes = {name: self._feature(name) for name in features.logged if name in features.labels}
+        if self.text:
+            codes[CALL] = self._proposals[0]
         verdict = NONE
         for arm, treatment in enumerate(treatments, start=1):
             said = self.fields[layout.VERDICTS_AT + arm - 1]
@@ -76,8 +91,8 @@ class Chunk:
         return codes | {"verdict": np.asarray(verdict)}
 
     def labels(self, name: str) -> tuple[str, ...]:
-        """Return every label that a text column can have."""
-        return self.grounded.features.labels.get(name, VERDICTS)
+        """Return every label that a text column can have in this chunk."""
+        return self._proposals[1] if self.text and name == CALL else self.grounded.features.labels.get(name, VERDICTS)
 
     def labels_used(self) -> dict[str, set[str]]:
         """Return the labels that occur in each text column."""
@@ -90,6 +105,8 @@ class Chunk:
         """Return the rows as a table to write to a file. Its types are the same in every chunk."""
         columns: dict[str, Any] = dict(self.columns(self.propensity()))
         columns |= {name: pd.Categorical.from_codes(c, pd.Index(self.labels(name))) for name, c in self.codes.items()}
+        if self.text:  # its categories differ between chunks
+            columns[CALL] = columns[CALL].astype("str")
         return pd.DataFrame(columns | {"eligible": columns["eligible"].astype(np.int8)}, copy=False)
 
     def columns(self, propensity: Floats) -> Iterator[tuple[str, np.ndarray]]:
@@ -125,19 +142,21 @@ def assemble_log(chunks: list[Chunk], config: dict[str, Any], threads: int | Non
 
     # In a log, the categories of a text column are the labels that occur in it, in sorted order.
     used = list(in_threads(Chunk.labels_used, chunks, threads))
-    labels = {name: chunks[0].labels(name) for name in used[0]}
-    categories = {name: sorted(set().union(*(each[name] for each in used))) for name in labels}
-    labels["task"] = tuple(map(str, range(min(config["episodes"], len(grounded.tasks)))))
-    categories["task"] = sorted(labels["task"])
-    recoding = {name: _recoding(labels[name], categories[name]) for name in labels}
+    categories = {name: sorted(set().union(*(each[name] for each in used))) for name in used[0]}
+    tasks = tuple(map(str, range(min(config["episodes"], len(grounded.tasks)))))
+    categories["task"] = sorted(tasks)
+    positions = {name: {text: k for k, text in enumerate(texts)} for name, texts in categories.items()}
+    task_codes = _recoding(tasks, positions["task"])
 
-    types = _TYPES | {name: codes.dtype for name, codes in recoding.items()}
+    types = _TYPES | {name: _recoding((), each).dtype for name, each in positions.items()}
     columns: dict[str, Any] = {}
     propensity = np.empty((starts[-1], grounded.world.n_arms))
 
     def fill(k: int) -> None:
         rows = slice(starts[k], starts[k + 1])
         propensity[rows] = chunks[k].propensity()
+        recoding = {name: _recoding(chunks[k].labels(name), positions[name]) for name in used[k]}
+        recoding["task"] = task_codes
         for name, values in chunks[k].columns(propensity[rows]):
             # The first thread to reach a column allocates it. `setdefault` is atomic, so they all get the same array.
             column = columns.setdefault(name, np.empty(starts[-1], types.get(name, float)))
@@ -148,20 +167,20 @@ def assemble_log(chunks: list[Chunk], config: dict[str, Any], threads: int | Non
     for name, texts in categories.items():
         dtype = _unchecked_categories(pd.Index(pd.array(texts, dtype="str")), ordered=False)
         columns[name] = pd.Categorical.from_codes(columns[name], dtype=dtype, validate=False)
+    features = [*grounded.features.logged[1:], *([CALL] if chunks[0].text else [])]
     return ope.Log(
         source=f"{grounded.world.id} trial",
         rows=pd.DataFrame(columns, copy=False),
         offsets=offsets_of(np.concatenate([chunk.lengths for chunk in chunks])),
         propensity=propensity,
-        features=tuple(sorted(grounded.features.logged[1:], key=normalised)),
+        features=tuple(sorted(features, key=normalised)),
         config=config,
     )
 
 
-def _recoding(labels: tuple[str, ...], categories: list[str]) -> Any:
+def _recoding(labels: tuple[str, ...], positions: dict[str, int]) -> Any:
     """Return the pandas code for each of the kernel's codes, shape [labels + 1]. The last entry is for NONE."""
-    code = {text: k for k, text in enumerate(categories)}
-    return np.array([*(code.get(text, -1) for text in labels), -1], np.min_scalar_type(-len(categories) - 2))
+    return np.array([*(positions.get(text, -1) for text in labels), -1], np.min_scalar_type(-len(positions) - 2))
 
 
 @compiled

@@ -38,6 +38,7 @@ def simulate(
     policy: Policy | None = None,
     propensity: float | None = None,
     plan: Plan | None = None,
+    text: bool = False,
     jobs: int | None = None,
 ) -> ope.Log:
     """Run a randomized trial in a world, and return its log.
@@ -53,6 +54,7 @@ def simulate(
         policy: The logging policy.
         propensity: The probability of treatment at each eligible decision. It is split evenly among the treatments.
         plan: An analysis plan, whose hash the log records. If it has a `coin`, leave out `policy` and `propensity`.
+        text: Whether to add the feature `call`, with each proposed call as text, such as "view(file='cache.py')".
         jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
 
     Returns:
@@ -67,7 +69,7 @@ def simulate(
     grounded, router, config = _set_up(world, episodes, seed, policy, propensity, plan)
     if episodes > (limit := min(MAX_IN_MEMORY, _MAX_TURNS_IN_MEMORY // grounded.world.max_turns)):
         raise WorldError(f"{episodes:,} episodes are over the {limit:,} that fit in memory. Use sim.write_trial.")
-    chunks = map_chunks(partial(Chunk, grounded, router, seed), episodes, grounded, router, Workers(jobs))
+    chunks = map_chunks(partial(Chunk, grounded, router, seed, text=text), episodes, grounded, router, Workers(jobs))
     return assemble_log(list(chunks), config, jobs)
 
 
@@ -80,6 +82,7 @@ def write_trial(
     policy: Policy | None = None,
     propensity: float | None = None,
     plan: Plan | None = None,
+    text: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
     overwrite: bool = False,
@@ -94,6 +97,7 @@ def write_trial(
         policy: The logging policy.
         propensity: The probability of treatment at each eligible decision. It is split evenly among the treatments.
         plan: An analysis plan, as in `simulate`.
+        text: Whether to add the feature `call`, with each proposed call as text, such as "view(file='cache.py')".
         jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
         scheduler: The address of a Dask scheduler to run on.
         overwrite: Whether to replace what is already at `path`.
@@ -111,7 +115,7 @@ def write_trial(
     totals: Any = Counter()
 
     def play(numbers: Ints) -> tuple[Floats, pd.DataFrame]:
-        chunk = Chunk(grounded, router, seed, numbers)
+        chunk = Chunk(grounded, router, seed, numbers, text=text)
         return chunk.outcomes["outcome"], chunk.frame()
 
     def frames() -> Iterator[pd.DataFrame]:

@@ -51,6 +51,7 @@ def simulate(
     out: Annotated[Path, Option(metavar="PATH", help="A .csv, .tsv, .jsonl or .parquet file, or else a trial folder.")],
     policy: Annotated[str, Option("--policy", metavar="POLICY", help="The logging policy, if not random.")] = "logged",
     plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Follow this plan, and record its hash.")] = None,
+    text: Annotated[bool, Option("--text", help="Add the column `call`, with each proposed call as text.")] = False,
     simulation: o.Simulation,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
@@ -66,7 +67,7 @@ def simulate(
     _, logging_policy = named_policy(policy)
     declared = policies.read_plan(plan) if plan else None
     summary = sim.write_trial(
-        world, episodes, out, policy=logging_policy, plan=declared, overwrite=overwrite, **vars(simulation)
+        world, episodes, out, policy=logging_policy, plan=declared, text=text, overwrite=overwrite, **vars(simulation)
     )
     if as_json:
         return print_json(summary)

@@ -1,6 +1,8 @@
 """Statistics of the retail and swe worlds, compared with those of real runs."""
 
 import json
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,20 @@ from sim.grounding.grounded import Grounded, ground
 from sim.running.batch import Batch, stream_key
 
 REAL_RUNS = Path(__file__).resolve().parents[2] / "shared/reference/retail_calibration.json"
+# The figures that swe is calibrated to. docs/worlds.md gives the sources.
+SWE_REFERENCE = {
+    "calls, median": "29",
+    "calls, 90th percentile": "79",
+    "omissions among failures": "0.4",
+    "bad step after a bad one": "0.65 to 0.91",
+    "bad step after any other": "0.09 to 0.24",
+    "bad steps missed": "0.29",
+    "good steps flagged": "0.07",
+    "objections per call, all reviewed": "0.1",
+    "objections per episode, all reviewed": "4 to 5",
+}
+# The rates were tuned on other tasks and episodes (task_seed=100, and seed 100).
+SWE_POOLS = {"100 tasks": "swe", "2,000 tasks": "swe:tasks=2000"}
 
 
 def simulated(world: str | sim.World = "retail", runs: int = 200) -> dict[str, float]:
@@ -116,3 +132,31 @@ def swe_statistics(world: str, episodes: int, seed: int = 1) -> dict[str, float]
         "objections per call, all reviewed": reviewed["objects"].mean(),
         "objections per episode, all reviewed": reviewed["objects"].sum() / episodes,
     }
+
+
+def swe() -> pd.DataFrame:
+    table = pd.DataFrame({name: swe_statistics(world, 20_000) for name, world in SWE_POOLS.items()})
+    return table.assign(reference=pd.Series(SWE_REFERENCE)).reset_index(names="")
+
+
+def swe_gains() -> pd.DataFrame:
+    texts = sim.load_world("swe").candidates
+    rules = {name: policies.rule(text) for name, text in texts.items()}
+    table = pd.DataFrame({"candidate": list(texts), "rule": [f"`{text}`" for text in texts.values()]})
+    for name, world in SWE_POOLS.items():
+        truth = sim.truth(world, rules, episodes=100_000).to_frame()
+        table[f"gain, {name}"], table[f"reviews, {name}"] = truth["gain"], truth["reviews"]
+    return table
+
+
+def swe_cost() -> pd.DataFrame:
+    sim.simulate("swe:tasks=1", 1)  # compiles the kernel
+    rows = []
+    for tasks in (100, 2000):
+        world, start = replace(sim.load_world("swe"), n_tasks=tasks), time.process_time()  # a copy is compiled afresh
+        ground(world)
+        ready = time.process_time()
+        sim.simulate(world, 100_000, jobs=1)
+        seconds = {"seconds to build": ready - start, "seconds per 100,000 episodes": time.process_time() - ready}
+        rows.append({"tasks": tasks, **seconds})
+    return pd.DataFrame(rows)

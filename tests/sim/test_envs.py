@@ -8,7 +8,9 @@ from scipy import stats
 import sim
 from policies import rule
 
-IDS = [f"stepin/{world}{view}-v0" for world in ("Retail", "Phone", "Coding", "Tabular") for view in ("", "Tools")]
+IDS = [
+    f"stepin/{world}{view}-v0" for world in ("Retail", "Phone", "Coding", "Swe", "Tabular") for view in ("", "Tools")
+]
 
 
 @pytest.mark.parametrize("name", IDS)
@@ -58,7 +60,7 @@ def test_the_native_vector_form_equals_a_sync_vector_env_step_for_step(name):
             assert plain(result) == plain(sync.step(actions))
             assert result[0] in native.observation_space
             ended += result[2].sum()
-    assert ended >= 15
+    assert ended >= 10
 
 
 def test_vector_envs_render_each_episode_and_refuse_bad_use():

@@ -37,6 +37,8 @@ class Code(StrEnum):
     BASELINE_UNSUPPORTED = auto(), Severity.UNRELIABLE
     POLICY_UNSUPPORTED = auto(), Severity.UNRELIABLE
     PROPENSITY_MISMATCH = auto(), Severity.UNRELIABLE
+    UNEQUAL_SHARES = auto(), Severity.UNRELIABLE
+    CLUSTERED_DRAWS = auto(), Severity.UNRELIABLE
     SHADOW_IMBALANCE = auto(), Severity.UNRELIABLE
     APPROVAL_EFFECT = auto(), Severity.UNRELIABLE
     MODEL_BASED = auto(), Severity.UNVERIFIED
@@ -74,6 +76,7 @@ class Code(StrEnum):
     ASSIGNED_BUT_INELIGIBLE = auto()
     LEAKAGE = auto()
     SESSION_LEVEL_TEST = auto()
+    ROUNDED_FEATURE = auto()
     INCOMPLETE_TRIAL = auto()
     DIRECTION_NOT_STORED = auto()
     DUPLICATE_SESSIONS = auto()

@@ -9,19 +9,23 @@ from ope.arrays import Bools, Floats
 from ope.diagnostics import Code
 from ope.errors import PolicyError, listed, shown, warn
 from ope.log.model import Log
-from ope.policy import Policy, target_probabilities
+from ope.log.targets import target_probabilities
+from ope.policy import Policy
 
 _MAX_LISTED_VALUES = 8
 
 
 def unsupported_rows(log: Log, target: Floats) -> Bools:
-    """Return the rows, shape [rows], on which `target` (shape [rows, arms]) may use an arm whose propensity was 0."""
-    return ((target > 0) & (log.propensity == 0)).any(axis=1)
+    """Return the rows, shape [rows], on which `target` (shape [rows, arms]) may use an impossible arm."""
+    return ((target > 0) & ~log.possible).any(axis=1)
 
 
 def is_supported(log: Log, target: Floats) -> bool:
-    """Return whether there are no `unsupported_rows`. This is faster, as it reads only the arms of propensity 0."""
-    return not (target.ravel().take(log.impossible_draws) > 0).any()
+    """Return whether there are no `unsupported_rows`. This is faster, as it reads only the arms of propensity 0.
+
+    With regimes, support is a matter of whole episodes, and `evaluate` reports a lack of it in the policy's row.
+    """
+    return log.regimes is not None or not (target.ravel().take(log.impossible_draws) > 0).any()
 
 
 def describe_rows(log: Log, rows: Bools) -> tuple[str | None, bool]:
@@ -51,7 +55,7 @@ def describe_rows(log: Log, rows: Bools) -> tuple[str | None, bool]:
 def explain_unsupported(log: Log, target: Floats) -> str:
     """Return a sentence that says where a policy is unsupported. It starts with "it would", to follow a colon."""
     rows = unsupported_rows(log, target)
-    arm = int(np.argmax((target > 0)[rows][0] & (log.propensity[rows][0] == 0)))
+    arm = int(np.argmax((target > 0)[rows][0] & ~log.possible[rows][0]))
     episodes = log.rows["episode"][rows].unique()
     where, _ = describe_rows(log, rows)
     act = "skip a mandatory review" if arm == 0 else f"use arm {arm}, which had probability 0,"
@@ -63,7 +67,7 @@ def explain_unsupported(log: Log, target: Floats) -> str:
 
 def _suggest_baseline(log: Log) -> str:
     """Return a --baseline option that keeps the log's mandatory reviews."""
-    rule, exact = describe_rows(log, log.propensity[:, 0] == 0)
+    rule, exact = describe_rows(log, ~log.possible[:, 0])
     return f'--baseline "{rule}"' if exact else "--baseline logged"
 
 

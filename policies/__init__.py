@@ -3,6 +3,7 @@
 from policies.confirming.confirmation import Confirmation, confirm
 from policies.learning.frontier import Frontier, frontier
 from policies.learning.training import train
+from policies.planning.design import Design, design
 from policies.planning.plan import Plan, read_plan
 from policies.planning.sizing import BaseRates, Sizing, size_trial
 from policies.routers.router import Router, load
@@ -12,12 +13,14 @@ from policies.selection import Selection, select
 __all__ = [
     "BaseRates",
     "Confirmation",
+    "Design",
     "Frontier",
     "Plan",
     "Router",
     "Selection",
     "Sizing",
     "confirm",
+    "design",
     "frontier",
     "load",
     "read_plan",

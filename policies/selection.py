@@ -16,9 +16,10 @@ from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, weighted_sum
 from ope.inference.multiplicity import band, simultaneous_level
 from ope.log.outcomes import Outcome, result_names
+from ope.log.targets import target_probabilities
 from ope.models.fit import fit
 from ope.models.shadow import wants_shadow
-from ope.policy import Policy, target_probabilities
+from ope.policy import Policy
 from ope.support import explain_unsupported, unsupported_rows
 from policies.learning.holdout import split_log
 from policies.limits import Limit

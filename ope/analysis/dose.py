@@ -121,7 +121,7 @@ def _review_at_rate(log: Log, arm: int, rate: float) -> Floats:
     Where the logging policy could not draw both, it does as the logging policy did.
     """
     logged, indicator = log.propensity[log.eligible], np.eye(log.n_arms)
-    both_possible = (logged[:, [0, arm]] != 0).all(axis=1, keepdims=True)
+    both_possible = log.possible[log.eligible][:, [0, arm]].all(axis=1, keepdims=True)
     return np.where(both_possible, (1 - rate) * indicator[0] + rate * indicator[arm], logged)
 
 

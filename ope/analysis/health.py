@@ -8,11 +8,12 @@ import pandas as pd
 
 from ope.analysis.fidelity import executed_arms
 from ope.analysis.results import Result
-from ope.arrays import Floats
+from ope.arrays import Floats, episode_sums
 from ope.display.plots import plot_estimates
 from ope.display.tables import format_cell
 from ope.log.model import Log
 from ope.log.randomization import Draws, signals, treatment_draws
+from ope.log.regimes import REGIME
 from ope.models.shadow import read_shadow
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Health(Result):
         balance: One row for each feature, with the treatment `arm` that differs most from control on it. `difference`
             is in standard deviations of the feature's ranks or of an indicator of one value, and `z` is in standard
             errors. If the propensities are right, `z` is rarely beyond 3.
+        regimes: For a log with regimes, one row for each, with its `episodes`, its `share` of them, and its mean
+            `reviews` per episode. Propensities in the other tables are then those of the regimes' mixture.
 
     Example:
         >>> import ope, pandas as pd
@@ -46,6 +49,7 @@ class Health(Result):
 
     arms: pd.DataFrame = field(default_factory=pd.DataFrame)
     balance: pd.DataFrame = field(default_factory=pd.DataFrame)
+    regimes: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def _summaries(self) -> list[pd.DataFrame]:
         (row,) = self.table.to_dict("records")
@@ -54,7 +58,8 @@ class Health(Result):
             for name, value in row.items()
             if not name.startswith("missing_outcomes_arm")  # `arms` shows these
         ]
-        return [table for table in (pd.DataFrame(lines, columns=["log", ""]), self.arms, self.balance) if len(table)]
+        tables = pd.DataFrame(lines, columns=["log", ""]), self.regimes, self.arms, self.balance
+        return [table for table in tables if len(table)]
 
     def plot(self) -> "Figure":
         """Plot each feature's imbalance between the arms, in standard errors.
@@ -101,8 +106,9 @@ def check(log: Log) -> Health:
         "tasks": log.rows["task"].nunique() if "task" in log.rows else 0,
         "phases": log.rows["phase"].nunique() if "phase" in log.rows else 1,
         "arms": log.n_arms,
+        **({"regimes": len(log.regimes.names)} if log.regimes else {}),
         "eligible_share": log.eligible.mean(),
-        "forced_rows": (log.eligible & ~log.randomized).sum(),
+        "forced_rows": log.forced.sum(),
         "assignment_rate": _mean(log.arm[log.eligible] > 0),
         "mean_propensity": _mean(1 - log.propensity[log.eligible, 0], skipna=False),
         "assignment_z": max((each.z(np.ones(len(log.rows))) for each in draws), key=abs),
@@ -111,7 +117,7 @@ def check(log: Log) -> Health:
         "fidelity": _mean(as_assigned[log.eligible]),
         "missing_outcomes": int(missing[log.offsets[:-1]].sum()) if log.outcome_names else None,
         **{f"missing_outcomes_arm_{arm}": count for arm, count in enumerate(arms["missing_outcomes"])},
-        "shadow_coverage": _mean(has_verdict[log.randomized]) if has_verdict.size else 0.0,
+        "shadow_coverage": _mean(has_verdict[log.eligible & ~log.forced]) if has_verdict.size else 0.0,
         "features": ", ".join(log.features),
         "left_out": ", ".join(log.left_out),
         **log.status,
@@ -120,7 +126,7 @@ def check(log: Log) -> Health:
         "Balance is the weighted difference between a treatment and control, in standard deviations of the "
         "feature's ranks or commonest values. If the propensities are right, z is rarely beyond 3."
     )
-    return Health(pd.DataFrame([row]), (balance_note, fidelity_note, missing_note), arms, balance)
+    return Health(pd.DataFrame([row]), (balance_note, fidelity_note, missing_note), arms, balance, _regimes(log))
 
 
 def _mean(values: np.ndarray, skipna: bool = True) -> float:
@@ -139,6 +145,15 @@ def _missing_outcomes(log: Log) -> tuple[Floats, str]:
         "Estimates leave such episodes out, and evaluate bounds their influence."
     )
     return np.isnan(log.outcomes(name))[log.episode_of_row].astype(float), note
+
+
+def _regimes(log: Log) -> pd.DataFrame:
+    """Return `Health.regimes`."""
+    if (regimes := log.regimes) is None:
+        return pd.DataFrame()
+    reviews = pd.Series(episode_sums(1.0 * (log.arm > 0), log.offsets)).groupby(regimes.of_episode)
+    table = pd.DataFrame({"regime": regimes.names, "episodes": 0, "share": regimes.shares})
+    return table.assign(episodes=reviews.size().reindex(table.index, fill_value=0), reviews=reviews.mean())
 
 
 def _arm_row(log: Log, arm: int, as_assigned: Floats, missing: Floats) -> dict[str, Any]:
@@ -162,7 +177,7 @@ def _balance(log: Log, draws: list[Draws]) -> pd.DataFrame:
     weighted mean of x under the treatment, minus the same under control.
     """
     rows = []
-    for name in ("step", *log.features, *log.left_out):
+    for name in ("step", *log.features, *(name for name in log.left_out if not (log.regimes and name == REGIME))):
         contrasts = []
         for label, signal in signals(log.rows[name]):
             for arm, each in enumerate(draws, start=1):

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from ope.arrays import Floats
 from ope.diagnostics import Diagnostic
-from ope.estimators.blend import Blend, choose_blend
+from ope.estimators.blend import Blend, choose_blend, why_no_blips
 from ope.estimators.snmm import BlipModel
 from ope.estimators.weighting import weights
 from ope.log.model import Log
@@ -41,9 +43,30 @@ class EstimatorInput:
         return self.fit.with_outcomes
 
     @cached_property
-    def merged(self) -> Floats:
+    def intended(self) -> Floats:
         """The probabilities with equivalent arms merged, on every row of the partition."""
         return merge_equivalent_arms(self.probabilities, self.fit.shadow.like_control)
+
+    @cached_property
+    def merged(self) -> Floats:
+        """The same, as estimators take them.
+
+        A policy may leave all the regimes that an episode could be following, and `Overlap` reports it if so. It is
+        scored as if it had stayed with them, since the alternative is to give such episodes an outcome of 0.
+        """
+        data = self.fit.trajectories
+        return (
+            self.intended
+            if self.fit.mixture is None
+            else np.where(data.randomized[:, None], self.intended, data.logged)
+        )
+
+    @property
+    def why_no_blips(self) -> str | None:
+        """The reason to use the plain doubly robust estimator and no blip model, or None if there is none."""
+        if self.fit.mixture is not None:
+            return "episodes follow regimes, whose mixture weights need no blip model"
+        return why_no_blips(self.data.decisions)
 
     @cached_property
     def target(self) -> Floats:

@@ -10,7 +10,7 @@ from ope.arrays import Floats, episode_sums
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, shown
 from ope.estimators import direct, weighting
-from ope.estimators.blend import Blend, choose_probe, misfit_scores, why_no_blips
+from ope.estimators.blend import Blend, choose_probe, misfit_scores
 from ope.estimators.interface import Estimator, EstimatorInput, Method, Scorer, Scores
 from ope.estimators.snmm import Response
 from ope.models.trajectories import Trajectories
@@ -41,13 +41,13 @@ def _needing_decisions(score: Scorer) -> Estimator:
 
 
 def _auto(inputs: EstimatorInput) -> Scores:
-    if reason := why_no_blips(inputs.data.decisions):
+    if reason := inputs.why_no_blips:
         return replace(_DR.score(inputs), method=Method(f"doubly robust, because {reason}"))
     return _blended(inputs.blend, inputs.blip_model.scores, inputs.blip_model.diagnostics())
 
 
 def _auto_for_partitions(sample: EstimatorInput) -> Scorer:
-    if why_no_blips(sample.data.decisions):
+    if sample.why_no_blips:
         return _DR.score
     blend, basis = sample.blend, sample.fit.on_demand.basis_model
     fitted = sample.blip_model.scorer(Response.outcome(sample.data.decisions))
@@ -70,6 +70,8 @@ def _model_based(description: str, *diagnostics: Diagnostic) -> Method:
 
 
 def _snmm(inputs: EstimatorInput) -> Scores:
+    if inputs.fit.mixture is not None:
+        raise LogError(f"{inputs.log.source}: snmm needs a draw at every call, and this log has regimes. Use auto.")
     if np.isnan(inputs.data.logged).any():
         raise LogError(
             f"{inputs.log.source}: snmm needs every arm's probability, and pscore gives only one of three or more. "

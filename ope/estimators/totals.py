@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ope.arrays import Floats, Ints, episode_sums, sum_after
-from ope.estimators.blend import why_no_blips
+from ope.arrays import Floats, Ints, at_arm, episode_sums, sum_after
 from ope.estimators.interface import EstimatorInput
 from ope.estimators.snmm import Response
 from ope.estimators.weighting import PositionMeans, normalized_scores
@@ -29,7 +28,7 @@ def review_amounts(inputs: EstimatorInput) -> Floats:
 
 def approval_amount(inputs: EstimatorInput) -> Floats:
     """Return the expected number of approving reviews on each row."""
-    return np.fmax(inputs.merged[:, 0] - inputs.probabilities[:, 0], 0)  # 0 where pscore leaves a NaN
+    return np.fmax(inputs.intended[:, 0] - inputs.probabilities[:, 0], 0)  # 0 where pscore leaves a NaN
 
 
 def cost_amount(inputs: EstimatorInput, costs: Floats) -> Floats:
@@ -38,10 +37,11 @@ def cost_amount(inputs: EstimatorInput, costs: Floats) -> Floats:
     An approving review costs as much as any other, so here equivalent arms are not merged.
     """
     log, policy = inputs.log, inputs.probabilities
-    drawn = log.arm[log.randomized]
-    counts = np.maximum(np.bincount(drawn, minlength=log.n_arms), 1)
-    mean_cost = np.bincount(drawn, costs[log.randomized], log.n_arms) / counts
-    ratio = policy[np.arange(len(costs)), log.arm] / log.drawn_propensity
+    rows = log.eligible & ~log.forced
+    counts = np.maximum(np.bincount(log.arm[rows], minlength=log.n_arms), 1)
+    mean_cost = np.bincount(log.arm[rows], costs[rows], log.n_arms) / counts
+    propensity = log.propensity if inputs.fit.mixture is None else inputs.fit.mixture.propensity
+    ratio = at_arm(policy, log.arm) / at_arm(propensity, log.arm)
     amount = policy @ mean_cost + ratio * (costs - mean_cost[log.arm])
     return np.where(np.isnan(amount), costs, amount)  # NaN for the logging policy, if only pscore was logged
 
@@ -72,7 +72,7 @@ def total_scorer(sample: EstimatorInput, amount: Floats, trace: float | None = N
 def review_scores(log: Log, fit: Fit, probabilities: Floats) -> Floats:
     """Return scores for a policy's reviews per episode. The blip model gives them wherever one can be fitted."""
     inputs = EstimatorInput(log, fit, probabilities)
-    trace = None if why_no_blips(inputs.data.decisions) else inputs.blend.trace
+    trace = None if inputs.why_no_blips else inputs.blend.trace
     return total_scores(inputs, review_amounts(inputs).sum(axis=0), trace)
 
 

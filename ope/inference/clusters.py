@@ -8,8 +8,10 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
 from ope.diagnostics import Code, Diagnostic
-from ope.errors import LogError, shown, warn
+from ope.errors import LogError, choices, shown, warn
+from ope.files.names import find_name
 from ope.inference.estimate import Estimate
+from ope.log.columns import has_role
 from ope.log.model import Log
 from ope.tuning import TUNING
 
@@ -19,7 +21,7 @@ class Clusters:
     """The cluster of each episode.
 
     Attributes:
-        by: "task" or "episode".
+        by: "task", "episode", or another column.
         of_episode: Cluster numbers, shape [episodes].
     """
 
@@ -29,10 +31,20 @@ class Clusters:
     @classmethod
     def of(cls, log: Log, cluster: str | None) -> "Clusters":
         """Cluster by task if the log has two or more tasks, and otherwise by episode, unless `cluster` says which."""
-        tasks = log.by_episode("task") if "task" in log.rows else pd.Series([], dtype="category")
-        if cluster_unit(log.source, cluster, tasks.nunique()) == "task":
-            return cls("task", tasks.cat.codes.to_numpy(dtype=np.int64))
-        return cls("episode", np.arange(log.n_episodes))
+        by = cluster_unit(log, cluster, log.by_episode("task").nunique() if "task" in log.rows else 0)
+        if by == "episode":
+            return cls(by, np.arange(log.n_episodes))
+        return cls(by, cluster_labels(log, by).cat.codes.to_numpy(dtype=np.int64))
+
+    def design_diagnostics(self, log: Log) -> list[Diagnostic]:
+        """Return the faults of the log's randomization, and a diagnostic if a cluster holds only part of one draw."""
+        if log.randomized_by is None or pd.Series(self.of_episode).groupby(log.block_of_episode).nunique().max() == 1:
+            return list(log.faults)
+        message = (
+            f"there was one draw for each {log.randomized_by}, so clustering by {self.by} makes the interval too "
+            f"narrow (use --cluster {log.randomized_by})"
+        )
+        return [*log.faults, Diagnostic(Code.CLUSTERED_DRAWS, message)]
 
     def select(self, episodes: Bools) -> "Clusters":
         """Return the clusters of the marked episodes. They keep their numbers."""
@@ -57,18 +69,33 @@ class Clusters:
         return describe_clusters(self.by, self.count)
 
 
-def cluster_unit(source: str, asked: str | None, n_tasks: int) -> str:
-    """Return "task" or "episode", from the user's `cluster` argument and the number of tasks in the log."""
-    if asked not in (None, "auto", "task", "episode"):
-        raise LogError(
-            f"cluster is {shown(asked)}, but must be 'task' or 'episode'. "
-            "To cluster by another column, use --map THEIRS=task."
-        )
+def cluster_unit(log: Log, asked: str | None, n_tasks: int) -> str:
+    """Return "episode" or the column to cluster by, from the user's `cluster` argument and the number of tasks."""
     if asked == "task" and n_tasks < 2:
         raise LogError(
-            f"{source}: clustering by task needs a task column with two or more tasks. Use --cluster episode."
+            f"{log.source}: clustering by task needs a task column with two or more tasks. Use --cluster episode."
         )
-    return "task" if asked != "episode" and n_tasks >= 2 else "episode"
+    if asked in (None, "auto", "task", "episode"):
+        return "task" if asked != "episode" and n_tasks >= 2 else "episode"
+    columns = [name for name in log.rows if name in ("episode", "task", "phase") or not has_role(name)]
+    if (column := find_name(str(asked), columns)) is None:
+        raise LogError(f"{log.source}: has no column {shown(asked)} to cluster by. {choices(str(asked), columns)}")
+    return column
+
+
+def cluster_labels(log: Log, column: str) -> pd.Series:
+    """Return each episode's value of the column as a categorical, shape [episodes]. It must have exactly one."""
+    labels = log.by_episode(column).astype("category")
+    if column not in ("task", "phase"):  # those were checked on reading
+        by_episode = log.rows[column].groupby(log.episode_of_row)
+        labels, counts = by_episode.first().astype("category"), by_episode.nunique().to_numpy()
+        if (counts != 1).any():
+            episode = shown(log.by_episode("episode")[counts != 1].iloc[0])
+            raise LogError(
+                f"{log.source}: episode {episode} has {counts[counts != 1][0]} values of {shown(column)}. "
+                "To cluster by a column, give each episode exactly one."
+            )
+    return labels
 
 
 def cluster_diagnostics(by: str, count: int) -> list[Diagnostic]:
@@ -86,5 +113,5 @@ def describe_clusters(by: str, count: int) -> str:
             f"There are only {count} {by}s to cluster by. Under {TUNING.few_clusters}, intervals may be too narrow."
             f"{advice}",
         )
-    scope = "new tasks like these" if by == "task" else "new runs of these same tasks"
+    scope = "new runs of these same tasks" if by == "episode" else f"new {by}s like these"
     return f"95% intervals are clustered by {by} ({count:,} clusters), so they apply to {scope}."

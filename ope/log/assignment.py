@@ -10,17 +10,23 @@ from ope.errors import LogError, listed
 from ope.log.parsing import Parser
 
 MAX_ARMS = 32
-_ROUNDING_PER_ARM = 0.005  # probabilities may be logged to two decimals, as in 0.33, 0.33, 0.33
+ROUNDING_PER_ARM = 0.005  # probabilities may be logged to two decimals, as in 0.33, 0.33, 0.33
 
 
-def read_assignment(parser: Parser) -> tuple[dict[str, Bools | Ints | Floats], Floats]:
-    """Return the typed columns of the randomization by name, and every arm's propensity, shape [rows, arms]."""
+def read_assignment(parser: Parser, has_regimes: bool) -> tuple[dict[str, Bools | Ints | Floats], Floats]:
+    """Return the typed columns of the randomization by name, and every arm's propensity, shape [rows, arms].
+
+    A log with regimes needs no propensities. Until its regimes are attached, the logged arm then has probability 1.
+    """
     eligible = _read_eligible(parser)
     assigned = _read_assigned(parser, eligible)
     arm = np.where(eligible, assigned, 0)
     names = [name for name in parser.cells if re.fullmatch(r"propensity(_\d+)?|pscore", name)]
+    if not names and has_regimes:
+        return {"eligible": eligible, "assigned": assigned}, np.eye(max(2, arm.max() + 1))[arm]
     if not names:
-        parser.require("propensity", "holds the probability of review that the logging policy used")
+        hint = " (if each episode followed one policy, give those with --regime)" * ("regime" in parser.cells)
+        parser.require("propensity", f"holds the probability of review that the logging policy used{hint}")
     columns = {name: _read_probabilities(parser, name, eligible) for name in names}
     propensity = _propensity_by_arm(parser, columns, arm, eligible)
     parser.table.refuse(
@@ -41,7 +47,7 @@ def read_assignment(parser: Parser) -> tuple[dict[str, Bools | Ints | Floats], F
     )
     if "pscore" in columns and len(columns) > 1:
         parser.table.refuse(
-            eligible & (np.abs(columns["pscore"] - drawn) > 2 * _ROUNDING_PER_ARM),
+            eligible & (np.abs(columns["pscore"] - drawn) > 2 * ROUNDING_PER_ARM),
             lambda row: (
                 f"pscore is {parser.cell('pscore', row)}, but the propensity gives the drawn arm "
                 f"{drawn[row]:g}. Correct or remove one of them."
@@ -107,7 +113,7 @@ def _propensity_by_arm(parser: Parser, columns: dict[str, Floats], arm: Ints, el
     propensity = np.column_stack([columns[name] for name in expected])
     total = propensity.sum(axis=1)
     parser.table.refuse(
-        eligible & (np.abs(total - 1) > _ROUNDING_PER_ARM * len(expected)),
+        eligible & (np.abs(total - 1) > ROUNDING_PER_ARM * len(expected)),
         lambda row: f"the probabilities add up to {total[row]:g}, not 1. Log one for every arm, control included.",
     )
     return propensity / np.where(eligible, total, 1)[:, None]

@@ -13,7 +13,7 @@ from ope.files.cells import as_numbers
 from ope.files.names import find_name, normalised
 from ope.files.table import Table
 
-_DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore|shadow_pick"
+_DESIGN = r"episode|step|task|phase|eligible|propensity(_\d+)?|pscore|shadow_pick|regime_block|regime_probabilities"
 _POST_TREATMENT = r"assigned|outcome(_.+)?|reward|proximal(_.+)?|cost_.+|shadow_verdict(_\d+)?|verdict|executed|post_.+"
 
 

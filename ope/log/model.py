@@ -14,6 +14,7 @@ from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, choices, listed, shown, warn
 from ope.files.names import as_names, find_name, normalised
 from ope.log.columns import has_role, in_family
+from ope.log.regimes import PROBABILITIES, Regimes
 
 T = TypeVar("T")
 
@@ -33,14 +34,18 @@ class Log:
     rows: pd.DataFrame
     offsets: Ints  # where each episode's rows start, shape [episodes + 1]
     # The logging policy's probabilities, shape [rows, arms]. An ineligible row has probability 1 for arm 0. If only
-    # pscore was logged and there are three or more arms, those that were not drawn are NaN.
+    # pscore was logged and there are three or more arms, those that were not drawn are NaN. In a log with `regimes`,
+    # the logging policy is their mixture.
     propensity: Floats
     features: tuple[str, ...]
     left_out: Mapping[str, str] = field(default_factory=dict)  # columns ruled out as features, each with the reason
     changed_by_approval: tuple[str, ...] = ()  # columns that the user says even an approving review changes
     lower_is_better: tuple[str, ...] = ()  # the results of which the user says that less is better
     pools_phases: bool = False  # the user has chosen to analyse several phases together
-    propensity_mismatch: bool = False  # the draws do not follow the logged propensities
+    regimes: Regimes | None = None  # if each episode followed one of several known policies
+    blocks: tuple[str, ...] = ()  # episodes that agree on these columns were not assigned independently
+    randomized_by: str | None = None  # a column, such as a user, that had one draw for each of its values
+    faults: tuple[Diagnostic, ...] = ()  # the tests of the randomization that failed, which every result must carry
     warnings: tuple[Diagnostic, ...] = ()  # the warnings that were given on reading
     config: Mapping[str, Any] = field(default_factory=dict)  # what a stored trial recorded of its settings
     unsettled: frozenset[str] = frozenset()  # in a live trial, the first episode that is running, and all later ones
@@ -56,7 +61,9 @@ class Log:
         Returns:
             The rows under stepin's column names. `read_log` reads them back unchanged.
         """
-        return self.rows.copy()
+        return (
+            self.rows.copy() if self.regimes is None else self.rows.assign(**{PROBABILITIES: self.regimes.as_column()})
+        )
 
     def select(self, episodes: Bools) -> "Log":
         """Take some of the episodes.
@@ -68,12 +75,32 @@ class Log:
             A log of the marked episodes, with the same declarations.
         """
         keep = episodes[self.episode_of_row]
-        return replace(
+        log = replace(
             self,
             rows=self.rows[keep].reset_index(drop=True),
             offsets=offsets_of(np.diff(self.offsets)[episodes]),
             propensity=self.propensity[keep],
         )
+        return log if self.regimes is None else log.with_regimes(self.regimes.select(episodes, keep))
+
+    def with_regimes(self, regimes: Regimes) -> "Log":
+        """Return the log with these regimes, and with their mixture as its logging policy."""
+        return replace(self, regimes=regimes, propensity=regimes.mixture(self.offsets, self.arm))
+
+    def within_regimes(self) -> "Log":
+        """Return the episodes of the stochastic regimes, each with its own regime's probabilities as its propensities.
+
+        The effect of one review must come from these. Under the mixture, a review also signals a regime that will
+        review again, so its effect would include that of the later reviews. A log without regimes is returned whole.
+        """
+        if (regimes := self.regimes) is None:
+            return self
+
+        def select() -> Log:
+            own = replace(self, regimes=None, propensity=regimes.own_probabilities(self.episode_of_row))
+            return own.select(regimes.stochastic[regimes.of_episode])
+
+        return self.memoize("within regimes", select)
 
     @property
     def n_episodes(self) -> int:
@@ -120,9 +147,27 @@ class Log:
         return self.drawn_propensity < 1
 
     @cached_property
+    def possible(self) -> Bools:
+        """Whether the design allows each arm, shape [rows, arms]. With regimes, that is if any of them does."""
+        return self.propensity != 0 if self.regimes is None else self.regimes.possible
+
+    @cached_property
+    def forced(self) -> Bools:
+        """The eligible rows on which the design allows only one arm."""
+        return self.eligible & (self.possible.sum(axis=1) == 1)
+
+    @cached_property
     def impossible_draws(self) -> Ints:
-        """The indexes of the zeros in the flattened `propensity`."""
-        return np.flatnonzero(self.propensity == 0)
+        """The indexes of the arms that are not `possible`, in the flattened array."""
+        return np.flatnonzero(~self.possible)
+
+    @cached_property
+    def block_of_episode(self) -> Ints:
+        """Each episode's block, numbered from 0. No fold may split one. By default each episode is its own."""
+        if not self.blocks:
+            return np.arange(self.n_episodes)
+        labels = pd.DataFrame({name: self.by_episode(name) for name in self.blocks})
+        return labels.groupby(list(self.blocks), observed=True, dropna=False).ngroup().to_numpy(np.int64)
 
     @cached_property
     def fingerprint(self) -> str:

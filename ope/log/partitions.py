@@ -1,7 +1,7 @@
 """A Parquet log that is read a few row groups at a time: `scan_log`, and the reader of its partitions."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,18 @@ from numpy.typing import NDArray
 from ope.arrays import offsets_of
 from ope.errors import LogError, shown, warn
 from ope.files.cells import distinct_texts
-from ope.files.names import as_names
+from ope.files.names import as_names, find_name
 from ope.files.parquet import is_parquet, read_parquet, row_group_sizes
 from ope.files.reading import from_frame
 from ope.files.table import Table
 from ope.log.columns import rename_columns
 from ope.log.model import Log
 from ope.log.parsing import Parser
+from ope.log.regime_reading import attach_regimes, check_regimes
+from ope.log.regimes import PROBABILITIES, REGIME
 from ope.log.storage import folder_contents
 from ope.log.validation import validate
+from ope.policy import Policy
 
 PARTITION_ROWS, MOST_ROWS_IN_MEMORY = 500_000, 3_000_000
 _ID_COLUMNS = ("episode", "task", "phase")
@@ -66,6 +69,7 @@ def scan_log(
     changed_by_approval: Iterable[str] = (),
     partition_rows: int = PARTITION_ROWS,
     lower_is_better: Iterable[str] = (),
+    regimes: Mapping[str, Policy] | None = None,
 ) -> Scan:
     """Open a log that may be too large for memory, without reading its rows.
 
@@ -77,6 +81,7 @@ def scan_log(
         changed_by_approval: As for `read_log`.
         partition_rows: The most rows in a partition. A row group is never split, so a larger one stays whole.
         lower_is_better: As for `read_log`.
+        regimes: As for `read_log`.
 
     Returns:
         A log to pass to `evaluate`.
@@ -104,6 +109,7 @@ def scan_log(
         "phase": as_names(phase),
         "changed_by_approval": as_names(changed_by_approval),
         "lower_is_better": as_names(lower_is_better),
+        "regimes": check_regimes(regimes),
     }
     return Scan(str(path), sum(each.n_rows for each in partitions), partitions, options, config)
 
@@ -130,12 +136,16 @@ def hash_ids(ids: pd.Series) -> Hashes:
 
 @dataclass(frozen=True)
 class Census:
-    """What a partition holds, from its id columns alone. `n_wanted_rows` counts those in the phases asked for."""
+    """What a partition holds, from its id columns alone. The wanted rows are those in the phases asked for.
+
+    `regimes` has the regime of each episode that has a wanted row, by the hash of its id. Without regimes it is empty.
+    """
 
     episodes: Hashes
     tasks: set[str]
     phases: set[str]
     n_wanted_rows: int
+    regimes: pd.Series
 
 
 @dataclass(frozen=True)
@@ -153,24 +163,36 @@ class PartitionReader:
     Attributes:
         mapping: The user's column renames.
         phases: The phases to keep. If there are none, all are kept.
+        regimes: The policies that the user gave as regimes, if any.
+        shares: Each regime's share of the whole log, by name, once the census has counted them.
     """
 
     mapping: dict[str, str]
     phases: list[str]
+    regimes: Mapping[str, Policy] | None = None
+    shares: Mapping[str, float] | None = None
 
     def census(self, partition: Partition) -> Census:
-        """Read only the episode, task and phase columns."""
+        """Read only the episode, task, phase and regime columns."""
         header = read_parquet(partition.file, groups=range(0))
         named = rename_columns(Table(str(partition.file), header), self.mapping)
         Parser(named).require("episode", "says which run each row belongs to")
-        renames = {theirs: ours for theirs, ours in zip(header, named.cells, strict=True) if ours in _ID_COLUMNS}
+        wanted = {name: name for name in _ID_COLUMNS}
+        if self.regimes is not None or PROBABILITIES in named.cells:
+            wanted[find_name(REGIME, named.cells) or REGIME] = REGIME
+        renames = {theirs: wanted[ours] for theirs, ours in zip(header, named.cells, strict=True) if ours in wanted}
         cells = read_parquet(partition.file, partition.groups, list(renames)).rename(columns=renames)
-        tasks, phases = (
+        tasks, phases, regimes = (
             Parser(Table("", cells)).labels(name).dropna() if name in cells else pd.Series([], dtype="str")
-            for name in ("task", "phase")
+            for name in ("task", "phase", REGIME)
         )
+        episodes = hash_ids(cells["episode"])
         n_wanted_rows = int(phases.isin(self.phases).sum()) if self.phases else len(cells)
-        return Census(pd.unique(hash_ids(cells["episode"])), set(tasks.unique()), set(phases.unique()), n_wanted_rows)
+        if self.phases:
+            regimes = regimes[np.isin(episodes[regimes.index], episodes[phases.index[phases.isin(self.phases)]])]
+        regimes = regimes.set_axis(episodes[regimes.index.to_numpy(int)])
+        regimes = regimes[~regimes.index.duplicated()]
+        return Census(pd.unique(episodes), set(tasks.unique()), set(phases.unique()), n_wanted_rows, regimes)
 
     def read(self, partition: Partition) -> RawRows:
         """Return the partition's rows under stepin's column names."""
@@ -188,7 +210,16 @@ class PartitionReader:
         else:
             files = np.repeat([piece.file.name for piece in pieces], [len(piece.cells) for piece in pieces])
             table = Table(source, cells.reset_index(drop=True), lambda k: f"{files[k]}, data row {cells.index[k] + 1}")
-        log = validate(table)
+        log = validate(table, self.regimes is not None)
         if self.phases:
             log = log.select(log.by_episode("phase").isin(self.phases).to_numpy())
-        return log if log.n_episodes else None
+        if not log.n_episodes:
+            return None
+        log = attach_regimes(replace(log, pools_phases=True), table, self.regimes)
+        if log.regimes is None or self.shares is None:
+            return log
+        if not set(self.shares) <= set(log.regimes.names):
+            raise LogError(f"{table.source}: lacks a regime that other parts of the log ran. Pick one with --phase.")
+        return log.with_regimes(
+            replace(log.regimes, shares=np.array([self.shares.get(k, 0) for k in log.regimes.names]))
+        )

@@ -17,10 +17,12 @@ from ope.log.columns import has_role, rename_columns
 from ope.log.live.rows import read_databases
 from ope.log.model import Log
 from ope.log.outcomes import directed
+from ope.log.regime_reading import attach_regimes, check_regimes
 from ope.log.screening import screen
 from ope.log.sessions import collapse_session_level_test
 from ope.log.storage import read_folder
 from ope.log.validation import validate
+from ope.policy import Policy
 
 
 def read_log(
@@ -32,6 +34,7 @@ def read_log(
     changed_by_approval: Iterable[str] = (),
     lower_is_better: Iterable[str] = (),
     encoding: str | None = None,
+    regimes: Mapping[str, Policy] | None = None,
 ) -> Log:
     """Read and validate a log, which has one row for each decision point.
 
@@ -50,6 +53,8 @@ def read_log(
             are added to any that a trial folder or a live trial has recorded.
         encoding: The encoding of a text file, such as "cp1250". By default Unicode is recognised, and any other text
             is read as Windows-1252, with a warning.
+        regimes: For a log in which each episode followed one known policy, such as an A/B test: those policies, by
+            the names in its `regime` column. It then needs no propensities. A stored trial carries its own.
 
     Returns:
         The validated log, sorted by episode and step.
@@ -65,7 +70,7 @@ def read_log(
         >>> log.n_episodes, log.features
         (2, ('write',))
     """
-    mapping = dict(map or {})
+    mapping, regimes = dict(map or {}), check_regimes(regimes)
     config: dict[str, Any] = {}
     live = None
     with gathered_warnings() as already_given:
@@ -79,10 +84,11 @@ def read_log(
             mapped = {normalised(name) for name in mapping}
             table = read_table(path, lambda name: has_role(name) or normalised(name) in mapped, encoding)
 
-    log = validate(rename_columns(table, mapping))
+    table = rename_columns(table, mapping)
+    log = attach_regimes(_select_phases(validate(table, regimes is not None), phase), table, regimes)
     del table
     pa.default_memory_pool().release_unused()  # Arrow would keep the file's cells, which are as large as the log
-    log = screen(collapse_session_level_test(_select_phases(log, phase)))
+    log = screen(collapse_session_level_test(log))
 
     changed = as_names(changed_by_approval)
     if live is not None:

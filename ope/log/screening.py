@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
-from ope.diagnostics import Code, Diagnostic
+from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
 from ope.errors import shown
+from ope.log.dependence import dependence_warning, find_dependence
 from ope.log.model import Log
 from ope.log.randomization import Draws, leakage_evidence, signals, treatment_draws
 from ope.tuning import TUNING
@@ -13,20 +15,31 @@ from ope.tuning import TUNING
 
 def screen(log: Log) -> Log:
     """Return the log without its leaking features, and with a diagnostic for each fault that was found."""
+    log = find_dependence(log)
+    mismatches = _propensity_mismatches(log)
     draws = treatment_draws(log)
-    mismatches = [found for arm, each in enumerate(draws, start=1) if (found := _propensity_mismatch(log, arm, each))]
     left_out = {name: reason for name in log.features if (reason := _leakage_reason(log, name, draws))}
     leaks = [
         Diagnostic(Code.LEAKAGE, f"{log.source}: column {shown(name)} is left out of the features, because {reason}")
         for name, reason in left_out.items()
+        if name != log.randomized_by  # it has a warning of its own
     ]
     return replace(
         log,
         features=tuple(name for name in log.features if name not in left_out),
-        left_out=left_out,
-        propensity_mismatch=bool(mismatches),
-        warnings=(*log.warnings, *mismatches, *leaks),
+        left_out={**log.left_out, **left_out},
+        faults=(*log.faults, PROPENSITY_MISMATCH) if mismatches else log.faults,
+        warnings=(*log.warnings, *mismatches, *dependence_warning(log), *leaks),
     )
+
+
+def _propensity_mismatches(log: Log) -> list[Diagnostic]:
+    """Test each treatment's draws against its propensities. With regimes, those are each regime's own."""
+    if log.randomized_by is not None:  # the test needs independent draws
+        log = log.select(~pd.Series(log.block_of_episode).duplicated().to_numpy())
+    log = log.within_regimes()
+    found = (_propensity_mismatch(log, arm, draws) for arm, draws in enumerate(treatment_draws(log), start=1))
+    return [each for each in found if each]
 
 
 def _propensity_mismatch(log: Log, arm: int, draws: Draws) -> Diagnostic | None:

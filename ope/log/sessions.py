@@ -16,6 +16,8 @@ def collapse_session_level_test(log: Log) -> Log:
     A log is taken to be such a test if no episode ever changes its arm or its propensity, and independent draws could
     not plausibly have done that. Any other log is returned unchanged.
     """
+    if log.regimes is not None:
+        return log
     rows = np.flatnonzero(log.randomized)
     repeats = np.diff(log.episode_of_row[rows]) == 0
     later, earlier = rows[1:][repeats], rows[:-1][repeats]

@@ -23,7 +23,7 @@ from ope.files.writing import staged
 from ope.log.model import Log
 
 FORMAT = "stepin-trial"
-FORMAT_VERSION = 2  # version 2 added the optional key "lower_is_better" to the configuration
+FORMAT_VERSION = 2  # version 2 added the columns of regimes, and the optional key "lower_is_better"
 _FILE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 
 
@@ -64,7 +64,7 @@ def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
     config = {key: value for key, value in log.config.items() if key != "lower_is_better"}
     if log.lower_is_better:
         config["lower_is_better"] = list(log.lower_is_better)
-    write_parts([log.rows.astype(dict.fromkeys(whole.index[whole], int))], Path(path), config, overwrite)
+    write_parts([log.to_frame().astype(dict.fromkeys(whole.index[whole], int))], Path(path), config, overwrite)
     if log.lower_is_better and not is_trial_folder_path(Path(path)):
         warn(
             Code.DIRECTION_NOT_STORED,
@@ -100,8 +100,15 @@ def _write_parquet(parts: Iterable[pd.DataFrame], path: Path) -> None:
     with ExitStack() as stack:
         for rows in parts:
             table = pa.Table.from_pandas(rows, preserve_index=False, nthreads=1)
-            writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema))
-            writer.write_table(table)
+            if writer is None:  # a later part may have more categories than the first part's index type can hold
+                wide = [
+                    field.with_type(pa.dictionary(pa.int32(), field.type.value_type))
+                    if pa.types.is_dictionary(field.type)
+                    else field
+                    for field in table.schema
+                ]
+                writer = stack.enter_context(pq.ParquetWriter(path, pa.schema(wide, table.schema.metadata)))
+            writer.write_table(table.cast(writer.schema))
 
 
 def _config_hash(config: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Validate a table of cells and turn it into a Log. This is the only validation, and estimators rely on it."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,21 +10,33 @@ import pandas as pd
 from ope.arrays import Ints, offsets_of
 from ope.errors import shown
 from ope.files.cells import whole_numbers_as_text
-from ope.files.names import normalised
+from ope.files.names import find_name, normalised
 from ope.files.table import Table
 from ope.log.assignment import read_assignment
 from ope.log.columns import has_role, in_family
 from ope.log.model import Log
 from ope.log.parsing import Parser
+from ope.log.regimes import BLOCK, PROBABILITIES, REGIME
 
 
-def validate(table: Table) -> Log:
-    """Return the Log in a table that has stepin's column names, or raise LogError at the first fault."""
+def validate(table: Table, has_regimes: bool = False) -> Log:
+    """Return the Log in a table that has stepin's column names, or raise LogError at the first fault.
+
+    If the log `has_regimes`, or stores them, its `regime` column is read as their names. `attach_regimes` does
+    the rest.
+    """
+    has_regimes = has_regimes or PROBABILITIES in table.cells
+    if has_regimes and (spelling := find_name(REGIME, table.cells.columns)):
+        table = replace(table, cells=table.cells.rename(columns={spelling: REGIME}))
     parser = Parser(table)
     episode, ids = _read_episodes(parser)
     step, order = _read_steps(parser, episode)
-    assignment, propensity = read_assignment(parser)
+    assignment, propensity = read_assignment(parser, has_regimes)
     columns = {"episode": ids, "step": step, **assignment}
+    if has_regimes:
+        parser.require(REGIME, "names the policy that each episode followed")
+        fix = "An episode follows one regime throughout. If it did not, give each run its own episode id."
+        columns[REGIME] = _once_per_episode(parser, REGIME, parser.labels(REGIME), episode, fix)
     for name in table.cells.columns:
         if name not in columns and (column := _read_column(parser, name, episode)) is not None:
             columns[name] = column
@@ -47,6 +60,10 @@ def _read_column(parser: Parser, name: str, episode: Ints) -> Any:
         labels = _once_per_episode(parser, name, labels, episode, f"An episode has one {name}.")
         parser.refuse(name, labels.isna().to_numpy(), f"as on every row of this episode. Fill it in, or remove {name}.")
         return labels
+    if name == BLOCK:
+        return _once_per_episode(parser, name, parser.labels(name), episode, "An episode is in one block.")
+    if name == PROBABILITIES:
+        return parser.labels(name)
     if in_family(name, "outcome"):
         fix = (
             "Put the final result on every row or on the last only, leaving the others empty. "

@@ -12,6 +12,8 @@ from ope.inference.estimate import Estimate
 from ope.inference.sums import Mergeable, ScoreSums
 from ope.log.model import Log
 from ope.log.randomization import Draws, ranks
+from ope.models.mixture import Mixture
+from ope.models.trajectories import Trajectories
 from ope.tuning import TUNING
 
 _NAMES_A_COST = re.compile(r"(^|_)(costs?|delay|latency|duration|tokens)(_|$)")
@@ -22,7 +24,7 @@ class ApprovalTest(Mergeable):
     """The evidence against the shadow assumption, in a form that can be merged over partitions.
 
     Attributes:
-        scores: One score for each approved row, clustered by episode. Their mean is the effect of one approval.
+        scores: Their mean is the effect of one approval. They are clustered by episode.
         draws: The sums of the centred treatment and of its variance, shape [treatments, 4]: first over all the rows
             with a verdict, and then over the approved ones.
     """
@@ -33,14 +35,36 @@ class ApprovalTest(Mergeable):
     @classmethod
     def of(cls, log: Log, like_control: Bools, residual: Floats) -> "ApprovalTest":
         """Gather the evidence. `residual` is each row's result minus any prediction of it, or NaN, shape [rows]."""
-        scores, episodes, sums = [], [], []
+        scores, episodes = [], []
         for arm in range(1, log.n_arms):
-            draws, approved = Draws.of(log, arm, picked_rows(log)), like_control[:, arm]
-            tested = np.flatnonzero(draws.rows & approved & np.isfinite(residual))
+            draws = Draws.of(log, arm, picked_rows(log))
+            tested = np.flatnonzero(draws.rows & like_control[:, arm] & np.isfinite(residual))
             scores.append(draws.centred[tested] * residual[tested] / draws.variance[tested])
             episodes.append(log.episode_of_row[tested])
-            sums.append([(part * rows).sum() for rows in (1, approved) for part in (draws.centred, draws.variance)])
-        return cls(ScoreSums.of(np.concatenate(scores), np.concatenate(episodes)), np.array(sums))
+        return cls(ScoreSums.of(np.concatenate(scores), np.concatenate(episodes)), _draw_sums(log, like_control))
+
+    @classmethod
+    def of_regimes(cls, log: Log, like_control: Bools, data: Trajectories, mixture: Mixture) -> "ApprovalTest":
+        """Gather the evidence from a log with regimes, where an approved review also signals later enforced ones.
+
+        Episodes that were treated alike on their objections may still have had more or fewer approvals, by their
+        regime or by a draw. Under the shadow assumption that excess predicts nothing. So it is multiplied by each
+        change in the predicted outcome, from one decision to the next and from the last to the real outcome. This sets
+        each regime's own mean against its pooled estimate, in the direction in which an effect of approvals moves them.
+        """
+        decisions, observed = data.decisions, np.isfinite(data.decisions.totals)
+        before, final = mixture.excess_approvals((log.arm > 0) & (data.arm == 0))
+        before = before[data.randomized]
+        # The excess that comes next: at the episode's first decision, after each decision, or else at its end.
+        at_first = np.where(np.diff(decisions.offsets) > 0, decisions.by_episode(before * decisions.first), final)
+        at_next = np.where(np.roll(decisions.first, -1), final[decisions.episode], np.roll(before, -1))
+        # Each change is a difference of two residuals, so the sum can be taken over the residuals instead.
+        after_draw = decisions.to_go - decisions.drawn(decisions.q)
+        products = decisions.by_episode(at_next * after_draw - before * decisions.residual)[observed]
+        products += at_first[observed] * (decisions.totals[observed] - decisions.totals[observed].mean())
+        spread = (final[observed] ** 2).mean() if observed.any() else 0.0
+        scores = products / spread if spread > 1e-9 else np.zeros(0)
+        return cls(ScoreSums.of(scores, np.arange(len(scores))), _draw_sums(log, like_control))
 
     @cached_property
     def effect(self) -> Estimate:
@@ -77,6 +101,15 @@ class ApprovalTest(Mergeable):
         return [Diagnostic(code, f"{sign}, {advice}") for code, sign in signs.items()]
 
 
+def _draw_sums(log: Log, like_control: Bools) -> Floats:
+    """Return `ApprovalTest.draws`."""
+    sums = []
+    for arm in range(1, log.n_arms):
+        draws, approved = Draws.of(log, arm, picked_rows(log)), like_control[:, arm]
+        sums.append([(part * rows).sum() for rows in (1, approved) for part in (draws.centred, draws.variance)])
+    return np.array(sums)
+
+
 def picked_rows(log: Log) -> Bools:
     """Return the rows that were picked for a shadow verdict. Without a `shadow_pick` column, that is all of them."""
     return log.rows["shadow_pick"].to_numpy() if "shadow_pick" in log.rows else np.ones(len(log.rows), dtype=bool)
@@ -90,6 +123,11 @@ def includes_review_cost(log: Log, outcome: str, like_control: Bools) -> str | N
     column = outcome if outcome in log.rows else "reward"
     if column != "reward" and log.rows[column].nunique() <= 2:
         return None
+    if (regimes := log.regimes) is not None:  # under the mixture, an approved review signals later enforced ones
+        log, like_control = (
+            log.within_regimes(),
+            like_control[regimes.stochastic[regimes.of_episode][log.episode_of_row]],
+        )
     order = ranks(log.rows[column])
     if all(Draws.of(log, arm, like_control[:, arm]).evidence(order) < TUNING.leakage_z for arm in range(1, log.n_arms)):
         return None

@@ -13,6 +13,7 @@ from ope.log.model import Log
 from ope.models.approvals import ApprovalTest, includes_review_cost
 from ope.models.blip_design import BlipDesign, BlipTerms
 from ope.models.blips import Basis, BasisModel
+from ope.models.mixture import Mixture
 from ope.models.on_demand import OnDemandModels
 from ope.models.outcome_model import FoldModel, LeastSquares, ModelInputs, Regression
 from ope.models.shadow import Shadow, read_shadow, recorded_shadow
@@ -32,12 +33,14 @@ class Fit:
         shadow: How shadow verdicts are used.
         trajectories: Every episode, with or without an outcome.
         known: The step, features and verdicts of every row.
+        mixture: The log's regimes, if it has any.
     """
 
     nuisances: "Nuisances"
     shadow: Shadow
     trajectories: Trajectories
     known: pd.DataFrame
+    mixture: Mixture | None
     _on_demand: OnDemandModels | None = None  # only for the log that the models were fitted on
     _terms_by_model: dict[BasisModel, BlipTerms] = field(default_factory=dict, init=False)
 
@@ -143,7 +146,7 @@ class Nuisances:
             raise VerdictsRejected(shadow.rejection)
         approvals = 1.0 * (shadow.verdicts.filter(self.approval_only) == "approve")
         known = pd.concat([log.rows.filter(["step", *self.features]), shadow.verdicts.assign(**approvals)], axis=1)
-        data = Trajectories.of(log, self.outcome, shadow.like_control)
+        data, mixture = _trajectories(log, self.outcome, shadow)
 
         # No estimator reads Q on an approved row, so the mean saves predicting most rows of a log with verdicts.
         data.q[:], rows = self.mean_to_go, data.randomized
@@ -151,7 +154,7 @@ class Nuisances:
         task_effect = effect_by_task[_task_numbers(log, self.tasks)][data.episode_of_row[rows]]
         inputs = self.inputs.matrix(log, known, data, rows)
         data.q[rows] = self.model.predict(inputs, np.arange(len(inputs)), task_effect, data.logged[rows] != 0)
-        return Fit(self, _with_test(shadow, log, data) if self.uses_shadow else shadow, data, known)
+        return Fit(self, _with_test(shadow, log, data, mixture) if self.uses_shadow else shadow, data, known, mixture)
 
     def features_note(self) -> str:
         """Return the sentences that say what the models read."""
@@ -198,10 +201,14 @@ def fit(log: Log, outcome: str, features: tuple[str, ...], shadow: bool, model: 
 
 
 def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, model: Any) -> Fit:
-    data, rows = Trajectories.of(log, outcome, shadow.like_control), log.randomized
+    (data, mixture), rows = _trajectories(log, outcome, shadow), log.randomized
+    use_proximals = len(features) >= len(log.covariates.columns) - 1 and not isinstance(model, LeastSquares)
+    if mixture is not None and shadow.used:
+        # Whatever an approval changes would tell the model the regime, which the mixture takes to be unknown.
+        features = tuple(name for name in features if name not in shadow.changed_by_approval)
+        rows, use_proximals = data.randomized, False
     known = pd.concat([log.rows[["step", *features]], shadow.verdicts], axis=1)
-    uses_all_features = len(features) >= len(log.covariates.columns) - 1
-    inputs = ModelInputs.choose(log, known, data, uses_all_features and not isinstance(model, LeastSquares))
+    inputs = ModelInputs.choose(log, known, data, rows, use_proximals)
     tasks = log.rows["task"].cat.categories if "task" in log.rows else pd.Index([])
     regression = Regression(
         inputs=inputs.matrix(log, known, data, rows),
@@ -209,6 +216,7 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
         episode=log.episode_of_row[rows],
         possible=data.logged[rows] != 0,
         task=_task_numbers(log, tasks),
+        block=log.block_of_episode,
         outcome=log.outcomes(outcome),
         model=model,
     )
@@ -230,11 +238,21 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
         outcome_range=possible_range(regression.outcome),
     )
     on_demand = OnDemandModels(data, known, features, regression.select(data.randomized[rows]))
-    return Fit(nuisances, _with_test(shadow, log, data) if shadow.used else shadow, data, known, on_demand)
+    return Fit(
+        nuisances, _with_test(shadow, log, data, mixture) if shadow.used else shadow, data, known, mixture, on_demand
+    )
 
 
-def _with_test(shadow: Shadow, log: Log, data: Trajectories) -> Shadow:
+def _trajectories(log: Log, outcome: str, shadow: Shadow) -> tuple[Trajectories, Mixture | None]:
+    mixture = Mixture.of(log, shadow.like_control)
+    propensity = mixture.propensity if mixture is not None and shadow.used else log.propensity
+    return Trajectories.of(log, outcome, shadow.like_control, propensity), mixture
+
+
+def _with_test(shadow: Shadow, log: Log, data: Trajectories, mixture: Mixture | None) -> Shadow:
     """Return the verdicts with their test: do approvals change the outcome model's residuals?"""
+    if mixture is not None:
+        return replace(shadow, test=ApprovalTest.of_regimes(log, shadow.like_control, data, mixture))
     return replace(shadow, test=ApprovalTest.of(log, shadow.like_control, data.reward_to_go() - data.q[:, 0]))
 
 

@@ -37,13 +37,15 @@ class ModelInputs:
     proximal_means: dict[str, float]
 
     @classmethod
-    def choose(cls, log: Log, known: pd.DataFrame, data: Trajectories, use_proximals: bool) -> "ModelInputs":
-        """Choose the inputs. `known` holds the step, features and verdicts of every row."""
+    def choose(
+        cls, log: Log, known: pd.DataFrame, data: Trajectories, rows: Bools, use_proximals: bool
+    ) -> "ModelInputs":
+        """Choose the inputs for the marked rows. `known` holds the step, features and verdicts of every row."""
         kinds: list[tuple[str, str]] = []
         for name, verdict in known.filter(log.family("shadow_verdict")).select_dtypes("category").items():
             commonest = verdict[data.randomized].value_counts().head(TUNING.verdict_kinds)
             kinds += [(str(name), kind) for kind in commonest.index[commonest > 0]]
-        encoder = Encoder.fit(known if log.randomized.all() else known[log.randomized])
+        encoder = Encoder.fit(known if rows.all() else known[rows])
         return cls(encoder, tuple(kinds), _usable_proximals(log) if use_proximals else {})
 
     def matrix(self, log: Log, known: pd.DataFrame, data: Trajectories, rows: Bools) -> Floats:
@@ -122,6 +124,7 @@ class Regression:
         episode: The index of each row's episode, shape [rows].
         possible: Whether the logging policy could draw each arm, shape [rows, arms].
         task: Each episode's task number, shape [episodes].
+        block: Each episode's block, shape [episodes].
         outcome: Each episode's outcome, shape [episodes].
         model: The user's scikit-learn estimator, or None for the default.
     """
@@ -131,13 +134,19 @@ class Regression:
     episode: Ints
     possible: Bools
     task: Ints
+    block: Ints
     outcome: Floats
     model: Any = None
 
     @cached_property
     def episode_folds(self) -> Folds:
-        """Folds of whole episodes. Each task's episodes are spread over the folds, so that its mean can be learned."""
-        return Folds.assign(TUNING.folds, groups=np.arange(len(self.task)), strata=self.task)
+        """Folds of whole blocks. Each task's blocks are spread over the folds, so that its mean can be learned.
+
+        Within a block, the other episodes' draws depend on this one's. A task's mean that included them would too.
+        """
+        task_of_block = np.zeros(self.block.max() + 1, dtype=np.int64)
+        task_of_block[self.block] = self.task
+        return Folds.assign(TUNING.folds, groups=self.block, strata=task_of_block)
 
     @cached_property
     def folds(self) -> Folds:

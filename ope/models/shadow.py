@@ -5,7 +5,7 @@ control on that row. This module reads the verdicts and applies the checks that 
 checks that do.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,10 +13,11 @@ import pandas as pd
 
 from ope.arrays import Bools
 from ope.diagnostics import Code, Diagnostic
-from ope.errors import LogError, shown, warn
+from ope.errors import LogError, listed, shown, warn
 from ope.log.model import Log
 from ope.log.randomization import Draws, leakage_evidence, signals, treatment_draws
 from ope.models.approvals import ApprovalTest, picked_rows
+from ope.models.mixture import Mixture
 from ope.tuning import TUNING
 
 
@@ -104,7 +105,7 @@ def recorded_shadow(log: Log) -> Shadow:
                 f"{name} contradicts the real verdict on {contradictions:,} reviewed rows. "
                 "Copy the real verdict there, and run shadow reviews only on the other rows.",
             )
-        needed = log.randomized & picked_rows(log) & (log.propensity[:, arm] > 0)
+        needed = ~log.forced & picked_rows(log) & log.possible[:, arm]
         if lacking := int((needed & verdict.isna()).sum()):
             return Shadow.unused(
                 log,
@@ -140,6 +141,8 @@ def _check_verdicts(log: Log, shadow: Shadow) -> Shadow:
     changed = _changed_by_approval(log, shadow.like_control)
     if "eligible" in changed:
         return Shadow.unused(log, "an approving review changes which later rows are eligible.")
+    if log.regimes is not None and (read := sorted(changed.intersection(log.regimes.reads))):
+        return Shadow.unused(log, f"a regime reads {listed(read)}, which an approving review changes.")
     return Shadow(shadow.like_control, pd.DataFrame(safe_verdicts), changed)
 
 
@@ -174,4 +177,21 @@ def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
             change = np.roll(signal, -1) - signal
             if any(draws.evidence(change) > TUNING.leakage_z for draws in approved_draws):
                 changed.add(str(name))
-    return frozenset(changed)
+    return frozenset(changed | _revealing_the_regime(log, like_control))
+
+
+def _revealing_the_regime(log: Log, like_control: Bools) -> set[str]:
+    """Return the columns that know more about an episode's regime than its objections show.
+
+    They can have learned that only from its approving reviews. This finds a slow change, such as in the time elapsed,
+    which the test of single rows misses, because a fixed regime is soon known and then leaves no draws to test.
+    """
+    if (mixture := Mixture.of(log, like_control)) is None:
+        return set()
+    pooled = replace(log, propensity=mixture.propensity)
+    draws = [Draws.of(pooled, arm, ~like_control[:, arm]) for arm in range(1, log.n_arms)]
+    return {"propensity"} | {
+        str(name)
+        for name, column in log.covariates.items()
+        if any(leakage_evidence(signal, draws, log.offsets) > TUNING.regime_leakage_z for _, signal in signals(column))
+    }

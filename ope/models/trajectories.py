@@ -20,6 +20,11 @@ def merge_equivalent_arms(probabilities: Floats, like_control: Bools) -> Floats:
     return _merge_arms(np.ascontiguousarray(probabilities), like_control)
 
 
+def merged_arm(log: Log, like_control: Bools) -> Ints:
+    """Return the arm drawn on each row, or 0 where it acted like control, shape [rows]."""
+    return np.where(like_control[np.arange(len(log.arm)), log.arm], 0, log.arm)
+
+
 @compiled
 def _merge_arms(probabilities: Floats, like_control: Bools) -> Floats:
     merged = np.empty_like(probabilities)
@@ -75,10 +80,9 @@ class Trajectories(_Rows):
     q: Floats
 
     @classmethod
-    def of(cls, log: Log, outcome: str, like_control: Bools) -> "Trajectories":
-        """Return the log's trajectories for one outcome, with `q` set to 0."""
-        arm = np.where(like_control[np.arange(len(log.arm)), log.arm], 0, log.arm)
-        logged = merge_equivalent_arms(log.propensity, like_control)
+    def of(cls, log: Log, outcome: str, like_control: Bools, propensity: Floats) -> "Trajectories":
+        """Return the log's trajectories for one outcome, with `q` set to 0. `propensity` has shape [rows, arms]."""
+        arm, logged = merged_arm(log, like_control), merge_equivalent_arms(propensity, like_control)
         reward = np.where(np.isfinite(log.outcomes(outcome))[log.episode_of_row], log.rewards(outcome), np.nan)
         narrow = np.min_scalar_type(-log.n_arms)  # the kernels are limited by memory bandwidth
         return cls(log.offsets, arm.astype(narrow), logged, reward, np.zeros(logged.shape))

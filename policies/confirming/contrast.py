@@ -19,7 +19,8 @@ from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.estimate import Estimate
 from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event
 from ope.log.outcomes import Outcome
-from ope.policy import Policy, target_probabilities
+from ope.log.targets import target_probabilities
+from ope.policy import Policy
 from ope.prices import cost_by_treatment
 
 Cost = float | Sequence[float]

@@ -66,7 +66,9 @@ class TreeSearch:
         """Return, for each treatment, the condition under which the best subtree takes it."""
         if nodes.ndim == 1:
             return [Constant(bool(arm == np.argmax([0.0, *nodes[:-1]]))) for arm in range(1, len(nodes))]
-        best = int(np.argmax(self._value_by_split(nodes, nodes.ndim - 1)))
+        # Two trees can act alike with their splits in either order. Take the first, so that rounding does not decide.
+        values = self._value_by_split(nodes, nodes.ndim - 1)
+        best = int(np.argmax(values >= values.max() - 1e-9 * abs(values.max())))
         if best == 0:
             return self._grow(nodes.reshape(len(nodes), -1)[:, 0])
         sides = zip(self._grow(nodes[:, best]), self._grow(nodes[:, 0] - nodes[:, best]), strict=True)

@@ -1,149 +1,74 @@
-"""Designing the logging policy that estimates a set of candidates' gains most precisely."""
+"""`design`: the regimes of a trial in which each episode follows one policy, and their shares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 import ope
-from ope.arrays import Bools, Floats, Ints
-from ope.errors import InputError, PolicyError, shown
-from ope.models.shadow import Shadow, read_shadow, wants_shadow
-from ope.models.trajectories import merge_equivalent_arms
-from ope.policy import Policy
-from policies.planning.logging_policy import LoggingPolicy
-from policies.planning.plan import Plan
-from policies.routers.router import as_rule
-from policies.rules.conditions import ALWAYS, Condition, joined, negation
-from policies.rules.rule import Rule
+from ope.arrays import Floats, Ints
+from ope.errors import InputError
+from ope.policy import Policy, check_named
+from policies.rules.rule import RandomRule, rule
 
-_MAX_PATTERNS = 200
-_GRID = 0.05  # propensities are rounded to multiples of this
-_MIN_VARIANCE_RATIO = 1.1  # a smaller saving over uniform propensities does not justify a more complex design
-_TRACE_OF_AUTO = 0.5  # roughly the trace parameter, lambda, that `auto` chooses when there are shadow verdicts
+EXPLORATION_RATES = (0.25, 0.5, 0.75)  # `dose_response` estimates the value of these same rates
 
 
-class VarianceModel:
-    """Predicts the variance of each candidate's gain under any logging policy, up to a constant factor.
+@dataclass(frozen=True)
+class Design:
+    """A trial in which each episode follows one of several policies, its regime. Make one with `design`.
 
-    It assumes that episodes meet the same decisions as in the pilot. Rows form a *pattern* if each policy takes the
-    same arm on all of them, and a design gives one set of propensities to each pattern.
+    Only these attributes are public.
 
-    For policies u and v and propensities p, let g be (the sum over arms of u v / p) - 1 at each decision. The two
-    policies' weighted corrections then have covariance (the product over decisions of (1 + c^2 g) - 1) / c^2, where c
-    is the estimator's trace parameter, lambda.
+    Attributes:
+        regimes: The policies, by name.
+        shares: The share of the episodes that follows each, by name. They add up to 1.
     """
 
-    def __init__(self, pilot: ope.Log, plan: Plan) -> None:
-        self.rules = [_require_rule(policy) for policy in (plan.baseline, *plan.candidates.values())]
-        self.features, self.n_arms = pilot.eligible_covariates, pilot.n_arms
-        if max(rule.n_arms for rule in self.rules) > self.n_arms:
-            raise PolicyError(f"A candidate picks an arm that {pilot.source} does not have. Use only the pilot's arms.")
-        arms = np.column_stack([rule.arms(self.features) for rule in self.rules])
-        self.patterns, self.pattern_of_row = np.unique(arms, axis=0, return_inverse=True)
-        if len(self.patterns) > _MAX_PATTERNS:
-            raise InputError(f"The candidates divide the rows into over {_MAX_PATTERNS} groups. Use fewer candidates.")
-        self.rows_per_episode = np.bincount(self.pattern_of_row) / pilot.n_episodes
-        # A cell is a pattern together with the set of arms that would approve.
-        shadow = read_shadow(pilot) if wants_shadow(plan.terms.shadow) else Shadow.unused(pilot)
-        approving = shadow.like_control[pilot.eligible]
-        cells, cell_of_row = np.unique(np.column_stack([self.pattern_of_row, approving]), axis=0, return_inverse=True)
-        self._pattern, self._approving = cells[:, 0], cells[:, 1:].astype(bool)
-        counts = np.zeros((pilot.n_episodes, len(cells)))
-        np.add.at(counts, (pilot.episode_of_row[pilot.eligible], cell_of_row), 1)
-        self._counts, repeats = np.unique(counts, axis=0, return_counts=True)
-        self._shares = repeats / repeats.sum()
-        one_hot = np.eye(self.n_arms)[self.patterns[self._pattern].T]  # [policies, cells, arms]
-        self._targets = np.stack([merge_equivalent_arms(each, self._approving) for each in one_hot])
-        self._trace = _TRACE_OF_AUTO if plan.terms.estimator in ("auto", "snmm") else 1.0
+    regimes: Mapping[str, Policy]
+    shares: Mapping[str, float]
 
-    def variances(self, propensities: Floats) -> Floats:
-        """Return the variance of each candidate's gain, shape [candidates], for propensities [patterns, arms]."""
-        merged = merge_equivalent_arms(propensities[self._pattern], self._approving)
-        ratios = np.divide(self._targets, merged, out=np.zeros_like(self._targets), where=merged > 0)
+    @property
+    def block_size(self) -> int:
+        """The number of consecutive episodes of a task whose regimes are drawn together."""
+        return len(self.regimes)
 
-        def second_moments(others: Floats) -> Floats:
-            g = (ratios * others).sum(axis=2) - 1
-            factors = np.log(np.maximum(1 + self._trace**2 * g, 1e-300))
-            return self._shares @ np.exp(np.minimum(self._counts @ factors.T, 600)) / self._trace**2
+    def draw_blocks(self, uniforms: Floats) -> Ints:
+        """Return the index of each episode's regime, shape [blocks, block_size].
 
-        own, with_baseline = second_moments(self._targets), second_moments(self._targets[0])
-        return (own + own[0] - 2 * with_baseline)[1:]
+        This is systematic sampling, in a random order. Each episode gets each regime with a probability of exactly its
+        share, and a regime's count in a block is within 1 of what its share calls for.
 
-    def mean_by_pattern(self, propensities: Floats) -> Floats:
-        """Average propensities of shape [rows, arms] within each pattern. Returns shape [patterns, arms]."""
-        return pd.DataFrame(propensities).groupby(self.pattern_of_row).mean().to_numpy()
-
-    def best_design(self, floor: float) -> LoggingPolicy:
-        """Return the logging policy that minimises the total variance, with every propensity at least `floor`."""
-        from scipy.optimize import minimize
-        from scipy.special import softmax
-
-        if not 0 < floor <= 1 / self.n_arms:
-            raise InputError(f"floor is {floor}, but must be above 0 and at most {1 / self.n_arms:.3g}.")
-
-        def propensities(logits: Floats) -> Floats:
-            return floor + (1 - self.n_arms * floor) * softmax(logits.reshape(-1, self.n_arms), axis=1)
-
-        start = np.zeros(len(self.patterns) * self.n_arms)
-        optimum = minimize(
-            lambda logits: np.log(self.variances(propensities(logits)).sum() + 1e-300),
-            start,
-            method="L-BFGS-B",
-            bounds=[(-4, 4)] * len(start),
-            options={"maxiter": 60},
-        )
-        uniform, best = propensities(start), propensities(optimum.x)
-        if self.variances(uniform).sum() < _MIN_VARIANCE_RATIO * self.variances(best).sum():
-            return LoggingPolicy((ALWAYS,), (tuple(uniform[0].round(9).tolist()),))
-        treated = np.maximum(np.round(best[:, 1:] / _GRID) * _GRID, floor)
-        # Rounding must not push control below the floor, so any excess comes off the likeliest treatment.
-        treated[np.arange(len(treated)), treated.argmax(axis=1)] -= np.maximum(treated.sum(axis=1) - (1 - floor), 0)
-        rounded = np.column_stack([1 - treated.sum(axis=1), treated]).round(9)
-        return self._as_policy(*np.unique(rounded, axis=0, return_inverse=True))
-
-    def _as_policy(self, propensities: Floats, group: Ints) -> LoggingPolicy:
-        """Write a condition for each group of patterns. The commonest group comes last, and so needs none.
-
-        `propensities` has shape [groups, arms], and `group` has shape [patterns].
+        Args:
+            uniforms: Independent random numbers from 0 to 1, shape [blocks, 1 + block_size].
         """
-        order = np.argsort(np.bincount(group, self.rows_per_episode), kind="stable")
-        unmatched, conditions = np.ones(len(self.features), dtype=bool), []
-        for each in order[:-1]:
-            inside, alternatives = group[self.pattern_of_row] == each, []
-            for pattern in np.flatnonzero(group == each):
-                if (unmatched & (self.pattern_of_row == pattern)).any():
-                    alternatives.append(self._condition(self.patterns[pattern], unmatched & ~inside))
-                    unmatched &= ~alternatives[-1].holds(self.features)
-            conditions.append(joined("or", *alternatives))
-        return LoggingPolicy((*conditions, ALWAYS), tuple(map(tuple, propensities[order].tolist())))
-
-    def _condition(self, pattern: Ints, excluded: Bools) -> Condition:
-        """Return a short condition that holds on the pattern's rows, and on none of the `excluded` rows.
-
-        It starts by requiring each rule to take its arm of the pattern, and drops the parts that are not needed.
-        """
-        rows = self.features[excluded]
-        parts = {part: part.holds(rows) for part in map(_where_arm, self.rules, pattern)}
-        for part in sorted(parts, key=lambda part: -len(str(part))):
-            others = [holds for other, holds in parts.items() if other != part]
-            if not np.all([ALWAYS.holds(rows), *others], axis=0).any():
-                del parts[part]
-        return joined("and", *parts)
+        points = (uniforms[:, :1] + np.argsort(uniforms[:, 1:], axis=1)) / self.block_size
+        return np.searchsorted(np.cumsum([self.shares[name] for name in self.regimes])[:-1], points, side="right")
 
 
-def _where_arm(rule: Rule, arm: int) -> Condition:
-    """Return the condition under which the rule takes this arm."""
-    alternatives = []
-    earlier_failed: list[Condition] = []
-    for condition, its_arm in (*rule.cases, (ALWAYS, 0)):
-        if its_arm == arm:
-            alternatives.append(joined("and", *earlier_failed, condition))
-        earlier_failed.append(negation(condition))
-    return joined("or", *alternatives)
+def design(
+    candidates: Mapping[str, Policy], baseline: Policy | None = None, pilot: ope.Log | None = None, explore: float = 0.3
+) -> Design:
+    """Design a trial in which each episode follows one policy.
 
+    Args:
+        candidates: The policies to compare, by name.
+        baseline: The policy that they are compared with. By default it never reviews.
+        pilot: An earlier log.
+        explore: The share of the episodes that review at random.
 
-def _require_rule(policy: Policy) -> Rule:
-    if (rule := as_rule(policy)) is None:
-        raise PolicyError(
-            f"A logging policy can be designed only for rules and trees, and {shown(policy)} is neither. Leave it out."
-        )
-    return rule
+    Returns:
+        The design.
+    """
+    check_named(candidates)
+    if not 0 <= explore < 1:
+        raise InputError(f"explore is {explore}, but must be a share from 0 to below 1.")
+    baseline = rule("never") if baseline is None else baseline
+    regimes = dict(candidates)
+    if str(baseline) not in map(str, regimes.values()):
+        regimes = {"baseline": baseline, **regimes}
+    shares = dict.fromkeys(regimes, (1 - explore) / len(regimes))
+    for rate in EXPLORATION_RATES if explore else ():
+        regimes[f"random {rate}"] = RandomRule((rate,))
+        shares[f"random {rate}"] = explore / len(EXPLORATION_RATES)
+    return Design(regimes, shares)

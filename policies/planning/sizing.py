@@ -15,9 +15,9 @@ from ope.errors import InputError, gathered_warnings, listed, warn
 from ope.files.names import as_names
 from ope.log.outcomes import Outcome
 from ope.policy import Policy, checked_probabilities
-from policies.planning.design import VarianceModel
 from policies.planning.logging_policy import LoggingPolicy
 from policies.planning.plan import Plan
+from policies.planning.propensities import VarianceModel
 
 Simulator = Callable[[int, int, Policy | None], ope.Log]  # takes episodes, a seed, and a logging policy or None
 

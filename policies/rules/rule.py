@@ -1,5 +1,6 @@
 """`rule`, which turns text into a deterministic policy."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,6 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Floats, Ints
+from ope.errors import PolicyError, shown
+from ope.files.cells import parse_number
+from ope.log.assignment import MAX_ARMS
 from ope.policy import Logged, Policy
 from policies.rules.conditions import ALWAYS, NEVER, Cases, Condition, features_of
 from policies.rules.parsing import parse
@@ -63,6 +67,36 @@ class Rule:
         return f"rule({str(self)!r})"
 
 
+@dataclass(frozen=True, repr=False)
+class RandomRule:
+    """A policy that reads no feature, and draws each treatment at a fixed rate. `rule` parses its `str()`."""
+
+    rates: tuple[float, ...]
+    features: tuple[str, ...] = ()
+
+    def probabilities(self, features: pd.DataFrame, /) -> Floats:
+        """Return the same probabilities on every row, shape [rows, arms]."""
+        return np.tile([max(1 - sum(self.rates), 0), *self.rates], (len(features), 1))
+
+    def __str__(self) -> str:
+        return "random " + "/".join(map(repr, self.rates))
+
+    def __repr__(self) -> str:
+        return f"rule({str(self)!r})"
+
+
+def _parse_random(text: str) -> RandomRule:
+    """Parse "random RATE", or "random RATE/RATE/..." for several treatments."""
+    rates = [parse_number(part) for part in text.strip().removeprefix("random").split("/")]
+    valid = [rate for rate in rates if rate is not None and rate >= 0]
+    if len(valid) < len(rates) or len(valid) >= MAX_ARMS or sum(valid) > 1 + 1e-9:
+        raise PolicyError(
+            f"The rule {shown(text)} is refused: give a probability for each treatment, adding up to at most 1, "
+            "as in: random 0.3, or random 0.2/0.1."
+        )
+    return RandomRule(tuple(valid))
+
+
 def parse_rule(text: str) -> Rule:
     """Parse a rule. Unlike `rule`, this does not treat "logged" specially."""
     return Rule.of(parse(text))
@@ -77,6 +111,7 @@ def rule(text: str) -> Policy:
             - A condition, such as "kind in ['a', 'b'] or size >= 2". The policy takes arm 1 where it holds.
             - A choice among arms, such as "2 if size > 9 else 1 if size > 3 else 0".
             - "never" or "always".
+            - "random 0.3", which reviews each call with that probability, or "random 0.2/0.1" for two treatments.
             - "logged", which is the logging policy of whichever log it is evaluated on.
 
     Returns:
@@ -90,4 +125,6 @@ def rule(text: str) -> Policy:
         >>> policies.rule("risk > 0.5").probabilities(pd.DataFrame({"risk": [0.2, 0.9]})).tolist()
         [[1.0, 0.0], [0.0, 1.0]]
     """
+    if re.match(r"\s*random\s+[\d.]", text):
+        return _parse_random(text)
     return Logged() if text.strip() == "logged" else parse_rule(text)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from ope.arrays import Floats, Ints
 from ope.errors import PolicyError
@@ -12,6 +13,7 @@ from ope.policy import Logged, Policy, checked_probabilities, remembers
 from ope.workers import Workers
 from policies.planning.logging_policy import LoggingPolicy
 from policies.routers.router import as_rule
+from policies.rules.rule import RandomRule
 from sim.errors import PROBABILITY, check_value
 from sim.grounding.features import find_feature
 from sim.grounding.grounded import Grounded
@@ -71,6 +73,9 @@ def routing(grounded: Grounded, policy: Policy, propensity: float | None = None)
                 "Give each arm a probability."
             )
         return KernelRouting(compile_cases(policy.choice.cases, features, features.logged), probabilities)
+    if isinstance(policy, RandomRule):
+        probabilities = checked_probabilities(policy, pd.DataFrame(index=[0]), world.n_arms)
+        return KernelRouting(compile_cases((), features, features.logged), probabilities)
     if (rule := as_rule(policy)) is not None:
         check_arms(rule, world.n_arms)
         return KernelRouting(compile_cases(rule.cases, features, features.logged), np.eye(world.n_arms))

@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 import ope
-from ope.arrays import Floats, Ints
+from ope.arrays import Ints
 from ope.log.storage import write_parts
 from ope.policy import Logged, Policy
 from ope.workers import Workers
-from policies import Plan
+from policies import Design, Plan
 from sim.definition.actors import stored_settings
 from sim.definition.world import World
 from sim.errors import WorldError, check_value
@@ -24,6 +24,7 @@ from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
 from sim.running.batch import DEFAULT_PROPENSITY, Routing, map_chunks, routing
 from sim.running.columns import Chunk, assemble_log
+from sim.running.regimes import RegimeTrial
 
 MAX_IN_MEMORY, MAX_WRITTEN = 1_000_000, 100_000_000
 _MAX_TURNS_IN_MEMORY = 40_000_000
@@ -38,6 +39,7 @@ def simulate(
     policy: Policy | None = None,
     propensity: float | None = None,
     plan: Plan | None = None,
+    design: Design | None = None,
     text: bool = False,
     jobs: int | None = None,
 ) -> ope.Log:
@@ -54,6 +56,7 @@ def simulate(
         policy: The logging policy.
         propensity: The probability of treatment at each eligible decision. It is split evenly among the treatments.
         plan: An analysis plan, whose hash the log records. If it has a `coin`, leave out `policy` and `propensity`.
+        design: From `policies.design`. Each episode then follows one of its regimes, in place of a logging policy.
         text: Whether to add the feature `call`, with each proposed call as text, such as "view(file='cache.py')".
         jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
 
@@ -66,9 +69,12 @@ def simulate(
         >>> log.n_episodes, len(log.rows)
         (500, 3000)
     """
-    grounded, router, config = _set_up(world, episodes, seed, policy, propensity, plan)
+    grounded, router, regimes, config = _set_up(world, episodes, seed, policy, propensity, plan, design)
     if episodes > (limit := min(MAX_IN_MEMORY, _MAX_TURNS_IN_MEMORY // grounded.world.max_turns)):
         raise WorldError(f"{episodes:,} episodes are over the {limit:,} that fit in memory. Use sim.write_trial.")
+    if regimes is not None:
+        frames = map_chunks(partial(regimes.frame, text=text), episodes, grounded, router, Workers(jobs))
+        return regimes.log(pd.concat(frames, ignore_index=True), config)
     chunks = map_chunks(partial(Chunk, grounded, router, seed, text=text), episodes, grounded, router, Workers(jobs))
     return assemble_log(list(chunks), config, jobs)
 
@@ -82,6 +88,7 @@ def write_trial(
     policy: Policy | None = None,
     propensity: float | None = None,
     plan: Plan | None = None,
+    design: Design | None = None,
     text: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -97,6 +104,7 @@ def write_trial(
         policy: The logging policy.
         propensity: The probability of treatment at each eligible decision. It is split evenly among the treatments.
         plan: An analysis plan, as in `simulate`.
+        design: Regimes to follow, as in `simulate`.
         text: Whether to add the feature `call`, with each proposed call as text, such as "view(file='cache.py')".
         jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
         scheduler: The address of a Dask scheduler to run on.
@@ -111,15 +119,17 @@ def write_trial(
         >>> sim.write_trial("tabular", 500, "trial.csv", overwrite=True)["rows"].tolist()
         [3000]
     """
-    grounded, router, config = _set_up(world, episodes, seed, policy, propensity, plan)
+    grounded, router, regimes, config = _set_up(world, episodes, seed, policy, propensity, plan, design)
     totals: Any = Counter()
 
-    def play(numbers: Ints) -> tuple[Floats, pd.DataFrame]:
-        chunk = Chunk(grounded, router, seed, numbers, text=text)
-        return chunk.outcomes["outcome"], chunk.frame()
+    def play(numbers: Ints) -> pd.DataFrame:
+        if regimes is not None:
+            return regimes.stored_frame(numbers, text)
+        return Chunk(grounded, router, seed, numbers, text=text).frame()
 
     def frames() -> Iterator[pd.DataFrame]:
-        for outcomes, frame in parts:
+        for frame in parts:
+            outcomes = frame["outcome"].to_numpy()[np.diff(frame["episode"], prepend=-1) != 0]
             totals.update(rows=len(frame), reviews=int(np.count_nonzero(frame["assigned"])))
             totals.update(known=int(np.isfinite(outcomes).sum()), outcome=float(np.nansum(outcomes)))
             yield frame
@@ -138,15 +148,24 @@ def write_trial(
 
 
 def _set_up(
-    spec: WorldLike, episodes: int, seed: int, policy: Policy | None, propensity: float | None, plan: Plan | None
-) -> tuple[Grounded, Routing, dict[str, Any]]:
-    """Check a trial's arguments. Return its world, its logging policy, and the config that is stored with its log."""
+    spec: WorldLike,
+    episodes: int,
+    seed: int,
+    policy: Policy | None,
+    propensity: float | None,
+    plan: Plan | None,
+    design: Design | None,
+) -> tuple[Grounded, Routing, RegimeTrial | None, dict[str, Any]]:
+    """Check a trial's arguments. Return its world, its logging policy, any regimes, and the config of its log."""
     grounded, policy = ground(world := load_world(spec)), policy or Logged()
     if plan is not None and plan.coin is not None:
         if propensity is not None or not isinstance(policy, Logged):
             raise WorldError("The plan has its own coin (logging policy). Leave out the policy and the propensity.")
         policy = plan.coin
-    router = routing(grounded, policy, propensity)
+    if design is not None and (propensity is not None or not isinstance(policy, Logged)):
+        raise WorldError("A trial with regimes has no other logging policy. Leave out the policy, propensity or coin.")
+    regimes = design and RegimeTrial.of(grounded, design, seed)
+    router = regimes.slowest_router if regimes else routing(grounded, policy, propensity)
     check_value("episodes", episodes, (1, MAX_WRITTEN))
     propensities = (dict(world.coin) or DEFAULT_PROPENSITY) if propensity is None else propensity
     config = {
@@ -162,5 +181,10 @@ def _set_up(
         "episodes": episodes,
         "policy": f"review with chance {propensities}" if isinstance(policy, Logged) else str(policy),
     }
+    if design is not None:
+        config["policy"] = "regimes"
+        config["regimes"] = {
+            name: {"policy": str(each), "share": design.shares[name]} for name, each in design.regimes.items()
+        }
     # Going through JSON makes the config equal to the one that is read back from a stored trial.
-    return grounded, router, json.loads(json.dumps(config, default=np.generic.item))
+    return grounded, router, regimes, json.loads(json.dumps(config, default=np.generic.item))

@@ -9,7 +9,8 @@ import ope
 import policies
 import sim
 from ope.arrays import Floats, episode_sums
-from ope.policy import Never, target_probabilities
+from ope.log.targets import target_probabilities
+from ope.policy import Never
 from sim.running.batch import stream_key
 from stepin.bench.scenarios import Setting
 

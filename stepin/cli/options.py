@@ -39,8 +39,9 @@ Lower = Annotated[Names, Option(metavar="NAME,...", help="Outcomes where lower i
 Cluster = Annotated[
     str | None,
     Option(
-        metavar="task|episode",
-        help="Cluster by task to generalize to new tasks (the default if there are tasks), or by episode for these.",
+        metavar="task|episode|COLUMN",
+        help="Cluster by task to generalize to new tasks (the default if there are tasks), by episode for these same "
+        "tasks, or by another column, such as a user.",
     ),
 ]
 Shadow = Annotated[str, Option(metavar="auto|off", help="auto uses shadow verdicts if they pass their tests.")]
@@ -90,10 +91,18 @@ class Reading:
     ] = None
     lower_is_better: Lower = None
     encoding: Encoding = None
+    regimes: Annotated[
+        Names,
+        Option(
+            "--regime",
+            metavar="NAME=POLICY",
+            help="If each episode followed one policy: the policy for each name in the regime column. Repeatable.",
+        ),
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments that `ope.read_log` and `ope.scan_log` share."""
-        from stepin.specs import column_map
+        from stepin.specs import column_map, named_policies
 
         return {
             "map": column_map(self.map or []),
@@ -101,6 +110,7 @@ class Reading:
             "phase": self.phase,
             "changed_by_approval": names(self.changed_by_approval),
             "lower_is_better": names(self.lower_is_better),
+            "regimes": named_policies(self.regimes) if self.regimes else None,
         }
 
     def read(self, path: Path) -> "ope.Log":

@@ -225,7 +225,9 @@ def test_no_prediction_depends_on_its_own_episodes_outcome():
 
     def predictions(outcome):
         memoriser = DecisionTreeRegressor(random_state=0)
-        regression = Regression(inputs, arm, episode, np.ones((600, 2), bool), task, outcome, memoriser)
+        regression = Regression(
+            inputs, arm, episode, np.ones((600, 2), bool), task, np.arange(len(task)), outcome, memoriser
+        )
         return regression.cross_fit(outcome[episode])[1]
 
     changed = predictions(outcome + 50 * (np.arange(200) == 7)) != predictions(outcome)

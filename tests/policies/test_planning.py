@@ -11,8 +11,8 @@ from scipy import stats
 import ope
 import policies
 import sim
-from policies.planning.design import VarianceModel
 from policies.planning.plan import as_toml, plan_from
+from policies.planning.propensities import VarianceModel
 
 ALWAYS = plan_from({"candidates": {"always": "always"}})
 

@@ -75,7 +75,7 @@ def test_each_scenario_changes_its_log(quiet):
     for scenario in SCENARIOS[1:-1]:
         for setting in scenario.levels.values():
             assert not make_problem(setting, True, 0, "").rows.equals(plain), scenario.name
-    assert ope.read_log(make_problem(replace(Setting(), true_coin=0.6), True, 0, "").rows).propensity_mismatch
+    assert ope.read_log(make_problem(replace(Setting(), true_coin=0.6), True, 0, "").rows).faults
     assert "shadow_verdict" not in make_problem(Setting(), False, 0, "").rows
 
 

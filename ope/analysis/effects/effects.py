@@ -14,7 +14,7 @@ from ope.analysis.effects.terms import Terms, contrast_rows, terms_for
 from ope.analysis.formulas import columns_named
 from ope.analysis.results import Result, with_diagnostics
 from ope.arrays import Floats
-from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, shown, warn
 from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.multiplicity import multiplicity_columns
@@ -119,8 +119,8 @@ def effects(
         numerator: For "proximal" only. The numerator of the weights, as a probability or the name of a column. The
             default is the mean propensity.
         outcome: The outcome or proximal column to use. The default is the primary one.
-        cluster: "task" or "episode", the unit that is treated as independent. The default is "task" if the log has two
-            or more tasks.
+        cluster: "task", "episode" or another column, such as a user: the unit that is treated as independent. The
+            default is "task" if the log has two or more tasks.
         shadow: "auto" uses the log's shadow verdicts if they pass their tests, and "off" ignores them.
         features: The features that reduce variance when there are no `controls`. The default is all of them, or none
             for "proximal".
@@ -150,6 +150,7 @@ def effects(
     _check_options(estimand, scale, numerator)
     log = log.settled()
     log.require_one_phase()
+    has_regimes, log = log.regimes is not None, _randomized_part(log)
     clusters = Clusters.of(log, cluster)
     use_shadow = wants_shadow(shadow)
     name = proximal_name(log, outcome) if estimand == "proximal" else log.outcome_name(outcome)
@@ -195,7 +196,8 @@ def effects(
         cluster=clusters.by,
         features=used_features,
     )
-    table["diagnostics"] = [_row_diagnostics(row, log, used_clusters) for row in table.itertuples()]
+    of_the_log = [*cluster_diagnostics(clusters.by, used_clusters.count), *clusters.design_diagnostics(log)]
+    table["diagnostics"] = [[*row.diagnostics, *of_the_log, *_missing_diagnostics(row)] for row in table.itertuples()]
 
     earlier_results = method.fit.nuisances.proximal_note() if isinstance(method, Distal) else ""
     notes = [
@@ -205,6 +207,8 @@ def effects(
         *shadow_notes(found.shadow.used, found.shadow.test),
         f"Features used: {used_features or 'none'}.{earlier_results}",
     ]
+    if has_regimes:
+        notes.append(f"Only the {log.n_episodes:,} episodes of stochastic regimes are used, each under its own regime.")
     if forced:
         notes.append(f"{forced:,} rows with a forced arm are left out.")
     if missing.any():
@@ -224,15 +228,22 @@ def _check_options(estimand: str, scale: str, numerator: float | str | None) -> 
         raise LogError(f"{option} belongs to the proximal estimand. Add --estimand proximal, or leave it out.")
 
 
-def _row_diagnostics(row: Any, log: Log, clusters: Clusters) -> list[Diagnostic]:
-    """Return the diagnostics of a row's own estimate, followed by those that come from the log."""
-    found = [*row.diagnostics, *cluster_diagnostics(clusters.by, clusters.count)]
-    if log.propensity_mismatch:
-        found.append(PROPENSITY_MISMATCH)
+def _randomized_part(log: Log) -> Log:
+    """Return the episodes whose calls were randomized. In a log with regimes, only the stochastic ones have any."""
+    if not (randomized := log.within_regimes()).n_episodes:
+        raise LogError(
+            f"{log.source}: every regime is deterministic, so no single review was randomized and there is no effect "
+            "to estimate. Compare whole policies with evaluate, or run a design whose `explore` is above 0."
+        )
+    return randomized
+
+
+def _missing_diagnostics(row: Any) -> list[Diagnostic]:
+    """Return a diagnostic if the bounds that the row's missing results allow include 0."""
     rounding = 1e-9 * (row.missing_high - row.missing_low)  # an end that is exactly 0 may be computed as 1e-17
     if rounding > 0 and row.missing_low <= rounding and row.missing_high >= -rounding:
-        found.append(Diagnostic(Code.MISSING_OUTCOME_BIAS, "the missing outcomes could change the sign of the effect"))
-    return found
+        return [Diagnostic(Code.MISSING_OUTCOME_BIAS, "the missing outcomes could change the sign of the effect")]
+    return []
 
 
 def _missing_bounds(method: Distal | Proximal, arm: int, terms: Terms, part: pd.DataFrame) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ope.analysis.evaluation.summaries import LogSummary, PolicySummary
 from ope.arrays import Floats
-from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
+from ope.diagnostics import Code, Diagnostic
 from ope.estimators.blend import MISFIT
 from ope.inference.clusters import cluster_diagnostics, describe_clusters
 from ope.inference.estimate import UNKNOWN, Estimate
@@ -147,6 +147,8 @@ class Comparison:
 
     def support_diagnostics(self) -> list[Diagnostic]:
         """Return the diagnostics about the data behind this policy. They apply to its costs as well as its outcome."""
+        if any(side.overlap.n_unsupported for side in self.sides):
+            return [Diagnostic(Code.POLICY_UNSUPPORTED, "no regime could have followed the policy or the baseline")]
         found = []
         if self.differs and np.isnan(self.gain.se):
             message = "too few episodes tell the policy from the baseline to give an interval"
@@ -161,8 +163,7 @@ class Comparison:
             found.append(Diagnostic(Code.MODEL_BASED, message))
         if (test := self.summary.approval_test) and any(side.uses_shadow for side in self.sides):
             found += test.diagnostics()
-        if self.summary.propensity_mismatch:
-            found.append(PROPENSITY_MISMATCH)
+        found += self.summary.design_diagnostics()
         return found + cluster_diagnostics(self.summary.outcome.cluster_by, self.summary.outcome.n_clusters)
 
     def diagnostics(self) -> list[Diagnostic]:

@@ -48,7 +48,8 @@ def evaluate(
         policies: The target policies, by name.
         baseline: The policy that gains are measured from. By default it never reviews.
         estimator: "auto", "dr", or another of those in docs/methods.md.
-        cluster: "task" or "episode": what the intervals treat as independent. By default, tasks if there are any.
+        cluster: What the intervals treat as independent: "task", "episode", or another column, such as a user. By
+            default, tasks if there are any.
         shadow: "auto" uses shadow verdicts if they pass their tests, and "off" ignores them.
         features: The features that the models may read. By default, those of the log.
         outcomes: The outcome and cost columns to estimate, or "all". By default, the primary outcome.

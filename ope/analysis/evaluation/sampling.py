@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from ope.diagnostics import Code
 from ope.errors import LogError, choices, shown, warn
-from ope.inference.clusters import Clusters, cluster_unit
+from ope.inference.clusters import Clusters, cluster_labels, cluster_unit
 from ope.log.assignment import from_pscore
 from ope.log.model import Log, several_phases
 from ope.log.partitions import PARTITION_ROWS, Hashes, Partition, PartitionReader, RawRows, Scan, hash_ids
@@ -39,7 +39,7 @@ class OtherPartitions:
         partitions: Those that may hold a wanted row.
         spanning: The episodes that have rows in several partitions. They are put together and scored last.
         sampled: The episodes in the training sample, by the partition that they came from.
-        cluster_by: "task" or "episode".
+        cluster_by: "task", "episode", or another column.
         tasks: Every task in the log, in the order in which clusters are numbered.
         n_arms: The number of arms in the sample.
         left_out: The columns that screening the sample ruled out as features.
@@ -83,6 +83,11 @@ class OtherPartitions:
         """
         if self.cluster_by == "episode":
             return Clusters("episode", (first_row + np.arange(log.n_episodes)) % TUNING.max_cluster_groups)
+        if self.cluster_by != "task":
+            return Clusters(
+                self.cluster_by,
+                (hash_ids(cluster_labels(log, self.cluster_by)) % TUNING.max_cluster_groups).astype(int),
+            )
         if "task" not in log.rows:
             raise LogError(f"{log.source}: some episodes have no task. Give each a task, or use --cluster episode.")
         task = log.by_episode("task").cat.set_categories(self.tasks).cat.codes.to_numpy(np.int64)
@@ -160,8 +165,11 @@ def _reproducibly(work: Callable[..., R], *arguments: object) -> R:
 def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> PartitionedLog:
     """Split a log that is larger than a training sample. A "wanted" row is one in the phases that were asked for."""
     options = scan._options
-    reader = PartitionReader(options["map"], [] if options["phase"] == ["all"] else options["phase"])
-    wanted_rows, spanning, tasks = _take_census(scan, reader, workers)
+    reader = PartitionReader(
+        options["map"], [] if options["phase"] == ["all"] else options["phase"], options["regimes"]
+    )
+    wanted_rows, spanning, tasks, shares = _take_census(scan, reader, workers)
+    reader = replace(reader, shares=shares)
 
     # The sample is a fixed share of the episodes in a few partitions, which are spread evenly over the log.
     candidates, n_wanted_rows = [each for each, rows in wanted_rows.items() if rows], sum(wanted_rows.values())
@@ -183,6 +191,8 @@ def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> Partition
             "If it is one, make each episode's later rows ineligible."
         )
     sample = screen(replace(sample, source=f"{scan.source} (a sample of it)", pools_phases=True))
+    if "task" in sample.blocks:  # other partitions hold the rest of a block, so no task's mean may be learned here
+        sample = replace(sample, blocks=("task",))
     lower_is_better = [*stored_directions(sample, scan._config, reader.mapping), *options["lower_is_better"]]
     sample = with_declarations(sample, options["features"], options["changed_by_approval"], lower_is_better)
     for diagnostic in sample.warnings:
@@ -191,7 +201,7 @@ def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> Partition
     # A partition with no wanted row may still hold part of a wanted episode, with its phase left empty.
     partitions = list(wanted_rows) if len(spanning) else candidates
     sampled = {each: pd.unique(hash_ids(piece.cells["episode"])) for each, piece in zip(chosen, pieces, strict=True)}
-    cluster_by = cluster_unit(scan.source, cluster, len(tasks))
+    cluster_by = cluster_unit(sample, cluster, len(tasks))
     others = OtherPartitions(reader, partitions, spanning, sampled, cluster_by, tasks, sample.n_arms, sample.left_out)
     size_in_samples = n_wanted_rows / len(sample.rows)
     return PartitionedLog(scan.source, sample, others.clusters_of(sample), True, size_in_samples, others)
@@ -199,8 +209,12 @@ def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> Partition
 
 def _take_census(
     scan: Scan, reader: PartitionReader, workers: Workers
-) -> tuple[dict[Partition, int], Hashes, pd.Index]:
-    """Read only the ids. Returns each partition's wanted rows, the episodes that span partitions, and the tasks."""
+) -> tuple[dict[Partition, int], Hashes, pd.Index, dict[str, float]]:
+    """Read only the ids.
+
+    Returns:
+        Each partition's number of wanted rows, the episodes that span partitions, the tasks, and the regimes' shares.
+    """
     censuses = list(workers.map(reader.census, scan._partitions, processes=True))
     phases = set[str]().union(*(census.phases for census in censuses))
     if len(phases) > 1 and not scan._options["phase"]:
@@ -209,6 +223,8 @@ def _take_census(
         raise LogError(f"{scan.source}: has no phase {shown(unknown[0])}. {choices(unknown[0], sorted(phases))}")
     wanted_rows = {each: census.n_wanted_rows for each, census in zip(scan._partitions, censuses, strict=True)}
     tasks = pd.Index(sorted(set[str]().union(*(census.tasks for census in censuses if census.n_wanted_rows))))
+    regimes = pd.concat([census.regimes.astype("str") for census in censuses])
+    shares = regimes[~regimes.index.duplicated()].value_counts(normalize=True).to_dict()
 
     episodes = np.concatenate([censuses.pop().episodes for _ in scan._partitions])  # popping frees each as it goes
     episodes.sort()
@@ -219,4 +235,4 @@ def _take_census(
             f"{scan.source}: about {share:.0%} of its rows belong to episodes that lie in several partitions, and the "
             f"limit is {_MAX_SPANNING_ROWS:,} rows. Sort it by episode, and save it again."
         )
-    return wanted_rows, spanning, tasks
+    return wanted_rows, spanning, tasks, shares

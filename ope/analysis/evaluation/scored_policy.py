@@ -11,8 +11,8 @@ from ope.analysis.evaluation.rescue import summarize_rescue
 from ope.analysis.evaluation.summaries import ContrastSummary, PolicySummary
 from ope.arrays import Floats, Range
 from ope.estimators import totals
-from ope.estimators.blend import why_no_blips
 from ope.estimators.interface import EstimatorInput, Scorer, Scores
+from ope.estimators.overlap import Overlap
 from ope.estimators.snmm import correction_weights
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import effective_sample_size
@@ -60,6 +60,7 @@ class ScoredPolicy:
             value=ScoreSums.of(scores.values, cluster, scores.error_scores),
             misfits=tuple(ScoreSums.of(each, cluster) for each in scores.misfits),
             totals=total_sums,
+            overlap=Overlap.of(inputs),
             importance_weights=OutcomeWeights.of(weights, None),
             n_following=int(np.count_nonzero(weights)),
             max_weight=float(weights.max(initial=0)),
@@ -85,7 +86,7 @@ class ScoredPolicy:
         """The lambda at which the blip model estimates reviews and costs, or None if importance weights do."""
         has_support = effective_sample_size(self.inputs.weights[1]) >= TUNING.min_ess
         trace = self.scores.method.trace
-        return None if trace is None or has_support or why_no_blips(self.inputs.data.decisions) else trace
+        return None if trace is None or has_support or self.inputs.why_no_blips else trace
 
     @cached_property
     def outcome_weights(self) -> Floats:

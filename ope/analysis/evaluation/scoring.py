@@ -24,9 +24,10 @@ from ope.inference.clusters import Clusters
 from ope.log.model import Log
 from ope.log.outcomes import read_costs
 from ope.log.randomization import treatment_draws
+from ope.log.targets import columns_read
 from ope.models.blips import Basis
 from ope.models.fit import Fit, Nuisances, fit
-from ope.policy import Policy, columns_read
+from ope.policy import Policy
 from ope.support import baseline_target, supported_target
 
 Name = str | None  # a policy's name, or None for the baseline
@@ -171,8 +172,8 @@ def _summarize(
         policies=policies,
         baseline=base.summarize(clusters, costs, bounds_range) if base else None,
         approval_test=fitted.shadow.test,
-        failed_screening=log.propensity_mismatch,
-        draws=np.array([[each.centred.sum(), each.variance.sum()] for each in treatment_draws(log)]),
+        faults=clusters.design_diagnostics(log),
+        draws=np.array([[each.centred.sum(), each.variance.sum()] for each in treatment_draws(log.within_regimes())]),
         features_note=fitted.nuisances.features_note(),
         warnings=[],
     )

@@ -8,9 +8,10 @@ from typing import Annotated
 import numpy as np
 
 from ope.arrays import Floats, Ints, Range
-from ope.diagnostics import Code, Diagnostic
+from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
 from ope.errors import LogError
 from ope.estimators.interface import Method
+from ope.estimators.overlap import Overlap
 from ope.inference.clusters import Clusters
 from ope.inference.small_sample import Event, OutcomeWeights, extreme_counts
 from ope.inference.sums import Mergeable, ScoreSums, keep_first
@@ -38,7 +39,7 @@ class OutcomeSummary(Mergeable):
         centre: The training sample's mean. It is subtracted before powers are taken, so that no digits are lost.
         power_sums: The sums of (outcome - centre) to the powers 1, 2, 3 and 4.
         stated_range: The least and greatest possible outcome, if they are known from elsewhere.
-        cluster_by: "task" or "episode".
+        cluster_by: "task", "episode", or another column.
         cluster_sizes: The number of episodes with an outcome that have each cluster number.
     """
 
@@ -161,6 +162,7 @@ class PolicySummary(Mergeable):
         misfits: Scores for the goodness-of-fit tests of the estimator's model.
         totals: Scores for its totals per episode, by name: "reviews_1", "reviews_2", ... for the reviews by each
             treatment, "approvals" for the reviews that approve, and the name of each cost column.
+        overlap: How likely each episode was to follow it.
         importance_weights: The episodes' importance weights, W.
         n_following: The number of episodes whose W is above 0.
         max_weight: The largest W.
@@ -176,6 +178,7 @@ class PolicySummary(Mergeable):
     value: ScoreSums
     misfits: tuple[ScoreSums, ...]
     totals: dict[str, ScoreSums]
+    overlap: Overlap
     importance_weights: OutcomeWeights
     n_following: int
     max_weight: Annotated[float, max]
@@ -221,7 +224,7 @@ class LogSummary(Mergeable):
         policies: Each policy's summary, by name.
         baseline: The baseline's, or None if it chooses an arm that could not be drawn.
         approval_test: The evidence against the shadow assumption, if verdicts are used.
-        failed_screening: Whether the draws failed the test of their propensities when the sample was read.
+        faults: The faults of the randomization that were found when the sample was read.
         draws: For each treatment, the sum of the centred treatment indicators and its variance, shape [treatments, 2].
         features_note: The sentence that says what the models read.
         warnings: Those that were given while scoring.
@@ -231,14 +234,13 @@ class LogSummary(Mergeable):
     policies: dict[str, PolicySummary]
     baseline: PolicySummary | None
     approval_test: ApprovalTest | None
-    failed_screening: Annotated[bool, max]
+    faults: Annotated[list[Diagnostic], keep_first]
     draws: Floats
     features_note: Annotated[str, keep_first]
     warnings: Annotated[list[Diagnostic], _merge_warnings]
 
-    @property
-    def propensity_mismatch(self) -> bool:
-        """Whether the draws contradict the propensities. The whole log can reveal a fault that the sample missed."""
+    def design_diagnostics(self) -> list[Diagnostic]:
+        """Return the faults of the randomization. The whole log can reveal one that the sample missed."""
         excess, variance = np.abs(self.draws.T)
         too_far = excess > TUNING.propensity_mismatch_z * np.sqrt(variance + excess / 3)  # as in `Draws.evidence`
-        return self.failed_screening or bool(too_far.any())
+        return [*self.faults, PROPENSITY_MISMATCH] if too_far.any() else self.faults

@@ -1,0 +1,89 @@
+"""Overlap between a target policy and the logging policy, judged from the known propensities.
+
+The effective sample size of the realised weights cannot see the episodes that nobody followed. If the long episodes all
+have a weight of 0, it looks healthy on the short ones alone. So each logged episode is also asked how likely it was to
+follow the target from start to end, given the decisions that it met.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+
+from ope.arrays import Floats, Ints, compiled
+from ope.estimators.interface import EstimatorInput
+from ope.inference.sums import Mergeable
+
+_BINS_PER_HALVING, _LAST_BIN = 2, 80
+
+
+@dataclass(frozen=True)
+class Overlap(Mergeable):
+    """The distribution, over episodes, of the probability of following a policy.
+
+    For a stochastic policy that probability is one over the expected squared weight, which is an episode's expected
+    contribution to the effective sample size.
+
+    Attributes:
+        episodes: The number of episodes in each bin, from the likeliest to follow to the least, shape [bins].
+        followers: The sum of their probabilities, which is the number expected to follow, shape [bins].
+        least: The smallest probability.
+        n_unsupported: The number of episodes that no regime could have led as the policy would.
+    """
+
+    episodes: Floats
+    followers: Floats
+    least: Annotated[float, min]
+    n_unsupported: int
+
+    @classmethod
+    def of(cls, inputs: EstimatorInput) -> "Overlap":
+        """Summarize the episodes of one partition that have an outcome."""
+        probability = follow_probabilities(inputs)[inputs.fit.observed]
+        bins = np.minimum(-_BINS_PER_HALVING * np.log2(np.maximum(probability, 1e-300)) + 1e-6, _LAST_BIN).astype(int)
+        counts, followers = (np.bincount(bins, weights).astype(float) for weights in (None, probability))
+        return cls(counts, followers, float(probability.min(initial=1)), int((probability == 0).sum()))
+
+    @property
+    def fewest_followers(self) -> float:
+        """The number of episodes that would follow the policy if all were as hard to follow as the hardest."""
+        return float(self.episodes.sum() * self.least)
+
+    def share_followed_by(self, count: float) -> float:
+        """Return the largest share of the episodes among which only `count` are expected to follow the policy."""
+        followers, episodes = (np.cumsum(each[::-1]) for each in (self.followers, self.episodes))
+        return float(np.interp(count, np.r_[0, followers], np.r_[0, episodes]) / max(self.episodes.sum(), 1))
+
+
+def follow_probabilities(inputs: EstimatorInput) -> Floats:
+    """Return each episode's probability of following the policy throughout, shape [episodes]."""
+    data, target = inputs.fit.trajectories, inputs.intended
+    if (mixture := inputs.fit.mixture) is not None:
+        choices = np.flatnonzero(~inputs.fit.shadow.like_control.all(axis=1))
+        offsets, pattern = np.searchsorted(choices, data.offsets), mixture.pattern[choices]
+        return _follow_probabilities(offsets, pattern, mixture.shares, mixture.merged, target[choices])
+    logged = data.logged
+    if np.isnan(logged.sum()):  # pscore gives only the drawn arm, so the other arms are taken to share the rest evenly
+        logged = np.where(np.isnan(logged), (1 - data.drawn_propensity[:, None]) / (logged.shape[1] - 1), logged)
+        target = np.where(np.isnan(target), logged, target)
+    return _follow_probabilities(data.offsets, np.arange(len(logged)), np.ones(1), logged[:, None], target)
+
+
+@compiled
+def _follow_probabilities(offsets: Ints, pattern: Ints, shares: Floats, table: Floats, target: Floats) -> Floats:
+    """`table` has each regime's probabilities, shape [patterns, regimes, arms]. An ordinary log has one regime."""
+    probabilities = np.zeros(len(offsets) - 1)
+    for episode in range(len(probabilities)):
+        for regime in range(len(shares)):
+            probability = shares[regime]
+            for row in range(offsets[episode], offsets[episode + 1]):
+                squared_weight = 0.0
+                for arm in range(target.shape[1]):
+                    if target[row, arm] > 0:
+                        squared_weight += target[row, arm] ** 2 / table[pattern[row], regime, arm]
+                if probability == 0 or squared_weight == np.inf:
+                    probability = 0.0
+                    break
+                probability = max(probability / squared_weight, 1e-200)  # so that 0 means impossible, not underflow
+            probabilities[episode] += probability
+    return probabilities

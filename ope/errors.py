@@ -18,7 +18,7 @@ class InputError(ValueError):
 
     It is the base class of `LogError` and `PolicyError`. The command line prints its message and exits with status 2.
 
-    Example:
+    Examples:
         >>> import ope
         >>> try:
         ...     ope.read_log("no-such-file.csv")
@@ -33,7 +33,7 @@ class LogError(InputError):
 
     If a particular row is at fault, the message names the file and the row.
 
-    Example:
+    Examples:
         >>> import ope, pandas as pd
         >>> rows = pd.DataFrame({"episode": [0, 1], "assigned": [0, 1], "propensity": [0.5, 7], "outcome": 1})
         >>> try:
@@ -47,7 +47,7 @@ class LogError(InputError):
 class PolicyError(LogError):
     """A policy cannot be read, returns invalid probabilities, or uses an arm that the log could not have drawn.
 
-    Example:
+    Examples:
         >>> import ope, pandas as pd
         >>> rows = pd.DataFrame({"episode": [0, 1], "assigned": [0, 1], "propensity": 0.5, "outcome": 1})
         >>> try:
@@ -65,7 +65,7 @@ class LogWarning(UserWarning):
         code: A stable name for the cause, such as "low_ess". docs/diagnostics.md lists the codes. Programs should
             test the code, because the message may be reworded.
 
-    Example:
+    Examples:
         >>> import warnings, ope, pandas as pd
         >>> rows = pd.DataFrame({"episode": range(200), "assigned": 1, "propensity": 0.5, "outcome": 1})
         >>> with warnings.catch_warnings(record=True, action="always", category=ope.LogWarning) as caught:

@@ -23,7 +23,7 @@ class Policy(Protocol):
         remembers: If true, the policy also gets an `episode` column, and it gets every eligible row of each episode
             so far, in order. Its answer for a row must not depend on later rows.
 
-    Example:
+    Examples:
         >>> import numpy as np, ope, pandas as pd
         >>> class ReviewWrites:
         ...     features = ("write",)

@@ -69,7 +69,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     Raises:
         InputError: If the plan has changed since it was registered.
 
-    Example:
+    Examples:
         >>> import pathlib, policies, sim
         >>> _ = pathlib.Path("plan.toml").write_text('candidates = { risky = "risk > 0.5", late = "step > 4" }')
         >>> plan = policies.read_plan("plan.toml")

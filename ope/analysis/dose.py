@@ -67,7 +67,7 @@ def dose_response(
     Returns:
         The slopes of the marginal structural model and of the naive regression.
 
-    Example:
+    Examples:
         >>> import ope, sim
         >>> ope.dose_response(sim.simulate("retail", 500)).to_frame()["model"].tolist()
         ['marginal structural', 'naive regression']

@@ -38,7 +38,7 @@ class Health(Result):
         regimes: For a log with regimes, one row for each, with its `episodes`, its `share` of them, and its mean
             `reviews` per episode. Propensities in the other tables are then those of the regimes' mixture.
 
-    Example:
+    Examples:
         >>> import ope, pandas as pd
         >>> rows = pd.DataFrame({"episode": range(100), "assigned": [0, 0, 0, 1] * 25, "propensity": 0.25})
         >>> ope.check(ope.read_log(rows.assign(outcome=1))).arms[["arm", "rows", "rate", "propensity"]]
@@ -84,7 +84,7 @@ def check(log: Log) -> Health:
     Returns:
         A `Health`, with one row for the log and with tables by arm and by feature.
 
-    Example:
+    Examples:
         >>> import ope, pandas as pd
         >>> rows = pd.DataFrame({"episode": range(100), "assigned": [0, 1] * 50, "outcome": [None] + [1] * 99})
         >>> health = ope.check(ope.read_log(rows.assign(propensity=0.5)))

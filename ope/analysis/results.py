@@ -31,7 +31,7 @@ class Result:
         table: Every row and column. `to_frame` returns a copy that is safe to change.
         notes: Sentences about the result as a whole, such as its method and assumptions.
 
-    Example:
+    Examples:
         >>> import ope, pandas as pd
         >>> rows = pd.DataFrame({"episode": range(400), "assigned": [0, 1] * 200, "outcome": [0, 1, 1, 1] * 100})
         >>> result = ope.effects(ope.read_log(rows.assign(propensity=0.5)))

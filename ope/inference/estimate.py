@@ -20,7 +20,7 @@ class Estimate:
         se: Its standard error, or NaN if the data cannot give one.
         df: The degrees of freedom of its t interval. At 0 there is no interval.
 
-    Example:
+    Examples:
         >>> import numpy as np, ope
         >>> estimate = ope.Estimate.from_scores(np.array([1.0, 2.0, 3.0, 4.0, 5.0]))
         >>> estimate.value, round(estimate.se, 3), estimate.df

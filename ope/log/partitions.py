@@ -86,7 +86,7 @@ def scan_log(
     Returns:
         A log to pass to `evaluate`.
 
-    Example:
+    Examples:
         >>> import ope, sim
         >>> _ = sim.write_trial("retail", 500, "log.parquet", jobs=1)
         >>> ope.scan_log("log.parquet").n_rows > 500

@@ -62,7 +62,7 @@ def read_log(
     Raises:
         LogError: If the source cannot be read or is not a valid log. The message gives the file, row, cause and fix.
 
-    Example:
+    Examples:
         >>> import ope
         >>> import pandas as pd
         >>> rows = pd.DataFrame({"run": ["a", "a", "b"], "step": [1, 2, 1], "write": [0, 1, 1], "assigned": [0, 1, 0]})

@@ -50,7 +50,7 @@ def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
         InputError: If the path is taken or cannot be written, or if a CSV or TSV file would hold text that a
             spreadsheet would run as a formula.
 
-    Example:
+    Examples:
         >>> import ope
         >>> import pandas as pd
         >>> rows = pd.DataFrame({"episode": [1, 2], "assigned": [0, 1], "propensity": 0.5, "outcome_errors": [3, 1]})

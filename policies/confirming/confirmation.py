@@ -110,7 +110,7 @@ def confirm(
     Returns:
         A `Confirmation` with one row per rival.
 
-    Example:
+    Examples:
         >>> import policies, sim
         >>> def run(policy):
         ...     return sim.rollout("tabular", policy, 1000)

@@ -85,7 +85,7 @@ def frontier(
     Returns:
         A `Frontier` with one row per budget.
 
-    Example:
+    Examples:
         >>> import policies, sim
         >>> result = policies.frontier(sim.simulate("tabular", 300), cost=0.02, depth=1)
         >>> table = result.to_frame()[["reviews", "net_gain", "rule"]]

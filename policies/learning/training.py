@@ -78,7 +78,7 @@ def train(
     Raises:
         LogError: If the log is too small, or no router can be shown to keep the limits.
 
-    Example:
+    Examples:
         >>> import policies, sim
         >>> router = policies.train(sim.simulate("tabular", 500), cost=0.02)
         >>> router.held_out.method

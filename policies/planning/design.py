@@ -18,8 +18,6 @@ EXPLORATION_RATES = (0.25, 0.5, 0.75)  # `dose_response` estimates the value of 
 class Design:
     """A trial in which each episode follows one of several policies, its regime. Make one with `design`.
 
-    Only these attributes are public.
-
     Attributes:
         regimes: The policies, by name.
         shares: The share of the episodes that follows each, by name. They add up to 1.
@@ -28,22 +26,20 @@ class Design:
     regimes: Mapping[str, Policy]
     shares: Mapping[str, float]
 
-    @property
-    def block_size(self) -> int:
-        """The number of consecutive episodes of a task whose regimes are drawn together."""
-        return len(self.regimes)
 
-    def draw_blocks(self, uniforms: Floats) -> Ints:
-        """Return the index of each episode's regime, shape [blocks, block_size].
+def draw_blocks(design: Design, uniforms: Floats) -> Ints:
+    """Return the index of each episode's regime, shape [blocks, regimes].
 
-        This is systematic sampling, in a random order. Each episode gets each regime with a probability of exactly its
-        share, and a regime's count in a block is within 1 of what its share calls for.
+    A block is as many consecutive episodes of one task as there are regimes. It is drawn by systematic sampling, in a
+    random order. So each episode gets each regime with a probability of exactly its share, and a regime's count in a
+    block is within 1 of what its share calls for.
 
-        Args:
-            uniforms: Independent random numbers from 0 to 1, shape [blocks, 1 + block_size].
-        """
-        points = (uniforms[:, :1] + np.argsort(uniforms[:, 1:], axis=1)) / self.block_size
-        return np.searchsorted(np.cumsum([self.shares[name] for name in self.regimes])[:-1], points, side="right")
+    Args:
+        design: The design.
+        uniforms: Independent random numbers from 0 to 1, shape [blocks, 1 + regimes].
+    """
+    points = (uniforms[:, :1] + np.argsort(uniforms[:, 1:], axis=1)) / len(design.regimes)
+    return np.searchsorted(np.cumsum([design.shares[name] for name in design.regimes])[:-1], points, side="right")
 
 
 def design(

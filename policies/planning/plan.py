@@ -165,7 +165,7 @@ def read_plan(path: str | PathLike[str]) -> Plan:
     Raises:
         InputError: If the file is not a valid plan.
 
-    Example:
+    Examples:
         >>> import pathlib, policies
         >>> _ = pathlib.Path("plan.toml").write_text('candidates = { writes = "write == 1" }')
         >>> policies.read_plan("plan.toml").candidates

@@ -106,7 +106,7 @@ def size_trial(
     Returns:
         A `Sizing` with one row per candidate.
 
-    Example:
+    Examples:
         >>> import pathlib, policies
         >>> _ = pathlib.Path("plan.toml").write_text('candidates = { always = "always" }')
         >>> rates = policies.BaseRates(success=0.5, decisions=1)

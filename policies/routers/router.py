@@ -100,7 +100,7 @@ def load(path: str | PathLike[str]) -> Router:
     Raises:
         PolicyError: If the file is damaged, its model was edited, or a later version of stepin wrote it.
 
-    Example:
+    Examples:
         >>> import policies, sim
         >>> router = policies.train(sim.simulate("tabular", 300), holdout=0)
         >>> router.save("router.json", overwrite=True)

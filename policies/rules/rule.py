@@ -120,7 +120,7 @@ def rule(text: str) -> Policy:
     Raises:
         PolicyError: If the text is not a rule, or reads a column that is not known before the decision.
 
-    Example:
+    Examples:
         >>> import pandas as pd, policies
         >>> policies.rule("risk > 0.5").probabilities(pd.DataFrame({"risk": [0.2, 0.9]})).tolist()
         [[1.0, 0.0], [0.0, 1.0]]

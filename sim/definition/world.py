@@ -264,7 +264,7 @@ class World:
         drift: The agent's error rates grow by this share over a trial's first `drift_episodes`.
         drift_episodes: The number of episodes after which the drift is complete.
 
-    Example:
+    Examples:
         >>> import sim
         >>> world = sim.World(
         ...     id="Door-v0",

@@ -99,7 +99,7 @@ class RouterEnv(_WorldEnv):
         observation_names: The name of each element of an observation.
         metadata: Gymnasium's metadata, which lists the render modes.
 
-    Example:
+    Examples:
         >>> import sim
         >>> env = sim.RouterEnv("tabular", review_cost=0.02)
         >>> observation, info = env.reset(seed=0)
@@ -130,7 +130,7 @@ class ToolsEnv(_WorldEnv):
         world: The `World`.
         metadata: Gymnasium's metadata, which lists the render modes.
 
-    Example:
+    Examples:
         >>> import sim
         >>> env = sim.ToolsEnv("tabular")
         >>> env.reset(seed=0)[1]["text"]

@@ -158,7 +158,7 @@ class ReviewTrial(_Trial, gym.Wrapper[Any, Any, Any, Any]):
         seed: The seed of the randomization.
         worker: This environment's number. Give each environment of one trial a different one.
 
-    Example:
+    Examples:
         >>> import gymnasium as gym, sim
         >>> env = sim.ReviewTrial(gym.make("Blackjack-v1"), lambda hand, action: 0 if hand[0] >= 15 else action)
         >>> for seed in range(100):

@@ -42,7 +42,7 @@ def load_world(world: WorldLike, folder: str | PathLike[str] = ".") -> World:
     Raises:
         WorldError: The name, the file or an option is not valid.
 
-    Example:
+    Examples:
         >>> import sim
         >>> sim.load_world("retail:agent.skip=0.1").agent.skip
         0.1

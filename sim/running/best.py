@@ -40,7 +40,7 @@ def best_router(
     Raises:
         WorldError: The world is too large to solve exactly, or has lasting state that its features do not show.
 
-    Example:
+    Examples:
         >>> import sim
         >>> best = sim.best_router("tabular", cost=0.02)
         >>> table = sim.truth("tabular", {"best": best}, episodes=1000).to_frame()

@@ -81,7 +81,7 @@ def true_effects(
     Returns:
         The effect, rescue and harm of each treatment in each group.
 
-    Example:
+    Examples:
         >>> import sim
         >>> table = sim.true_effects("tabular", by="tool", episodes=1000).to_frame()
         >>> table["group"].tolist()

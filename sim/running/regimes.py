@@ -13,7 +13,7 @@ from ope.log.dependence import blocks_of
 from ope.log.regime_reading import attach_regimes
 from ope.log.regimes import BLOCK, PROBABILITIES, REGIME
 from ope.log.validation import validate
-from policies import Design
+from policies.planning.design import Design, draw_blocks
 from sim.grounding.grounded import Grounded
 from sim.running.batch import PythonRouting, Routing, routing, stream_key
 from sim.running.columns import Chunk
@@ -40,12 +40,12 @@ class RegimeTrial:
 
     def draw(self, numbers: Ints) -> tuple[Ints, Ints]:
         """Return the regime of each of these episodes, and its block among its task's. Both have shape [episodes]."""
-        n_tasks, size = len(self.grounded.tasks), self.design.block_size
+        n_tasks, size = len(self.grounded.tasks), len(self.design.regimes)
         (block, position), regime = np.divmod(numbers // n_tasks, size), np.empty(len(numbers), dtype=np.int64)
         for each in np.unique(block):
             uniforms = np.random.default_rng([stream_key(self.seed, "regimes"), each]).random((n_tasks, 1 + size))
             inside = block == each
-            regime[inside] = self.design.draw_blocks(uniforms)[numbers[inside] % n_tasks, position[inside]]
+            regime[inside] = draw_blocks(self.design, uniforms)[numbers[inside] % n_tasks, position[inside]]
         return regime, block
 
     def frame(self, numbers: Ints, text: bool) -> pd.DataFrame:

@@ -63,7 +63,7 @@ def simulate(
     Returns:
         The log, with every reviewer's shadow verdicts. Its `config` records the world and the trial's settings.
 
-    Example:
+    Examples:
         >>> import sim
         >>> log = sim.simulate("tabular", 500, seed=1)
         >>> log.n_episodes, len(log.rows)
@@ -114,7 +114,7 @@ def write_trial(
         One row, with the `path`, the numbers of `episodes`, `rows` and `missing_outcomes`, and the mean `outcome` and
         `reviews` per episode.
 
-    Example:
+    Examples:
         >>> import sim
         >>> sim.write_trial("tabular", 500, "trial.csv", overwrite=True)["rows"].tolist()
         [3000]

@@ -55,7 +55,7 @@ def rollout(
         One row for each episode, with its `task`, its outcome columns, the number of `reviews`, their total price in
         `cost_review`, and the number of `turns`.
 
-    Example:
+    Examples:
         >>> import policies, sim
         >>> runs = sim.rollout("tabular", policies.rule("always"), 100)
         >>> list(runs.columns)
@@ -128,7 +128,7 @@ def truth(
     Returns:
         The value, gain, rescue and harm of each policy, for each outcome.
 
-    Example:
+    Examples:
         >>> import policies, sim
         >>> table = sim.truth("tabular", {"always": policies.rule("always")}, episodes=1000).to_frame()
         >>> table[["policy", "value", "gain"]].round(3)

@@ -35,7 +35,7 @@ class Traffic:
         periods: For a model that is not always available, the start and end of its period, as fractions from 0 to 1.
         drift: For a model whose skill changes, the amount that is added from halfway through.
 
-    Example:
+    Examples:
         >>> import sim
         >>> traffic = sim.Traffic(skills={"old": 0.0, "new": 0.1})
         >>> len(traffic.table(1000))

@@ -83,7 +83,7 @@ def attach(trial: Trial, task: Task, scorer: str | None = None) -> Task:
     Returns:
         The task to evaluate in its place.
 
-    Example:
+    Examples:
         >>> with stepin.Trial("trial.db", reviewer) as trial:  # doctest: +SKIP
         ...     inspect_ai.eval(attach(trial, task), model=model)
     """

@@ -34,7 +34,7 @@ def attach(trial: Trial, tools: Iterable[Any] = (), middleware: Iterable[Any] = 
     Returns:
         The trial's middleware, followed by yours. The trial is outermost, so a retry in yours is not randomized again.
 
-    Example:
+    Examples:
         >>> agent = create_agent(model, tools, middleware=attach(trial, tools))  # doctest: +SKIP
         >>> with trial.episode() as episode:  # doctest: +SKIP
         ...     agent.invoke({"messages": "Refund order 1."})

@@ -36,7 +36,7 @@ def attach(trial: Trial, agent: Agent[Any]) -> Agent[Any]:
     Returns:
         The agent to run in its place.
 
-    Example:
+    Examples:
         >>> with trial.episode() as episode:  # doctest: +SKIP
         ...     Runner.run_sync(attach(trial, agent), "Refund order 1.")
         ...     episode.finish(outcome=1.0)

@@ -141,7 +141,7 @@ def rank(
     Returns:
         The leaderboard, which also gives pairwise comparisons, breakdowns and trends.
 
-    Example:
+    Examples:
         >>> import sim
         >>> from stepin.arena import rank
         >>> board = rank(sim.Traffic().table(3000)).to_frame()

@@ -63,7 +63,7 @@ class Assigner:
         path: The SQLite database, which is created if it does not exist. `stepin serve` can use the same one.
         models: The models' names, for equal shares of new users, or a dict from name to share.
 
-    Example:
+    Examples:
         >>> from stepin.arena import Assigner
         >>> assigner = Assigner("arena.db", {"old": 3, "new": 1})
         >>> assigner.assign("user-17") == assigner.assign("user-17")

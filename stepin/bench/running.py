@@ -106,7 +106,7 @@ def run(
     Returns:
         Each estimator's metrics in each setting. A crash is recorded as a result, and gives a warning.
 
-    Example:
+    Examples:
         >>> from stepin import bench
         >>> result = bench.run("tis", scenarios="sample size", repeats=2, jobs=1)
         >>> result.to_frame()["verdicts"].tolist()

@@ -42,7 +42,7 @@ class Verdict:
         rest_of_episode: For "block", whether to also withhold the same call each time that the episode repeats it.
         costs: What the review cost. For example, `{"tokens": 900}` becomes the log's column `cost_tokens`.
 
-    Example:
+    Examples:
         >>> import stepin
         >>> verdict = stepin.Verdict("replace", arguments={"amount": 100}, costs={"tokens": 900})
     """

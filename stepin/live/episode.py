@@ -67,7 +67,7 @@ class Episode:
         Raises:
             LogWriteError: If the file cannot be written, and the trial's `on_log_failure` is "raise".
 
-        Example:
+        Examples:
             >>> import stepin
             >>> def reviewer(request):
             ...     return stepin.Verdict("replace", arguments={"amount": 100})

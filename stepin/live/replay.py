@@ -67,7 +67,7 @@ def replay(
     Raises:
         LogError: If the reviewer is not the trial's own, or fails five times in a row.
 
-    Example:
+    Examples:
         >>> import stepin
         >>> def reviewer(request):
         ...     return "approve"

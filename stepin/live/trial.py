@@ -70,7 +70,7 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         lower_is_better: The outcomes of which less is better: "outcome", or a keyword of `Episode.finish`. They are
             added to those that the file already declares, and apply to every later analysis. This opens no new phase.
 
-    Example:
+    Examples:
         >>> import stepin
         >>> def reviewer(request):
         ...     return stepin.Verdict("block", "Too large.") if request.call.arguments["amount"] > 100 else "approve"
@@ -189,7 +189,7 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         Returns:
             The decorated function. When a call is withheld, it returns the message for the agent and does not run.
 
-        Example:
+        Examples:
             >>> import stepin
             >>> with stepin.Trial("tools.db", lambda request: "block", propensity=1.0) as trial, trial.episode():
             ...     @trial.tool

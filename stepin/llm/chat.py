@@ -39,7 +39,7 @@ class ChatModel:
         timeout: The seconds to wait for each request.
         prices: The price of a million input tokens and of a million output tokens, for the column `cost_money`.
 
-    Example:
+    Examples:
         >>> from stepin.llm import ChatModel
         >>> ChatModel("http://127.0.0.1:8080/v1", "small", prices=(0.1, 0.4)).config
         {'model': 'small', 'temperature': 0.0, 'max_tokens': None}

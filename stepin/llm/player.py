@@ -38,7 +38,7 @@ def play(world: "WorldLike", model: ChatModel, trial: Trial, episodes: int, *, s
     Returns:
         Each episode's outcome.
 
-    Example:
+    Examples:
         >>> with stepin.Trial("trial.db", reviewer, config=model.config) as trial:  # doctest: +SKIP
         ...     outcomes = play("tabular:horizon=3", model, trial, episodes=100)
     """

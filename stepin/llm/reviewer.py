@@ -30,7 +30,7 @@ class ModelReviewer:
         model: The model to ask.
         instructions: What the model should object to. A description of the answer's format is added to them.
 
-    Example:
+    Examples:
         >>> import stepin
         >>> from stepin.llm import ChatModel, ModelReviewer
         >>> reviewer = ModelReviewer(ChatModel("http://127.0.0.1:8080/v1", "small"), "Block refunds over $100.")

@@ -72,7 +72,7 @@ def validate_trigger(trigger: Trigger, sample: Iterable[tuple[Request | Call, bo
         behind it, and the trigger's `version`. "precision", "recall" and "failures" describe the first answer about
         each call. "stability" is the share of calls on which all the answers agree.
 
-    Example:
+    Examples:
         >>> from stepin import Call
         >>> from stepin.llm import validate_trigger
         >>> sample = [(Call("refund"), True), (Call("cancel"), True), (Call("look_up"), False)]

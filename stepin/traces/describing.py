@@ -36,7 +36,7 @@ def describe(files: Files, eligible: str = "always", *, encoding: str | None = N
     Returns:
         One row per model and task type. `calls` and `eligible` are means per session, and `error_rate` is per call.
 
-    Example:
+    Examples:
         >>> import sim
         >>> from stepin.traces import describe
         >>> _ = sim.Traffic().write("traffic.jsonl", 50, overwrite=True)

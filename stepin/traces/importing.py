@@ -144,7 +144,7 @@ def import_traces(
         One row per file: its `format`, its counts of `episodes`, `tool_calls`, `tool_errors` and `malformed` records,
         and its `mean_outcome`.
 
-    Example:
+    Examples:
         >>> import sim
         >>> from stepin.traces import import_traces
         >>> _ = sim.Traffic().write("sessions.jsonl", 50, overwrite=True)

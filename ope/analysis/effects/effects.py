@@ -46,7 +46,7 @@ class Effects(Result):
             explains them. docs/results.md describes the other columns.
         notes: Sentences that give the method, the outcome's direction, the assumptions and any rows left out.
 
-    Example:
+    Examples:
         >>> import ope, pandas as pd
         >>> rows = pd.DataFrame({"episode": range(400), "assigned": [0, 1] * 200, "proximal": [0, 1, 1, 1] * 100})
         >>> result = ope.effects(ope.read_log(rows.assign(propensity=0.5)), estimand="proximal")
@@ -135,7 +135,7 @@ def effects(
     Raises:
         LogError: If an argument is invalid, or the log has no randomized row with a result.
 
-    Example:
+    Examples:
         Here a review adds 1 to the outcome on writes, and does nothing on reads.
 
         >>> import numpy as np, ope, pandas as pd

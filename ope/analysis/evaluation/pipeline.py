@@ -67,7 +67,7 @@ def evaluate(
     Raises:
         PolicyError: If a policy chooses an arm that the logging policy could not have drawn.
 
-    Example:
+    Examples:
         >>> import ope, policies, sim
         >>> log = sim.simulate("retail", 1000, seed=0)
         >>> result = ope.evaluate(log, {"writes": policies.rule("write == 1")})

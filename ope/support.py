@@ -17,7 +17,7 @@ _MAX_LISTED_VALUES = 8
 
 def unsupported_rows(log: Log, target: Floats) -> Bools:
     """Return the rows, shape [rows], on which `target` (shape [rows, arms]) may use an impossible arm."""
-    return ((target > 0) & ~log.possible).any(axis=1)
+    return np.asarray(((target > 0) & ~log.possible).any(axis=1))
 
 
 def is_supported(log: Log, target: Floats) -> bool:

@@ -151,7 +151,7 @@ def _regimes(log: Log) -> pd.DataFrame:
     """Return `Health.regimes`."""
     if (regimes := log.regimes) is None:
         return pd.DataFrame()
-    reviews = pd.Series(episode_sums(1.0 * (log.arm > 0), log.offsets)).groupby(regimes.of_episode)
+    reviews = pd.Series(episode_sums((log.arm > 0).astype(float), log.offsets)).groupby(regimes.of_episode)
     table = pd.DataFrame({"regime": regimes.names, "episodes": 0, "share": regimes.shares})
     return table.assign(episodes=reviews.size().reindex(table.index, fill_value=0), reviews=reviews.mean())
 

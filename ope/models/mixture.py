@@ -67,7 +67,7 @@ class Mixture:
         control = self.merged[:, :, 0]
         rate = np.divide(control - self.table[:, :, 0], control, out=np.zeros(control.shape), where=control > 0)
         before, final = _expected_approvals(self.offsets, self.pattern, self.shares, self.merged, self.arm, rate)
-        return sum_before(approved, self.offsets) - before, episode_sums(1.0 * approved, self.offsets) - final
+        return sum_before(approved, self.offsets) - before, episode_sums(approved.astype(float), self.offsets) - final
 
 
 @compiled

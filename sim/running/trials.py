@@ -164,7 +164,7 @@ def _set_up(
         policy = plan.coin
     if design is not None and (propensity is not None or not isinstance(policy, Logged)):
         raise WorldError("A trial with regimes has no other logging policy. Leave out the policy, propensity or coin.")
-    regimes = design and RegimeTrial.of(grounded, design, seed)
+    regimes = None if design is None else RegimeTrial.of(grounded, design, seed)
     router = regimes.slowest_router if regimes else routing(grounded, policy, propensity)
     check_value("episodes", episodes, (1, MAX_WRITTEN))
     propensities = (dict(world.coin) or DEFAULT_PROPENSITY) if propensity is None else propensity

@@ -51,7 +51,9 @@ class RegimeTrial:
     def frame(self, numbers: Ints, text: bool) -> pd.DataFrame:
         """Play consecutive episodes, and return their rows. The columns' types are the same for any episodes."""
         regime, block = self.draw(numbers)
-        chunks = (Chunk(self.grounded, self.routers[k], self.seed, numbers[regime == k], text=text) for k in np.unique(regime))
+        chunks = (
+            Chunk(self.grounded, self.routers[k], self.seed, numbers[regime == k], text=text) for k in np.unique(regime)
+        )
         rows = pd.concat(chunk.frame() for chunk in chunks).sort_values("episode", kind="stable", ignore_index=True)
         episode = rows["episode"].to_numpy() - numbers[0]
         names = pd.Categorical.from_codes(regime[episode], pd.Index(list(self.design.regimes)))

@@ -48,6 +48,8 @@ def draft_plan(file: Path | None, specs: list[str] | None, defaults: Mapping[str
         terms = policies.read_plan(file).terms
         settings = terms.model_dump(exclude_defaults=True) | {"baseline": _portable(terms.baseline, file.parent)}
         settings["candidates"] = {name: _portable(text, file.parent) for name, text in terms.candidates.items()}
+        for regime in settings.get("regimes", {}).values():
+            regime["policy"] = _portable(regime["policy"], file.parent)
     if specs:
         settings["candidates"] = {name: _portable(text, Path()) for name, text in named_texts(specs).items()}
     return plan_from(settings | {name: value for name, value in flags.items() if value is not None})

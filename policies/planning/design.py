@@ -7,10 +7,12 @@ import numpy as np
 
 import ope
 from ope.arrays import Floats, Ints
-from ope.errors import InputError
+from ope.errors import InputError, listed, shown
+from ope.log.regime_reading import check_regimes
 from ope.policy import Policy, check_named
 from policies.rules.rule import RandomRule, rule
 
+DEFAULT_EXPLORE = 0.3
 EXPLORATION_RATES = (0.25, 0.5, 0.75)  # `dose_response` estimates the value of these same rates
 
 
@@ -25,6 +27,18 @@ class Design:
 
     regimes: Mapping[str, Policy]
     shares: Mapping[str, float]
+
+    def __post_init__(self) -> None:
+        if list(check_regimes(self.regimes) or ()) != list(self.regimes) or not all(self.regimes):
+            raise InputError("Each regime's name must be text that is not empty, with no space at either end.")
+        if set(self.shares) != set(self.regimes):
+            odd = listed(sorted(set(self.shares) ^ set(self.regimes), key=str))
+            raise InputError(f"The regimes and their shares differ in {odd}. Give each regime one share.")
+        for name, share in self.shares.items():
+            if not share > 0:
+                raise InputError(f"The regime {shown(name)} has a share of {share}. Make it above 0, or remove it.")
+        if abs((total := sum(self.shares.values())) - 1) > 1e-6:
+            raise InputError(f"The regimes' shares add up to {total:.7g}. Make them add up to 1.")
 
 
 def draw_blocks(design: Design, uniforms: Floats) -> Ints:
@@ -43,7 +57,10 @@ def draw_blocks(design: Design, uniforms: Floats) -> Ints:
 
 
 def design(
-    candidates: Mapping[str, Policy], baseline: Policy | None = None, pilot: ope.Log | None = None, explore: float = 0.3
+    candidates: Mapping[str, Policy],
+    baseline: Policy | None = None,
+    pilot: ope.Log | None = None,
+    explore: float = DEFAULT_EXPLORE,
 ) -> Design:
     """Design a trial in which each episode follows one policy.
 
@@ -62,7 +79,7 @@ def design(
     baseline = rule("never") if baseline is None else baseline
     regimes = dict(candidates)
     if str(baseline) not in map(str, regimes.values()):
-        regimes = {"baseline": baseline, **regimes}
+        regimes = {"never" if str(baseline) == "never" else "baseline": baseline, **regimes}
     shares = dict.fromkeys(regimes, (1 - explore) / len(regimes))
     for rate in EXPLORATION_RATES if explore else ():
         regimes[f"random {rate}"] = RandomRule((rate,))

@@ -24,11 +24,12 @@ from ope.policy import Policy
 from policies.confirming.confirmation import PLANNED
 from policies.confirming.contrast import estimate_mean
 from policies.naming import policy_from
+from policies.planning.design import Design
 from policies.planning.logging_policy import LoggingPolicy
 from policies.rules.conditions import ALWAYS
 from policies.rules.parsing import parse_condition
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 2 added [regimes], and clustering by any column
 MAX_CANDIDATES = 1000
 REVIEWS = "reviews"
 DEFAULT_UTILITY = {"outcome": 1.0}  # the primary outcome, in the direction that the log declares
@@ -61,17 +62,24 @@ class Limits(_Strict):
     reviews: int | None = Field(default=None, ge=1)
 
 
+class Regime(_Strict):
+    """A policy that a share of the episodes follow from start to end."""
+
+    policy: str
+    share: float
+
+
 class Terms(_Strict):
     """The keys of a plan's file (see docs/planning.md). The plan's hash depends on their names and defaults."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     baseline: str = "never"
     completion: str = "outcome"
     least_completion: float | None = None
     holdout: float = Field(0.4, ge=0, lt=1)
     seed: int = Field(0, ge=0)
     estimator: str = "auto"
-    cluster: Literal["task", "episode"] | None = None
+    cluster: str | None = Field(None, min_length=1)
     shadow: Literal["auto", "off"] = "auto"
     candidates: dict[str, str] = Field(min_length=1, max_length=MAX_CANDIDATES)
     utility: dict[str, float] = Field(DEFAULT_UTILITY, min_length=1)
@@ -79,6 +87,18 @@ class Terms(_Strict):
     limits: Limits = Limits()
     stop: dict[str, Stop] = {}
     coin: dict[str, list[Annotated[float, Field(ge=0, le=1)]]] = {}
+    regimes: dict[str, Regime] = {}
+
+    def versioned(self) -> "Terms":
+        """Return the terms with the lowest format version that can hold them.
+
+        So an earlier release still reads every plan that it could follow, and asks for an upgrade on any other. The
+        hash, which covers the version, is then the same whichever version a file states.
+        """
+        if self.format_version < 1:  # version 1 accepted and hashed such a number
+            return self
+        is_new = self.regimes or self.cluster not in (None, "task", "episode")
+        return self.model_copy(update={"format_version": 2 if is_new else 1})
 
     def completion_column(self, log: ope.Log) -> str:
         """Return the outcome that `least_completion` applies to. Raises `InputError` if lower is better for it."""
@@ -101,18 +121,24 @@ class Plan:
         baseline: The policy that candidates must beat.
         candidates: The policies to choose among, by name.
         coin: The logging policy, which gives each arm's propensity at each decision. It is None if the plan sets none.
+        design: The regimes and their shares, if each episode is to follow one policy. Otherwise it is None. A plan has
+            at most one of `coin` and `design`.
     """
 
     terms: Terms
     baseline: Policy
     candidates: Mapping[str, Policy]
     coin: LoggingPolicy | None
+    design: Design | None
 
     @cached_property
     def digest(self) -> str:
         """The plan's SHA-256 hash. It covers each router's rule or model, but not the file's comments or layout."""
-        stated = self.terms.model_dump(exclude_defaults=True) | {"coin": list(self.terms.coin.items())}
+        stated: dict[str, Any] = self.terms.model_dump(exclude_defaults=True) | {"coin": list(self.terms.coin.items())}
         stated |= {"baseline": str(self.baseline), "candidates": {k: str(v) for k, v in self.candidates.items()}}
+        if self.design is not None:
+            for name, policy in self.design.regimes.items():
+                stated["regimes"][name]["policy"] = str(policy)
         return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
 
     def stop_reason(self, log: ope.Log, order: str | None = None) -> str | None:
@@ -144,7 +170,7 @@ class Plan:
             if done.n_episodes < 2:
                 continue
             values = done.outcomes(column) if is_outcome else episode_sums(read_costs(done, column), done.offsets)
-            clusters = Clusters.of(done, "episode" if self.terms.cluster == "episode" else None)
+            clusters = Clusters.of(done, None if self.terms.cluster == "task" else self.terms.cluster)
             mean = estimate_mean(values, clusters.of_episode, values, early=True)
             low, high = mean.interval(anytime_level(len(values), self.terms.limits.episodes or PLANNED))
             for side, limit in stop:
@@ -183,7 +209,7 @@ def plan_from(settings: Mapping[str, Any], folder: Path = Path()) -> Plan:
     if isinstance(version := settings.get("format_version"), int) and version > FORMAT_VERSION:
         raise InputError(too_new(version, FORMAT_VERSION))
     try:
-        terms = Terms(**settings)
+        terms = Terms(**settings).versioned()
     except ValidationError as invalid:
         # A misspelled key also makes the right one missing, and the misspelling is the more useful error.
         raise InputError(_explain_fault(min(invalid.errors(), key=lambda fault: fault["type"] == "missing"))) from None
@@ -191,16 +217,23 @@ def plan_from(settings: Mapping[str, Any], folder: Path = Path()) -> Plan:
     for table, entries in (("vetoes", terms.vetoes), ("stop", terms.stop)):
         if empty := [name for name, entry in entries.items() if not entry.model_fields_set]:
             raise InputError(f"{table}.{empty[0]} sets no limit. Give it one, or remove it.")
+    if terms.coin and terms.regimes:
+        raise InputError("has both [coin] and [regimes]. A trial draws either each arm or each regime, so keep one.")
     candidates = {name: policy_from(text, folder) for name, text in terms.candidates.items()}
-    return Plan(terms, policy_from(terms.baseline, folder), candidates, _logging_policy(terms.coin))
+    baseline = policy_from(terms.baseline, folder)
+    return Plan(terms, baseline, candidates, _logging_policy(terms.coin), _design(terms.regimes, folder))
 
 
 def _explain_fault(fault: Any) -> str:
     """Return the message for one of pydantic's validation errors."""
     place = ".".join(map(str, fault["loc"]))
+    if fault["loc"][0] == "regimes" and fault["type"] in ("missing", "model_type"):
+        return (
+            f'has no policy and share in {".".join(fault["loc"][:2])}. Write it as {{ policy = "never", share = 0.5 }}.'
+        )
     if fault["type"] == "missing":
         return f'has no {place}. Add a [{place}] table, with lines such as writes = "write == 1".'
-    tables: dict[str, type[BaseModel]] = {"vetoes": Veto, "stop": Stop, "limits": Limits}
+    tables: dict[str, type[BaseModel]] = {"vetoes": Veto, "stop": Stop, "limits": Limits, "regimes": Regime}
     *table, key = fault["loc"]
     known = (tables.get(table[0], Terms) if table else Terms).model_fields
     return validation_message(fault, place, known, bool(table) and key in Terms.model_fields)
@@ -222,6 +255,14 @@ def _logging_policy(table: Mapping[str, list[float]]) -> LoggingPolicy | None:
                 "adding up to 1."
             )
     return LoggingPolicy(conditions, tuple(map(tuple, table.values())))
+
+
+def _design(table: Mapping[str, Regime], folder: Path) -> Design | None:
+    """Return the design of a plan's [regimes] table, or None if the table is empty."""
+    if not table:
+        return None
+    regimes = {name: policy_from(regime.policy, folder) for name, regime in table.items()}
+    return Design(regimes, {name: regime.share for name, regime in table.items()})
 
 
 def as_toml(terms: Terms) -> str:

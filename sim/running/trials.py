@@ -45,7 +45,7 @@ def simulate(
 ) -> ope.Log:
     """Run a randomized trial in a world, and return its log.
 
-    The logging policy comes from `policy`, from `propensity`, or from the plan's `coin`. With none of them it is the
+    The logging policy comes from one of `policy`, `propensity`, `design` and the plan. With none of them it is the
     world's own, which usually treats with probability 1/2. For a trial that is too large for memory, use `write_trial`.
 
     Args:
@@ -55,7 +55,7 @@ def simulate(
         seed: The random seed.
         policy: The logging policy.
         propensity: The probability of treatment at each eligible decision. It is split evenly among the treatments.
-        plan: An analysis plan, whose hash the log records. If it has a `coin`, leave out `policy` and `propensity`.
+        plan: An analysis plan, whose hash the log records. The trial follows its `coin` or its `design`, if any.
         design: From `policies.design`. Each episode then follows one of its regimes, in place of a logging policy.
         text: Whether to add the feature `call`, with each proposed call as text, such as "view(file='cache.py')".
         jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
@@ -158,12 +158,14 @@ def _set_up(
 ) -> tuple[Grounded, Routing, RegimeTrial | None, dict[str, Any]]:
     """Check a trial's arguments. Return its world, its logging policy, any regimes, and the config of its log."""
     grounded, policy = ground(world := load_world(spec)), policy or Logged()
-    if plan is not None and plan.coin is not None:
-        if propensity is not None or not isinstance(policy, Logged):
-            raise WorldError("The plan has its own coin (logging policy). Leave out the policy and the propensity.")
-        policy = plan.coin
-    if design is not None and (propensity is not None or not isinstance(policy, Logged)):
-        raise WorldError("A trial with regimes has no other logging policy. Leave out the policy, propensity or coin.")
+    per_call = propensity is not None or not isinstance(policy, Logged)
+    if plan is not None and (plan.coin or plan.design):
+        if per_call or design is not None:
+            own = "coin (logging policy)" if plan.coin else "regimes"
+            raise WorldError(f"The plan has its own {own}. Leave out the policy, the propensity and the design.")
+        policy, design = plan.coin or policy, plan.design
+    elif design is not None and per_call:
+        raise WorldError("A trial with regimes has no other logging policy. Leave out the policy and the propensity.")
     regimes = None if design is None else RegimeTrial.of(grounded, design, seed)
     router = regimes.slowest_router if regimes else routing(grounded, policy, propensity)
     check_value("episodes", episodes, (1, MAX_WRITTEN))

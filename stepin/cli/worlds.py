@@ -51,6 +51,12 @@ def simulate(
     out: Annotated[Path, Option(metavar="PATH", help="A .csv, .tsv, .jsonl or .parquet file, or else a trial folder.")],
     policy: Annotated[str, Option("--policy", metavar="POLICY", help="The logging policy, if not random.")] = "logged",
     plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Follow this plan, and record its hash.")] = None,
+    design: Annotated[
+        o.Names, Option(metavar="[NAME=]POLICY", help="Run regimes that compare this policy with never. Repeatable.")
+    ] = None,
+    explore: Annotated[
+        float | None, Option(metavar="SHARE", help="The episodes of --design that review at random. Default: 0.3.")
+    ] = None,
     text: Annotated[bool, Option("--text", help="Add the column `call`, with each proposed call as text.")] = False,
     simulation: o.Simulation,
     overwrite: o.Overwrite = False,
@@ -59,15 +65,26 @@ def simulate(
     """Log a randomized trial in a simulated world."""
     import policies
     import sim
+    from ope.errors import InputError
     from ope.files.writing import check_free
     from ope.log.storage import is_trial_folder_path
-    from stepin.specs import named_policy
+    from policies.planning.design import DEFAULT_EXPLORE
+    from stepin.specs import named_policies, named_policy
 
     check_free(out, overwrite, folder=is_trial_folder_path(out))
-    _, logging_policy = named_policy(policy)
-    declared = policies.read_plan(plan) if plan else None
+    if explore is not None and not design:
+        raise InputError("--explore is a share of the regimes of --design. Give --design too, or leave it out.")
+    explore = DEFAULT_EXPLORE if explore is None else explore
     summary = sim.write_trial(
-        world, episodes, out, policy=logging_policy, plan=declared, text=text, overwrite=overwrite, **vars(simulation)
+        world,
+        episodes,
+        out,
+        policy=named_policy(policy)[1],
+        plan=policies.read_plan(plan) if plan else None,
+        design=policies.design(named_policies(design), explore=explore) if design else None,
+        text=text,
+        overwrite=overwrite,
+        **vars(simulation),
     )
     if as_json:
         return print_json(summary)

@@ -135,6 +135,55 @@ def test_the_hash_of_a_plan_never_changes():
     )
 
 
+def with_regimes(policy="step > 1", share=0.25, **more):
+    regimes = {"never": {"policy": "never", "share": 1 - share}, "late": {"policy": policy, "share": share}}
+    return plan_from({"candidates": {"late": "step > 1"}, "regimes": regimes, **more})
+
+
+def test_the_hash_covers_what_the_regimes_mean():
+    same = (with_regimes(), with_regimes("(step>1)"), with_regimes(format_version=1), with_regimes(format_version=2))
+    others = (with_regimes("step > 2"), with_regimes(share=0.5), plan_from({"candidates": {"late": "step > 1"}}))
+    assert len({plan.digest for plan in same}) == 1
+    assert len({plan.digest for plan in (same[0], *others)}) == 4
+
+
+def test_a_plan_is_written_in_the_lowest_version_that_holds_it():
+    plain, by_user = (
+        plan_from({"candidates": {"always": "always"}} | more) for more in ({"format_version": 2}, {"cluster": "user"})
+    )
+    first_lines = [as_toml(plan.terms).splitlines()[0] for plan in (plain, by_user, with_regimes())]
+    assert first_lines == ["format_version = 1", "format_version = 2", "format_version = 2"]
+    assert plain.digest == ALWAYS.digest
+
+
+def test_a_trial_follows_the_regimes_of_its_plan(stepin):
+    plan = with_regimes()
+    Path("plan.toml").write_text(as_toml(plan.terms))
+    stepin("simulate", "tabular", "--episodes", 2000, "--plan", "plan.toml", "--out", "log")
+    stored, in_memory = ope.read_log("log"), sim.simulate("tabular", 2000, plan=plan)
+    assert (stored.config["plan"], stored.fingerprint) == (plan.digest, in_memory.fingerprint)
+    assert stored.regimes.shares == pytest.approx([0.75, 0.25], abs=0.03)
+    for other in ({"propensity": 0.5}, {"policy": policies.rule("always")}, {"design": plan.design}):
+        with pytest.raises(sim.WorldError, match="own regimes"):
+            sim.simulate("tabular", 10, plan=plan, **other)
+
+
+def test_simulate_designs_regimes_for_the_policies_that_it_is_given(stepin):
+    command = ("simulate", "tabular", "--episodes", 200, "--out", "log", "--explore", 0)
+    assert "--design" in stepin(*command, status=2).stderr
+    stepin(*command, "--design", "late=step > 1", "--design", "always")
+    assert ope.read_log("log").regimes.names == ("never", "late", "always")
+
+
+def test_a_stop_condition_is_clustered_by_the_column_that_the_plan_names(quiet):
+    user = np.arange(600) % 12
+    rows = pd.DataFrame({"episode": range(600), "user": user, "outcome": 1.0 * (user < 4), "propensity": 0.5})
+    log = ope.read_log(rows.assign(assigned=np.random.default_rng(0).integers(2, size=600)))
+    terms = {"candidates": {"a": "always"}, "stop": {"outcome": {"below": 0.5}}}
+    assert plan_from(terms).stop_reason(log) is not None
+    assert plan_from(terms | {"cluster": "user"}).stop_reason(log) is None
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -142,12 +191,20 @@ def test_the_hash_of_a_plan_never_changes():
         ("[candidate]\na = 'always'", "Did you mean 'candidates'"),
         ("[candidates]\na = 'always'\nholdout = 0.3", "above the first [table]"),
         ("[candidates]\na = 'x = 1'", "Write == to compare"),
-        ("format_version = 2", "Upgrade stepin"),
+        ("format_version = 3", "Upgrade stepin"),
         ("candidates.a = 'always'\nvetoes.x.most = 1", "'vetoes.x.most' is not a setting"),
         ("candidates.a = 'always'\nvetoes.x = {}", "sets no limit"),
         ("candidates.a = 'always'\ncoin.write = [0.5, 0.5]", "End it with"),
         ("candidates.a = 'always'\ncoin.always = [0.5, 0.6]", "adding up to 1"),
         ("candidates.a = 'always'\nutility.outcome = nan", "finite"),
+        ("candidates.a = 'always'\nregimes.a = 'always'", "no policy and share in regimes.a"),
+        ("candidates.a = 'always'\nregimes.a.share = 1", "no policy and share in regimes.a"),
+        ("candidates.a = 'always'\nregimes.a = { policy = 'always', shares = 1 }", "Did you mean 'share'"),
+        ("candidates.a = 'always'\nregimes.a = { policy = 'always', share = 0.9 }", "add up to 0.9"),
+        ("candidates.a = 'always'\nregimes.a = { policy = 'always', share = -1 }", "above 0"),
+        ("candidates.a = 'always'\nregimes.a = { policy = 'logged', share = 1 }", "cannot be 'logged'"),
+        ("candidates.a = 'always'\nregimes.' a' = { policy = 'always', share = 1 }", "no space"),
+        ("candidates.a = 'always'\nregimes.a = { policy = 'always', share = 1 }\ncoin.always = [0.5, 0.5]", "keep one"),
     ],
 )
 def test_a_mistake_in_a_plan_is_explained(text, message, stepin):

@@ -52,7 +52,13 @@ class TrialOptions:
     propensity: Annotated[float | None, Option(metavar="P", help="The probability of review. Default: 0.5.")] = None
     router: Annotated[Path | None, Option(metavar="ROUTER", help="Follow this router, not --propensity.")] = None
     floor: Annotated[float, Option(metavar="P", help="Each arm's minimum probability under --router.")] = 0.05
-    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Use this plan's limits and propensities.")] = None
+    design: Annotated[
+        o.Names, Option(metavar="[NAME=]POLICY", help="Run regimes that compare this policy with never. Repeatable.")
+    ] = None
+    explore: Annotated[
+        float | None, Option(metavar="SHARE", help="The episodes of --design that review at random. Default: 0.3.")
+    ] = None
+    plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Use this plan's limits and design.")] = None
     eligible: Annotated[str | None, Option(metavar="RULE", help="Which calls to randomize. Default: all.")] = None
     barrier: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function that refuses calls.")] = None
     features: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function from a call to features.")] = None
@@ -67,12 +73,19 @@ class TrialOptions:
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments of `Trial`. This imports the modules of --barrier and --features."""
-        from stepin.specs import function_from
+        import policies
+        from ope.errors import InputError
+        from policies.planning.design import DEFAULT_EXPLORE
+        from stepin.specs import function_from, named_policies
 
+        if self.explore is not None and not self.design:
+            raise InputError("--explore is a share of the regimes of --design. Give --design too, or leave it out.")
+        explore = DEFAULT_EXPLORE if self.explore is None else self.explore
         context = "the episode's MCP calls and results, and any stepin/context"  # This text is in the phase's hash.
-        return vars(self) | {
+        return {name: value for name, value in vars(self).items() if name != "explore"} | {
             "barrier": function_from(self.barrier) if self.barrier else None,
             "features": function_from(self.features) if self.features else None,
+            "design": policies.design(named_policies(self.design), explore=explore) if self.design else None,
             "lock_timeout": self.timeout,
             "config": {"agent": self.config, "context": context},
             "lower_is_better": o.names(self.lower_is_better) or (),

@@ -13,12 +13,15 @@ from typing import Any
 
 from ope.diagnostics import Code
 from ope.errors import InputError, shown, warn
+from ope.files.names import find_name
 from ope.log.columns import has_role
+from ope.log.regimes import REGIME
 from policies import Plan
 from policies.rules.rule import Rule
 from stepin.live.assignment import LoggingPolicy
 from stepin.live.calls import Call, Features, Request
 from stepin.live.redaction import Redactor
+from stepin.live.regimes import Regimes
 from stepin.live.reviewing import Panel
 from stepin.live.store import LogWriteError
 
@@ -31,7 +34,8 @@ class Design:
     """The checked arguments of `Trial`, which documents them. `eligible` is held as either `rule` or `trigger`."""
 
     panel: Panel
-    logging_policy: LoggingPolicy
+    logging_policy: LoggingPolicy  # If there are `regimes`, only its number of arms is used.
+    regimes: Regimes | None
     barrier: Barrier | None
     rule: Rule | None
     trigger: Trigger | None
@@ -65,7 +69,34 @@ class Design:
             **{name: getattr(self, name) for name in ("shadow", "dry_run", "crash_outcome", "changed_by_approval")},
             "config": self.user_config,
         }
+        if regimes := self.regimes:
+            # Lists, because redaction would remove the value under a regime's name if that were, say, "token".
+            design = {"names": regimes.names, "shares": regimes.shares}
+            design["policies"] = tuple(map(fingerprint, regimes.policies))
+            settings |= {"propensity": None, "design": design, "regimes_read": self._regimes_read}
         return json.dumps(self.redactor.clean(settings), sort_keys=True)
+
+    @property
+    def _regimes_read(self) -> list[str] | None:
+        """The features on which any regime's arm depends, or None if that may be any of them.
+
+        The eligibility rule's count too, because one such as `reviews < 3` is in effect a part of every regime.
+        """
+        reads = self.regimes.reads if self.regimes else set()
+        return None if reads is None else sorted(reads.union(self.rule.features if self.rule else ()))
+
+    def warn_of_wasted_shadows(self) -> None:
+        """Warn if the trial would pay for shadow verdicts that its regimes keep every analysis from using."""
+        if not (self.shadow and self.regimes):
+            return
+        if (reads := self._regimes_read) is None:
+            cause = "a regime has no `features` attribute, so it may read 'reviews'"
+        elif changed := [name for name in reads if find_name(name, ["reviews", *self.changed_by_approval])]:
+            cause = f"a regime or the rule for eligibility reads {shown(changed[0])}"
+        else:
+            return
+        message = f"Shadow verdicts will not be used, because {cause}, which an approving review changes."
+        warn(Code.SHADOW_NOT_USED, f"{message} Change that, or save their cost with shadow=False.")
 
     @cached_property
     def phase(self) -> str:
@@ -88,7 +119,7 @@ class Design:
         """Return `tool` and the user's features, checked and redacted. The ledger adds the running counts."""
         features = self.redactor.clean({**(self.features(calls[0]) if self.features else {}), **(given or {})})
         for name, value in features.items():
-            if has_role(name):
+            if has_role(name) or (self.regimes and name == REGIME):
                 raise InputError(f"The feature {shown(name)} has the name of one of a log's own columns. Rename it.")
             if isinstance(value, (dict, list)):
                 raise InputError(f"The feature {shown(name)} is not a number or text. Pass it in `context` instead.")

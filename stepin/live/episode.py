@@ -165,7 +165,7 @@ class Episode:
             draw = ledger.draw(proposal)
             assert draw.step is not None
             if design.shadow and draw.is_new:
-                self._shadows.submit(ledger.number, draw.step, draw.arm, draw.propensities)
+                self._shadows.submit(ledger.number, draw.step, draw.arm, draw.by_regime or [draw.propensities])
             if draw.arm and draw.review is None:
                 draw.request = load_request(ledger.store, ledger.number, draw.step)
             return draw

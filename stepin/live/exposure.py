@@ -66,9 +66,10 @@ def check_stop_conditions(store: Store, design: Design) -> None:
         )
         phases = [name for (name,) in connection.execute(query, (design.plan_key,))]
     with gathered_warnings(pass_on=False):
-        log = ope.read_log(store.path, phase=phases)
+        log = ope.read_log(store.path)  # Asking it to pool the phases would fail if their regimes differ.
     # The test stops at the first running episode, but skips any that has ended and will never have an outcome.
     usable = (log.by_episode("outcome").notna() & ~log.by_episode("episode").isin(log.unsettled)).to_numpy()
+    usable = usable & log.by_episode("phase").isin(phases).to_numpy()
     if usable.sum() < 2:
         return
     try:

@@ -21,6 +21,7 @@ from stepin.live.calls import Call, Features, Request, Verdict
 from stepin.live.design import Design
 from stepin.live.exposure import count_review, enrol, reviews_have_stopped
 from stepin.live.outcomes import declare_lower_is_better, find_episode, record_outcomes
+from stepin.live.regimes import assign_regime, has_same_regimes, regime_of, save_probabilities
 from stepin.live.requests import load_calls, load_history
 from stepin.live.reviewing import Review
 from stepin.live.store import Store
@@ -88,6 +89,7 @@ class Draw:
     review: Review | None = None  # A refusal by the barrier, or by an earlier block, is stored as a review too.
     is_new: bool = False  # False if a retry was given the stored decision
     request: Request | None = None  # what the reviewer will see, if a review is due
+    by_regime: Sequence[Sequence[float]] = ()  # every regime's propensities, on a new decision that they were asked
 
 
 class Ledger:
@@ -119,8 +121,14 @@ class Ledger:
             connection.execute(
                 "UPDATE episodes SET state = ?, host = ?, pid = ? WHERE number = ?", (*owner, row["number"])
             )
+            # An episode can follow only the regime that it began with, and that takes the policies of its design.
+            self._same_design = row["phase"] == design.phase or has_same_regimes(connection, row, design.config)
+            if design.regimes and self._same_design and row["enrolled"]:
+                self._regime = regime_of(connection, row)
         if row["phase"] != design.phase and not row["outcomes"]:
-            warn(Code.OTHER_PHASE, f"Episode {shown(self.id)} began under other settings, and stays in that phase.")
+            message = f"Episode {shown(self.id)} began under other settings, and stays in that phase."
+            consequence = "" if self._same_design else " The design has changed, so its calls now run unreviewed."
+            warn(Code.OTHER_PHASE, message + consequence)
         self.attempt = row["attempt"]
         self._task = row["task"]
         self._enrolled = row["enrolled"]
@@ -135,11 +143,14 @@ class Ledger:
         attempt = 1 if self.attempt is None else self.attempt
         deadline = design.deadline and now + design.deadline
         replay_order = uniform("replay", place, self.id, attempt)
-        return connection.execute(
+        row = connection.execute(
             "INSERT INTO episodes (id, attempt, task, phase, enrolled, started, deadline, replay_order, state) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'open') RETURNING *",
             (self.id, attempt, self._task, design.phase, enrol(connection, design), now, deadline, replay_order),
         ).fetchone()
+        if design.regimes and row["enrolled"]:
+            assign_regime(connection, row, design.seed)
+        return row
 
     def draw(self, proposal: Proposal) -> Draw:
         """Return a retry's stored decision, or else decide eligibility, draw an arm and store the new decision.
@@ -172,14 +183,22 @@ class Ledger:
                 block = Review(Verdict("block", proposal.refusal or earlier_block or ""))
             elif not self._enrolled or reviews_have_stopped(connection, design):
                 eligible, reason = False, "stopped"
+            elif not self._same_design:
+                eligible, reason = False, "other design"
             elif design.rule is not None:
                 eligible = bool(design.rule.arms(pd.DataFrame([features | {"step": step}]))[0])
                 reason = "rule" if eligible else "not by the rule"
 
             propensities = [1.0] + [0.0] * (design.logging_policy.arms - 1)
+            by_regime: list[list[float]] = []
             if eligible and not design.dry_run:
                 earlier = partial(self._eligible_features, connection)
-                propensities = design.logging_policy.propensities(features | {"step": step}, earlier)
+                if design.regimes:
+                    by_regime = design.regimes.probabilities(features | {"step": step}, earlier)
+                    save_probabilities(connection, self.number, step, by_regime)
+                    propensities = by_regime[self._regime]
+                else:
+                    propensities = design.logging_policy.propensities(features | {"step": step}, earlier)
             if arm := arm_drawn(propensities, uniform(*self._draw_key, step)):
                 count_review(connection, design)
             connection.execute(
@@ -192,7 +211,7 @@ class Ledger:
                 ),
             )
             self._decisions_seen += 1
-        return Draw(proposal, step, eligible, reason, propensities, arm, block, is_new=True)
+        return Draw(proposal, step, eligible, reason, propensities, arm, block, is_new=True, by_regime=by_regime)
 
     def _stored_draw(self, connection: sqlite3.Connection, proposal: Proposal) -> Draw | None:
         """Return the stored decision that this proposal repeats, or None if the proposal is new.

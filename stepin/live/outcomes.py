@@ -20,6 +20,7 @@ from ope.files.table import Table
 from ope.log.columns import in_family, rename_columns
 from ope.log.parsing import Parser
 from stepin.live.assignment import uniform
+from stepin.live.regimes import assign_regime
 from stepin.live.store import Store
 
 _TOTALS_ROW = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average)\W*$")
@@ -155,4 +156,6 @@ def _add_empty_episode(connection: sqlite3.Connection, id: str, attempt: int, ta
     ).fetchone()
     if row is None:
         raise LogError("The trial has no episodes yet. Run it before recording outcomes.")
+    # No regime could have changed an episode with no calls, so a draw made now is as good as one made at its start.
+    assign_regime(connection, row, seed=None, alone=True)
     return row

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from sqlite3 import Connection
 
+from ope.log.live.snapshot import possible_treatments
 from stepin.live.requests import load_request
 from stepin.live.reviewing import Panel, Review, logger
 from stepin.live.store import LogWriteError, Store
@@ -28,10 +29,10 @@ class ShadowQueue:
     def _threads(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(_THREADS, "stepin-shadow")
 
-    def submit(self, episode: int, step: int, drawn: int, propensities: Sequence[float]) -> None:
-        """Queue a review by each treatment arm that had a nonzero propensity, except the arm that was `drawn`."""
-        for arm, propensity in enumerate(propensities):
-            if arm not in (0, drawn) and propensity > 0:
+    def submit(self, episode: int, step: int, drawn: int, by_policy: Sequence[Sequence[float]]) -> None:
+        """Queue a review by each treatment arm that the logging policy or any regime could draw, but for `drawn`."""
+        for arm in possible_treatments(by_policy):
+            if arm != drawn:
                 self._threads.submit(self._review, episode, step, arm)
 
     def _review(self, episode: int, step: int, arm: int) -> None:

@@ -23,6 +23,7 @@ from stepin.live.design import Barrier, Design, Trigger
 from stepin.live.episode import Episode
 from stepin.live.outcomes import episode_id, finish_episode, outcome_columns
 from stepin.live.redaction import Redactor
+from stepin.live.regimes import Regimes
 from stepin.live.reviewing import Panel, as_reviewers
 from stepin.live.runtime import Runtime
 from stepin.live.store import Store
@@ -50,7 +51,7 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         router: A policy, or the path of a saved router, to follow in place of `propensity`.
         floor: The least probability that each arm keeps under `router`.
         plan: A plan, or its path. The trial records its hash, enforces its limits and stop conditions, and uses its
-            logging policy (`coin`) if it has one.
+            logging policy (`coin`) or its regimes (`design`) if it has either.
         max_reviews: The most reviews allowed, across all the processes that write to the file.
         verdicts: The verdicts that a reviewer may give. "approve" is always allowed, and any other is a failed review.
         timeout: The seconds that a review may take. By default there is no limit.
@@ -69,6 +70,8 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         config: Anything else whose change should open a new phase, such as the agent's model and prompts.
         lower_is_better: The outcomes of which less is better: "outcome", or a keyword of `Episode.finish`. They are
             added to those that the file already declares, and apply to every later analysis. This opens no new phase.
+        design: From `policies.design`. Each episode then follows one of its regimes, which is drawn in blocks within
+            the episode's task. It takes the place of `propensity` and `router`.
 
     Examples:
         >>> import stepin
@@ -108,6 +111,7 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         changed_by_approval: Iterable[str] = (),
         config: Any = None,
         lower_is_better: Iterable[str] = (),
+        design: policies.Design | None = None,
     ) -> None:
         reviewers = as_reviewers(reviewer)
         trigger = None if isinstance(eligible, str) else eligible
@@ -120,9 +124,14 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         plan = policies.read_plan(plan) if isinstance(plan, (str, os.PathLike)) else plan
         redactor = Redactor([redact] if isinstance(redact, (str, re.Pattern)) else redact)
         crash_outcomes = crash_outcome if isinstance(crash_outcome, Mapping) else {"outcome": crash_outcome}
-        design = Design(
+        arms = max(len(reviewers), 1) + 1
+        _check_one_source(plan, propensity=propensity, router=router, design=design)
+        design = plan.design if plan and plan.design else design
+        settings = Design(
             panel=Panel(reviewers, timeout, _one_of("fallback", fallback, ("approve", "block")), kinds, redactor.clean),
-            logging_policy=_logging_policy(max(len(reviewers), 1) + 1, propensity, router, floor, plan),
+            logging_policy=_logging_policy(arms, propensity, router, floor, plan),
+            # A dry run reviews nothing, so its episodes follow no regime.
+            regimes=None if design is None or dry_run else Regimes.of(design, arms, redactor.clean),
             barrier=barrier,
             rule=parse_rule(eligible) if isinstance(eligible, str) else None,
             trigger=trigger,
@@ -140,7 +149,8 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
             lower_is_better=frozenset(as_names(lower_is_better)),
             seed=secrets.randbits(63) if seed is None else int(seed),
         )
-        self._runtime = Runtime(design, Store(path, lock_timeout=lock_timeout, create=True))
+        settings.warn_of_wasted_shadows()
+        self._runtime = Runtime(settings, Store(path, lock_timeout=lock_timeout, create=True))
 
     @property
     def phase(self) -> str:
@@ -263,15 +273,21 @@ def _with_review(runtime: Runtime, function: Callable[..., Any], key: Callable[.
     return wraps(function)(async_wrapper if inspect.iscoroutinefunction(function) else wrapper)
 
 
+def _check_one_source(plan: policies.Plan | None, **sources: object) -> None:
+    """Raise `InputError` if more than one setting says how the arms are drawn."""
+    if plan is not None:
+        sources |= {"the plan's [coin] table": plan.coin, "the plan's [regimes] table": plan.design}
+    if len(given := [name for name, source in sources.items() if source is not None]) > 1:
+        raise InputError(f"Both {given[0]} and {given[1]} say which calls are reviewed. Give only one of them.")
+
+
 def _logging_policy(
     arms: int, propensity: Propensity | None, router: Policy | Path | None, floor: float, plan: policies.Plan | None
 ) -> LoggingPolicy:
     """Return the logging policy from whichever one of `propensity`, `router` and the plan defines it."""
-    given = [source for source in (propensity, router, plan and plan.coin) if source is not None]
-    if len(given) > 1:
-        raise InputError("Give only one of a propensity, a router, and a plan that has a [coin] table.")
     if router is None:
-        return LoggingPolicy(given[0] if given else 0.5, arms)  # type: ignore[arg-type]
+        given = plan.coin if plan and plan.coin else propensity
+        return LoggingPolicy(0.5 if given is None else given, arms)
     return LoggingPolicy(policies.load(router) if isinstance(router, (str, os.PathLike)) else router, arms, floor)
 
 

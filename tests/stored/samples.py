@@ -48,6 +48,14 @@ def write(folder):
                 if number:
                     episode.finish(outcome=number % 2)
 
+    design = policies.design({"large": policies.rule("amount > 1")})
+    with stepin.Trial(folder / "live-regimes.db", reviewer, design=design, shadow=True, eligible="step != 1") as trial:
+        for number in range(12):
+            with trial.episode(id=f"e{number}", task=f"t{number % 2}") as episode:
+                for amount in range(number % 5):
+                    episode.decide(stepin.Call("refund", {"amount": amount}), features={"amount": amount}).record("ok")
+                episode.finish(outcome=number % 3)
+
     sim.Traffic().write(raw := folder / "raw.jsonl", 40)
     traces.import_traces(raw, folder / "transcripts.parquet")
     with closing(arena.Assigner(folder / "arena.db", ["old", "new"])) as assigner:
@@ -70,6 +78,8 @@ def contents(folder):
 
     log, plan = ope.read_log(folder / "trial"), policies.read_plan(folder / "plan.toml")
     found = {"trial": digests(log), "live": digests(ope.read_log(folder / "live.db")), "plan": {"hash": plan.digest}}
+    if (folder / "live-regimes.db").exists():  # version 1 had no regimes
+        found["live regimes"] = digests(ope.read_log(folder / "live-regimes.db"))
     found["directions"] = {name: list(ope.read_log(folder / name).lower_is_better) for name in ("trial", "live.db")}
     features = log.to_frame()[["episode", "step", "tool", "risk"]][:60]
     for learner in LEARNERS:

@@ -13,6 +13,7 @@ import pandas as pd
 from ope.diagnostics import Code
 from ope.errors import LogError, choices, listed, shown, warn
 from ope.files.names import find_name
+from ope.log.live.regimes import RegimeColumns
 from ope.log.live.schema import is_database
 from ope.log.live.snapshot import Record, Snapshot, lacking_shadows, snapshot
 
@@ -55,12 +56,11 @@ def _combine(files: list[Snapshot], source: str) -> LiveLog:
     if not found:
         raise LogError(f"{source}: has no episodes yet. Start one with trial.episode().")
     found.sort(key=lambda pair: pair[1]["started"])
-    episodes = [episode for _, episode in found]
     phases = {episode["phase"]: file.phases[episode["phase"]] for file, episode in found}
     names = _episode_names(found)
-    rows = pd.DataFrame(_log_rows(episodes, names, phases))
+    rows = pd.DataFrame(_log_rows(found, names, phases))
 
-    states = [episode["state"] for episode in episodes]
+    states = [episode["state"] for _, episode in found]
     unsettled = frozenset(names[states.index("running") :] if "running" in states else [])
     status = _status(files, rows, Counter(states))
     if unlogged := status["unlogged"]:
@@ -104,13 +104,14 @@ def _episode_names(found: list[tuple[Snapshot, Record]]) -> list[str]:
     ]
 
 
-def _log_rows(episodes: list[Record], names: list[str], phases: dict[str, Record]) -> Iterator[Record]:
+def _log_rows(found: list[tuple[Snapshot, Record]], names: list[str], phases: dict[str, Record]) -> Iterator[Record]:
     """Yield one row for each decision, with its episode's columns. An episode with no decision has one row."""
     arms = max(config["arms"] for config in phases.values())
-    has_tasks = any(episode["task"] for episode in episodes)
-    has_shadows = any(decision["shadows"] for episode in episodes for decision in episode["decisions"])
+    has_tasks = any(episode["task"] for _, episode in found)
+    has_shadows = any(decision["shadows"] for _, episode in found for decision in episode["decisions"])
+    regimes = RegimeColumns(found, phases, arms) if any("design" in config for config in phases.values()) else None
     shadows_complete = True
-    for name, episode in zip(names, episodes, strict=True):
+    for name, (file, episode) in zip(names, found, strict=True):
         config = phases[episode["phase"]]
         columns = {"episode": name, "phase": episode["phase"], STARTED: episode["started"], "outcome": None}
         columns |= episode["outcomes"] or (config["crash_outcome"] if episode["state"] == "crashed" else {})
@@ -121,10 +122,12 @@ def _log_rows(episodes: list[Record], names: list[str], phases: dict[str, Record
             shadows_complete = False
         if has_shadows:
             columns["shadow_pick"] = bool(episode["replayed"] or (config["shadow"] and shadows_complete))
-        if not episode["decisions"]:
-            yield columns | {"step": 0, "eligible": False, "assigned": 0, **_propensities([1.0], arms)}
-        for decision in episode["decisions"]:
-            yield columns | _decision_columns(decision, episode["state"] == "running", arms, has_shadows)
+        for decision in episode["decisions"] or [None]:
+            if decision is None:
+                row = columns | {"step": 0, "eligible": False, "assigned": 0, **_propensities([1.0], arms)}
+            else:
+                row = columns | _decision_columns(decision, episode["state"] == "running", arms, has_shadows)
+            yield regimes.add(row, file, episode, decision) if regimes else row
 
 
 def _decision_columns(decision: Record, is_running: bool, arms: int, has_shadows: bool) -> Record:

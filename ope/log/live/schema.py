@@ -11,19 +11,37 @@ _MAGIC = b"SQLite format 3\0"
 
 @dataclass(frozen=True)
 class Format:
-    """One kind of stepin database, with the version that this release writes."""
+    """One kind of stepin database, with the `version` in which this release creates it."""
 
     name: str
     application_id: int
     version: int
     statements: tuple[str, ...]  # the SQL that creates a new file, which may use the parameters :id and :place
+    upgrades: tuple[tuple[str, ...], ...] = ()  # the SQL that takes a file from `version` to each later one in turn
+
+    @property
+    def latest(self) -> int:
+        """The highest version that this release can read and write."""
+        return self.version + len(self.upgrades)
 
     def check(self, connection: sqlite3.Connection, path: Path) -> None:
         """Raise LogError unless the database is of this kind, in a version that this release can read."""
         if connection.execute("PRAGMA application_id").fetchone()[0] != self.application_id:
             raise LogError(f"{path}: is a database, but not that of a stepin {self.name}. Name another file.")
-        if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > self.version:
-            raise LogError(f"{path}: {too_new(version, self.version)}")
+        if (version := version_of(connection)) > self.latest:
+            raise LogError(f"{path}: {too_new(version, self.latest)}")
+
+    def upgrade(self, connection: sqlite3.Connection) -> None:
+        """Bring the database to the latest version, as part of the transaction that is open."""
+        for version in range(version_of(connection), self.latest):
+            for statement in self.upgrades[version - self.version]:
+                connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {version + 1}")
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    """Return the version of the database's format."""
+    return connection.execute("PRAGMA user_version").fetchone()[0]
 
 
 # Times are seconds since 1970. Everything in the columns marked JSON has been through redaction.
@@ -91,7 +109,31 @@ _STATEMENTS = (
         UNIQUE (episode, step, arm)
     )""",
 )
-TRIAL = Format("trial", 0x53747049, 1, _STATEMENTS)  # "StpI"
+# Version 2 adds regimes. A file is upgraded only when an episode first gets one. From then on, releases that would
+# take its rows for independent draws refuse it, and until then they can share it.
+REGIMES_VERSION = 2
+_ADD_REGIMES = (
+    """CREATE TABLE blocks (
+        task TEXT NOT NULL,  -- '' for the episodes that have no task
+        number INTEGER NOT NULL,  -- counts from 0 within the task, across all phases
+        phase TEXT NOT NULL,
+        pending TEXT NOT NULL,  -- JSON: the regimes of the block's episodes that have yet to start, in order
+        PRIMARY KEY (task, number)
+    )""",
+    "CREATE UNIQUE INDEX unfilled_blocks ON blocks (task, phase) WHERE pending != '[]'",
+    """CREATE TABLE regimes (
+        episode INTEGER PRIMARY KEY,
+        regime INTEGER NOT NULL,  -- an index into the lists under "design" in its phase's config
+        block INTEGER NOT NULL
+    )""",
+    """CREATE TABLE regime_probabilities (
+        episode INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        probabilities TEXT NOT NULL,  -- JSON: each regime's probability of each arm, at an eligible decision
+        UNIQUE (episode, step)
+    )""",
+)
+TRIAL = Format("trial", 0x53747049, 1, _STATEMENTS, (_ADD_REGIMES,))  # "StpI"
 
 
 def is_database(path: Path) -> bool:

@@ -6,13 +6,14 @@ import socket
 import sqlite3
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ope.errors import LogError
-from ope.log.live.schema import TRIAL
+from ope.log.live.schema import REGIMES_VERSION, TRIAL, version_of
 
 _LONGEST_RUN = 86_400  # seconds; after this long, an open episode with no deadline counts as crashed
 _DECISION_COLUMNS = "episode, step, eligible, arm, error, proximal, reason, chances, features, review"
@@ -28,7 +29,9 @@ class Snapshot:
     trial: Record
     phases: dict[str, Record]  # each phase's configuration, by name
     stopped: list[str]  # the reasons for which the trial has stopped
-    episodes: list[Record]  # each has a list of `decisions`, and each decision has its `shadows` by arm
+    # Each has a list of `decisions`, and under a design its `regime` and `block`. Each decision has its `shadows` by
+    # arm, and `by_regime`: every regime's probabilities, which is empty if no regime was asked.
+    episodes: list[Record]
 
 
 def snapshot(path: Path) -> Snapshot:
@@ -60,17 +63,33 @@ def _read(connection: sqlite3.Connection, path: Path) -> Snapshot:
     shadows: dict[tuple[int, int], dict[int, Record]] = defaultdict(dict)
     for row in select("* FROM shadows", "review"):
         shadows[row["episode"], row["step"]][row["arm"]] = row["review"]
+    regimes, by_regime = _read_regimes(connection)
     decisions = defaultdict(list)
     for row in select(f"{_DECISION_COLUMNS} FROM decisions ORDER BY episode, step", "chances", "features", "review"):
-        decisions[row["episode"]].append(row | {"shadows": shadows.get((row["episode"], row["step"]), {})})
+        key = row["episode"], row["step"]
+        decisions[row["episode"]].append(row | {"shadows": shadows.get(key, {}), "by_regime": by_regime.get(key, ())})
     episodes = [
-        row | {"state": _state(row), "decisions": decisions[row["number"]]}
+        row | {"state": _state(row), "decisions": decisions[row["number"]]} | regimes.get(row["number"], {})
         for row in select("* FROM episodes ORDER BY number", "outcomes")
     ]
     phases = {row["name"]: row["config"] for row in select("* FROM phases", "config")}
     stopped = [row["stopped"] for row in select("stopped FROM exposure WHERE stopped IS NOT NULL")]
     (trial,) = select("* FROM trial")
     return Snapshot(path, trial, phases, stopped, episodes)
+
+
+def _read_regimes(connection: sqlite3.Connection) -> tuple[dict[int, Record], dict[tuple[int, int], Any]]:
+    """Return each episode's `regime` and `block`, and the regimes' probabilities by episode and step."""
+    if version_of(connection) < REGIMES_VERSION:
+        return {}, {}
+    regimes = {row["episode"]: dict(row) for row in connection.execute("SELECT * FROM regimes")}
+    tables: dict[str, Any] = {}  # Rules give few distinct tables, so rows share them.
+    by_regime = {}
+    for episode, step, text in connection.execute("SELECT episode, step, probabilities FROM regime_probabilities"):
+        if text not in tables:
+            tables[text] = tuple(map(tuple, json.loads(text)))
+        by_regime[episode, step] = tables[text]
+    return regimes, by_regime
 
 
 def _state(episode: Record) -> str:
@@ -99,10 +118,12 @@ def _is_alive(pid: int) -> bool:
     return True
 
 
+def possible_treatments(by_policy: Sequence[Sequence[float]]) -> list[int]:
+    """Return the treatment arms that any policy could draw, given their probabilities, shape [policies, arms]."""
+    return [arm for arm in range(1, len(by_policy[0])) if any(each[arm] > 0 for each in by_policy)]
+
+
 def lacking_shadows(decision: Record) -> list[int]:
-    """Return the treatment arms that could have been drawn at this decision, but have no verdict yet."""
-    probabilities = decision["chances"]
-    if not decision["eligible"] or max(probabilities) == 1:
-        return []
+    """Return the treatment arms that could have been drawn at this decision, under any regime, but have no verdict."""
     reviewed = {decision["arm"], *decision["shadows"]}
-    return [arm for arm in range(1, len(probabilities)) if probabilities[arm] > 0 and arm not in reviewed]
+    return [arm for arm in possible_treatments(decision["by_regime"] or [decision["chances"]]) if arm not in reviewed]

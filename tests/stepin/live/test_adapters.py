@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ope
+import policies
 from stepin import Trial, Verdict
 from tests.helpers import warns
 
@@ -127,6 +128,14 @@ def test_the_model_gets_the_same_requests_with_no_trial_in_control_and_after_app
     assert server.requests[:2] == server.requests[2:4] == server.requests[4:]
     assert sorted(rows(phase="all")["assigned"]) == [0, 0, 1, 1]
     assert (rows(phase="all")["post_error"] == 0).all()
+
+
+@pytest.mark.parametrize("run", ADAPTERS)
+def test_each_run_follows_one_regime(run, server, db, rows):
+    with Trial(db, approve, design=policies.design({"always": policies.rule("always")}, explore=0)) as trial:
+        for _ in range(2):
+            asyncio.run(run(trial, server.url, []))
+    assert rows().groupby("regime")["assigned"].agg(list).to_dict() == {"never": [0, 0], "always": [1, 1]}
 
 
 @pytest.mark.parametrize("run", ADAPTERS)

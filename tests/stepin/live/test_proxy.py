@@ -140,3 +140,18 @@ def test_a_slow_review_holds_up_no_other_call_and_a_cancelled_one_is_never_forwa
     proxy.send(method="notifications/cancelled", params={"requestId": 7})
     proxy.close()
     assert rows()[["assigned", "verdict"]].to_numpy().tolist() == [[1, "cancelled"], [1, "approve"]]
+
+
+def test_the_proxy_runs_each_episode_under_one_of_its_regimes(rows):
+    proxy = Proxy("--design", "wipes=tool == 'wipe'", "--explore", "0")
+    for _ in range(2):
+        for episode in range(4):
+            proxy.call("wipe", {}, {"stepin/episode": episode, "stepin/task": episode % 2})
+    proxy.close()
+    by_regime = rows().groupby(["task", "regime"])["assigned"].agg(list).unstack()
+    assert by_regime.to_dict("list") == {"never": [[0, 0]] * 2, "wipes": [[1, 1]] * 2}
+
+
+@pytest.mark.parametrize("flags", [("--explore", 0.1), ("--design", "always", "--propensity", 0.5)])
+def test_the_proxy_refuses_flags_that_do_not_go_together(stepin, db, flags):
+    assert "design" in stepin("proxy", db, "--dry-run", *flags, "--", sys.executable, "-c", "", status=2).stderr

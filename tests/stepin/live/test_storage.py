@@ -118,7 +118,7 @@ def test_other_files_are_left_alone_and_a_later_format_is_refused(stepin, db):
     Path("cut.db").write_bytes(db.read_bytes()[:5000])
     assert "cannot be read as a trial" in stepin("check", "cut.db", status=2).stderr
     with closing(sqlite3.connect(db)) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute("PRAGMA user_version = 3")
     assert "Upgrade" in stepin("check", db, status=2).stderr
 
 

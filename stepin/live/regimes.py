@@ -1,0 +1,128 @@
+"""Trials in which each episode follows one regime: drawing it in blocks, and applying every regime to each call."""
+
+import json
+import sqlite3
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ope.errors import InputError, LogError, PolicyError, shown
+from ope.log.live.schema import TRIAL
+from ope.policy import Never, Policy, checked_probabilities, remembers
+from policies.planning.design import Design, draw_blocks
+from policies.routers.router import as_rule
+from stepin.live.assignment import uniform
+from stepin.live.calls import Features
+
+
+@dataclass(frozen=True)
+class Regimes:
+    """A design's regimes, checked against the trial's number of `arms`. The database refers to each by its index."""
+
+    names: tuple[str, ...]
+    policies: tuple[Policy, ...]
+    shares: tuple[float, ...]
+    arms: int
+
+    @classmethod
+    def of(cls, design: Design, arms: int, redact: Callable[[str], str]) -> "Regimes":
+        """Check that the design fits the trial. `redact` removes secrets from a text, as it will from the names."""
+        if not isinstance(design, Design):
+            raise InputError(f"design is {shown(design)}, but must come from policies.design(...).")
+        names = tuple(design.regimes)
+        if len(set(map(redact, names))) < len(names):
+            raise InputError("Two regimes have the same name once secrets are removed from it. Rename them.")
+        for name, policy in design.regimes.items():
+            if not isinstance(policy, Policy):
+                raise PolicyError(f"The regime {shown(name)} is not a policy. Make one with policies.rule(...).")
+            if (rule := as_rule(policy)) and rule.n_arms > arms:
+                raise PolicyError(
+                    f"The regime {shown(name)} chooses arm {rule.n_arms - 1}, which has no reviewer. Give the trial a "
+                    "list of reviewers, with one for each treatment arm."
+                )
+        return cls(names, tuple(design.regimes.values()), tuple(float(design.shares[name]) for name in names), arms)
+
+    @property
+    def reads(self) -> set[str] | None:
+        """The features that any regime reads, or None if one does not say, and so may read them all."""
+        declared: list[Any] = [getattr(policy, "features", None) for policy in self.policies]
+        return None if any(each is None for each in declared) else set().union(*declared)
+
+    def probabilities(self, features: Features, earlier: Callable[[], list[Features]]) -> list[list[float]]:
+        """Return every regime's probability of each arm at one decision, shape [regimes, arms].
+
+        `earlier` loads the features of the episode's eligible decisions so far, for the regimes that have memory.
+        """
+        row = history = pd.DataFrame([features])
+        if any(map(remembers, self.policies)):
+            history = pd.DataFrame([*earlier(), features]).assign(episode=0)
+        table = []
+        for name, policy in zip(self.names, self.policies, strict=True):
+            rows = (history if remembers(policy) else row).copy(deep=False)  # a policy is free to change its copy
+            try:
+                answer = checked_probabilities(policy, rows, self.arms)[-1]
+            except LogError as cause:
+                raise PolicyError(f"The regime {shown(name)}: {cause}") from None
+            table.append((answer / answer.sum()).tolist())
+        return table
+
+
+def assign_regime(connection: sqlite3.Connection, episode: sqlite3.Row, seed: int | None, alone: bool = False) -> None:
+    """Give a new episode the next regime in its task's block, if its phase has a design.
+
+    A block is drawn whole and stored, so that writers with different seeds still fill it together.
+
+    Args:
+        connection: The transaction that inserted the episode.
+        episode: Its row.
+        seed: Fixes the draw of a new block, together with the file's place, the task and the block's number.
+        alone: Whether to draw it independently, in a block of its own. A later attempt always is: whether it is made
+            depends on how the earlier one went, and so would the regimes that were left for it in their block.
+    """
+    if (design := _stored_config(connection, episode).get("design")) is None:
+        return
+    TRIAL.upgrade(connection)
+    task, phase = episode["task"] or "", episode["phase"]
+    alone = (
+        alone or connection.execute("SELECT count(*) > 1 FROM episodes WHERE id = ?", (episode["id"],)).fetchone()[0]
+    )
+    query = "SELECT number, pending FROM blocks WHERE task = ? AND phase = ? AND pending != '[]'"
+    if not alone and (unfilled := connection.execute(query, (task, phase)).fetchone()):
+        number, (regime, *pending) = unfilled["number"], json.loads(unfilled["pending"])
+    else:
+        query = "SELECT place, (SELECT coalesce(max(number) + 1, 0) FROM blocks WHERE task = ?) FROM trial"
+        place, number = connection.execute(query, (task,)).fetchone()
+        regime, *pending = _draw_block(design["shares"], ("regimes", place, seed, task, number))
+    values = (task, number, phase, json.dumps([] if alone else pending))
+    connection.execute("INSERT OR REPLACE INTO blocks VALUES (?, ?, ?, ?)", values)
+    connection.execute("INSERT INTO regimes VALUES (?, ?, ?)", (episode["number"], regime, number))
+
+
+def _draw_block(shares: Sequence[float], key: tuple[object, ...]) -> list[int]:
+    """Return the index of each episode's regime in one block. That depends only on the shares, not on the policies."""
+    by_name = {str(k): share for k, share in enumerate(shares)}
+    uniforms = np.array([[uniform(*key, k) for k in range(1 + len(shares))]])
+    return draw_blocks(Design(dict.fromkeys(by_name, Never()), by_name), uniforms)[0].tolist()
+
+
+def has_same_regimes(connection: sqlite3.Connection, episode: sqlite3.Row, config: str) -> bool:
+    """Return whether the episode began under the regimes of this phase's `config`, or neither of them has any."""
+    began, now = _stored_config(connection, episode), json.loads(config)
+    return began.get("design") == now.get("design") and ("design" not in now or began["arms"] == now["arms"])
+
+
+def regime_of(connection: sqlite3.Connection, episode: sqlite3.Row) -> int:
+    """Return the index of the regime that the episode was assigned."""
+    return connection.execute("SELECT regime FROM regimes WHERE episode = ?", (episode["number"],)).fetchone()[0]
+
+
+def save_probabilities(connection: sqlite3.Connection, episode: int, step: int, table: list[list[float]]) -> None:
+    """Store what `Regimes.probabilities` gave for a decision."""
+    connection.execute("INSERT INTO regime_probabilities VALUES (?, ?, ?)", (episode, step, json.dumps(table)))
+
+
+def _stored_config(connection: sqlite3.Connection, episode: sqlite3.Row) -> dict[str, Any]:
+    return json.loads(connection.execute("SELECT config FROM phases WHERE name = ?", (episode["phase"],)).fetchone()[0])

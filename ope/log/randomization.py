@@ -38,6 +38,7 @@ class Draws:
         if among is not None:
             rows &= among
         propensity = np.divide(treated, control + treated, out=np.zeros(len(rows)), where=rows)
+        rows &= propensity < 1  # a mixture of regimes can come so close to certainty that it rounds to 1
         return cls(rows, propensity, np.where(rows, (log.arm == arm) - propensity, 0.0))
 
     @cached_property

@@ -117,3 +117,17 @@ def sure_fix(seed):
     assigned, lucky = np.random.default_rng(seed).random((2, 1200)) < 0.5
     rows = pd.DataFrame(np.ndindex(600, 2), columns=["episode", "step"])
     return rows.assign(assigned=assigned, propensity=0.5, outcome=np.repeat((assigned | lucky)[1::2], 2))
+
+
+TWO_CALLS = {"old": "never", "new": "always", "mixed": "random 0.5"}
+
+
+def two_calls(episodes, seed=0, shares=(0.35, 0.35, 0.3), effect=0.3, regime=None):
+    """Episodes of two calls under the regimes `TWO_CALLS`. Only a review of the second call has an `effect`."""
+    rng = np.random.default_rng(seed)
+    regime = rng.choice(3, episodes, p=shares) if regime is None else regime
+    assigned = rng.random((episodes, 2)) < np.array([0, 1, 0.5])[regime, None]
+    outcome = rng.random(episodes) < 0.4 + effect * assigned[:, 1]
+    rows = pd.DataFrame({"episode": np.arange(episodes), "regime": np.array(list(TWO_CALLS))[regime]})
+    rows = rows.assign(outcome=1 * outcome).loc[rows.index.repeat(2)].reset_index(drop=True)
+    return rows.assign(step=np.tile([0, 1], episodes), assigned=1 * assigned.ravel(), noise=rng.random(2 * episodes))

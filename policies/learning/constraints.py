@@ -43,7 +43,7 @@ class Constraints:
         """
         log, budget, caps = setup.log, self.budget, self.caps
         with_folds = cross_fit or bool(caps) or self.most_harm is not None
-        mandatory = (log.propensity[:, 0] == 0).sum() / log.n_episodes
+        mandatory = (~log.possible[:, 0]).sum() / log.n_episodes
         if budget is not None and mandatory > budget:
             raise LogError(
                 f"{log.source}: has {mandatory:.3g} mandatory reviews per episode, which a router must keep, but the "

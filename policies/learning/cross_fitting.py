@@ -18,6 +18,7 @@ from ope.models.shadow import wants_shadow
 from ope.policy import Tabulated
 from ope.workers import R, T, Workers
 from policies.learning.features import fit_encoder, where_forbidden
+from policies.learning.holdout import unsplit_groups
 from policies.learning.pseudo_outcomes import PseudoOutcomeBuilder, ThresholdRule
 from policies.learning.training_set import TrainingSet
 from policies.learning.tuning import LEARNING
@@ -42,43 +43,74 @@ class CrossFitting:
     ) -> "CrossFitting":
         """Resolve these arguments of `train` against the log."""
         log.require_one_phase()
+        if log.regimes is not None and not log.regimes.stochastic[log.regimes.of_episode].any():
+            raise LogError(
+                f"{log.source}: every regime is deterministic, so no single review was randomized and there is nothing "
+                "to learn a router from. Choose among whole policies with select, or run a design whose `explore` is "
+                "above 0."
+            )
         mask = ActionMask(tuple(where_forbidden(log, arm) for arm in range(log.n_arms)))
         target = Outcome.of(log, log.outcome_name(outcome))
         return cls(log, target, log.chosen_features(features), Clusters.of(log, cluster), wants_shadow(shadow), mask)
 
     def fit(self, outcome: str) -> Fit:
-        """Return the nuisance models for one outcome."""
+        """Return the nuisance models with which a whole policy is scored. With regimes, they use the mixture."""
         fitted = fit(self.log, outcome, self.features, self.shadow)
         # Pseudo-outcomes depend on the logging policy's later decisions. If an approval changes those, then an
-        # approved review is not equivalent to control, and shadow verdicts cannot be used.
-        if "propensity" in fitted.shadow.changed_by_approval:
+        # approved review is not equivalent to control, and shadow verdicts cannot be used. A regime that reads what an
+        # approval changes has already ruled them out.
+        if self.log.regimes is None and "propensity" in fitted.shadow.changed_by_approval:
             return fit(self.log, outcome, self.features, False)
         return fitted
 
     @cached_property
+    def draws(self) -> ope.Log:
+        """The log with each episode's own regime as its logging policy, from which the effect of one review comes.
+
+        Its randomized rows are those of `within_regimes`. The other episodes stay, to tell how hard each task is.
+        """
+        log = self.log
+        if log.regimes is None:
+            return log
+        return replace(log, regimes=None, propensity=log.regimes.own_probabilities(log.episode_of_row))
+
+    def _fit_draws(self, outcome: str) -> Fit:
+        """Return the nuisance models of `draws`. Verdicts must also pass the stronger tests of the whole log."""
+        whole = self.fit(outcome)
+        return whole if self.draws is self.log else fit(self.draws, outcome, self.features, whole.shadow.used)
+
+    @cached_property
     def encoder(self) -> RouterEncoder:
         """The router's encoder. It omits features that an approval changes, as shadow verdicts assume none."""
-        log, fitted = self.log, self.fit(self.outcome.name)
-        rows = log.randomized & (log.propensity[:, 0] != 0)
+        log, fitted = self.draws, self.fit(self.outcome.name)
+        rows = log.randomized & log.possible[:, 0]
         if fitted.observed[np.unique(log.episode_of_row[rows])].sum() < LEARNING.min_episodes:
+            advice = "" if self.log.regimes is None else " Only the episodes of stochastic regimes count."
             raise LogError(
                 f"{log.source}: leaves fewer than {LEARNING.min_episodes} randomized episodes with an outcome to train "
-                "on. Log more episodes."
+                f"on. Log more episodes.{advice}"
             )
         changed = fitted.shadow.changed_by_approval - {"step"}
         return fit_encoder(log.rows.loc[rows, [name for name in (*self.features, "step") if name not in changed]])
 
     @cached_property
     def folds(self) -> Folds:
-        """The fold of each episode. Clusters are kept whole, unless there are very few."""
-        by_cluster = self.clusters.count >= LEARNING.min_clusters
-        return Folds.assign(LEARNING.folds, self.clusters.of_episode if by_cluster else np.arange(self.log.n_episodes))
+        """The fold of each episode. Blocks are kept whole, and so are clusters unless there are very few."""
+        groups = unsplit_groups(self.log, self.clusters)
+        if len(np.unique(groups)) < LEARNING.min_clusters:
+            groups = self.log.block_of_episode
+        if not groups.any():
+            raise LogError(f"{self.log.source}: is a single block, so no part of it can test a router. Log more.")
+        return Folds.assign(LEARNING.folds, groups)
 
     def training_sets(
         self, outcome: Outcome, thresholds: ThresholdRule, iterations: int, with_folds: bool
     ) -> list[TrainingSet]:
         """Return the whole log's training set and then, if `with_folds` is set, one without each fold."""
-        builder = PseudoOutcomeBuilder(self.log, self.fit(outcome.name), outcome.sign, self.encoder, self.mask)
+        encoder, approves = self.encoder, self.fit(outcome.name).shadow.like_control
+        builder = PseudoOutcomeBuilder(
+            self.log, self._fit_draws(outcome.name), approves, outcome.sign, encoder, self.mask
+        )
         parts = [np.ones(self.log.n_episodes, dtype=bool)]
         parts += [self.folds.of_unit != fold for fold in range(self.folds.count)] if with_folds else []
         return in_parallel(lambda episodes: builder.training_set(episodes, thresholds, iterations), parts)

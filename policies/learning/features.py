@@ -40,8 +40,8 @@ def _fit_field(name: str, column: pd.Series) -> Field:
 
 
 def where_forbidden(log: Log, arm: int) -> Condition:
-    """Return a condition that holds on exactly those eligible rows where the arm's propensity is 0."""
-    rows = log.eligible & (log.propensity[:, arm] == 0)
+    """Return a condition that holds on exactly those eligible rows where the design rules out the arm."""
+    rows = log.eligible & ~log.possible[:, arm]
     if not rows.any() or rows.sum() == log.eligible.sum():
         return Constant(bool(rows.any()))
     text, exact = describe_rows(log, rows)

@@ -78,7 +78,7 @@ def frontier(
         depth: The greatest depth of a tree, from 1 to 3.
         seed: The seed for a network's training.
         outcome: The outcome to improve. By default it is the primary one.
-        cluster: The unit of independence, "task" or "episode". By default it is the task, if the log has tasks.
+        cluster: The unit of independence: "task", "episode" or another column. By default, tasks if there are any.
         shadow: "auto" uses shadow verdicts if the log's tests allow it, and "off" never does.
         features: The features that the routers may read. By default they may read all.
 

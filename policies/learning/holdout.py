@@ -4,16 +4,33 @@ from dataclasses import replace
 
 import numpy as np
 
+from ope.arrays import Ints
 from ope.errors import InputError, LogError
 from ope.inference.clusters import Clusters
 from ope.log.model import Log
 from ope.models.fit import fit
 
 
+def unsplit_groups(log: Log, clusters: Clusters) -> Ints:
+    """Return the groups that a fold or a holdout keeps whole, shape [episodes]: clusters, joined if they share a block.
+
+    Clusters that cut across blocks, as users may, can chain most of the log into one group. The groups are then the
+    blocks alone, since splitting a block biases the estimate of any policy, and not only that of a learned one.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    cluster, block = clusters.of_episode, log.block_of_episode
+    nodes = cluster.max() + block.max() + 2
+    links = coo_array((np.ones(len(block)), (cluster, cluster.max() + 1 + block)), shape=(nodes, nodes))
+    joined = connected_components(links, directed=False)[1][cluster].astype(np.int64)
+    return block if np.bincount(joined).max() > max(len(joined) / 2, np.bincount(cluster).max()) else joined
+
+
 def split_log(
     log: Log, clusters: Clusters, share: float, seed: int, outcomes: list[str], features: tuple[str, ...], shadow: bool
 ) -> tuple[Log, Log]:
-    """Return `(search_log, test_log)`, where `test_log` has a random `share` of the clusters.
+    """Return `(search_log, test_log)`, where `test_log` has a random `share` of the `unsplit_groups`.
 
     A part of the log has less power to reject the shadow assumption than the whole has. The assumption is therefore
     tested on the whole log, for each of the `outcomes`, and the result applies to both parts.
@@ -22,14 +39,17 @@ def split_log(
         raise InputError(
             f"holdout is {share} and seed is {seed}. Use a holdout from 0 to below 1, and a seed of 0 or more."
         )
-    count = round(share * clusters.count)
-    if share > 0 and not 2 <= count <= clusters.count - 2:
-        fix = "Use --cluster episode." if clusters.by == "task" else "Log more episodes."
+    groups = unsplit_groups(log, clusters)
+    distinct = np.unique(groups)
+    count = round(share * len(distinct))
+    if share > 0 and not 2 <= count <= len(distinct) - 2:
+        unit, fix = clusters.by, "Log more episodes." if clusters.by == "episode" else "Use --cluster episode."
+        if len(distinct) != clusters.count:
+            unit, fix = "block", f"A block shares its {' and '.join(log.blocks)}. Log more of them."
         raise LogError(
-            f"{log.source}: has too few {clusters.by}s ({clusters.count}) to train on some and test on others. {fix}"
+            f"{log.source}: has too few {unit}s ({len(distinct)}) to train on some and test on others. {fix}"
         )
-    picked = np.random.default_rng(seed).permutation(np.unique(clusters.of_episode))[:count]
-    held = np.isin(clusters.of_episode, picked)
+    held = np.isin(groups, np.random.default_rng(seed).permutation(distinct)[:count])
 
     tests = [fit(log, outcome, features, shadow).shadow for outcome in outcomes]
     changed = {name for test in tests for name in test.changed_by_approval}

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from ope.arrays import Bools, Floats, Ints, product_before, sum_after
+from ope.arrays import Bools, Floats, Ints, at_arm, product_before, sum_after
 from ope.estimators.excursions import aipw_scores
 from ope.log.model import Log
 from ope.models.crossfit import Folds
 from ope.models.fit import Fit
 from ope.models.regressors import ridge
-from ope.models.trajectories import merge_equivalent_arms
+from ope.models.trajectories import merge_equivalent_arms, merged_arm
 from policies.learning.boosting import quick_fit
 from policies.learning.smoothing import Family, smooth
 from policies.learning.training_set import TrainingSet
@@ -25,10 +25,15 @@ ThresholdRule = Callable[[Floats], Floats]  # from gains [rows, treatments] to c
 
 @dataclass(frozen=True)
 class PseudoOutcomeBuilder:
-    """Builds training sets for one outcome. Its arrays have a row for every row of the log, eligible or not."""
+    """Builds training sets for one outcome. Its arrays have a row for every row of the log, eligible or not.
+
+    With regimes, `fit` has each episode's own regime's probabilities. Under their mixture, a review would also signal
+    later reviews. So only the stochastic regimes give scores, and the others help to fit the auxiliary predictors.
+    """
 
     log: Log
     fit: Fit
+    approves: Bools  # [rows, arms]: `Shadow.like_control`, on the rows of every regime
     sign: int  # -1 if lower is better. Scores are multiplied by it, so learners always maximise.
     encoder: RouterEncoder
     mask: ActionMask
@@ -41,14 +46,19 @@ class PseudoOutcomeBuilder:
         (blips) of the later logged arms, and adds those of the router's choices (Murphy, 2003). This needs no Markov
         state, but it adds noise, so a round is kept only if it clearly improves the router's choices.
         """
-        log, data, allowed = self.log, self.fit.trajectories, self.log.propensity != 0
-        used = (episodes & self.fit.observed)[log.episode_of_row] & log.randomized & allowed[:, 0]
-        folds = Folds.assign(LEARNING.smoothing_folds, np.arange(log.n_episodes)).take(log.episode_of_row)
+        log, data, allowed = self.log, self.fit.trajectories, self.log.possible
+        seen = (episodes & self.fit.observed)[log.episode_of_row] & log.eligible & ~log.forced & allowed[:, 0]
+        own = log.propensity if log.regimes is None else log.regimes.own_probabilities(log.episode_of_row)
+        used = seen & (at_arm(own, log.arm) < 1) & (own[:, 0] != 0)
+        # These folds only tune the smoothing, which needs several of them, so a log of a few blocks is split anyway.
+        enough_blocks = log.block_of_episode.max() + 1 >= LEARNING.min_clusters
+        groups = log.block_of_episode if enough_blocks else np.arange(log.n_episodes)
+        folds = Folds.assign(LEARNING.smoothing_folds, groups).take(log.episode_of_row)
         one_hot = np.eye(log.n_arms)
 
         # One regression smooths all treatments, with an observation for each (row, treatment) pair.
         row, treatment = np.nonzero((data.logged[:, 1:] != 0) & used[:, None])
-        families, inputs = self._regressors(self._auxiliary_predictors(used), row, treatment)
+        families, inputs = self._regressors(self._auxiliary_predictors(seen), row, treatment)
         pair_folds = folds.take(row)
         precision = 1 / (1 / data.logged[row, treatment + 1] + 1 / data.logged[row, 0])
         if np.isnan(data.logged).any():  # A `pscore` column gives only the probability of the assigned arm.
@@ -117,7 +127,7 @@ class PseudoOutcomeBuilder:
         far easier to learn than the effect on the outcome, which often follows them. They are functions of the
         features alone, so using them adds no assumption.
         """
-        log, approves, assigned = self.log, self.fit.shadow.like_control, self.fit.trajectories.arm
+        log, approves, assigned = self.log, self.approves, merged_arm(self.log, self.approves)
         proximals = log.family("proximal")[: LEARNING.max_proximals]
         predictors = np.zeros((len(used), log.n_arms - 1, len(proximals) + 1))
         for arm in range(1, log.n_arms):

@@ -55,7 +55,7 @@ def train(
     describes the method.
 
     Args:
-        log: A log of a randomized trial.
+        log: A log of a randomized trial. If it has regimes, at least one must be stochastic.
         learner: "tree", "lightgbm", "torch" or "recurrent". The last two need the `torch` extra.
         cost: The cost of a review in units of the outcome: one number, or one for each treatment.
         budget: A limit on the mean reviews per episode.
@@ -68,7 +68,7 @@ def train(
             out that share of the clusters to estimate the gain instead. With 0, no gain is estimated.
         seed: The seed for choosing the held-out clusters, and for a network's training.
         outcome: The outcome to improve. By default it is the primary one.
-        cluster: The unit of independence, "task" or "episode". By default it is the task, if the log has tasks.
+        cluster: The unit of independence: "task", "episode" or another column. By default, tasks if there are any.
         shadow: "auto" uses shadow verdicts if the log's tests allow it, and "off" never does.
         features: The features that the router may read. By default it may read all.
 
@@ -120,8 +120,7 @@ def train_router(
         model = replace(model, watched=tuple(name for name in shares if shares[name] >= LEARNING.min_importance))
     held_out = None
     if test_log is not None:
-        result = setup.evaluate(test_log, {ROUTER: model})
-        held_out = _summarize(result, ROUTER, "held out", result.gain(ROUTER), result.net_gain(ROUTER, cost))
+        held_out = summarize_held_out(setup.evaluate(test_log, {ROUTER: model}), ROUTER, cost)
     elif holdout is None and result is not None:
         held_out = _summarize_cross_fitted(result, cost)
         setup.clusters.announce()
@@ -141,6 +140,11 @@ def train_router(
         _tuning={"learners": asdict(LEARNING), "estimators": asdict(TUNING)},
     )
     return router, test_log
+
+
+def summarize_held_out(result: ope.Evaluation, name: str, cost: float | Sequence[float]) -> HeldOut:
+    """Return the gain of the router `name`, from an evaluation on episodes that it was not trained on."""
+    return _summarize(result, name, "held out", result.gain(name), result.net_gain(name, cost))
 
 
 def _summarize_cross_fitted(result: ope.Evaluation, cost: float | Sequence[float]) -> HeldOut:

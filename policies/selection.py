@@ -1,6 +1,6 @@
 """`select`: choose among a plan's candidates, by the rules that the plan fixed in advance."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import pandas as pd
 
 import ope
 from ope.analysis.results import Result, with_diagnostics
-from ope.diagnostics import Code, Diagnostic, is_trusted, unreliable
+from ope.diagnostics import Code, Diagnostic, is_trusted, trust_columns, unreliable
 from ope.errors import InputError, gathered_warnings, shown, warn
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, weighted_sum
@@ -39,7 +39,8 @@ class Selection(Result):
             is in the outcome's own sign, and otherwise it is a gain in utility. `better` gives its direction.
             `trusted`, `diagnostics` and `note` say whether a row can be relied on.
         notes: Sentences that state the choice and explain the table.
-        choice: The name of the chosen candidate, or None if the baseline is kept.
+        choice: The name of the chosen candidate, or None if the baseline is kept. If its row is not `trusted`, it is
+            only the candidate to confirm first.
         policy: The chosen candidate, or else the baseline.
     """
 
@@ -54,8 +55,9 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     """Choose the candidate with the greatest utility, among those shown to beat the baseline and keep every limit.
 
     The default utility is the primary outcome, in the direction that the log declares. A plan's own weights are
-    signed, and are used as given. A candidate with an unreliable estimate is rejected. One whose estimate depends on a
-    model that the log cannot check may be chosen, but is not `trusted`. docs/planning.md describes the method.
+    signed, and are used as given. A candidate that is unsupported, or whose estimate is unreliable, is rejected. One
+    whose estimate depends on a model that the log cannot check may be chosen, but is not `trusted`.
+    docs/planning.md describes the method.
 
     Args:
         log: The log of the trial that ran under the plan.
@@ -93,13 +95,14 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     def utility(result: ope.Evaluation, name: str, sign: int) -> Estimate:
         return weighted_sum([result.gain(name, column) for column, _ in weights], [sign * w for _, w in weights])
 
-    unsupported = {name: why for name, policy in candidates.items() if (why := _lack_of_support(log, name, policy))}
+    unsupported = _unsupported(log, candidates, partial(evaluate, log))
     supported = {name: policy for name, policy in candidates.items() if name not in unsupported}
     with gathered_warnings(pass_on=False):  # Each diagnostic is reported in its own row.
         result = evaluate(search_log, supported or candidates)
     utilities = {name: utility(result, name, objective.sign) for name in supported}
     limits = {name: list(_limits(log, terms, result, name)) for name in supported}
-    level = simultaneous_level([*utilities.values(), *(each for own in limits.values() for _, each in own)])
+    tests = [*utilities.values(), *(each for own in limits.values() for _, each in own)]
+    level = simultaneous_level(tests) if tests else 0.95
 
     rows: dict[str, dict[str, Any]] = {}  # best first
     choice, admissible = None, []  # An admissible candidate keeps every limit, and has a reliable estimate.
@@ -121,10 +124,11 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
         rows[name] = {"policy": name, "utility": utilities[name].value, "band_low": low, "band_high": high}
         rows[name] |= {"chosen": not reason, **UNKNOWN.columns("gain"), "diagnostics": diagnostics, "reason": reason}
     for name, why in unsupported.items():
-        rows[name] = {"policy": name, "chosen": False, "reason": why.message, "diagnostics": [why]}
+        rows[name] = {"policy": name, **dict.fromkeys(("utility", "band_low", "band_high"), np.nan), "chosen": False}
+        rows[name] |= {**UNKNOWN.columns("gain"), "diagnostics": [why], "reason": why.message}
 
     holdout_note = "No episodes were held out to measure its gain."
-    if terms.holdout:
+    if terms.holdout and supported:
         leader = choice or (admissible or list(rows))[0]
         test = evaluate(test_log, {leader: candidates[leader]})
         rows[leader] |= utility(test, leader, 1).columns("gain")
@@ -133,10 +137,15 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
 
     notes = [f"Choose {shown(choice)}." if choice else f"Keep the baseline, {shown(plan.baseline, 200)}."]
     if choice and not is_trusted(rows[choice]["diagnostics"]):
-        notes.append("Its estimate is not trusted (see its note), so confirm it on fresh episodes before deploying it.")
+        doubts = trust_columns(rows[choice]["diagnostics"])["note"]
+        notes = [
+            f"Confirm {shown(choice)} first, on fresh episodes, and keep the baseline until then. It leads, but its "
+            f"estimate is not trusted: {doubts}."
+        ]
     notes += [f"{shown(name)} is rejected: {row['reason']}." for name, row in rows.items() if row["reason"]]
     searched = f"The leading candidate was picked on {search_log.n_episodes:,} episodes, which overstate its utility."
-    notes += [f"{searched} {holdout_note}", hash_note, *result._assumptions, direction_note]
+    notes += [f"{searched} {holdout_note}"] if supported else []
+    notes += [hash_note, *result._assumptions, direction_note]
     table = with_diagnostics(pd.DataFrame(rows.values()).assign(better=objective.better), "policy", silent=list(Code))
     return Selection(table, tuple(dict.fromkeys(notes)), choice, candidates[choice] if choice else plan.baseline)
 
@@ -178,12 +187,21 @@ def _limits(log: ope.Log, terms: Terms, result: ope.Evaluation, name: str) -> It
                 yield Limit(f"change in {column}", side, bound), result.gain(name, column)
 
 
-def _lack_of_support(log: ope.Log, name: str, policy: Policy) -> Diagnostic | None:
-    """Return a diagnostic if the policy takes an arm where its propensity was 0."""
-    target = target_probabilities(name, policy, log)
-    if not unsupported_rows(log, target).any():
-        return None
-    return Diagnostic(Code.POLICY_UNSUPPORTED, explain_unsupported(log, target).removesuffix("."))
+def _unsupported(
+    log: ope.Log, candidates: Mapping[str, Policy], evaluate: Callable[[Mapping[str, Policy]], ope.Evaluation]
+) -> dict[str, Diagnostic]:
+    """Return a diagnostic for each candidate that the whole log, held-out episodes included, cannot speak for."""
+    found = {}
+    for name, policy in candidates.items():
+        if unsupported_rows(log, target := target_probabilities(name, policy, log)).any():
+            found[name] = Diagnostic(Code.POLICY_UNSUPPORTED, explain_unsupported(log, target).removesuffix("."))
+    if log.regimes is None:
+        return found
+    # Each of a candidate's arms may be possible, although no one regime takes them all in the same episode.
+    with gathered_warnings(pass_on=False):
+        result = evaluate(candidates)
+    flagged = ((name, each) for name in candidates for each in result._diagnostics(name))
+    return {name: each for name, each in flagged if each.code is Code.POLICY_UNSUPPORTED} | found
 
 
 def _check_registration(log: ope.Log, plan: Plan, registered: str | None) -> str:

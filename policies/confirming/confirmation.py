@@ -89,10 +89,10 @@ def confirm(
 
     Args:
         policy: The rule or router to test.
-        episodes: A confirmation log, or a function that runs a policy and returns one row per episode. The rows need
-            `outcome` and `reviews`, may have `task` and `cost_review`, and are paired across policies by position.
-            If the function returns one frame, the test has a fixed size. If it yields batches, they are drawn until
-            there is a reason to stop.
+        episodes: A confirmation log, such as an A/B/n test that was read with `regimes=`. Or else a function that runs
+            a policy and returns one row per episode. The rows need `outcome` and `reviews`, may have `task` and
+            `cost_review`, and are paired across policies by position. If the function returns one frame, the test has
+            a fixed size. If it yields batches, they are drawn until there is a reason to stop.
         cost: The cost of a review in units of the outcome. With a log, it may be a list with one for each treatment.
         against: The rivals, by name. The default is "never" for a log, and both "never" and "always" for a function.
         outcome: The outcome to compare. The default is a router's own, or else the primary outcome.
@@ -102,7 +102,7 @@ def confirm(
         planned: The number of episodes at which the intervals are tightest. It must not change between looks.
         explored: The log on which the policy was chosen. It gives the `predicted` gain, and its episodes are refused.
         order: The column that gives the order in which the log's episodes started, if their ids do not.
-        cluster: The unit of independence, "task" or "episode". By default it is the task, if there are tasks.
+        cluster: The unit of independence: "task", "episode" or another column. By default, tasks if there are any.
         shadow: "auto" uses a randomized log's shadow verdicts if its tests allow it, and "off" never does.
         lower_is_better: Outcomes for which a fall is an improvement. Those that the log or `explored` declares count
             too, as does the outcome of a router that was trained to minimise it.
@@ -156,7 +156,7 @@ class _Test:
                 f"{log.source}: one of the first two episodes to start has no {columns[0]} yet. "
                 "Wait for it or, if it crashed, give it a declared outcome."
             )
-        clusters, is_randomized = Clusters.of(log, self.cluster), log.randomized.any()
+        clusters, is_randomized = Clusters.of(log, self.cluster), log.regimes is not None or log.randomized.any()
         contrasts: dict[str, Contrast] = {}
         for name, rival in self.rivals.items():
             wanted = outcomes[:1] if contrasts else outcomes  # Guards apply to the first rival only.
@@ -165,10 +165,12 @@ class _Test:
             else:
                 contrasts[name] = ab_contrast(log, self.policy, rival, cost, wanted, clusters)
         design = "randomized, and scored by dr" if is_randomized else "assumed to be split between policies at random"
+        if log.regimes is not None:
+            design = f"split between {len(log.regimes.names)} regimes, and scored by dr with their mixture's weights"
         note = f"{log.n_episodes:,} episodes, {design}."
         if waiting := whole.n_episodes - log.n_episodes:
             note += f" {waiting:,} more are left out: the first that is still running, and those that started after it."
-        return self._result(contrasts, clusters, f"{note} {clusters.announce()}", anytime=True)
+        return self._result(contrasts, clusters, note, anytime=True)
 
     def on_rollouts(self, rollout: Rollout, cost: Cost) -> Confirmation:
         """Test on paired rollouts, drawing batches until there is a reason to stop."""
@@ -239,7 +241,8 @@ class _Test:
             if str(self.rivals[name]) == str(self.policy):
                 row |= {"verdict": "same", "stop": ""}
             rows.append({"against": name, **row, **self.predictions[name]})
-        notes = [note, _ANYTIME_NOTE] if anytime else [note]
+        assumptions = dict.fromkeys(sentence for each in contrasts.values() for sentence in each.assumptions)
+        notes = [" ".join([note, *assumptions]), *([_ANYTIME_NOTE] if anytime else [])]
         notes += dict.fromkeys(outcome.direction_note for each in contrasts.values() for outcome, _ in each.gains)
         if clusters.by == "task" and cluster_diagnostics(clusters.by, clusters.count):
             notes.append(_FEW_CLUSTERS_NOTE)

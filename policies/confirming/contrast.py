@@ -1,10 +1,12 @@
-"""Comparing a policy with one rival in each design: a randomized trial, an A/B test, or paired rollouts.
+"""Comparing a policy with one rival in each design: a randomized log, a bare A/B log, or paired rollouts.
+
+A randomized log has a draw at each call, or regimes. A bare A/B log has only a column that labels its two policies.
 
 In every function here, `outcomes` has the main outcome first, and then the guards, which must not get worse.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,14 @@ import pandas as pd
 import ope
 from ope.arrays import Bools, Floats, Ints, at_arm, episode_sums
 from ope.diagnostics import Code, Diagnostic, is_trusted
-from ope.errors import LogError, listed, shown
+from ope.errors import LogError, listed, shown, warn
 from ope.files.names import find_name
 from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.estimate import Estimate
 from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event
+from ope.log.dependence import find_dependence
 from ope.log.outcomes import Outcome
+from ope.log.regimes import Regimes, shares_of
 from ope.log.targets import target_probabilities
 from ope.policy import Policy
 from ope.prices import cost_by_treatment
@@ -39,6 +43,7 @@ class Contrast:
     gains: list[tuple[Outcome, Estimate]]  # the main outcome first, and then the guards
     net_gain: Estimate  # the main gain, made worse by the cost of the extra reviews
     diagnostics: list[Diagnostic]
+    assumptions: tuple[str, ...] = ()  # sentences on what the intervals rest on
 
     def decide(self, level: float, least_gain: float) -> tuple[str, str]:
         """Return the verdict and the reason to stop, which is "" if there is none. Intervals are taken at `level`."""
@@ -87,14 +92,23 @@ def randomized_contrast(
         lower_is_better=[each.name for each in outcomes if each.lower_is_better],
     )
     row = result.table.iloc[0]
+
+    def gain(outcome: Outcome, estimate: Estimate) -> Estimate:
+        """Allow for a rare loss, as in any A/B test. `evaluate` does so only if most outcomes are the same."""
+        if log.regimes is None or any(estimate._unseen):
+            return estimate
+        weight = max(side.max_weight for side in result._comparisons[name].sides)
+        return _allow_for_rare_loss(estimate, weight * log.outcomes(outcome.name), log.n_episodes)
+
     return Contrast(
         value=row["value"],
         rival_value=row["value"] - row["gain"],
         reviews=row["reviews"],
         extra_reviews=result.gain(name, "reviews").value,
-        gains=[(each, result.gain(name, each.name)) for each in outcomes],
-        net_gain=result.net_gain(name, cost),
+        gains=[(each, gain(each, result.gain(name, each.name))) for each in outcomes],
+        net_gain=gain(outcomes[0], result.net_gain(name, cost)),
         diagnostics=result._diagnostics(name),
+        assumptions=result._assumptions,
     )
 
 
@@ -122,8 +136,24 @@ def ab_contrast(
         extra_reviews=reviews[ours].mean() - reviews[~ours].mean(),
         gains=[(each, difference(each)) for each in outcomes],
         net_gain=difference(outcomes[0], spent),
-        diagnostics=_check_size(min(ours.sum(), (~ours).sum()), clusters),
+        diagnostics=_check_size(min(ours.sum(), (~ours).sum()), clusters)
+        + _check_split(log, [rival, policy], ours, clusters),
+        assumptions=(clusters.announce(),),
     )
+
+
+def _check_split(log: ope.Log, policies: list[Policy], ours: Bools, clusters: Clusters) -> list[Diagnostic]:
+    """Return the diagnostics of the split, which is tested as one between two regimes. `ours` marks the second's.
+
+    Shares that change only get a warning, because such a log is often two runs that were numbered one after the other.
+    """
+    table = np.stack([target_probabilities(str(each), each, log) for each in policies], axis=1)
+    of_episode = ours.astype(np.int64)
+    regimes = Regimes(("rival", "policy"), shares_of(of_episode, 2), of_episode, np.arange(len(table)), table, ())
+    tested = find_dependence(replace(log, regimes=regimes, faults=()))
+    for fault in tested.faults:
+        warn(fault.code, f"{log.source}: with its two policies as regimes, {fault}.")
+    return clusters.design_diagnostics(replace(tested, faults=log.faults))
 
 
 def _episodes_of_policy(log: ope.Log, policy: Policy, rival: Policy) -> Bools:
@@ -141,7 +171,8 @@ def _episodes_of_policy(log: ope.Log, policy: Policy, rival: Policy) -> Bools:
     if labels.nunique() != 2 or labels.isna().any():
         raise LogError(
             f"{log.source}: {shown(column)} has the values {listed(labels.unique())}. Give every episode one of two "
-            "values: one for the policy, and one for the baseline."
+            "values: one for the policy, and one for the baseline. If more policies ran, use --map policy=regime, and "
+            "give each with --regime NAME=POLICY."
         )
 
     def contradicts(candidate: Policy) -> Bools:
@@ -201,7 +232,10 @@ def estimate_mean(scores: Floats, cluster: Ints, outcomes: Floats, early: bool) 
     of `outcomes`.
     """
     estimate = Estimate.from_scores(scores, cluster)
-    if not early:
-        return estimate
-    jump = (np.ptp(outcomes) or 1.0) / len(scores)
+    return _allow_for_rare_loss(estimate, outcomes, len(scores)) if early else estimate
+
+
+def _allow_for_rare_loss(estimate: Estimate, outcomes: Floats, episodes: int) -> Estimate:
+    """Widen the interval of a mean over episodes, by what one loss as large as the range of `outcomes` would add."""
+    jump = (np.nanmax(outcomes) - np.nanmin(outcomes) or 1.0) / episodes
     return allow_for_unseen_event(estimate, OutcomeWeights.of(np.array([1.0, -1.0]), None), 2 * jump)

@@ -24,12 +24,15 @@ def check_batch(batch: pd.DataFrame | None, reference: pd.DataFrame) -> pd.DataF
 
 
 def clusters_of(episodes: pd.DataFrame, cluster: str | None) -> Clusters:
-    """Cluster a rollout's episodes by task, unless it has fewer than two tasks or `cluster` says otherwise."""
-    if cluster not in (None, "task", "episode"):
-        raise InputError(f"cluster is {shown(cluster)}, but must be 'task' or 'episode'.")
-    if cluster != "episode" and "task" in episodes and episodes["task"].nunique() >= 2:
-        return Clusters("task", pd.factorize(episodes["task"], use_na_sentinel=False)[0])
-    return Clusters("episode", np.arange(len(episodes)))
+    """Cluster a rollout's episodes by task, unless it has fewer than two tasks or `cluster` names another column."""
+    if cluster in (None, "auto", "task"):
+        cluster = "task" if "task" in episodes and episodes["task"].nunique() >= 2 else "episode"
+    if cluster == "episode":
+        return Clusters("episode", np.arange(len(episodes)))
+    if (column := find_name(str(cluster), episodes.columns)) is None:
+        hint = choices(str(cluster), ["episode", *episodes.columns])
+        raise InputError(f"cluster is {shown(cluster)}, but the rollout gives no such column. {hint}")
+    return Clusters(column, pd.factorize(episodes[column], use_na_sentinel=False)[0])
 
 
 def outcome_column(asked: str, episodes: pd.DataFrame) -> str:

@@ -125,8 +125,9 @@ def confirm(
         fresh = reading.read(log)
     else:
         fresh, price = planning.fresh_batches(str(world), episodes, seed, price)
-    # The explored log is from an earlier trial, which has its own phases and may lack the guarded outcomes.
+    # The explored log is from an earlier trial, with its own phases and regimes, and may lack the guarded outcomes.
     earlier = replace(reading, map=reading.map if log else None, phase=None, lower_is_better=None)
+    earlier = replace(earlier, regimes=None) if log else earlier
     result = policies.confirm(
         frozen,
         fresh,

@@ -125,4 +125,4 @@ def test_an_unverified_candidate_may_be_chosen_but_an_unreliable_one_may_not(log
     result, table = selected(log)
     assert (result.choice, table.loc["always", "diagnostics"]) == (choice, [code])
     assert table["trusted"].to_dict() == {"always": False, "risky": True, "cuts": True}
-    assert ("confirm it" in result.notes[1]) == (choice == "always")
+    assert result.notes[0].startswith("Confirm") == (choice == "always")

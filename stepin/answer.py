@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from ope.diagnostics import is_trusted, unreliable
+from ope.diagnostics import Code, is_trusted, unreliable
 from policies import Confirmation
 from policies.routers.router import as_rule
 from stepin.findings import ROUTER, Findings
@@ -85,11 +85,16 @@ def _from_log(findings: Findings) -> Answer:
     low, high = gain.interval(level)
     pays = all(findings.outcome.sign * end > 0 for end in net_gain.interval(level))
     deploy = pays and is_trusted(diagnostics)
-    if not (findings.table["se"] > 0).any():
+    unsupported = findings.table["diagnostics"].map(lambda codes: Code.POLICY_UNSUPPORTED in codes)
+    if unsupported.iloc[1:].all() and unsupported.any():
+        headline = "This log cannot compare these policies, so keep the baseline:"
+        which, flag = ("the baseline", "--baseline") if unsupported.iloc[0] else ("these policies", "--policy")
+        sentences = [f"No regime of this trial could have followed {which}. Give one of its regimes as {flag}."]
+    elif not (findings.table["se"] > 0).any():
         headline = "This log cannot compare these policies, so keep the baseline:"
         sentences = [
             "Too few episodes follow these policies, or distinguish them from the baseline. Log more episodes or "
-            "shadow verdicts, or use --estimator auto, which can rely on a model instead."
+            "shadow verdicts, or run a trial in which each of them is a regime."
         ]
     elif findings.choice == findings.baseline:
         headline = "Keep the baseline:"
@@ -115,6 +120,8 @@ def _from_log(findings: Findings) -> Answer:
             sentences.append(f"The best of {compared} policies looks better than it is, so the intervals are widened.")
         if diagnostics:
             sentences.append(f"{'Note' if is_trusted(diagnostics) else 'The estimate is not trusted'}: {row['note']}.")
+    if findings.effects is None:
+        sentences.append("Every regime is deterministic, so the log gives no effects of single reviews, and no router.")
     sentences.append("Not confirmed: these estimates come from the log alone, and no fresh episodes were run.")
     estimates = gain.value, low, high, row["reviews"]
     return Answer("unconfirmed", deploy, findings.choice, row["rule"], *estimates, headline, tuple(sentences))

@@ -16,7 +16,8 @@ class StudyConfig(BaseModel):
 
     world: str = "retail"
     seed: int = Field(0, ge=0)
-    runs_per_task: int = Field(10, ge=1)
+    design: Literal["auto", "per-call", "regimes"] = "auto"
+    runs_per_task: int = Field(10, ge=1)  # a study with regimes runs more, unless this is given
     propensity: float | None = Field(None, gt=0, lt=1)
     cost: float = Field(0.01, ge=0)
     lower_is_better: list[str] = []
@@ -37,9 +38,12 @@ def read_config(path: Path | None, **overrides: Any) -> StudyConfig:
     settings = {} if path is None else read_toml(path, InputError)
     given = {name: value for name, value in overrides.items() if value is not None}
     try:
-        return StudyConfig(**settings | given)
+        config = StudyConfig(**settings | given)
     except ValidationError as invalid:
         fault = invalid.errors()[0]
         key = ".".join(map(str, fault["loc"]))
         message = validation_message(fault, key, StudyConfig.model_fields)
         raise InputError(message.replace(shown(key), f"--{key}", 1) if key in given else f"{path}: {message}") from None
+    if config.design == "regimes" and config.propensity is not None:
+        raise InputError(f"{path}: sets a propensity, which a design of regimes has no use for. Leave out one of them.")
+    return config

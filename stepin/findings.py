@@ -17,13 +17,16 @@ from ope.log.outcomes import Outcome
 from ope.policy import Never, Policy
 from ope.prices import check_cost
 from policies.learning.cross_fitting import CrossFitting
-from policies.learning.training import train_router
+from policies.learning.training import summarize_held_out, train_router
+from policies.rules.rule import RandomRule
 
 ROUTER = "learned router"
 _MAX_GROUPS = 30
 _HOLDOUT = 0.5
 _CROSS_CHECKS = ("auto", "dr", "snmm", "sntis")
+_REGIME_CROSS_CHECKS = ("dr", "sntis")  # there, auto is dr, and snmm does not apply
 _CROSS_CHECK_COLUMNS = ["policy", "estimator", "gain", "se", "low", "high", "trusted", "diagnostics", "note"]
+_ESTIMATES = ["value", "gain", "se", "low", "high", "net_gain", "net_se", "net_low", "net_high"]
 
 Progress = Callable[[str], None]
 
@@ -68,13 +71,13 @@ class Findings:
     prices: tuple[float, ...]  # the cost of each treatment arm, in multiples of `cost`
     health: ope.Health
     by: str | None  # the feature that groups the effects
-    effects: ope.Effects
+    effects: ope.Effects | None  # None if every regime is deterministic
     table: pd.DataFrame  # a row for each policy, with the baseline first and the learned router last
     by_estimator: pd.DataFrame  # the written policies' gains by several estimators
     notes: tuple[str, ...]  # the sentences that describe the method
     candidates: Mapping[str, Policy]
     evaluations: Mapping[str, ope.Evaluation]  # by policy; the router's is on held-out episodes
-    router: policies.Router | None  # None if the log was too small to train one
+    router: policies.Router | None  # None if the log was too small to train one, or has no effects to learn from
     router_lead: tuple[str, ope.Estimate] | None  # the best written policy, and the router's net gain over it
     choice: str
 
@@ -122,10 +125,14 @@ def analyse(
     learner: str = "tree",
     prices: Sequence[float] | None = None,
     progress: Progress = lambda _: None,
+    run_trial: Callable[[policies.Design], ope.Log] | None = None,
 ) -> Findings:
     """Score the `written` policies, estimate effects, train a router, and choose the best policy net of cost.
 
     The outcome's direction is the one that the log declares. A review by treatment arm k costs `cost * prices[k - 1]`.
+
+    The router is tested on half of the log. With `run_trial`, it learns from the whole log instead, and is tested in a
+    new trial, as a regime beside the baseline and the best written policy.
     """
     check_cost(cost)
     log = log.settled()
@@ -142,31 +149,40 @@ def analyse(
 
     progress(f"Scoring {len(candidates)} policies on the log")
     evaluations = dict.fromkeys(candidates, evaluate(log, candidates))
-    by_estimator = _cross_check(partial(evaluate, log, candidates))
+    by_estimator = _cross_check(
+        partial(evaluate, log, candidates), _REGIME_CROSS_CHECKS if log.regimes else _CROSS_CHECKS
+    )
     choice = _best_policy(evaluations[base_name], candidates, costs, target)
 
-    by = by or _default_grouping(log)
-    progress(f"Estimating effects by {by}" if by else "Estimating the effect of a review")
-    effects = ope.effects(log, by, outcome=outcome, cluster=cluster, shadow=shadow)
-
-    progress("Training a router on half the log, and testing it on the other half")
-    router = router_lead = None
+    effects = router = router_lead = None
+    if log.within_regimes().n_episodes:
+        by = by or _default_grouping(log.within_regimes())
+        progress(f"Estimating effects by {by}" if by else "Estimating the effect of a review")
+        effects = ope.effects(log, by, outcome=outcome, cluster=cluster, shadow=shadow)
+        where = "the log, and testing it in a new trial" if run_trial else "half the log, and testing it on the rest"
+        progress(f"Training a router on {where}")
     try:
         with gathered_warnings(pass_on=False):  # warnings about half the log would repeat those about all of it
             setup = CrossFitting.of(log, outcome, None, cluster, shadow)
-            trained, test_log = train_router(setup, learner, costs, _HOLDOUT, seed)
-            assert test_log is not None
+            trained, test_log = train_router(setup, learner, costs, 0 if run_trial else _HOLDOUT, seed)
             # The best written policy is scored on the same held-out episodes, so that their shared noise cancels.
-            evaluations[ROUTER] = test = evaluate(test_log, {ROUTER: trained, choice: candidates[choice]})
+            finalists = {ROUTER: trained, choice: candidates[choice]}
+            if run_trial:
+                test_log = run_trial(policies.design(finalists, base, explore=0))
+            assert test_log is not None
+            evaluations[ROUTER] = test = evaluate(test_log, finalists)
+            trained = replace(trained, held_out=trained.held_out or summarize_held_out(test, ROUTER, costs))
     except ope.LogError as cause:
-        warn(Code.NO_ROUTER, f"No router was trained. {cause}")
+        if effects:  # An A/B test is not at fault for having no router, and its page explains that.
+            warn(Code.NO_ROUTER, f"No router was trained. {cause}")
     else:
         candidates[ROUTER] = router = trained
         for diagnostic in test._diagnostics(ROUTER):  # `evaluate` would have warned of these, but was silenced
             if diagnostic.severity is not Severity.UNVERIFIED:
                 warn(diagnostic.code, f"For the {ROUTER}: {diagnostic}.")
         router_lead = choice, test.net_gain(ROUTER, costs, over=choice)
-        if _improves(router_lead[1], target):
+        outranked = choice != base_name and _standing(test, ROUTER) < _standing(test, choice)
+        if _improves(router_lead[1], target) and _standing(test, ROUTER) and not outranked:
             choice = ROUTER
 
     rows = []
@@ -174,6 +190,8 @@ def analyse(
         row = evaluation.table.set_index("policy").loc[name].to_dict()
         row |= evaluation.net_gain(name, costs).columns("net_gain", "net_")
         row |= {"priced_reviews": evaluation.spent(name, prices), "chosen": name == choice}
+        if not _standing(evaluation, name):  # its numbers are those of the regimes that it was scored as following
+            row |= dict.fromkeys(_ESTIMATES, math.nan)
         rows.append({"policy": name, "rule": str(candidates[name]), **row})
     return Findings(
         log=log,
@@ -194,32 +212,54 @@ def analyse(
     )
 
 
+def default_candidates(log: ope.Log, regimes: Mapping[str, Policy], baseline: Policy) -> dict[str, Policy]:
+    """Return what a report compares if it is given no policy: the log's regimes, or else always reviewing.
+
+    `regimes` are those that the log was read with. A stored trial records its own as text, which for a rule is enough.
+    """
+    found = dict(regimes)
+    if log.regimes is not None and not found:
+        for name, stored in log.config.get("regimes", {}).items():
+            with suppress(ope.PolicyError):
+                found[name] = policies.rule(stored["policy"])
+    kept = {
+        name: each for name, each in found.items() if str(each) != str(baseline) and not isinstance(each, RandomRule)
+    }
+    return kept or {"always": policies.rule("always")}
+
+
 def _improves(net_gain: ope.Estimate, outcome: Outcome) -> bool:
     """Return whether the estimate points in the good direction, and has a standard error."""
     return outcome.sign * net_gain.value > 0 and net_gain.se > 0
 
 
+def _standing(evaluation: ope.Evaluation, name: str) -> int:
+    """Return 0 if the policy is unsupported, 1 if its row is unreliable for another reason, and otherwise 2."""
+    codes = {each.code for each in unreliable(evaluation._diagnostics(name))}
+    return 0 if Code.POLICY_UNSUPPORTED in codes else 1 if codes else 2
+
+
 def _best_policy(evaluation: ope.Evaluation, names: Iterable[str], costs: Sequence[float], outcome: Outcome) -> str:
     """Return the policy with the best net gain, or the baseline (the first name) if none improves on it.
 
-    A policy whose row is unreliable ranks below every policy whose row is not.
+    A policy whose row is unreliable ranks below every policy whose row is not. An unsupported one is never chosen.
     """
     baseline, *others = names
     ranks = {
-        name: (not unreliable(evaluation._diagnostics(name)), outcome.sign * net_gain.value)
+        name: (_standing(evaluation, name), outcome.sign * net_gain.value)
         for name in others
-        if _improves(net_gain := evaluation.net_gain(name, costs), outcome)
+        if _improves(net_gain := evaluation.net_gain(name, costs), outcome) and _standing(evaluation, name)
     }
     return max(ranks, key=ranks.__getitem__, default=baseline)
 
 
-def _cross_check(evaluate: Callable[..., ope.Evaluation]) -> pd.DataFrame:
+def _cross_check(evaluate: Callable[..., ope.Evaluation], estimators: Iterable[str]) -> pd.DataFrame:
     """Return a row for each policy and each of several estimators. An estimator that rejects the log is left out.
 
     Their diagnostics stay in these rows. As warnings, they would be mistaken for the main result's.
     """
     tables = []
-    for name in _CROSS_CHECKS:
+    for name in estimators:
         with suppress(ope.LogError), gathered_warnings(pass_on=False):
             tables.append(evaluate(estimator=name).table[_CROSS_CHECK_COLUMNS])
     return pd.concat(tables, ignore_index=True)

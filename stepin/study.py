@@ -1,6 +1,8 @@
 """A whole study in a simulated world: randomize, estimate, learn, check against rollouts, and confirm."""
 
 import json
+import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from ope.errors import gathered_warnings
 from ope.estimators.registry import resolve_estimator
 from ope.files.writing import staged
 from ope.log.outcomes import directed
-from ope.policy import Policy
+from ope.policy import Logged, Policy
 from ope.tuning import TUNING
 from policies.learning.learners import learner_named
 from policies.naming import policy_from
@@ -26,14 +28,16 @@ from stepin.records import records
 from stepin.report.page import render
 
 FORMAT, FORMAT_VERSION = "stepin-study", 2
-_SECOND_TRIAL_OFFSET = 2**40  # added to the seed, so that the second trial is independent of the first
+_PLAN_TRIAL_OFFSET, _ROUTER_TRIAL_OFFSET = 2**40, 2**41  # added to the seed, so that the trials are independent
+# Only stochastic regimes teach the router, so a trial with regimes is larger by default, up to a limit on its turns.
+_REGIME_EPISODES, _MAX_REGIME_TURNS = 6000, 2_000_000
 
 
 @dataclass(frozen=True)
 class Study:
     """The results of a study. `selection` is None unless a plan made the choice."""
 
-    config: StudyConfig
+    config: StudyConfig  # with the `design` and `runs_per_task` that were used
     findings: Findings  # its table also has the direct_ and true_ columns
     confirmation: policies.Confirmation
     answer: Answer
@@ -65,11 +69,21 @@ def run_study(
         rows = sim.rollout(world, policy, runs * world.n_tasks, stream=stream, **sampling)
         return rows if config.cluster == "task" else rows.drop(columns="task")  # intervals cluster by any task column
 
+    def declared(log: ope.Log) -> ope.Log:
+        return replace(log, lower_is_better=tuple(sorted(directed(log, config.lower_is_better))))
+
+    def router_trial(finalists: policies.Design) -> ope.Log:
+        """Run the router as a regime. Few of the first trial's long episodes follow it, so they measure it poorly."""
+        episodes = math.ceil(config.runs_per_task / 2) * world.n_tasks
+        return declared(sim.simulate(world, episodes, seed=config.seed + _ROUTER_TRIAL_OFFSET, design=finalists))
+
     # BLAS sums in an order that depends on its thread count, which would show in the last digits.
     with gathered_warnings() as warnings, threadpool_limits(1, user_api="blas"):
-        progress(f"Randomizing {world.n_tasks} tasks x {config.runs_per_task} runs in {world.id}")
-        log = sim.simulate(world, config.runs_per_task * world.n_tasks, **sampling)
-        log = replace(log, lower_is_better=tuple(sorted(directed(log, config.lower_is_better))))
+        design = _choose_design(world, written, config)
+        config = _with_design(config, world, design)
+        how = "with a draw at each call" if design is None else f"between {len(design.regimes)} regimes"
+        progress(f"Randomizing {world.n_tasks} tasks x {config.runs_per_task} runs in {world.id}, {how}")
+        log = declared(sim.simulate(world, config.runs_per_task * world.n_tasks, design=design, **sampling))
         findings = analyse(
             log,
             written,
@@ -82,6 +96,7 @@ def run_study(
             seed=config.seed,
             learner=config.learner,
             progress=progress,
+            run_trial=None if design is None else router_trial,
         )
         lower = ["outcome"] if findings.outcome.lower_is_better else []
         selection = None
@@ -111,6 +126,25 @@ def run_study(
     return Study(config, findings, confirmation, answer, tuple(map(str, warnings)), selection)
 
 
+def _choose_design(world: sim.World, candidates: Mapping[str, Policy], config: StudyConfig) -> policies.Design | None:
+    """Return the trial's regimes, or None for a draw at each call."""
+    if config.design == "regimes":
+        return policies.design(candidates)
+    # Like a propensity, the candidate "logged" refers to a draw at each call.
+    names_a_draw = config.propensity is not None or any(isinstance(each, Logged) for each in candidates.values())
+    if config.design == "per-call" or names_a_draw or not candidates:
+        return None
+    return policies.design(candidates) if world.max_turns > 100 else None
+
+
+def _with_design(config: StudyConfig, world: sim.World, design: policies.Design | None) -> StudyConfig:
+    """Return the settings with the design that was chosen, and with its default size if they give none."""
+    runs = config.runs_per_task
+    if design is not None and "runs_per_task" not in config.model_fields_set:
+        runs = max(runs, math.ceil(min(_REGIME_EPISODES, _MAX_REGIME_TURNS / world.max_turns) / world.n_tasks))
+    return config.model_copy(update={"design": "per-call" if design is None else "regimes", "runs_per_task": runs})
+
+
 def _read_plan(config: StudyConfig, folder: Path) -> policies.Plan | None:
     """Return the study's plan, or None if it has none."""
     if config.plan is None:
@@ -131,8 +165,11 @@ def _select_on_second_trial(
     if findings.router:
         plan = replace(plan, candidates={**plan.candidates, ROUTER: findings.router})
     episodes = plan.terms.limits.episodes or config.runs_per_task * world.n_tasks
-    propensity = None if plan.coin else config.propensity
-    log = sim.simulate(world, episodes, seed=config.seed + _SECOND_TRIAL_OFFSET, propensity=propensity, plan=plan)
+    sampling: dict[str, Any] = {"seed": config.seed + _PLAN_TRIAL_OFFSET}
+    if plan.coin is None and plan.design is None:  # the first trial's design, in which the router now has a regime
+        design = policies.design(plan.candidates) if config.design == "regimes" else None
+        sampling |= {"design": design, "propensity": config.propensity}
+    log = sim.simulate(world, episodes, plan=plan, **sampling)
     return policies.select(replace(log, lower_is_better=findings.log.lower_is_better), plan)
 
 
@@ -160,12 +197,13 @@ def write_study(study: Study, folder: Path, overwrite: bool) -> None:
         "tuning": asdict(TUNING),
         "answer": records(pd.DataFrame([study.answer]))[0],
         "policies": records(findings.table),
-        "effects": records(findings.effects.table),
+        "effects": records(findings.effects.table) if findings.effects else [],
         "estimators": records(findings.by_estimator),
         "router": records(findings.router.to_frame())[0] if findings.router else None,
         "selection": records(study.selection.table) if study.selection else None,
         "confirmation": records(study.confirmation.table),
         "check": records(findings.health.table)[0],
+        "regimes": records(findings.health.regimes),
         "notes": findings.notes,
         "warnings": study.warnings,
     }

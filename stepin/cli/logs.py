@@ -162,17 +162,19 @@ def report(
     from ope.errors import gathered_warnings
     from ope.files.writing import check_free, staged
     from stepin.answer import make_answer
-    from stepin.findings import analyse
+    from stepin.findings import analyse, default_candidates
     from stepin.report.page import render
     from stepin.specs import named_policies, named_policy
 
     out = o.page_path(out)
     check_free(out, overwrite)
-    candidates, base = named_policies(policy or ["always"], more), named_policy(baseline)
+    base = named_policy(baseline)
+    candidates = named_policies(policy or ["always"], more) if policy or more else None
     with gathered_warnings() as warnings:
+        trial = reading.read(log)
         findings = analyse(
-            reading.read(log),
-            candidates,
+            trial,
+            candidates or default_candidates(trial, reading.keywords()["regimes"] or {}, base[1]),
             baseline=base,
             cost=cost,
             by=by,

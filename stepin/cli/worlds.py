@@ -15,6 +15,9 @@ def study(
     world: Annotated[str | None, Option(metavar="W", help=f"{o.WORLD_HELP} Default: retail.")] = None,
     seed: Annotated[int | None, Option(metavar="S", help="The random seed. Default: 0.")] = None,
     cost: Annotated[float | None, Option(metavar="C", help="A review's cost, in outcome units. Default: 0.01.")] = None,
+    design: Annotated[
+        str | None, Option(metavar="auto|per-call|regimes", help="How to randomize. Default: as `plan` advises.")
+    ] = None,
     cluster: o.Cluster = None,
     shadow: Annotated[str | None, Option(metavar="auto|off", help="Use shadow verdicts or not. Default: auto.")] = None,
     lower_is_better: o.Lower = None,
@@ -30,6 +33,7 @@ def study(
         world=world,
         seed=seed,
         cost=cost,
+        design=design,
         cluster=cluster,
         shadow=shadow,
         lower_is_better=lower_is_better and o.names(lower_is_better),

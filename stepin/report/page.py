@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import pandas as pd
+
+from ope.diagnostics import Code
 from policies import Confirmation, Selection
 from stepin.answer import Answer
 from stepin.findings import ROUTER, Findings
@@ -21,20 +24,20 @@ def render(
     selection: Selection | None = None,
 ) -> str:
     """Return the page's HTML. A study also passes its confirmation, and its selection if it had a plan."""
-    effects = findings.effects.to_frame()
-    if effects["arm"].nunique() > 1:
-        pairs = zip(effects["group"], effects["arm"], strict=True)
-        effects["group"] = [f"{findings.arm_names[arm]}: {group}" for group, arm in pairs]
-    effects = effects.sort_values("effect", ascending=findings.outcome.lower_is_better, kind="stable")  # best first
-    plotted = effects[effects.index.isin(effects.nlargest(_MAX_GROUPS_PLOTTED, "n").index)]
-
-    figures = {"forest": plots.forest(plotted, findings)}
+    figures, effects, plotted = {}, pd.DataFrame(), pd.DataFrame()
+    if findings.effects:
+        effects = _best_first(findings.effects.to_frame(), findings)
+        plotted = effects[effects.index.isin(effects.nlargest(_MAX_GROUPS_PLOTTED, "n").index)]
+        figures["forest"] = plots.forest(plotted, findings)
     if findings.table["gain"].notna().any():
         figures["frontier"] = plots.frontier(findings)
         if len(findings.table) > 1:
             figures["gains"] = plots.gains(findings)
 
     others = findings.by_estimator[findings.by_estimator["policy"] != findings.baseline]
+    others = (
+        others[[Code.POLICY_UNSUPPORTED not in codes for codes in others["diagnostics"]]] if len(others) else others
+    )
     return template("report.html").render(
         source=Path(findings.log.source).name,
         answer=answer,
@@ -50,6 +53,16 @@ def render(
         selection=selection,
         confirmation=confirmation,
         check=records(findings.health.table)[0],
+        regimes=records(findings.health.regimes),
+        stochastic_episodes=findings.log.within_regimes().n_episodes,
         least_balanced=max(records(findings.health.balance), key=lambda row: abs(row["z"]), default=None),
         warnings=warnings,
     )
+
+
+def _best_first(effects: pd.DataFrame, findings: Findings) -> pd.DataFrame:
+    """Sort the effects, and name each group's treatment if there are several."""
+    if effects["arm"].nunique() > 1:
+        pairs = zip(effects["group"], effects["arm"], strict=True)
+        effects["group"] = [f"{findings.arm_names[arm]}: {group}" for group, arm in pairs]
+    return effects.sort_values("effect", ascending=findings.outcome.lower_is_better, kind="stable")

@@ -21,9 +21,10 @@ from stepin.answer import make_answer
 from stepin.findings import ROUTER, analyse
 from stepin.report import plots
 from stepin.report.page import render
-from tests.generators import helpdesk, sure_fix
+from tests.generators import TWO_CALLS, helpdesk, sure_fix, two_calls
 
 SMALL = "runs_per_task = 3\ntruth_runs_per_task = 4\nconfirm_runs_per_task = 4\n"
+REGIME_FLAGS = [part for name, text in TWO_CALLS.items() for part in ("--regime", f"{name}={text}")]
 
 
 def study(folder, threads):
@@ -86,6 +87,8 @@ def test_when_reviews_cost_too_much_the_answer_is_to_keep_the_baseline(stepin):
     ("settings", "message"),
     [
         ("sed = 1", "Did you mean 'seed'"),
+        ('propensity = 0.3\ndesign = "regimes"', "sets a propensity"),
+        ('design = "both"', "'design' is 'both'"),
         ("propensity = 50", "'propensity' is '50'"),
         ('lower_is_better = ["incident"]', "'incident'"),
         ("lower_is_better = true", "'lower_is_better' is 'True'"),
@@ -300,3 +303,39 @@ def test_rewording_a_message_changes_no_verdict_and_no_dagger(quiet, monkeypatch
     for name in ("mine", ROUTER):
         in_table, in_plot = f"<td>{name} †" in page, f">† {name}</text>" in page
         assert in_table == in_plot == (not table.loc[name, "trusted"])
+
+
+def test_a_study_with_regimes_tests_its_router_as_one_and_agrees_with_the_truth(stepin):
+    Path("study.toml").write_text('world = "swe:tasks=40"\nruns_per_task = 40\ntruth_runs_per_task = 40\n')
+    stepin("study", "study.toml", "--design", "regimes", "--out", "out")
+    results = json.loads(Path("out/results.json").read_text())
+    table = pd.DataFrame(results["policies"]).set_index("policy").iloc[1:]
+    assert (abs(table["gain"] - table["true_gain"]) < 3.5 * np.hypot(table["se"], table["true_gain_se"])).all()
+    assert (table.loc[ROUTER, "episodes"], table.loc[ROUTER, "trusted"]) == (800, True)
+    assert table.loc[ROUTER, "max_weight"] < 3.5  # one of three regimes
+    router = policies.load("out/router.json")
+    assert (router.training_episodes, router.held_out.gain) == (1600, table.loc[ROUTER, "gain"])
+    assert (results["config"]["design"], results["answer"]["verdict"]) == ("regimes", "confirmed")
+    assert [row["regime"] for row in results["regimes"]] == list(ope.read_log("out/log").regimes.names)
+
+
+def test_a_report_on_an_ab_test_compares_its_regimes_and_has_no_effects_or_router(stepin):
+    table, page = report(stepin, two_calls(1500, shares=(0.5, 0.5, 0)), *REGIME_FLAGS[:4], "--cost", 0.01)
+    assert table["chosen"].to_dict() == {"never": False, "new": True}
+    assert table.loc["new", "low"] < 0.3 < table.loc["new", "high"]
+    assert "Deploy this rule" in page
+    assert "explore" in text_of(page)
+    assert not re.search("Where a review helps|Warnings|snmm", page)
+
+
+def test_a_report_never_chooses_or_plots_a_policy_that_no_regime_could_follow(stepin):
+    rows = two_calls(1500, shares=(0.5, 0.5, 0))
+    table, page = report(stepin, rows, *REGIME_FLAGS[:4], "--policy", "first=step == 0")
+    assert table["chosen"].to_dict() == {"never": True, "first": False}
+    assert pd.isna(table.loc["first", "gain"])
+    assert "This log cannot compare" in page
+
+
+def test_a_report_on_a_stored_trial_compares_the_rules_among_its_regimes(stepin):
+    stepin("simulate", "tabular", "--episodes", 1000, "--design", "risky=risk > 0.5", "--out", "log")
+    assert [row["policy"] for row in stepin("report", "log", "--json").rows] == ["never", "risky", ROUTER]

@@ -4,8 +4,9 @@ from policies.confirming.confirmation import Confirmation, confirm
 from policies.learning.frontier import Frontier, frontier
 from policies.learning.training import train
 from policies.planning.design import Design, design
+from policies.planning.per_call import BaseRates
 from policies.planning.plan import Plan, read_plan
-from policies.planning.sizing import BaseRates, Sizing, size_trial
+from policies.planning.sizing import Sizing, size_trial
 from policies.routers.router import Router, load
 from policies.rules.rule import rule
 from policies.selection import Selection, select

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 # Columns that have their own number of decimals, in every table.
 _DECIMALS = {"reviews": 2, "cost_review": 2, "support": 2, "rate": 2, "fidelity": 3, "max_weight": 1}
 _DECIMALS |= dict.fromkeys(("ess", "rank_best", "rank_worst"), 0)
-_DECIMALS |= dict.fromkeys(("episodes", "episodes_to_select", "episodes_before", "rare_episodes"), 0)
+_DECIMALS |= dict.fromkeys(("episodes", "episodes_to_select", "episodes_before", "rare_episodes", "shadow_reviews"), 0)
 
 
 def as_plain(table: "pd.DataFrame", decimals: int = 4) -> str:

@@ -1,19 +1,26 @@
 """`design`: the regimes of a trial in which each episode follows one policy, and their shares."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain, count
+from numbers import Real
 
 import numpy as np
+import pandas as pd
 
 import ope
 from ope.arrays import Floats, Ints
-from ope.errors import InputError, listed, shown
+from ope.errors import InputError, PolicyError, listed, shown
 from ope.log.regime_reading import check_regimes
-from ope.policy import Policy, check_named
-from policies.rules.rule import RandomRule, rule
+from ope.policy import Never, Policy, check_named
+from policies.planning.agreement import Agreement, Named, usable_verdicts
+from policies.routers.router import Router
+from policies.rules.rule import RandomRule, Rule, rule
 
 DEFAULT_EXPLORE = 0.3
 EXPLORATION_RATES = (0.25, 0.5, 0.75)  # `dose_response` estimates the value of these same rates
+_FLOOR = 0.5  # as a multiple of an equal share. It keeps a policy measurable if the trial agrees less than the pilot.
+_ITERATIONS = 200
 
 
 @dataclass(frozen=True)
@@ -62,26 +69,132 @@ def design(
     pilot: ope.Log | None = None,
     explore: float = DEFAULT_EXPLORE,
 ) -> Design:
-    """Design a trial in which each episode follows one policy.
+    """Design a trial in which each episode follows one policy, so that the candidates' gains have the least variance.
+
+    The baseline is in every comparison. So without a pilot, it gets the square root of the number of candidates times
+    the share of each. With a pilot, a policy gets less if others often agree with it, because their episodes count for
+    it too. It always keeps at least half of an equal share.
 
     Args:
         candidates: The policies to compare, by name.
         baseline: The policy that they are compared with. By default it never reviews.
-        pilot: An earlier log.
-        explore: The share of the episodes that review at random.
+        pilot: An earlier log of the same agent, under any design. Its outcomes are not read. If it has shadow
+            verdicts, the trial is assumed to have them too.
+        explore: The share of the episodes that review at random, at rates of 0.25, 0.5 and 0.75. They serve effects,
+            learning and other policies. Each rate is split evenly among the treatments of the policies and the pilot.
 
     Returns:
-        The design.
+        The design. Its regimes are the baseline, the candidates, and "random 0.25" and so on. The baseline is named
+        "never" if it never reviews and "baseline" otherwise, unless it is one of the candidates.
+
+    Raises:
+        InputError: If `explore` is not a share, or a policy cannot be run as a regime.
+
+    Examples:
+        >>> import policies
+        >>> candidates = {f"from {k}": policies.rule(f"step >= {k}") for k in range(4)}
+        >>> shares = policies.design(candidates, explore=0.4).shares
+        >>> round(shares["never"], 3), round(shares["from 0"], 3), round(shares["random 0.5"], 3)
+        (0.2, 0.1, 0.133)
     """
     check_named(candidates)
-    if not 0 <= explore < 1:
-        raise InputError(f"explore is {explore}, but must be a share from 0 to below 1.")
     baseline = rule("never") if baseline is None else baseline
-    regimes = dict(candidates)
-    if str(baseline) not in map(str, regimes.values()):
-        regimes = {"never" if str(baseline) == "never" else "baseline": baseline, **regimes}
-    shares = dict.fromkeys(regimes, (1 - explore) / len(regimes))
-    for rate in EXPLORATION_RATES if explore else ():
-        regimes[f"random {rate}"] = RandomRule((rate,))
-        shares[f"random {rate}"] = explore / len(EXPLORATION_RATES)
-    return Design(regimes, shares)
+    _check_arguments([("the baseline", baseline), *candidates.items()], pilot, explore)
+    return design_for(candidates, baseline, pilot, explore)
+
+
+def split_test(candidates: Mapping[str, Policy], baseline: Policy) -> Design:
+    """Return the design of an ordinary A/B/n test, in which the baseline and each candidate have equal shares."""
+    regimes = _with_baseline(candidates, baseline)
+    return Design(regimes, dict.fromkeys(regimes, 1 / len(regimes)))
+
+
+def design_for(
+    candidates: Mapping[str, Policy],
+    baseline: Policy,
+    pilot: ope.Log | None,
+    explore: float = DEFAULT_EXPLORE,
+    shadow: bool = True,
+) -> Design:
+    """Do the work of `design`. Without `shadow`, the pilot's verdicts are ignored."""
+    regimes = _with_baseline(candidates, baseline)
+
+    # A policy that has several names counts once, and they divide its share. The baseline comes first.
+    names_of: dict[object, list[str]] = {_identity(baseline): []}
+    for name, policy in regimes.items():
+        names_of.setdefault(_identity(policy), []).append(name)
+    targets = [(names[0], regimes[names[0]]) for names in names_of.values()]
+    n_arms = count_arms(regimes.values(), pilot)
+    exploring = [
+        (_free_name(f"random {rate}", regimes), RandomRule((rate / (n_arms - 1),) * (n_arms - 1)))
+        for rate in (EXPLORATION_RATES if explore else ())
+    ]
+    check_regimes(regimes := regimes | dict(exploring))
+
+    roots = np.sqrt([max(len(targets) - 1, 1), *[1] * (len(targets) - 1)])
+    shares = np.r_[(1 - explore) * roots / roots.sum(), [explore / len(EXPLORATION_RATES)] * len(exploring)]
+    if pilot is not None:
+        verdicts = usable_verdicts(pilot, targets) if shadow else None
+        shares = _best_shares(Agreement.of(pilot, targets, exploring, verdicts, n_arms), shares)
+    groups = [*names_of.values(), *([name] for name, _ in exploring)]
+    by_name = {name: float(share) / len(names) for names, share in zip(groups, shares, strict=True) for name in names}
+    return Design(regimes, {name: by_name[name] for name in regimes})
+
+
+def _check_arguments(policies: Named, pilot: object, explore: object) -> None:
+    if not isinstance(explore, Real) or not 0 <= float(explore) < 1:
+        raise InputError(f"explore is {explore!r}, but must be a share from 0 to below 1.")
+    if pilot is not None and not isinstance(pilot, ope.Log):
+        raise InputError(f"pilot is a {type(pilot).__name__}, but must be a log. Read it with ope.read_log.")
+    for name, policy in policies:
+        if not isinstance(policy, Policy):
+            raise PolicyError(f"{shown(name)} is not a policy. Make one from text with policies.rule(...).")
+    check_regimes(dict(policies))
+
+
+def _with_baseline(candidates: Mapping[str, Policy], baseline: Policy) -> dict[str, Policy]:
+    if _identity(baseline) in map(_identity, candidates.values()):
+        return dict(candidates)
+    return {_free_name("never" if str(baseline) == "never" else "baseline", candidates): baseline, **candidates}
+
+
+def _identity(policy: Policy) -> object:
+    """Return a key that equal policies share. Only stepin's own policies are known to be described by their text."""
+    return str(policy) if isinstance(policy, (Never, Rule, RandomRule, Router)) else id(policy)
+
+
+def _free_name(name: str, taken: Container[str]) -> str:
+    return next(each for each in chain([name], (f"{name} {k}" for k in count(2))) if each not in taken)
+
+
+def count_arms(policies: Iterable[Policy], pilot: ope.Log | None) -> int:
+    """Return the number of arms that the policies and the pilot have between them."""
+
+    def own(policy: Policy) -> int:
+        if isinstance(policy, Rule):
+            return policy.n_arms
+        blank = pd.DataFrame(columns=list({"episode", "step", *getattr(policy, "features", ())}), dtype=float)
+        try:
+            rows = blank if pilot is None else pilot.eligible_covariates.head(1).assign(episode=0)
+            return np.shape(policy.probabilities(rows))[1]
+        except Exception:  # a user's policy need not accept an empty table; a real fault shows when the policy is run
+            return 2
+
+    return max(2 if pilot is None else pilot.n_arms, *map(own, policies))
+
+
+def _best_shares(agreement: Agreement, start: Floats) -> Floats:
+    """Return the shares, shape [policies], with the least total variance. Only those of the targets may change.
+
+    The variance is convex in the shares. This is the multiplicative algorithm for A-optimal designs, applied to the
+    part of each share that is above the floor.
+    """
+    n_targets, shares = len(agreement.ratios), start.copy()
+    floor = _FLOOR * start[:n_targets].sum() / n_targets
+    for _ in range(_ITERATIONS):
+        above = shares[:n_targets] - floor
+        moved = above * np.sqrt(agreement.savings(shares)[:n_targets])
+        if not moved.any():  # the policies never disagree on this pilot
+            break
+        shares[:n_targets] = floor + moved * (above.sum() / moved.sum())
+    return shares

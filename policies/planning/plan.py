@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -156,6 +156,10 @@ class Plan:
             if limit is not None and used[name] >= limit:
                 return f"it has used {used[name]:,} {name} of the {limit:,} planned"
         return self.crossed(log, order)
+
+    def with_terms(self, **changes: Any) -> "Plan":
+        """Return the plan with other settings for its analysis, such as `shadow`. Its policies stay as they are."""
+        return replace(self, terms=self.terms.model_copy(update=changes))
 
     def evaluate(self, log: ope.Log, candidates: Mapping[str, Policy], **options: Any) -> ope.Evaluation:
         """Call `ope.evaluate` with the plan's baseline and estimator."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,33 +15,25 @@ from ope.diagnostics import Code
 from ope.errors import InputError, gathered_warnings, listed, warn
 from ope.files.names import as_names
 from ope.log.outcomes import Outcome
-from ope.policy import Policy, checked_probabilities
+from policies.planning.design import Design
+from policies.planning.forecasts import Forecast, PilotForecasts, forecasts_from_rates, why_not_compared
 from policies.planning.logging_policy import LoggingPolicy
+from policies.planning.per_call import (
+    PILOT_EPISODES,
+    BaseRates,
+    Measurement,
+    Simulator,
+    from_pilot,
+    from_rates,
+    from_simulations,
+    measure,
+    require,
+)
 from policies.planning.plan import Plan
 from policies.planning.propensities import VarianceModel
-
-Simulator = Callable[[int, int, Policy | None], ope.Log]  # takes episodes, a seed, and a logging policy or None
+from policies.planning.recommending import COLUMNS, Prices, by_design, compare, explain
 
 _AB_VARIANCE = 4.0  # an even A/B test's variance, times its episodes, as a multiple of the outcome's variance
-_PILOT_EPISODES, _SIZE_RANGE, _SIMULATED_EPISODES = 2280, (300, 20_000), 9000
-
-
-@dataclass(frozen=True)
-class BaseRates:
-    """Rough rates that are enough to size a trial of "always" against "never", without a pilot.
-
-    Attributes:
-        success: The share of episodes whose outcome is 1.
-        decisions: The mean number of eligible decisions per episode.
-        objections: The share of calls that the reviewer does not approve. Leave it at 1 if the trial will have no
-            shadow verdicts.
-        propensity: The probability of a review at each eligible decision.
-    """
-
-    success: float
-    decisions: float
-    objections: float = 1.0
-    propensity: float = 0.5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,14 +43,23 @@ class Sizing(Result):
     Attributes:
         table: One row per candidate. It has the `episodes` needed to show the candidate's gain, and the `reviews` and
             `cost` of a trial of that size. `episodes_to_select` also allows for the plan's holdout and its number of
-            tests. `better` gives the outcome's direction.
+            tests. `better` gives the outcome's direction. The table is for the plan's regimes if it has any, and
+            otherwise for per-call randomization. Its `reviews` and `cost` leave out shadow reviews.
         notes: Sentences that explain the table.
         coin: The logging policy that was designed for the candidates, or None if no `floor` was given.
         baseline_value: The baseline's estimated mean outcome.
+        designs: The comparison of per-call randomization, regimes and a split test, with a row for each `design`,
+            with or without `shadow` verdicts, and each `policy`. `se` is the standard error of that policy's gain at
+            1,000 episodes. The other columns describe a whole trial that is large enough for every candidate:
+            `episodes`, `reviews`, `shadow_reviews`, `cost`, `episodes_to_select`, whether its rows would be `trusted`
+            (if not, `note` says why), and whether it is `recommended`. It is empty if a note says so.
+        design: The regimes that are recommended, or None if per-call randomization is.
     """
 
     coin: LoggingPolicy | None
     baseline_value: float
+    designs: pd.DataFrame
+    design: Design | None
 
     _plotted = ("policy", "episodes", "Episodes needed")
     _headline = (
@@ -66,15 +68,12 @@ class Sizing(Result):
     )
     _decimals = 2
 
-
-@dataclass(frozen=True)
-class _Measurement:
-    """What a trial would look like under one logging policy."""
-
-    variances: Floats  # [candidates]: the variance of each gain, times the number of episodes
-    reviews: float  # per episode of the trial
-    outcome_variance: float
-    baseline_value: float
+    def _summaries(self) -> list[pd.DataFrame]:
+        if self.designs.empty:
+            return super()._summaries()
+        rows = by_design(self.designs).drop(columns=["note", "episodes_to_select"])
+        rows["se"] = [None if np.isnan(se) else f"{se:#.3g}" for se in rows["se"]]  # whatever the outcome's units
+        return [*super()._summaries(), rows.dropna(axis=1, how="all")]
 
 
 def size_trial(
@@ -91,6 +90,9 @@ def size_trial(
 ) -> Sizing:
     """Find how many episodes a trial needs to show that a candidate improves the primary outcome by `effect`.
 
+    It also predicts the error and the cost of per-call randomization, of regimes and of a split test, and recommends
+    one of them. A pilot may have used any of the three.
+
     Args:
         source: Where variances come from: a pilot log, `BaseRates`, or a function that simulates a trial. The function
             takes a number of episodes, a seed and a logging policy (None for its usual one), and returns a log.
@@ -104,7 +106,7 @@ def size_trial(
         lower_is_better: Outcomes for which a fall is an improvement, besides those that a pilot declares.
 
     Returns:
-        A `Sizing` with one row per candidate.
+        A `Sizing` with one row per candidate, and with the comparison in its `designs`.
 
     Examples:
         >>> import pathlib, policies
@@ -116,44 +118,48 @@ def size_trial(
     """
     from scipy.special import ndtr, ndtri
 
-    _require(0 < effect < math.inf, "effect", effect, "above 0")
-    _require(0.05 < power < 1, "power", power, "between 0.05 and 1")
-    _require(rare is None or 0 < rare < 1, "rare", rare, "a rate between 0 and 1")
-    _require(0 <= episode_cost < math.inf, "episode_cost", episode_cost, "0 or more")
-    _require(0 <= review_cost < math.inf, "review_cost", review_cost, "0 or more")
+    require(0 < effect < math.inf, "effect", effect, "above 0")
+    require(0.05 < power < 1, "power", power, "between 0.05 and 1")
+    require(rare is None or 0 < rare < 1, "rare", rare, "a rate between 0 and 1")
+    require(0 <= episode_cost < math.inf, "episode_cost", episode_cost, "0 or more")
+    require(0 <= review_cost < math.inf, "review_cost", review_cost, "0 or more")
+
+    if floor is not None and plan.design is not None:
+        raise InputError("The plan has regimes, so it has no propensities to design. Leave out --optimize (floor).")
 
     def episodes_needed(variances: Floats, gain: float = effect, tests: int = 1) -> Floats:
         return np.ceil(variances * ((ndtri(1 - 0.025 / tests) + ndtri(power)) / gain) ** 2)
 
-    terms, lower, design = plan.terms, as_names(lower_is_better), None
+    terms, lower, coin, prices = plan.terms, as_names(lower_is_better), None, Prices(episode_cost, review_cost)
     if isinstance(source, BaseRates):
-        _require(set(lower) <= {"outcome"}, "lower_is_better", lower, "'outcome', the only result of base rates")
+        require(set(lower) <= {"outcome"}, "lower_is_better", lower, "'outcome', the only result of base rates")
         outcome = Outcome("outcome", bool(lower))
-        before = after = _from_rates(source, plan, floor)
+        before = after = from_rates(source, plan, floor)
+        forecasts = [] if why_not_compared(plan) else forecasts_from_rates(source, plan)
         method = "Base rates ignore what features explain, so this is an overestimate."
     else:
-        pilot = source.settled() if isinstance(source, ope.Log) else source(_PILOT_EPISODES, 0, None)
+        pilot = source.settled() if isinstance(source, ope.Log) else source(PILOT_EPISODES, 0, None)
         outcome = Outcome.of(pilot, pilot.outcome_name(), lower)
+        before, after, coin, forecasts = _predict(source, pilot, plan, floor, episodes_needed)
+        method = "Variances come from simulated trials."
         if isinstance(source, ope.Log):
-            before, after, design = _from_pilot(pilot, plan, floor)
             method = f"Variances are scaled from the pilot's {pilot.n_episodes:,} episodes, at as many runs per task."
-        else:
-            design = None if floor is None else VarianceModel(pilot, plan).best_design(floor)
-            before = _from_simulations(source, pilot, plan, episodes_needed, plan.coin)
-            after = _from_simulations(source, pilot, plan, episodes_needed, design) if design else before
-            method = "Variances come from simulated trials."
+    if plan.design is not None:
+        own = next(each for each in forecasts if each.design is plan.design)
+        after = replace(after, variances=own.variances, reviews=own.reviews)
 
     episodes = episodes_needed(after.variances)
     reviews = np.ceil(episodes * after.reviews)
     tests = len(plan.candidates) * (1 + len(terms.vetoes) + (terms.least_completion is not None))
     table = pd.DataFrame({"policy": list(plan.candidates), "episodes": episodes, "reviews": reviews})
-    table["cost"] = episodes * episode_cost + reviews * review_cost if episode_cost or review_cost else np.nan
+    table["cost"] = prices.of(episodes, reviews)
     table["episodes_to_select"] = np.ceil(episodes_needed(after.variances, tests=tests) / (1 - terms.holdout))
-    table["episodes_before"] = episodes_needed(before.variances) if design else np.nan
+    table["episodes_before"] = episodes_needed(before.variances) if coin else np.nan
+    sized = "the plan's regimes" if plan.design else "per-call randomization"
     notes = [
-        f"If a candidate improves {outcome.name} by {effect:g}, its 95% interval by {terms.estimator} shows an "
-        f"improvement with probability {power:g}. {method} episodes_to_select also allows for the plan's holdout, and "
-        f"for its number of tests ({tests})."
+        f"With {sized}, as in the first table, if a candidate improves {outcome.name} by {effect:g}, its 95% interval "
+        f"by {terms.estimator} shows an improvement with probability {power:g}. {method} episodes_to_select also "
+        f"allows for the plan's holdout, and for its number of tests ({tests})."
     ]
     if rare is not None:
         # Rare events cluster at the decisions where a review matters, so no design measures them better than an even
@@ -163,79 +169,47 @@ def size_trial(
         table["rare_power"] = ndtr(rare / 2 / np.sqrt(variances / episodes) - ndtri(0.975))
         table["rare_episodes"] = episodes_needed(variances, rare / 2)
         notes.append(f"rare_power is the power, at that size, to show that an event of rate {rare:g} is halved.")
-    if design:
-        notes.append(f"episodes_before is for the old propensities. The new ones, control first, are {design}.")
+    if coin:
+        notes.append(f"episodes_before is for the old propensities. The new ones, control first, are {coin}.")
     if (unknown := ~(table["episodes"] > 0)).any():
         names = listed(table.loc[unknown, "policy"])
-        warn(Code.CANNOT_SIZE, f"Too few episodes tell {names} from the baseline to size a trial. Use a larger pilot.")
+        fix = "Use a larger pilot" + (", or give it a regime of its own." if plan.design else ".")
+        warn(Code.CANNOT_SIZE, f"Too few episodes tell {names} from the baseline to size a trial. {fix}")
         table.loc[unknown, table.columns[1:]] = np.nan
-    return Sizing(table.assign(better=outcome.better), (*notes, outcome.direction_note), design, after.baseline_value)
+
+    if forecasts:
+        to_select = partial(episodes_needed, tests=tests)
+        designs, chosen = compare(forecasts, list(plan.candidates), episodes_needed, to_select, terms.holdout, prices)
+        design, advice = chosen.design, explain(designs)
+    else:
+        designs, design = pd.DataFrame(columns=list(COLUMNS)), None
+        advice = [f"Designs are not compared, because {why_not_compared(plan)}."]
+    notes += [outcome.direction_note, *advice]
+    return Sizing(table.assign(better=outcome.better), tuple(notes), coin, after.baseline_value, designs, design)
 
 
-def _require(holds: bool, name: str, value: object, wanted: str) -> None:
-    if not holds:
-        raise InputError(f"{name} is {value}, but must be {wanted}.")
+def _predict(
+    source: ope.Log | Simulator, pilot: ope.Log, plan: Plan, floor: float | None, size_for: Callable[[Floats], Floats]
+) -> tuple[Measurement, Measurement, LoggingPolicy | None, list[Forecast]]:
+    """Return what `from_pilot` does, for a pilot or a simulator, and then a forecast of each design."""
+    if isinstance(source, ope.Log):
+        before, after, coin = from_pilot(pilot, plan, floor)
+    else:
+        plan = plan.with_terms(cluster="episode")  # a world's tasks are fixed
+        coin = None if floor is None else VarianceModel(pilot, plan).best_design(floor)
+        before = from_simulations(source, pilot, plan, size_for, plan.coin)
+        after = from_simulations(source, pilot, plan, size_for, coin) if coin else before
+    if why_not_compared(plan):
+        return before, after, coin, []
 
-
-def _from_rates(rates: BaseRates, plan: Plan, floor: float | None) -> _Measurement:
-    """Compute the variance of "always" against "never" by formula."""
-    compared = [*map(str, plan.candidates.values()), str(plan.baseline)]
-    if floor is not None or plan.coin or compared != ["always", "never"]:
-        raise InputError("Base rates size only 'always' against 'never', at one propensity. Use a pilot or a world.")
-    success, propensity = rates.success, rates.propensity
-    _require(0 < success < 1, "success", success, "between 0 and 1")
-    _require(0 < propensity < 1, "propensity", propensity, "between 0 and 1")
-    _require(0 < rates.objections <= 1, "objections", rates.objections, "above 0 and at most 1")
-    _require(0 < rates.decisions < math.inf, "decisions", rates.decisions, "above 0")
-    outcome_variance = success * (1 - success)
-    variance = outcome_variance * rates.decisions * rates.objections / (propensity * (1 - propensity))
-    return _Measurement(np.array([variance]), rates.decisions * propensity, outcome_variance, success)
-
-
-def _from_pilot(
-    pilot: ope.Log, plan: Plan, floor: float | None
-) -> tuple[_Measurement, _Measurement, LoggingPolicy | None]:
-    """Return `(before, after, design)`, where `design` is the new logging policy, or None without a `floor`.
-
-    `before` is for the plan's logging policy, or else the pilot's. `after` is for the design, if there is one.
-    """
-    measured = _measure(pilot, plan, plan.terms.cluster)
-    if floor is None and plan.coin is None:
-        return measured, measured, None
-    model = VarianceModel(pilot, plan)
-    design = None if floor is None else model.best_design(floor)
-    as_logged = model.variances(model.mean_by_pattern(pilot.propensity[pilot.eligible]))
-
-    def rescale(other: LoggingPolicy) -> _Measurement:
-        propensities = model.mean_by_pattern(checked_probabilities(other, model.features, model.n_arms))
-        with np.errstate(invalid="ignore"):
-            variances = measured.variances * (model.variances(propensities) / as_logged)
-        return replace(measured, variances=variances, reviews=float(model.rows_per_episode @ (1 - propensities[:, 0])))
-
-    before = rescale(plan.coin) if plan.coin else measured
-    return before, rescale(design) if design else before, design
-
-
-def _from_simulations(
-    simulate: Simulator, pilot: ope.Log, plan: Plan, size_for: Callable[[Floats], Floats], design: Policy | None
-) -> _Measurement:
-    """Average over simulated trials of about the size needed, since variance is not exactly inverse to the size."""
-    with gathered_warnings(pass_on=False):
-        first = _measure(simulate(_PILOT_EPISODES, 0, design) if design else pilot, plan, "episode")
-        typical = pd.Series(size_for(first.variances)).median()
-        size = int(np.clip(np.nan_to_num(typical, nan=_PILOT_EPISODES), *_SIZE_RANGE))
-        seeds = range(1, 1 + min(math.ceil(_SIMULATED_EPISODES / size), 12))
-        trials = pd.DataFrame(vars(_measure(simulate(size, seed, design), plan, "episode")) for seed in seeds)
-    variances = pd.DataFrame(trials.pop("variances").tolist()).mean().to_numpy()
-    return _Measurement(variances, **trials.mean().to_dict())
-
-
-def _measure(log: ope.Log, plan: Plan, cluster: str | None) -> _Measurement:
-    """Evaluate the plan's candidates on one log, and scale their variances to a single episode."""
-    table = plan.evaluate(log, plan.candidates, cluster=cluster, shadow=plan.terms.shadow).table
-    return _Measurement(
-        variances=(table["se"] ** 2 * log.n_episodes).to_numpy(),
-        reviews=float((log.arm > 0).sum() / log.n_episodes),
-        outcome_variance=float(np.nanvar(log.outcomes(log.outcome_name()))),
-        baseline_value=float((table["value"] - table["gain"]).mean()),
-    )
+    plan = replace(plan, coin=coin or plan.coin)
+    with gathered_warnings(pass_on=False):  # they would repeat those above, or be about designs that were not run
+        forecasts = PilotForecasts(pilot, plan)
+        if not forecasts.has_verdicts:
+            return before, after, coin, forecasts.of(False, after)
+        unshadowed = plan.with_terms(shadow="off")
+        if isinstance(source, ope.Log):
+            without = from_pilot(pilot, unshadowed, None)[1]
+        else:
+            without = measure(source(PILOT_EPISODES, 0, plan.coin) if plan.coin else pilot, unshadowed, "episode")
+        return before, after, coin, forecasts.of(True, after) + forecasts.of(False, without)

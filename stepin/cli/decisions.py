@@ -32,11 +32,11 @@ def plan(
     shadow: Annotated[str | None, Option(metavar="auto|off", help="Default: the plan's, or auto.")] = None,
     cluster: o.Cluster = None,
     reading: o.Reading,
-    out: Annotated[Path | None, Option(metavar="PLAN.toml", help="Write a plan, with limits and a stop rule.")] = None,
+    out: Annotated[Path | None, Option(metavar="PLAN.toml", help="Write a plan, with its design and limits.")] = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
-    """Work out a trial's size, cost and logging policy."""
+    """Work out a trial's size and cost, and recommend its design."""
     import pandas as pd
 
     import policies
@@ -72,7 +72,7 @@ def plan(
     if out:
         digest = planning.write_plan(draft, sizing, effect, out, overwrite, log.outcome_name() if log else "outcome")
         tell(f"Wrote {out}, whose hash is {digest}")
-    return print_result(sizing, as_json)
+    return print_json(planning.sizing_rows(sizing)) if as_json else print_result(sizing, False)
 
 
 def select(

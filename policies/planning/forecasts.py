@@ -1,0 +1,170 @@
+"""Predicting the error, the reviews and the support that each design would give, from one pilot or from base rates."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+import ope
+from ope.arrays import Floats
+from ope.estimators.registry import resolve_estimator
+from ope.models.fit import Fit, fit
+from ope.models.shadow import wants_shadow
+from ope.policy import Logged, Policy
+from ope.tuning import TUNING
+from policies.planning.agreement import UNSUPPORTED, Agreement, Named, usable_verdicts
+from policies.planning.design import Design, count_arms, design, design_for, split_test
+from policies.planning.per_call import BaseRates, Measurement, between_clusters, from_rates, redrawn
+from policies.planning.plan import Plan
+
+PER_CALL, REGIMES, SPLIT_TEST = "per-call", "regimes", "split test"
+
+_MAX_COMPARED = 200  # candidates; the work grows with the square of their number
+_TYPICAL = 0.95  # the quantile at which weights are capped, as a realised effective sample size misses the rarest
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a trial would give under one design.
+
+    Attributes:
+        name: `PER_CALL`, `REGIMES` or `SPLIT_TEST`.
+        shadow: Whether the trial collects shadow verdicts.
+        design: Its regimes, or None for per-call randomization.
+        variances: The variance of each gain, times the number of episodes, shape [candidates]. NaN if it is unknown.
+        reviews: Per episode.
+        shadow_reviews: Per episode.
+        episodes_to_trust: The episodes with which enough would follow each candidate and the baseline.
+    """
+
+    name: str
+    shadow: bool
+    design: Design | None
+    variances: Floats
+    reviews: float
+    shadow_reviews: float
+    episodes_to_trust: float
+
+    @classmethod
+    def of(cls, name: str, shadow: bool, regimes: Design | None, agreement: Agreement, residuals: Floats) -> "Forecast":
+        """Predict the doubly robust estimator's error under mixture weights.
+
+        The `agreement`'s other policies are the regimes, or else the one logging policy. `residuals` has the squared
+        part of each outcome that the outcome model does not predict, shape [pilot's episodes].
+        """
+        own_shares = [1.0] if regimes is None else [regimes.shares[each] for each in regimes.regimes]
+        shares = np.r_[np.zeros(len(agreement.ratios)), own_shares]
+        weights, reviews = agreement.weights(shares), float(agreement.reviews @ shares)
+        variances = np.nanmean(agreement.squared_contrasts(shares) * residuals[agreement.episodes], axis=1)
+        if (unsupported := weights.max(axis=1) >= UNSUPPORTED / 2).any():
+            variances[unsupported[1:] | unsupported[0]], to_trust = np.nan, np.inf
+        else:
+            capped = np.minimum(weights, np.quantile(weights, _TYPICAL, axis=1, keepdims=True))
+            to_trust = TUNING.min_ess * capped.mean(axis=1).max()
+        shadow_reviews = agreement.possible_reviews - reviews if shadow else 0.0
+        return cls(name, shadow, regimes, variances, reviews, shadow_reviews, to_trust)
+
+    def as_measured(self, measured: Measurement) -> "Forecast":
+        """Return the forecast with the variances and reviews that the plan's own estimator gave."""
+        return replace(self, variances=measured.variances, reviews=measured.reviews)
+
+    def as_plain_means(self, variance: float) -> "Forecast":
+        """Return a split test's forecast if each policy is measured on its own episodes alone."""
+        assert self.design is not None
+        n_policies = len(self.design.regimes)
+        variances = np.where(self.variances > 0, 2 * n_policies * variance, self.variances)
+        return replace(self, variances=variances, episodes_to_trust=TUNING.min_ess * n_policies)
+
+
+def why_not_compared(plan: Plan) -> str | None:
+    """Return the reason why only per-call randomization can be sized for this plan, or None if there is none."""
+    if plan.design is not None:
+        return None
+    if resolve_estimator(plan.terms.estimator) not in ("auto", "dr"):
+        return "the errors of regimes are predicted only for the estimators auto and dr"
+    if any(isinstance(policy, Logged) for _, policy in _targets(plan)):
+        return "'logged' cannot be a regime"
+    return f"there are over {_MAX_COMPARED} candidates" if len(plan.candidates) > _MAX_COMPARED else None
+
+
+def forecasts_from_rates(rates: BaseRates, plan: Plan) -> list[Forecast]:
+    """Predict each design for "always" against "never". A share of objections below 1 means shadow verdicts."""
+    found, variance = [], rates.success * (1 - rates.success)
+    designs = {PER_CALL: None, REGIMES: design(plan.candidates), SPLIT_TEST: split_test(plan.candidates, plan.baseline)}
+    for objections in sorted({rates.objections, 1.0}):
+        for name, regimes in designs.items():
+            review_rates = [rates.propensity] if regimes is None else list(map(_review_rate, regimes.regimes.values()))
+            agreement = Agreement.of_rates(rates.decisions, objections, np.array(review_rates))
+            forecast = Forecast.of(name, objections < 1, regimes, agreement, np.full(len(agreement.episodes), variance))
+            if name == PER_CALL:
+                forecast = forecast.as_measured(from_rates(replace(rates, objections=objections), plan, None))
+            found.append(forecast.as_plain_means(variance) if name == SPLIT_TEST and objections == 1 else forecast)
+    return found
+
+
+def _review_rate(policy: Policy) -> float:
+    return float(policy.probabilities(pd.DataFrame(index=[0]))[0, 1])
+
+
+class PilotForecasts:
+    """Predicts each design from a pilot, which may have used any of them."""
+
+    def __init__(self, pilot: ope.Log, plan: Plan) -> None:
+        self.pilot, self.plan, self.targets = pilot, plan, _targets(plan)
+        self.has_verdicts = wants_shadow(plan.terms.shadow) and self._fit(True).shadow.used
+        self.spread = between_clusters(pilot, plan)
+
+    def of(self, shadow: bool, per_call: Measurement) -> list[Forecast]:
+        """Predict the designs that are possible with shadow verdicts, or those without."""
+        pilot, plan, residuals = self.pilot, self.plan, _squared_residuals(self._fit(shadow))
+        like_control = self._fit(shadow).shadow.like_control if shadow else None
+
+        def forecast(name: str, regimes: Design | None, log: ope.Log, policies: Named) -> Forecast:
+            n_arms = count_arms((policy for _, policy in (*self.targets, *policies)), log)
+            agreement = Agreement.of(log, self.targets, policies, like_control, n_arms)
+            return Forecast.of(name, shadow, regimes, agreement, residuals)
+
+        logging_policy = [("the logging policy", plan.coin or Logged())]
+        found = [forecast(PER_CALL, None, redrawn(pilot, plan), logging_policy).as_measured(per_call)]
+        designs = {
+            REGIMES: plan.design or design_for(plan.candidates, plan.baseline, pilot, shadow=shadow),
+            SPLIT_TEST: split_test(plan.candidates, plan.baseline),
+        }
+        for name, regimes in designs.items():
+            if shadow and usable_verdicts(pilot, list(regimes.regimes.items())) is None:
+                continue
+            each = forecast(name, regimes, pilot, list(regimes.regimes.items()))
+            if name == SPLIT_TEST and not shadow:
+                each = each.as_plain_means(_variance_within_tasks(pilot))
+            found.append(replace(each, variances=each.variances + self.spread))
+        return found
+
+    def _fit(self, shadow: bool) -> Fit:
+        return fit(self.pilot, self.pilot.outcome_name(), self.pilot.features, shadow)
+
+
+def _targets(plan: Plan) -> Named:
+    return [("the baseline", plan.baseline), *plan.candidates.items()]
+
+
+def _squared_residuals(fitted: Fit) -> Floats:
+    """Return the square of what the outcome model leaves unexplained at each episode's first decision.
+
+    Most of an episode's regime shows in its first few decisions, and later predictions then cancel out of its score.
+    The result has shape [episodes], and is NaN where the outcome is missing.
+    """
+    data = fitted.trajectories.decisions
+    residuals = data.totals - np.nanmean(data.totals)
+    residuals[data.episode[data.first]] = (data.to_go - data.drawn(data.q))[data.first]
+    return residuals**2 / fitted.observed.mean()  # an episode with no outcome is paid for, and tells nothing
+
+
+def _variance_within_tasks(pilot: ope.Log) -> float:
+    """Return the variance that blocking by task leaves, or all of it if few tasks are run twice."""
+    outcomes = pd.Series(pilot.outcomes(pilot.outcome_name()))
+    variance = outcomes.var()
+    if "task" in pilot.rows:
+        by_task = outcomes.groupby(pilot.by_episode("task"), observed=True)
+        if (freedom := (by_task.count() - 1).clip(lower=0)).sum() >= TUNING.few_clusters:
+            variance = (by_task.var() * freedom).sum() / freedom.sum()
+    return float(variance / outcomes.notna().mean())

@@ -1,0 +1,126 @@
+"""Pricing each design's forecast, and choosing among them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ope.arrays import Bools, Floats
+from policies.planning.forecasts import PER_CALL, REGIMES, SPLIT_TEST, Forecast
+
+SE_EPISODES = 1000  # standard errors are given for a trial of this size
+COLUMNS = (
+    *("design", "shadow", "policy", "se", "episodes", "reviews", "shadow_reviews", "cost"),
+    *("episodes_to_select", "trusted", "recommended", "note"),
+)
+
+# In order of preference, each with the multiple of the least cost that it may have. The more calls a design
+# randomizes, the more it tells about effects and other policies, and the more it gives a learner.
+_ALLOWED_COST = {PER_CALL: 2.0, REGIMES: 1.5, SPLIT_TEST: 1.0}
+_NEARLY = 2.0  # a design is nearly the first to be trusted if it needs at most this multiple of the episodes
+
+
+@dataclass(frozen=True)
+class Prices:
+    """The price of an episode, and of a review, whether real or shadow."""
+
+    episode: float
+    review: float
+
+    def of(self, episodes: Floats, reviews: Floats) -> Floats:
+        """Return the cost of each trial, or NaN if no price is known."""
+        return episodes * self.episode + reviews * self.review if self.episode or self.review else episodes * np.nan
+
+
+def choose(forecasts: Sequence[Forecast], costs: Floats, trusted: Bools) -> Forecast:
+    """Return the most preferred design that is trusted, and costs little more than the cheapest that is."""
+    costs = np.where(trusted & ~np.isnan(costs), costs, np.inf)
+    affordable = [k for k, each in enumerate(forecasts) if costs[k] <= _ALLOWED_COST[each.name] * costs.min()]
+    return forecasts[min(affordable, key=lambda k: (list(_ALLOWED_COST).index(forecasts[k].name), costs[k]))]
+
+
+def choose_at_size(forecasts: Sequence[Forecast], episodes: int) -> Forecast:
+    """Choose for a trial whose size is fixed. If no design would be trusted, choose among those that come nearest."""
+    to_trust = np.array([each.episodes_to_trust for each in forecasts])
+    enough = episodes if to_trust.min() <= episodes else _NEARLY * to_trust.min()
+    return choose(forecasts, _largest_variances(forecasts), to_trust <= enough)
+
+
+def _largest_variances(forecasts: Sequence[Forecast]) -> Floats:
+    """Return the variance of each design's hardest candidate, shape [designs], or NaN if none is known."""
+    variances = pd.DataFrame([each.variances for each in forecasts])
+    return variances.where(variances > 0).max(axis=1).to_numpy()
+
+
+def compare(
+    forecasts: Sequence[Forecast],
+    candidates: Sequence[str],
+    to_detect: Callable[[Floats], Floats],
+    to_select: Callable[[Floats], Floats],
+    holdout: float,
+    prices: Prices,
+) -> tuple[pd.DataFrame, Forecast]:
+    """Return `Sizing.designs`, and the forecast that is recommended.
+
+    Args:
+        forecasts: One for each design.
+        candidates: Their names.
+        to_detect: Gives the episodes that detect the effect, from variances.
+        to_select: The same, with an allowance for the number of tests.
+        holdout: The share of the episodes that `select` sets aside.
+        prices: Without any, designs are compared by their episodes.
+    """
+    variances, to_trust = _largest_variances(forecasts), np.ceil([each.episodes_to_trust for each in forecasts])
+    # A large effect can be detected by a trial that no design would trust. It is then enlarged until some would.
+    trusted = np.isfinite(to_trust) & (to_trust <= np.fmax(to_detect(variances), _NEARLY * to_trust.min()))
+    least = np.where(trusted, to_trust, 0)
+    episodes = np.maximum(to_detect(variances), least)
+    table = pd.DataFrame({"design": each.name, "shadow": each.shadow} for each in forecasts).assign(
+        episodes=episodes,
+        reviews=np.ceil(episodes * [each.reviews for each in forecasts]),
+        shadow_reviews=np.ceil(episodes * [each.shadow_reviews for each in forecasts]),
+        episodes_to_select=np.ceil(np.maximum(to_select(variances), least) / (1 - holdout)),
+        trusted=trusted,
+    )
+    table["cost"] = costs = prices.of(episodes, (table["reviews"] + table["shadow_reviews"]).to_numpy())
+    chosen = choose(forecasts, episodes if np.isnan(costs).all() else costs, trusted)
+    table["recommended"] = [each is chosen for each in forecasts]
+    table["note"] = ["" if ok else _why_not_trusted(needed) for ok, needed in zip(trusted, to_trust, strict=True)]
+    table["policy"] = [list(candidates)] * len(forecasts)
+    table["se"] = [np.sqrt(each.variances / SE_EPISODES) for each in forecasts]
+    table = table.explode(["policy", "se"], ignore_index=True).astype({"policy": "str", "se": float})
+    return table[list(COLUMNS)].sort_values("design", kind="stable", ignore_index=True), chosen
+
+
+def _why_not_trusted(episodes: float) -> str:
+    if np.isinf(episodes):
+        return "some episodes could not follow a candidate or the baseline, however large the trial"
+    size = f"about {float(f'{episodes:.2g}'):,.0f}" if episodes < 1e9 else "over a billion"
+    return f"too few episodes would follow each policy from start to end, unless the trial had {size} episodes"
+
+
+def by_design(designs: pd.DataFrame) -> pd.DataFrame:
+    """Return one row for each design of `Sizing.designs`, with the root mean square of its standard errors."""
+    groups = designs.assign(se=designs["se"] ** 2).drop(columns="policy").groupby(["design", "shadow"], sort=False)
+    return groups.first().assign(se=groups["se"].mean() ** 0.5).reset_index()
+
+
+def explain(designs: pd.DataFrame) -> list[str]:
+    """Return the sentences that say which design is recommended, and why."""
+    rows = by_design(designs)
+    rows["name"] = rows["design"] + rows["shadow"].map({True: " with", False: " without"}) + " shadow verdicts"
+    rows["price"], unit = (rows["cost"], "cost") if rows["cost"].notna().any() else (rows["episodes"], "episodes")
+    chosen, cheapest = rows[rows["recommended"]].iloc[0], rows[rows["trusted"]].sort_values("price").head(1)
+    reason = f"Of the designs whose rows would be trusted, it is the cheapest in {unit}."
+    for other in cheapest[cheapest["price"] < chosen["price"]].to_dict("records"):
+        reason = (
+            f"It needs {chosen['price'] / other['price']:.2f} times the {unit} of {other['name']}, but randomizes more "
+            "calls, which gives effects and training data."
+        )
+    return [
+        f"Recommended: {chosen['name']}. {reason if chosen['trusted'] else 'No design would be trusted.'}",
+        *(f"Not trusted: {row.name}, because {row.note}." for row in rows[~rows["trusted"]].itertuples()),
+        f"In the second table, se is a gain's standard error at {SE_EPISODES:,} episodes, as a root mean square over "
+        "the candidates. Each trial is large enough for all of them, and any cost includes its shadow reviews.",
+    ]

@@ -60,13 +60,14 @@ def _from_confirmation(findings: Findings, confirmation: Confirmation) -> Answer
         if deploy:
             headline = f"Deploy this rule. {lead_in.capitalize()}"
         origin = "was learned from the log" if findings.choice == ROUTER else f"is the policy {findings.choice!r}"
+        source = "A trial of it" if findings.choice == ROUTER and findings.log.regimes else "The log"
         sentences = [
             f"It changes {_outcome_phrase(findings)} by "
             f"{units.with_interval(never['gain'], never['low'], never['high'])}, from "
             f"{units.level(never['rival_value'])} to {units.level(never['value'])}, "
             f"with {never['reviews']:.2f} reviews per episode.",
             evidence,
-            f"The rule {origin}. The log predicted {units.with_interval(predicted.value, *predicted.interval())}.",
+            f"The rule {origin}. {source} predicted {units.with_interval(predicted.value, *predicted.interval())}.",
         ]
     rule = str(findings.candidates[findings.choice])
     estimates = never["gain"], never["low"], never["high"], never["reviews"]
@@ -79,13 +80,13 @@ def _from_log(findings: Findings) -> Answer:
     row = findings.table.set_index("policy").loc[findings.choice]
     gain, net_gain = findings.net_gain(cost=0.0), findings.net_gain(findings.cost)
     diagnostics = findings.evaluations[findings.choice]._diagnostics(findings.choice)
+    unsupported = findings.table["diagnostics"].map(lambda codes: Code.POLICY_UNSUPPORTED in codes)
     # The best of several policies looks better than it is, so the intervals hold for all at once (Bonferroni).
-    compared = max(len(findings.table) - 1, 1)
+    compared = max(int((~unsupported.iloc[1:]).sum()), 1)
     level = 1 - 0.05 / compared
     low, high = gain.interval(level)
     pays = all(findings.outcome.sign * end > 0 for end in net_gain.interval(level))
     deploy = pays and is_trusted(diagnostics)
-    unsupported = findings.table["diagnostics"].map(lambda codes: Code.POLICY_UNSUPPORTED in codes)
     if unsupported.iloc[1:].all() and unsupported.any():
         headline = "This log cannot compare these policies, so keep the baseline:"
         which, flag = ("the baseline", "--baseline") if unsupported.iloc[0] else ("these policies", "--policy")

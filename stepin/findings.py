@@ -1,6 +1,7 @@
 """The analysis behind a report: effects, policy gains, a learned router, and the choice of the best policy."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from ope.policy import Never, Policy
 from ope.prices import check_cost
 from policies.learning.cross_fitting import CrossFitting
 from policies.learning.training import summarize_held_out, train_router
+from policies.planning.design import split_test
 from policies.rules.rule import RandomRule
 
 ROUTER = "learned router"
@@ -26,7 +28,7 @@ _HOLDOUT = 0.5
 _CROSS_CHECKS = ("auto", "dr", "snmm", "sntis")
 _REGIME_CROSS_CHECKS = ("dr", "sntis")  # there, auto is dr, and snmm does not apply
 _CROSS_CHECK_COLUMNS = ["policy", "estimator", "gain", "se", "low", "high", "trusted", "diagnostics", "note"]
-_ESTIMATES = ["value", "gain", "se", "low", "high", "net_gain", "net_se", "net_low", "net_high"]
+_ESTIMATES = re.compile(r"(value|gain|se|low|high|reviews)$")  # matches the ends of those columns' names
 
 Progress = Callable[[str], None]
 
@@ -168,7 +170,7 @@ def analyse(
             # The best written policy is scored on the same held-out episodes, so that their shared noise cancels.
             finalists = {ROUTER: trained, choice: candidates[choice]}
             if run_trial:
-                test_log = run_trial(policies.design(finalists, base, explore=0))
+                test_log = run_trial(split_test(finalists, base))
             assert test_log is not None
             evaluations[ROUTER] = test = evaluate(test_log, finalists)
             trained = replace(trained, held_out=trained.held_out or summarize_held_out(test, ROUTER, costs))
@@ -191,7 +193,7 @@ def analyse(
         row |= evaluation.net_gain(name, costs).columns("net_gain", "net_")
         row |= {"priced_reviews": evaluation.spent(name, prices), "chosen": name == choice}
         if not _standing(evaluation, name):  # its numbers are those of the regimes that it was scored as following
-            row |= dict.fromkeys(_ESTIMATES, math.nan)
+            row |= dict.fromkeys(filter(_ESTIMATES.search, row), math.nan)
         rows.append({"policy": name, "rule": str(candidates[name]), **row})
     return Findings(
         log=log,
@@ -219,9 +221,12 @@ def default_candidates(log: ope.Log, regimes: Mapping[str, Policy], baseline: Po
     """
     found = dict(regimes)
     if log.regimes is not None and not found:
-        for name, stored in log.config.get("regimes", {}).items():
+        live = log.config.get("design", {})
+        texts = dict(zip(live.get("names", ()), live.get("policies", ()), strict=True))
+        texts |= {name: each["policy"] for name, each in log.config.get("regimes", {}).items()}  # from a simulation
+        for name, text in texts.items():
             with suppress(ope.PolicyError):
-                found[name] = policies.rule(stored["policy"])
+                found[name] = policies.rule(text)
     kept = {
         name: each for name, each in found.items() if str(each) != str(baseline) and not isinstance(each, RandomRule)
     }

@@ -17,18 +17,21 @@ from ope.errors import gathered_warnings
 from ope.estimators.registry import resolve_estimator
 from ope.files.writing import staged
 from ope.log.outcomes import directed
-from ope.policy import Logged, Policy
+from ope.policy import Policy
 from ope.tuning import TUNING
 from policies.learning.learners import learner_named
 from policies.naming import policy_from
 from stepin.answer import Answer, make_answer
 from stepin.config import StudyConfig
 from stepin.findings import ROUTER, Findings, Progress, analyse
+from stepin.planning import recommended_design
 from stepin.records import records
 from stepin.report.page import render
 
 FORMAT, FORMAT_VERSION = "stepin-study", 2
-_PLAN_TRIAL_OFFSET, _ROUTER_TRIAL_OFFSET = 2**40, 2**41  # added to the seed, so that the trials are independent
+# These are added to the seed, so that the trials are independent.
+_PLAN_TRIAL_OFFSET, _ROUTER_TRIAL_OFFSET, _PILOT_OFFSET = 2**40, 2**41, 2**42
+_PILOT_EPISODES = 500
 # Only stochastic regimes teach the router, so a trial with regimes is larger by default, up to a limit on its turns.
 _REGIME_EPISODES, _MAX_REGIME_TURNS = 6000, 2_000_000
 
@@ -129,12 +132,18 @@ def run_study(
 def _choose_design(world: sim.World, candidates: Mapping[str, Policy], config: StudyConfig) -> policies.Design | None:
     """Return the trial's regimes, or None for a draw at each call."""
     if config.design == "regimes":
-        return policies.design(candidates)
-    # Like a propensity, the candidate "logged" refers to a draw at each call.
-    names_a_draw = config.propensity is not None or any(isinstance(each, Logged) for each in candidates.values())
-    if config.design == "per-call" or names_a_draw or not candidates:
+        pilot = sim.simulate(world, _PILOT_EPISODES, seed=config.seed + _PILOT_OFFSET)
+        return _regimes(candidates, pilot, config)
+    if config.design == "per-call" or config.propensity is not None or not candidates:
         return None
-    return policies.design(candidates) if world.max_turns > 100 else None
+    return recommended_design(world, candidates, config.runs_per_task * world.n_tasks, config.seed, config.shadow)
+
+
+def _regimes(candidates: Mapping[str, Policy], pilot: ope.Log, config: StudyConfig) -> policies.Design:
+    """Return the design for these candidates. Only a pilot shows it every arm that the world has."""
+    if config.shadow == "off":
+        pilot = replace(pilot, rows=pilot.rows.drop(columns=pilot.family("shadow_verdict")))
+    return policies.design(candidates, pilot=pilot)
 
 
 def _with_design(config: StudyConfig, world: sim.World, design: policies.Design | None) -> StudyConfig:
@@ -167,7 +176,7 @@ def _select_on_second_trial(
     episodes = plan.terms.limits.episodes or config.runs_per_task * world.n_tasks
     sampling: dict[str, Any] = {"seed": config.seed + _PLAN_TRIAL_OFFSET}
     if plan.coin is None and plan.design is None:  # the first trial's design, in which the router now has a regime
-        design = policies.design(plan.candidates) if config.design == "regimes" else None
+        design = _regimes(plan.candidates, findings.log, config) if config.design == "regimes" else None
         sampling |= {"design": design, "propensity": config.propensity}
     log = sim.simulate(world, episodes, plan=plan, **sampling)
     return policies.select(replace(log, lower_is_better=findings.log.lower_is_better), plan)

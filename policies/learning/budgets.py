@@ -92,9 +92,13 @@ def meet_budget(
         # If the log is too small to estimate the reviews well, aim below the budget.
         relative_error = np.nan_to_num(reviews.se / max(reviews.value, 1e-12))
         aim = budget * min(1.0, (1 + LEARNING.budget_tolerance) / (1 + LEARNING.budget_z * relative_error))
-        if reviews.value <= 0 or abs(reviews.value - aim) <= _RELATIVE_TOLERANCE * aim:
+        count = reviews.value
+        if setup.log.regimes is not None:
+            # Mixture weights lose the long episodes that no regime led as this router would, and so count too few.
+            count = max(count, point.probabilities[:, 1:].sum() / setup.log.n_episodes)
+        if count <= 0 or abs(count - aim) <= _RELATIVE_TOLERANCE * aim:
             break
-        point = limit_rate(fitted, data, costs, point.rate() * aim / reviews.value)
+        point = limit_rate(fitted, data, costs, point.rate() * aim / count)
     return point
 
 

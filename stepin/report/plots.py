@@ -19,6 +19,11 @@ def _intervals(axes: Axes, y: Any, estimates: pd.DataFrame, colour: str, marker:
     axes.scatter(value, y, color=colour, marker=marker, s=34, zorder=3, label=name)
 
 
+def _mark_unknown(axes: Axes, estimates: pd.Series) -> None:
+    for row in np.flatnonzero(estimates.isna()):
+        axes.annotate("no estimate", (0, row), (6, 0), textcoords="offset points", va="center", color=GREY)
+
+
 def _axis_title(quantity: str, findings: Findings) -> str:
     return f"{quantity}\n({'percentage points; ' if findings.units.is_rate else ''}{findings.outcome.better} is better)"
 
@@ -36,8 +41,7 @@ def forest(effects: pd.DataFrame, findings: Findings) -> Figure:
         improvement = findings.outcome.sign * estimates[["low", "high"]]
         helps, hurts = (improvement > 0).all(axis=1), (improvement < 0).all(axis=1)
         known = effects["effect"].notna()
-        for row in np.flatnonzero(~known):
-            axes.annotate("no estimate", (0, row), (6, 0), textcoords="offset points", va="center", color=GREY)
+        _mark_unknown(axes, effects["effect"])
         for rows, colour, marker, meaning in (
             (helps, BLUE, "o", "helps"),
             (~helps & ~hurts & known, GREY, "s", "unclear"),
@@ -59,6 +63,7 @@ def gains(findings: Findings) -> Figure:
         interval_rows(axes, _row_names(table, "policy"), _axis_title(f"Gain over {label(findings.baseline)}", findings))
         estimated = table[["gain", "low", "high"]] * scale
         _intervals(axes, y - 0.16 if simulated else y, estimated, BLUE, "o", "estimated from the log")
+        _mark_unknown(axes, table["gain"])
         if simulated:
             direct = table[["direct_gain", "direct_low", "direct_high"]] * scale
             _intervals(axes, y + 0.16, direct, ORANGE, "s", "direct rollouts")
@@ -80,8 +85,9 @@ def frontier(findings: Findings) -> Figure:
         axes.vlines(reviews, table["low"] * scale, table["high"] * scale, color=colours, alpha=0.35)
         span = np.array([0, max(reviews.max(), 0.1) * 1.04])
         if findings.cost > 0:
-            break_even = findings.outcome.sign * (span - baseline_reviews) * findings.cost * scale
-            axes.plot(span, break_even, "--", color=GREY, label="break-even")
+            # Unlike a plotted line, this does not stretch the axis to the cost of the policy that reviews the most.
+            slope = findings.outcome.sign * findings.cost * scale
+            axes.axline((baseline_reviews, 0), slope=slope, linestyle="--", color=GREY, label="break-even")
         for k, (name, chosen) in enumerate(zip(table["policy"], table["chosen"], strict=True)):
             style: dict[str, Any] = {"marker": "D", "zorder": 4, "label": "chosen"} if chosen else {"zorder": 3}
             axes.scatter(reviews[k], gain[k], color=colours[k], **style)

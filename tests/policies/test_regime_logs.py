@@ -53,13 +53,23 @@ def test_every_learner_gains_what_it_reports(tabular, learner):
     assert "regime" not in router.importance
 
 
-def test_a_router_from_long_episodes_gains_what_it_reports_and_keeps_its_budget(quiet):
+@pytest.fixture(scope="module")
+def swe():
     candidates = {name: policies.rule(text) for name, text in sim.load_world("swe").candidates.items()}
-    router = policies.train(sim.simulate("swe", 2000, design=policies.design(candidates)), budget=3.0)
+    return sim.simulate("swe", 1500, design=policies.design(candidates))
+
+
+def test_a_router_from_long_episodes_gains_what_it_reports(swe, quiet):
+    router = policies.train(swe, cost=0.01)
     true = truth("swe", router, 4000)
-    assert true["gain"] > 0.05
-    assert 2 < true["reviews"] < 3.3
+    assert true["gain"] - 0.01 * true["reviews"] > 0.03
     assert abs(router.held_out.gain - true["gain"]) < 3 * router.held_out.se
+
+
+@pytest.mark.parametrize("shadow", ["auto", "off"])
+def test_a_budget_holds_although_few_long_episodes_follow_the_router(swe, shadow, quiet):
+    router = policies.train(swe, budget=6.0, shadow=shadow, holdout=0)
+    assert 3 < truth("swe", router, 1000)["reviews"] < 7
 
 
 def test_a_cap_and_the_frontier_work_with_regimes(tabular):

@@ -55,6 +55,7 @@ def test_the_default_study_writes_every_file_and_agrees_with_the_truth(stepin):
     assert (abs(others["gain"] - others["true_gain"]) < 3.5 * np.hypot(others["se"], others["true_gain_se"])).all()
     assert (abs(others["direct_gain"] - others["true_gain"]) < 3.5 * others["direct_se"]).all()
 
+    assert (results["config"]["design"], results["config"]["runs_per_task"]) == ("per-call", 10)
     assert (results["format_version"], results["tuning"]) == (2, asdict(TUNING))
     answer = results["answer"]
     assert (answer["verdict"], answer["deploy"]) == ("confirmed", True)
@@ -305,9 +306,9 @@ def test_rewording_a_message_changes_no_verdict_and_no_dagger(quiet, monkeypatch
         assert in_table == in_plot == (not table.loc[name, "trusted"])
 
 
-def test_a_study_with_regimes_tests_its_router_as_one_and_agrees_with_the_truth(stepin):
+def test_a_study_of_long_episodes_uses_regimes_and_tests_its_router_as_one(stepin):
     Path("study.toml").write_text('world = "swe:tasks=40"\nruns_per_task = 40\ntruth_runs_per_task = 40\n')
-    stepin("study", "study.toml", "--design", "regimes", "--out", "out")
+    stepin("study", "study.toml", "--out", "out")
     results = json.loads(Path("out/results.json").read_text())
     table = pd.DataFrame(results["policies"]).set_index("policy").iloc[1:]
     assert (abs(table["gain"] - table["true_gain"]) < 3.5 * np.hypot(table["se"], table["true_gain_se"])).all()
@@ -317,6 +318,21 @@ def test_a_study_with_regimes_tests_its_router_as_one_and_agrees_with_the_truth(
     assert (router.training_episodes, router.held_out.gain) == (1600, table.loc[ROUTER, "gain"])
     assert (results["config"]["design"], results["answer"]["verdict"]) == ("regimes", "confirmed")
     assert [row["regime"] for row in results["regimes"]] == list(ope.read_log("out/log").regimes.names)
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "design"),
+    [
+        ('world = "swe:tasks=20"\npropensity = 0.2', [], "per-call"),
+        ('world = "swe:tasks=20"', ["--design", "per-call"], "per-call"),
+        ('world = "coding"\n[policies]\nwrites = "write == 1"', ["--design", "regimes"], "regimes"),
+    ],
+)
+def test_the_settings_can_force_either_design(stepin, settings, flags, design):
+    Path("study.toml").write_text(SMALL + settings)
+    stepin("study", "study.toml", *flags, "--out", "out")
+    assert json.loads(Path("out/results.json").read_text())["config"]["design"] == design
+    assert (ope.read_log("out/log").regimes is not None) == (design == "regimes")
 
 
 def test_a_report_on_an_ab_test_compares_its_regimes_and_has_no_effects_or_router(stepin):

@@ -183,7 +183,7 @@ def analyse(
             if diagnostic.severity is not Severity.UNVERIFIED:
                 warn(diagnostic.code, f"For the {ROUTER}: {diagnostic}.")
         router_lead = choice, test.net_gain(ROUTER, costs, over=choice)
-        outranked = choice != base_name and _standing(test, ROUTER) < _standing(test, choice)
+        outranked = choice != base_name and _standing(test, ROUTER) < _standing(evaluations[choice], choice)
         if _improves(router_lead[1], target) and _standing(test, ROUTER) and not outranked:
             choice = ROUTER
 

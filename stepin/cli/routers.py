@@ -54,7 +54,7 @@ def train(
 
     check_free(out, overwrite)
     router = policies.train(
-        reading.read(log),
+        trial := reading.read(log),
         budget=budget,
         at_least=limits_from(at_least or []),
         at_most=limits_from(at_most or []),
@@ -77,6 +77,8 @@ def train(
         )
         if not held.trusted:
             sentences.append(f"The estimate is not trusted: {held.note}.")
+    if trial.regimes is not None:
+        sentences.append("One of the log's own regimes may do better. `stepin report` compares them with a router.")
     return print_sentences([*sentences, Outcome(router.outcome, router.lower_is_better).direction_note])
 
 

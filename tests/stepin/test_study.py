@@ -14,7 +14,7 @@ import pytest
 
 import ope
 import policies
-from ope.diagnostics import Diagnostic
+from ope.diagnostics import Code, Diagnostic
 from ope.display.plots import BLUE, RED
 from ope.tuning import TUNING
 from stepin.answer import make_answer
@@ -199,6 +199,14 @@ def findings_for(rows, written, cost=0.01, **declared):
     return analyse(log, named, cost=cost, by=None, estimator="auto", cluster=None, shadow="auto")
 
 
+def test_an_unreliable_router_does_not_replace_a_reliable_policy(quiet, monkeypatch):
+    rows, written = helpdesk(3000, 0), {"big": "size > 1"}
+    assert findings_for(rows, written).choice == ROUTER
+    doubts = {ROUTER: [Diagnostic(Code.LOW_ESS, "any wording")]}
+    monkeypatch.setattr(ope.Evaluation, "_diagnostics", lambda _, name: doubts.get(name, []))
+    assert findings_for(rows, written).choice == "big"
+
+
 def colours_of_effects(findings):
     axes = plots.forest(findings.effects.to_frame(), findings).axes[0]
     points = [each for each in axes.collections if each.get_label() in ("helps", "hurts", "unclear")]
@@ -224,8 +232,8 @@ def test_a_report_on_failures_declared_lower_mirrors_the_report_on_successes(qui
     assert colours_of_effects(lower) == colours_of_effects(higher)
     assert BLUE in colours_of_effects(lower).values()
     for findings, answer, slope, side in ((higher, good, 2, "above"), (lower, bad, -2, "below")):
-        x, y = plots.frontier(findings).axes[0].lines[0].get_data()
-        assert y == pytest.approx(slope * x)  # the break-even line, in points
+        line = plots.frontier(findings).axes[0].lines[0]
+        assert (*line.get_xy1(), line.get_slope()) == pytest.approx((0, 0, slope))  # the break-even line, in points
         text = text_of(render(findings, answer, []))
         assert findings.outcome.direction_note in text
         assert f"lies {side} the dashed line" in text

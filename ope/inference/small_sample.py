@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ope.arrays import Floats, Ints
+from ope.arrays import Floats, Ints, Range
 from ope.inference.estimate import Estimate, degrees
 from ope.inference.sums import Mergeable
 from ope.tuning import TUNING
@@ -26,19 +26,28 @@ class OutcomeWeights(Mergeable):
         totals: The sums of the weights, shape [2].
         squares: The sums of their squares, shape [2].
         by_cluster: Each cluster's sums, shape [clusters, 2], or None if each unit is its own cluster.
+        away_from_ends: The part of `squares` whose outcome is not the least, and not the greatest, shape [2, 2].
     """
 
     units: int
     totals: Floats
     squares: Floats
     by_cluster: Floats | None
+    away_from_ends: Floats
 
     @classmethod
-    def of(cls, weights: Floats, cluster: Ints | None) -> "OutcomeWeights":
-        """Summarize `weights`, shape [units]. `cluster` numbers each unit's cluster."""
+    def of(
+        cls, weights: Floats, cluster: Ints | None, results: Floats | None = None, ends: Range = (0, 1)
+    ) -> "OutcomeWeights":
+        """Summarize `weights`, shape [units]. `cluster` numbers each unit's cluster.
+
+        `adjust_for_rare_events` also needs each unit's outcome in `results`, and the `ends` of the outcome's range.
+        """
         sides = np.maximum([-weights, weights], 0)
+        squares = sides**2
         by_cluster = None if cluster is None else np.array([np.bincount(cluster, side) for side in sides], float).T
-        return cls(len(weights), sides.sum(axis=1), (sides**2).sum(axis=1), by_cluster)
+        away = np.zeros((2, 2)) if results is None else np.array([squares @ (results != end) for end in ends])
+        return cls(len(weights), sides.sum(axis=1), squares.sum(axis=1), by_cluster, away)
 
     @property
     def size(self) -> float:

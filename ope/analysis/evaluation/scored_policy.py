@@ -18,6 +18,7 @@ from ope.inference.clusters import Clusters
 from ope.inference.estimate import effective_sample_size
 from ope.inference.small_sample import OutcomeWeights
 from ope.inference.sums import ScoreSums
+from ope.models.fit import Fit
 from ope.tuning import TUNING
 
 
@@ -64,7 +65,7 @@ class ScoredPolicy:
             importance_weights=OutcomeWeights.of(weights, None),
             n_following=int(np.count_nonzero(weights)),
             max_weight=float(weights.max(initial=0)),
-            outcome_weights=OutcomeWeights.of(self.outcome_weights[observed], clusters.select(observed).shared),
+            outcome_weights=_with_outcomes(self.outcome_weights, inputs.fit, clusters),
             distances=bounds_range and distance_scores(inputs, bounds_range, clusters),
         )
 
@@ -122,7 +123,13 @@ def summarize_contrast(ours: ScoredPolicy, base: ScoredPolicy, clusters: Cluster
     mine, theirs = ours.inputs.probabilities, base.inputs.probabilities
     return ContrastSummary(
         differs=not np.array_equal(mine, theirs, equal_nan=bool(np.isnan(theirs.sum()))),  # equal_nan is slow
-        outcome_weights=OutcomeWeights.of(weights[fitted.observed], observed.shared),
+        outcome_weights=_with_outcomes(weights, fitted, clusters),
         extreme_gains=np.array([ours.imputed_sum(each) - base.imputed_sum(each) for each in imputations]),
         rescue=summarize_rescue(ours.inputs, base.inputs, observed),
     )
+
+
+def _with_outcomes(weights: Floats, fitted: Fit, clusters: Clusters) -> OutcomeWeights:
+    """Summarize the weights, shape [episodes], of the episodes that have an outcome."""
+    known = fitted.observed
+    return OutcomeWeights.of(weights[known], clusters.select(known).shared, fitted.totals[known], fitted.outcome_range)

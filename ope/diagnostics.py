@@ -74,6 +74,7 @@ class Code(StrEnum):
     MIXED_COLUMN = auto()
     SIMILAR_SPELLINGS = auto()
     ASSIGNED_BUT_INELIGIBLE = auto()
+    ARM_NEVER_DRAWN = auto()
     LEAKAGE = auto()
     SESSION_LEVEL_TEST = auto()
     ROUNDED_FEATURE = auto()

@@ -92,7 +92,6 @@ class Tuning:
     dependence_level: float = 1e-4  # for shares that vary, and for an arm that is constant within a column
     constant_arm_correlation: float = 0.8  # between the draws of two episodes with the same value of that column
     leakage_z: float = 5.0  # chance alone passes this less than once in 100,000 tests
-    regime_leakage_z: float = 4.0  # the same, for a feature that shows a regime through its approving reviews
     levels_tested: int = 20  # the commonest values of a categorical column that are tested for leakage and balance
     outcome_copy_correlation: float = 0.99  # a feature this close to an outcome is left out,
     min_episodes_for_copy: int = 30  # if that is seen on this many episodes

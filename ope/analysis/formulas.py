@@ -64,6 +64,34 @@ def design_matrix(formula: str | None, log: Log, rows: Bools) -> pd.DataFrame:
     return matrix.rename(columns=lambda term: re.sub(r"(?<![^:])factor\d+", lambda m: labels.get(m[0], m[0]), term))
 
 
+def control_matrix(formula: str | None, log: Log, rows: Bools) -> Floats:
+    """Return orthogonal columns that span a formula's terms, for a regression whose coefficients are not reported."""
+    matrix = design_matrix(formula, log, rows).to_numpy()
+    return orthogonalize(matrix[:, independent_columns(matrix)])[0]
+
+
+def orthogonalize(matrix: Floats) -> tuple[Floats, Floats]:
+    """Return (Q, R) with matrix = Q R, where the columns of Q are orthogonal and have a mean square of 1.
+
+    A column such as seconds since 1970 differs from the intercept only in its ninth digit. Normal equations would
+    square that ratio, and lose the difference.
+    """
+    q, r = np.linalg.qr(matrix)
+    return q * len(matrix) ** 0.5, r / len(matrix) ** 0.5
+
+
+def independent_columns(matrix: Floats, tolerance: float = 1e-12) -> list[int]:
+    """Return the indices of the columns that are not linear combinations of earlier ones."""
+    kept: list[int] = []
+    norms = np.linalg.norm(matrix, axis=0)
+    # R has the same dependencies among its columns as the matrix, and far fewer rows.
+    r = np.asarray(np.linalg.qr(matrix / np.where(norms > 0, norms, 1), mode="r"))
+    for k in range(matrix.shape[1]):
+        if np.linalg.matrix_rank(r[:, [*kept, k]], tol=tolerance) > len(kept):
+            kept.append(k)
+    return kept
+
+
 def _tokens(formula: str) -> list[re.Match[str]]:
     """Split a formula into factors and operators. Raises a `LogError` at anything else."""
     if len(formula) > MAX_CHARACTERS or formula.replace("**", "").count("*") > MAX_PRODUCTS:

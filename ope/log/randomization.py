@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, Ints, compiled, sum_before
+from ope.arrays import Bools, Floats, Ints, compiled, episode_sums, sum_before
 from ope.log.model import Log
 from ope.tuning import TUNING
 
@@ -64,6 +64,12 @@ class Draws:
         total, variance, largest_term = self._sums(signal, centred)
         variance += largest_term * abs(total) / 3
         return abs(total) / variance**0.5 if variance > 1e-12 else 0.0
+
+    def evidence_by_episode(self, signal: Floats, offsets: Ints) -> float:
+        """Return |z| for a centred signal, where the draws within an episode may be correlated."""
+        mean = signal @ self.variance / max(self.variance.sum(), 1e-12)
+        sums = episode_sums((signal - mean) * self.centred, offsets)
+        return float(abs(sums.sum()) / np.sqrt(max(sums @ sums, 1e-12)))
 
     def _sums(self, signal: Floats | Bools, centred: bool) -> tuple[float, float, float]:
         return _score_sums(np.require(signal, np.float64, ("C", "W")), self.propensity, self.centred, centred)

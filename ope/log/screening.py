@@ -15,7 +15,7 @@ from ope.tuning import TUNING
 
 def screen(log: Log) -> Log:
     """Return the log without its leaking features, and with a diagnostic for each fault that was found."""
-    log = find_dependence(log)
+    log = find_dependence(_without_undrawn_arms(log))
     mismatches = _propensity_mismatches(log)
     draws = treatment_draws(log)
     left_out = {name: reason for name in log.features if (reason := _leakage_reason(log, name, draws))}
@@ -31,6 +31,20 @@ def screen(log: Log) -> Log:
         faults=(*log.faults, PROPENSITY_MISMATCH) if mismatches else log.faults,
         warnings=(*log.warnings, *mismatches, *dependence_warning(log), *leaks),
     )
+
+
+def _without_undrawn_arms(log: Log) -> Log:
+    """Give probability 0 to an arm that is never drawn, if the log has only the probability of the arm that was."""
+    undrawn = np.bincount(log.arm[log.eligible], minlength=log.n_arms) == 0
+    if not undrawn.any() or not np.isnan(log.propensity[:, undrawn]).any():
+        return log
+    message = (
+        f"{log.source}: arm {int(np.argmax(undrawn))} is never drawn, and pscore does not show that it could have "
+        "been, so nothing can be compared with it. Arms are numbered from 0, and arm 0 is the control. If yours start "
+        "at 1, subtract 1 from them."
+    )
+    propensity = np.where(undrawn & np.isnan(log.propensity), 0.0, log.propensity)
+    return replace(log, propensity=propensity, warnings=(*log.warnings, Diagnostic(Code.ARM_NEVER_DRAWN, message)))
 
 
 def _propensity_mismatches(log: Log) -> list[Diagnostic]:

@@ -171,27 +171,19 @@ def _changed_by_approval(log: Log, like_control: Bools) -> frozenset[str]:
     if any(Draws.of(log, arm, like_control[:, arm]).evidence(has_next) > TUNING.leakage_z for arm in treatments):
         changed.add("eligible")  # the log omits the rows after a budget runs out, instead of marking them ineligible
     approved_draws = [Draws.of(log, arm, has_next & like_control[:, arm]) for arm in treatments]
+    pooled_draws = []
+    if (mixture := Mixture.of(log, like_control)) is not None:
+        # Under the full mixture, a regime is soon known from its approved rows, which leaves few draws to test. Draws
+        # that ignore those rows stay uncertain for longer, but are correlated within an episode.
+        pooled = replace(log, propensity=mixture.propensity)
+        pooled_draws = [Draws.of(pooled, arm, has_next & like_control[:, arm]) for arm in treatments]
+        changed.add("propensity")
     columns = log.covariates.assign(eligible=log.eligible.astype(float), propensity=log.propensity[:, 0])
     for name, column in columns.items():
         for _, signal in signals(column):
             change = np.roll(signal, -1) - signal
-            if any(draws.evidence(change) > TUNING.leakage_z for draws in approved_draws):
+            evidence = [draws.evidence(change) for draws in approved_draws]
+            evidence += [draws.evidence_by_episode(change, log.offsets) for draws in pooled_draws]
+            if max(evidence) > TUNING.leakage_z:
                 changed.add(str(name))
-    return frozenset(changed | _revealing_the_regime(log, like_control))
-
-
-def _revealing_the_regime(log: Log, like_control: Bools) -> set[str]:
-    """Return the columns that know more about an episode's regime than its objections show.
-
-    They can have learned that only from its approving reviews. This finds a slow change, such as in the time elapsed,
-    which the test of single rows misses, because a fixed regime is soon known and then leaves no draws to test.
-    """
-    if (mixture := Mixture.of(log, like_control)) is None:
-        return set()
-    pooled = replace(log, propensity=mixture.propensity)
-    draws = [Draws.of(pooled, arm, ~like_control[:, arm]) for arm in range(1, log.n_arms)]
-    return {"propensity"} | {
-        str(name)
-        for name, column in log.covariates.items()
-        if any(leakage_evidence(signal, draws, log.offsets) > TUNING.regime_leakage_z for _, signal in signals(column))
-    }
+    return frozenset(changed)

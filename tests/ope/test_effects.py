@@ -352,3 +352,16 @@ def test_a_row_that_is_not_trusted_is_plotted_hollow_with_a_legend(partly_truste
     assert rows_by_fill == {BLUE: [0, 1], "white": [2]}
     assert {text.get_text() for text in figure.legends[0].texts} == {"trusted", "not trusted"}
     assert ope.effects(log, by="kind").plot().legends == []
+
+
+@pytest.mark.parametrize("estimand", ["local", "proximal"])
+def test_times_since_1970_give_the_slopes_of_times_since_the_start(estimand):
+    rng = np.random.default_rng(0)
+    seconds, write, arm = rng.integers(60, size=2000), *rng.integers(2, size=(2, 2000))
+    result = arm * (seconds - 30) / 30 + rng.normal(size=2000)
+    rows = pd.DataFrame({"episode": range(2000), "write": write, "assigned": arm, "propensity": 0.5})
+    logs = [ope.read_log(rows.assign(sent=start + seconds, outcome=result, proximal=result)) for start in (0, 1.79e9)]
+    options = {"estimand": estimand, "moderators": "sent * write", "controls": "sent"}
+    near, far = (ope.effects(log, **options).to_frame().set_index("group").loc[["sent", "sent:write"]] for log in logs)
+    assert far[["effect", "se"]].to_numpy() == pytest.approx(near[["effect", "se"]].to_numpy(), rel=1e-4)
+    assert ope.effects(logs[1], by="sent").to_frame()["group"].iloc[0] == "1790000000 to 1790000016"

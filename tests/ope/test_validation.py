@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import ope
+import policies
 from tests.generators import helpdesk
 from tests.helpers import warns
 
@@ -129,3 +130,13 @@ def test_two_spellings_of_one_value_are_pointed_out(other):
     with warns("similar_spellings") as given:
         assert ope.read_log(rows).rows["action"].nunique() == 2
     assert all(part in str(given[0]) for part in ("'look up'", "action"))
+
+
+def test_an_arm_that_pscore_never_shows_is_impossible():
+    arm = np.random.default_rng(0).integers(1, 3, 400)
+    with warns("arm_never_drawn"):
+        log = ope.read_log(pd.DataFrame({"episode": range(400), "assigned": arm, "pscore": 0.5, "outcome": arm % 2}))
+    with warns("baseline_unsupported"):
+        row = ope.evaluate(log, {"first": policies.rule("always")}).to_frame().iloc[0]
+    assert np.isnan(row["gain"])
+    assert row["value"] == pytest.approx(1, abs=0.05)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ope.analysis.effects.terms import TermEstimates, Terms
-from ope.analysis.formulas import columns_named, design_matrix
+from ope.analysis.formulas import columns_named, control_matrix
 from ope.arrays import Bools, Floats, Ints, backward_recursion
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, warn
@@ -45,9 +45,9 @@ def least_squares(log: Log, controls: str) -> LeastSquares:
     complete = log.rows[sorted(columns_named(controls, log))].notna().all(axis=1).to_numpy()
     rows = log.randomized | (~log.eligible & complete)
     try:
-        return LeastSquares(design_matrix(controls, log, rows).to_numpy(), rows)
+        return LeastSquares(control_matrix(controls, log, rows), rows)
     except LogError:
-        return LeastSquares(design_matrix(controls, log, log.randomized).to_numpy(), log.randomized)
+        return LeastSquares(control_matrix(controls, log, log.randomized), log.randomized)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -173,7 +174,7 @@ def effects(
     for arm in range(1, log.n_arms):
         contrast = contrast_rows(log, arm)
         terms = terms_for(log, contrast, method.observed, by, moderators)
-        found = method.estimate(arm, terms, clusters)
+        found = terms.estimate(partial(method.estimate, arm, clusters=clusters))
         part, adjusted = effect_rows(log, arm, terms, found, method.results, clusters, target)
         part[["missing_low", "missing_high"]] = np.nan
         if found.additive and (contrast & ~method.observed).any():

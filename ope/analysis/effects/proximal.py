@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ope.analysis.effects.terms import TermEstimates, Terms, contrast_weights, independent_columns
-from ope.analysis.formulas import design_matrix
+from ope.analysis.effects.terms import TermEstimates, Terms, contrast_weights
+from ope.analysis.formulas import control_matrix, independent_columns
 from ope.arrays import Bools, Floats
 from ope.diagnostics import Code
 from ope.errors import LogError, shown, warn
@@ -17,6 +17,8 @@ from ope.inference.estimate import UNKNOWN, Estimate
 from ope.log.model import Log
 from ope.models.approvals import ApprovalTest
 from ope.models.shadow import Shadow, read_shadow
+
+_ROUNDING = 1e-6  # a column that is both a control and a moderator differs by this much once each is orthogonalized
 
 
 def proximal_name(log: Log, asked: str | None) -> str:
@@ -79,12 +81,12 @@ class Proximal:
         """
         log, rows, moderators = self.log, terms.rows, terms.matrix()
         # The moderators are controls too, because their main effects would otherwise be left in the residual.
-        controls = np.column_stack([design_matrix(self.controls, log, rows), moderators])
+        controls = np.column_stack([control_matrix(self.controls, log, rows), moderators])
         n_shared_controls = controls.shape[1] - moderators.shape[1]
         shadow = _tested_shadow(log, self.outcome, arm, rows, controls) if self.use_shadow else Shadow.unused(log)
         approved = shadow.like_control[rows, arm]
         controls = np.column_stack([controls, moderators * approved[:, None]])
-        controls = controls[:, independent_columns(controls)]
+        controls = controls[:, independent_columns(controls, _ROUNDING)]
 
         # Each row enters the regression twice: first as treated, then as control. Normally only the copy for the drawn
         # arm has weight. An approved row has the same result in both arms, so both copies have weight, and the row
@@ -107,7 +109,7 @@ class Proximal:
         weight, result, cluster = weight[used], result[used], cluster[used]
 
         design = np.column_stack([controls, moderators * centred[:, None]])[used]
-        kept = independent_columns(design)  # this drops the effect of a group that drew only one arm
+        kept = independent_columns(design, _ROUNDING)  # this drops the effect of a group that drew only one arm
         design = design[:, kept]
         # The terms of other groups are fitted on other rows, so they cost a group no degrees of freedom.
         n_fitted = len(kept) if terms.group is None else min(len(kept), n_shared_controls + 1 + shadow.used)
@@ -159,7 +161,7 @@ def _numerator(log: Log, arm: int, terms: Terms, numerator: float | str | None) 
         values = column.to_numpy()[terms.rows] if column.dtype == float else np.full(count, np.nan)
     if not ((values > 0) & (values < 1)).all():
         raise LogError(f"The numerator {shown(numerator)} must be strictly between 0 and 1 on every randomized row.")
-    moderators = terms.matrix()
+    moderators = terms.matrix().round(9)  # equal moderators may differ in their last digits once orthogonalized
     if len(np.unique(np.column_stack([moderators, values]), axis=0)) > len(np.unique(moderators, axis=0)):
         warn(
             Code.VARYING_NUMERATOR,

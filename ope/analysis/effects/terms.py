@@ -1,18 +1,19 @@
 """The rows on which an effect is estimated, and the groups or moderator terms into which it is split."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ope.analysis.formulas import design_matrix
+from ope.analysis.formulas import design_matrix, independent_columns, orthogonalize
 from ope.arrays import Bools, Floats, Ints
 from ope.diagnostics import Diagnostic
 from ope.errors import LogError, shown
 from ope.files.names import find_name
-from ope.inference.estimate import Estimate
+from ope.inference.estimate import Estimate, weighted_sum
 from ope.log.model import Log
 from ope.models.shadow import Shadow
 
@@ -64,7 +65,7 @@ class Terms:
         `values` has shape [selected rows, ...], and the result has shape [terms, ...]. An empty group gets 0.
         """
         if self.moderators is not None:
-            return np.linalg.lstsq(self.moderators, values)[0].astype(float)
+            return self._row_weights @ values
         means = pd.DataFrame(values).groupby(self.group).mean().reindex(range(len(self.names))).fillna(0).to_numpy()
         return means.reshape(len(self.names), *values.shape[1:])
 
@@ -72,8 +73,23 @@ class Terms:
         """Return the least and greatest `coefficients`, shape [terms, 2], if each row may take either of two scores."""
         if self.moderators is None:
             return self.coefficients(np.sort([one, other], axis=0).T)
-        row_weights = np.linalg.pinv(self.moderators)
-        return np.sort([row_weights * one, row_weights * other], axis=0).sum(axis=2).T
+        return np.sort([self._row_weights * one, self._row_weights * other], axis=0).sum(axis=2).T
+
+    @cached_property
+    def _row_weights(self) -> Floats:
+        """The weight of each selected row in each least-squares coefficient, shape [terms, selected rows]."""
+        norms = np.linalg.norm(self.matrix(), axis=0) + 1e-300  # without scaling, a large column would hide the others
+        return np.linalg.pinv(self.matrix() / norms) / norms[:, None]
+
+    def estimate(self, method: Callable[["Terms"], "TermEstimates"]) -> "TermEstimates":
+        """Return `method` of these terms. It is given orthogonal moderators, and its estimates are converted back."""
+        if self.moderators is None:
+            return method(self)
+        orthogonal, triangle = orthogonalize(self.moderators)
+        found, inverse = method(replace(self, moderators=orthogonal)), np.linalg.inv(triangle)
+        return replace(
+            found, estimates=[weighted_sum(found.estimates[k:], row[k:]) for k, row in enumerate(inverse.tolist())]
+        )
 
 
 @dataclass(frozen=True)
@@ -104,18 +120,6 @@ def contrast_weights(log: Log, arm: int) -> Floats:
     With p the propensity of the drawn arm, the weight is 1 / p under `arm`, -1 / p under control, and otherwise 0.
     """
     return ((log.arm == arm).astype(float) - (log.arm == 0)) / log.drawn_propensity
-
-
-def independent_columns(matrix: Floats) -> list[int]:
-    """Return the indices of the columns that are not linear combinations of earlier ones."""
-    kept: list[int] = []
-    norms = np.linalg.norm(matrix, axis=0)
-    # R has the same dependencies among its columns as the matrix, and far fewer rows.
-    r = np.asarray(np.linalg.qr(matrix / np.where(norms > 0, norms, 1), mode="r"))
-    for k in range(matrix.shape[1]):
-        if np.linalg.matrix_rank(r[:, [*kept, k]], tol=1e-8) > len(kept):
-            kept.append(k)
-    return kept
 
 
 def terms_for(log: Log, contrast: Bools, observed: Bools, by: str | None, moderators: str | None) -> Terms:
@@ -160,7 +164,10 @@ def groups_of(column: pd.Series) -> tuple[Ints, list[Any]]:
         cuts = np.unique(np.quantile(column.dropna(), [0.25, 0.5, 0.75], method="lower"))
         quartiles = pd.Series(np.searchsorted(cuts, column), column.index).where(column.notna())
         codes, _ = pd.factorize(quartiles, sort=True)
-        names: list[Any] = [f"{part.min():g} to {part.max():g}" for _, part in column.groupby(quartiles)]
+        ranges = column.groupby(quartiles).agg(["min", "max"]).to_numpy()
+        ends = set(ranges.ravel())
+        digits = next(count for count in range(6, 18) if len({f"{end:.{count}g}" for end in ends}) == len(ends))
+        names: list[Any] = [f"{low:.{digits}g} to {high:.{digits}g}" for low, high in ranges]
     else:
         codes, values = pd.factorize(column, sort=True)
         names = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values.tolist()]

@@ -13,7 +13,7 @@ import numpy as np
 from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scored_policy import ScoredPolicy, summarize_contrast
 from ope.analysis.evaluation.summaries import ContrastSummary, LogSummary, OutcomeSummary
-from ope.analysis.formulas import design_matrix
+from ope.analysis.formulas import control_matrix
 from ope.arrays import Floats, Range
 from ope.diagnostics import Code
 from ope.errors import gathered_warnings, listed, shown, warn
@@ -101,7 +101,7 @@ class TrainingSample:
         shadow = self._may_use_shadow(name)
         fitted, basis = self._fit(shadow), None
         if request.basis is not None and fitted.trajectories.randomized.any():
-            basis = Basis(design_matrix(request.basis, log, fitted.trajectories.randomized).to_numpy())
+            basis = Basis(control_matrix(request.basis, log, fitted.trajectories.randomized))
         inputs = EstimatorInput(log, fitted, probabilities, basis, self.parts.size_in_samples)
         scored = ScoredPolicy(inputs, estimator.score)
         if estimator.for_partitions and self.parts.others:
@@ -167,13 +167,14 @@ def _summarize(
         scored = scored_policy(name, supported_target(name, policy, log))
         contrast = summarize_contrast(scored, base, clusters, outcome_range) if base else None
         policies[name] = replace(scored.summarize(clusters, costs, bounds_range), contrast=contrast)
+    draws = [[each.centred.sum(), each.variance.sum()] for each in treatment_draws(log.within_regimes())]
     return LogSummary(
         outcome=OutcomeSummary.of(log, fitted, clusters, request.outcome_range),
         policies=policies,
         baseline=base.summarize(clusters, costs, bounds_range) if base else None,
         approval_test=fitted.shadow.test,
         faults=clusters.design_diagnostics(log),
-        draws=np.array([[each.centred.sum(), each.variance.sum()] for each in treatment_draws(log.within_regimes())]),
+        draws=None if log.randomized_by else np.array(draws),
         features_note=fitted.nuisances.features_note(),
         warnings=[],
     )

@@ -226,6 +226,7 @@ class LogSummary(Mergeable):
         approval_test: The evidence against the shadow assumption, if verdicts are used.
         faults: The faults of the randomization that were found when the sample was read.
         draws: For each treatment, the sum of the centred treatment indicators and its variance, shape [treatments, 2].
+            None if episodes share their draws, so that the sum has another variance.
         features_note: The sentence that says what the models read.
         warnings: Those that were given while scoring.
     """
@@ -235,12 +236,14 @@ class LogSummary(Mergeable):
     baseline: PolicySummary | None
     approval_test: ApprovalTest | None
     faults: Annotated[list[Diagnostic], keep_first]
-    draws: Floats
+    draws: Floats | None
     features_note: Annotated[str, keep_first]
     warnings: Annotated[list[Diagnostic], _merge_warnings]
 
     def design_diagnostics(self) -> list[Diagnostic]:
         """Return the faults of the randomization. The whole log can reveal one that the sample missed."""
+        if self.draws is None:
+            return self.faults
         excess, variance = np.abs(self.draws.T)
         too_far = excess > TUNING.propensity_mismatch_z * np.sqrt(variance + excess / 3)  # as in `Draws.evidence`
         return [*self.faults, PROPENSITY_MISMATCH] if too_far.any() else self.faults

@@ -5,7 +5,7 @@ docs/diagnostics.md explains each code.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 
@@ -31,6 +31,8 @@ class Code(StrEnum):
     NO_INTERVAL = auto(), Severity.UNRELIABLE
     LOW_ESS = auto(), Severity.UNRELIABLE
     LOW_GAIN_ESS = auto(), Severity.UNRELIABLE
+    POOR_OVERLAP = auto(), Severity.UNRELIABLE
+    HEAVY_TAIL = auto(), Severity.UNRELIABLE
     FEW_ROWS = auto(), Severity.UNRELIABLE
     FEW_EPISODES = auto(), Severity.UNRELIABLE
     TOO_FEW_CLUSTERS = auto(), Severity.UNRELIABLE
@@ -52,13 +54,13 @@ class Code(StrEnum):
     VALUE_OUT_OF_RANGE = auto()
     MISSING_OUTCOME_BIAS = auto(), Severity.UNRELIABLE
     TRAINED_ON_LOG = auto(), Severity.UNRELIABLE
+    DRIFT = auto(), Severity.UNVERIFIED
     OBSERVATIONAL = auto(), Severity.UNVERIFIED
 
     # Warnings about an analysis as a whole.
     FEW_CLUSTERS = auto()
     MISSING_OUTCOMES = auto()
     MISSING_COSTS = auto()
-    DRIFT = auto()
     SHADOW_NOT_USED = auto()
     VARYING_NUMERATOR = auto()
     SCHEDULER_NOT_USED = auto()
@@ -101,11 +103,12 @@ class Code(StrEnum):
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """One finding about a log or a result. `str()` gives its message."""
+    """One finding about a log or a result. `str()` gives its message, and any remedy."""
 
     code: Code
     message: str
     subject: object = None  # what it is about, where a program must tell diagnostics of one code apart
+    remedy: str = field(default="", compare=False)  # what would settle it, which may differ from row to row
 
     @property
     def severity(self) -> Severity:
@@ -113,7 +116,7 @@ class Diagnostic:
         return self.code.severity
 
     def __str__(self) -> str:
-        return self.message
+        return f"{self.message} (to settle it, {self.remedy})" if self.remedy else self.message
 
 
 PROPENSITY_MISMATCH = Diagnostic(
@@ -137,5 +140,5 @@ def trust_columns(diagnostics: Iterable[Diagnostic]) -> dict[str, object]:
     return {
         "trusted": is_trusted(distinct),
         "diagnostics": list(dict.fromkeys(each.code.value for each in distinct)),
-        "note": "; ".join(each.message for each in distinct),
+        "note": "; ".join(map(str, distinct)),
     }

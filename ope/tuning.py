@@ -63,16 +63,26 @@ class Tuning:
     # Small-sample corrections
     sparse_units: int = 15  # the variance added to a sparse contrast fades above this many effective units
     sparse_extra_df: int = 3  # degrees of freedom that the added variance brings
-    rare_event_rate: float = 0.1  # an event is rare under this rate,
-    rare_event_count: int = 15  # if fewer than this many effective events stand behind the estimate
+    rare_event_rate: float = 0.1  # an event is rare in an arm under this rate,
+    rare_event_count: int = 8  # if that arm has fewer than this many effective events
+    ignored_skew: float = 0.1  # the skewness of an estimate that leaves its interval as it is
+    skew_factor: float = 1.5  # any more is multiplied by this
     bootstrap_draws: int = 10_000  # for simultaneous bands
     max_skew_widening: float = 1.25  # the most that skewed clusters may widen a band
     wcls_corrected_clusters: int = 50  # WCLS corrects for leverage up to this many clusters, as MRTAnalysis does
     anytime_tightness: float = 8.2  # makes the always-valid 95% boundary tightest at the planned size
 
     # Thresholds of diagnostics. docs/benchmarks.md gives the coverage on either side of the main ones.
-    min_ess: int = 100  # effective episodes that follow a policy
-    min_gain_ess: int = 30  # effective episodes that tell a policy from its baseline
+    min_ess: int = 100  # effective episodes that follow a policy,
+    min_bounded_ess: int = 25  # or this many, if even the episodes that are hardest to follow would give that
+    unseen_followers: float = 0.3  # a group of episodes is unseen if fewer than this many are expected to follow,
+    max_unseen_effect: float = 1.0  # and may be able to move an estimate by this many standard errors,
+    unseen_outcome_sds: float = 4.0  # if its outcomes change by this many standard deviations, or by their range
+    min_unseen_episodes: int = 3  # fewer are left to the corrections for small samples
+    max_check_error: float = 2.0  # weights check a model if they measure its bias to this many of its standard errors
+    min_gain_ess: int = 15  # effective episodes that tell a policy from its baseline
+    min_variance_clusters: int = 10  # the tail is heavy if fewer effective clusters make up the variance,
+    min_variance_share: float = 1 / 6  # and they are under this share of all; normal scores give 1/3
     min_rows_per_arm: int = 20  # behind one group's effect
     few_clusters: int = 30  # with fewer, there is a warning
     min_clusters: int = 10  # with fewer, no row is trusted
@@ -83,7 +93,8 @@ class Tuning:
     clusters_per_control: int = 10  # least-squares controls need this many clusters for each term,
     min_clusters_uncorrected: int = 50  # and this many in all
     min_uptake_z: float = 6.0  # a complier effect needs assignment to raise uptake this clearly
-    drift_level: float = 1e-4
+    drift_level: float = 0.01
+    min_drift_sds: float = 0.2  # a smaller trend in the outcome, from first to last, is ignored
     min_episodes_for_drift: int = 200
 
     # Tests of the randomization and of shadow verdicts
@@ -98,6 +109,7 @@ class Tuning:
     shadow_imbalance_warn_z: float = 3.3
     shadow_imbalance_reject_z: float = 4.0
     approval_effect_warn_level: float = 0.01
+    approval_bias_level: float = 0.05  # enough if that effect would also move the gain by a standard error
     approval_effect_reject_level: float = 0.0005  # strict, because full weights lose most of a log's precision
 
     # Logs that are scored by partition

@@ -10,6 +10,7 @@ from ope.analysis.evaluation.comparison import Comparison, compare_policies
 from ope.analysis.evaluation.pipeline import summarize_log
 from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scoring import Request
+from ope.analysis.evaluation.trust import outcome_diagnostics
 from ope.analysis.results import Result, with_diagnostics
 from ope.arrays import Floats, episode_sums
 from ope.diagnostics import Code, Diagnostic
@@ -91,7 +92,7 @@ def dose_response(
 
         naive = projection_scores(outcomes[observed], np.column_stack([np.ones(len(reviews)), reviews]))
         about = {"arm": arm, "outcome": result.name, "better": result.better, "cluster": clusters.by}
-        diagnostics = [each for dose in doses for each in dose.diagnostics()]
+        diagnostics = [each for dose in doses for each in outcome_diagnostics(dose)]
         slopes += [
             {"model": "marginal structural", **_slope(doses).columns("per_review"), **about}
             | {"model_based": any(dose.model_based for dose in doses), "diagnostics": diagnostics},

@@ -5,7 +5,7 @@ If the agent changed while the trial ran, a gain is an average over agents that 
 
 import numpy as np
 
-from ope.diagnostics import Code
+from ope.diagnostics import Code, Diagnostic
 from ope.errors import warn
 from ope.inference.clusters import Clusters
 from ope.log.model import Log
@@ -13,8 +13,8 @@ from ope.log.order import known_order
 from ope.tuning import TUNING
 
 
-def drift_note(log: Log, outcome: str, clusters: Clusters) -> list[str]:
-    """Regress the outcome on the order of the episodes. If the slope is clear, warn and return [message], else []."""
+def drift_diagnostics(log: Log, outcome: str, clusters: Clusters) -> list[Diagnostic]:
+    """Regress the outcome on the order of the episodes, and return a diagnostic if the trend is clear and large."""
     results, order = log.outcomes(outcome), known_order(log)
     known = np.isfinite(results)
     if order is None or known.sum() < TUNING.min_episodes_for_drift or np.ptp(results[known]) == 0:
@@ -23,12 +23,12 @@ def drift_note(log: Log, outcome: str, clusters: Clusters) -> list[str]:
     # Position runs from -1/2 to 1/2, so the slope is the change from the first episode to the last.
     position = np.argsort(np.argsort(order, kind="stable")) / (len(order) - 1) - 0.5
     change = clusters.select(known).estimate(position * (results - results.mean()) / position.var())
-    if not change.p_value < TUNING.drift_level:
+    if not change.p_value < TUNING.drift_level or abs(change.value) < TUNING.min_drift_sds * results.std():
         return []
-    note = (
-        f"{log.source}: from its first episodes to its last, {outcome} moves by {change.value:+.3g} "
-        f"(se {change.se:.2g}). If that is the order in which they ran, the gains are averages over a changing agent, "
-        "and may not hold now. Evaluate only the latest episodes."
+    message = (
+        f"from the first episodes to the last, {outcome} moves by {change.value:+.3g} (se {change.se:.2g}), so if that "
+        "is the order in which they ran, the gain is an average over a changing agent and may not hold now"
     )
-    warn(Code.DRIFT, note)
-    return [note]
+    drift = Diagnostic(Code.DRIFT, message, remedy="evaluate only the latest episodes, or confirm on fresh ones")
+    warn(Code.DRIFT, f"{log.source}: {drift}.")
+    return [drift]

@@ -134,6 +134,8 @@ def with_diagnostics(table: pd.DataFrame, label: str, silent: Collection[Code] =
             rows_with[diagnostic][name] = None
     for diagnostic, names in rows_with.items():
         if diagnostic.code not in silent and diagnostic.severity is not Severity.UNVERIFIED:
-            warn(diagnostic.code, f"For {listed(names)}: {diagnostic.message}.")
+            first = f" for {listed(list(names)[:1])}" if len(names) > 1 else ""
+            remedy = f" To settle it{first}, {diagnostic.remedy}." if diagnostic.remedy else ""
+            warn(diagnostic.code, f"For {listed(names)}: {diagnostic.message}.{remedy}")
     trust = pd.DataFrame(map(trust_columns, table["diagnostics"]), table.index)
     return table.drop(columns="diagnostics").join(trust).assign(tuning=TUNING.digest)

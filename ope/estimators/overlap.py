@@ -13,6 +13,7 @@ import numpy as np
 from ope.arrays import Floats, Ints, compiled
 from ope.estimators.interface import EstimatorInput
 from ope.inference.sums import Mergeable
+from ope.tuning import TUNING
 
 _BINS_PER_HALVING, _LAST_BIN = 2, 80
 
@@ -37,9 +38,8 @@ class Overlap(Mergeable):
     n_unsupported: int
 
     @classmethod
-    def of(cls, inputs: EstimatorInput) -> "Overlap":
-        """Summarize the episodes of one partition that have an outcome."""
-        probability = follow_probabilities(inputs)[inputs.fit.observed]
+    def of(cls, probability: Floats) -> "Overlap":
+        """Summarize the `follow_probabilities` of some episodes."""
         bins = np.minimum(-_BINS_PER_HALVING * np.log2(np.maximum(probability, 1e-300)) + 1e-6, _LAST_BIN).astype(int)
         counts, followers = (np.bincount(bins, weights).astype(float) for weights in (None, probability))
         return cls(counts, followers, float(probability.min(initial=1)), int((probability == 0).sum()))
@@ -47,16 +47,17 @@ class Overlap(Mergeable):
     @property
     def fewest_followers(self) -> float:
         """The number of episodes that would follow the policy if all were as hard to follow as the hardest."""
-        return float(self.episodes.sum() * self.least)
+        return float(self.episodes.sum() * self.least) + 1e-6  # so that 25 of 100 episodes count as 25
 
-    def share_followed_by(self, count: float) -> float:
-        """Return the largest share of the episodes among which only `count` are expected to follow the policy."""
-        followers, episodes = (np.cumsum(each[::-1]) for each in (self.followers, self.episodes))
-        return float(np.interp(count, np.r_[0, followers], np.r_[0, episodes]) / max(self.episodes.sum(), 1))
+    @property
+    def unseen_share(self) -> float:
+        """The largest share of the episodes among which none, most likely, follows the policy."""
+        followers, episodes = (np.r_[0, np.cumsum(each[::-1])] for each in (self.followers, self.episodes))
+        return float(np.interp(TUNING.unseen_followers, followers, episodes) / max(episodes[-1], 1))
 
 
 def follow_probabilities(inputs: EstimatorInput) -> Floats:
-    """Return each episode's probability of following the policy throughout, shape [episodes]."""
+    """Return each episode's probability of following the policy throughout, with or without an outcome."""
     data, target = inputs.fit.trajectories, inputs.intended
     if (mixture := inputs.fit.mixture) is not None:
         choices = np.flatnonzero(~inputs.fit.shadow.like_control.all(axis=1))

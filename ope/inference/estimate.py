@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ope.arrays import Floats, Ints
+from ope.tuning import TUNING
 
 _NORMAL_95 = 1.96
 _MIN_LOG_P = -40.0  # where the search for a p-value stops
@@ -32,9 +33,12 @@ class Estimate:
     value: float
     se: float
     df: int
-    # How far down and how far up the value would move if one more cluster had a rare event. `small_sample` sets this,
-    # and it widens each side of the interval.
+    # Each of the next three widens one side of the interval, or both. The first is how far down and how far up the
+    # value would move if one more cluster had a rare event. The second is the skewness to allow for, and the third is
+    # how far, and which way, a bias in a model may have left the truth from the value.
     _unseen: tuple[float, float] = field(default=(0.0, 0.0), repr=False)
+    _skew: float = field(default=0.0, repr=False)
+    _shift: float = field(default=0.0, repr=False)
     # Each cluster's contribution to the error, indexed by cluster number. Its sum of squares is the variance before
     # small-sample corrections, and the dot product of two estimates' influences is their covariance.
     _influence: Floats | None = field(default=None, repr=False, compare=False)
@@ -65,8 +69,8 @@ class Estimate:
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """Return the two-sided confidence interval.
 
-        It is a t interval. If the outcome is a rare event, it is widened to allow for one more event than was seen,
-        and may then be asymmetric.
+        It is a t interval, which may be widened on one side: for skewed scores, for one more rare event than was seen,
+        or for evidence that a model is biased.
 
         Args:
             level: The confidence level, between 0 and 1.
@@ -74,24 +78,27 @@ class Estimate:
         Returns:
             (low, high). Both are NaN if there is no standard error.
         """
-        down, up = self._unseen
-        return self.value - self._margin(1 - level, down), self.value + self._margin(1 - level, up)
+        return self.value - self._margin(1 - level, -1), self.value + self._margin(1 - level, 1)
 
     def _has_interval(self) -> bool:
         """Return whether the interval exists and is wider than a point."""
         low, high = self.interval()
         return low < high
 
-    def _margin(self, alpha: float, unseen: float) -> float:
-        """Return the distance from the value to one end of the interval. `unseen` is that side's `_unseen`."""
+    def _margin(self, alpha: float, side: int) -> float:
+        """Return the distance from the value to one end of the interval: the low end if `side` is -1, else the high."""
         from scipy.special import ndtri, stdtrit
 
         if self.df <= 0:
             return np.nan
-        # If no event was seen, se is 0 and the margin is the exact Poisson limit, -log(alpha / 2) * unseen. As events
-        # grow more common, it approaches the t margin.
-        skew = -np.log(alpha / 2) + ndtri(alpha / 2)
-        return float(-stdtrit(self.df, alpha / 2) * np.hypot(self.se, unseen) + skew * unseen)
+        t, z, unseen = -stdtrit(self.df, alpha / 2), -ndtri(alpha / 2), self._unseen[side > 0]
+        # If no event was seen, se is 0 and this is the exact Poisson limit, -log(alpha / 2) * unseen. As events grow
+        # more common, it approaches the t margin.
+        with_event = t * np.hypot(self.se, unseen) + (-np.log(alpha / 2) - z) * unseen
+        # The first term of the Cornish-Fisher expansion of a t statistic (Hall, 1992). Few events are one cause of
+        # skew, so the two allowances are not added together.
+        with_skew = (t + max(side * self._skew, 0) * (2 * z**2 + 1) / 6) * self.se
+        return float(np.maximum(with_event, with_skew) + max(side * self._shift, 0))
 
     @property
     def p_value(self) -> float:
@@ -104,18 +111,18 @@ class Estimate:
 
         if np.isnan(self.se):
             return np.nan
-        if any(self._unseen):
+        if any(self._unseen) or self._skew or self._shift:
             return self._p_value_by_search()
         if self.se <= 0:
             return float(abs(self.value) < 1e-12)
         return float(2 * stdtr(self.df, -abs(self.value) / self.se))
 
     def _p_value_by_search(self) -> float:
-        """Return the alpha at which the interval just reaches 0. A rare-event interval has no formula for that."""
+        """Return the alpha at which the interval just reaches 0. A widened interval has no formula for that."""
         from scipy.optimize import brentq
 
         def overshoot(log_alpha: float) -> float:
-            return self._margin(np.exp(log_alpha), self._unseen[int(self.value < 0)]) - abs(self.value)
+            return self._margin(np.exp(log_alpha), 1 if self.value < 0 else -1) - abs(self.value)
 
         if overshoot(0.0) >= 0:
             return 1.0
@@ -182,7 +189,8 @@ def ratio(numerator: Estimate, denominator: Estimate) -> Estimate:
     se = np.sqrt(max(numerator.se**2 - top @ top, 0) + (influence**2).sum())
     down, up = numerator._unseen
     unseen = (down / denominator.value, up / denominator.value)
-    return Estimate(value, se / denominator.value, numerator.df, unseen, influence / denominator.value)
+    shift, influence = numerator._shift / denominator.value, influence / denominator.value
+    return Estimate(value, se / denominator.value, numerator.df, unseen, numerator._skew, shift, influence)
 
 
 def weighted_sum(estimates: list[Estimate], weights: list[float]) -> Estimate:
@@ -199,7 +207,20 @@ def weighted_sum(estimates: list[Estimate], weights: list[float]) -> Estimate:
     moves = w[:, None] * [each._unseen for each in estimates] * [-1, 1]  # a negative weight swaps down and up
     unseen = (float(abs(moves.min())), float(abs(moves.max())))
     value = float(w @ [each.value for each in estimates])
-    return Estimate(value, se, min(each.df for each in estimates), unseen, influence)
+    skew = skew_allowance(influence) if any(each._skew for each in estimates) else 0.0
+    shift = float(w @ [each._shift for each in estimates])
+    return Estimate(value, se, min(each.df for each in estimates), unseen, skew, shift, influence)
+
+
+def skew_allowance(influence: Floats) -> float:
+    """Return the skewness that an interval should allow for, from each cluster's `influence` on the estimate.
+
+    A little is ignored, so that ordinary data keep the t interval. The rest is enlarged, because the samples in which
+    an interval misses are those that lack the tail, and so look less skewed than they are.
+    """
+    variance = float(influence @ influence)
+    skewness = float(np.einsum("i,i,i", influence, influence, influence)) / variance**1.5 if variance > 1e-200 else 0.0
+    return float(np.sign(skewness)) * max(abs(skewness) - TUNING.ignored_skew, 0) * TUNING.skew_factor
 
 
 def influences(estimates: list[Estimate]) -> Floats:

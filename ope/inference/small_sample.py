@@ -9,9 +9,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ope.arrays import Floats, Ints, Range
-from ope.inference.estimate import Estimate, degrees
+from ope.diagnostics import Code, Diagnostic
+from ope.inference.estimate import Estimate, degrees, effective_sample_size, influences, skew_allowance
 from ope.inference.sums import Mergeable
 from ope.tuning import TUNING
+
+_HEAVY_TAIL = Diagnostic(
+    Code.HEAVY_TAIL,
+    "a few very large scores make up most of the variance, so larger ones may be unseen and the interval too narrow",
+    remedy="cap the result at a value that matters to you, or log about ten times the episodes",
+)
 
 
 @dataclass(frozen=True)
@@ -106,33 +113,21 @@ def allow_for_unseen_event(estimate: Estimate, weights: OutcomeWeights, event_si
     return replace(estimate, _unseen=(float(down), float(up)))
 
 
-@dataclass(frozen=True)
-class Event:
-    """A departure from the usual result, where most results are the same.
+def event_sizes(ends: Range, extremes: dict[float, int], count: int, total: float) -> tuple[float, float]:
+    """Return the mean signed distance of the other results from the least of their range, and from the greatest.
 
-    Attributes:
-        usual: The result that most episodes have.
-        size: The mean signed distance of the other results from it.
+    Args:
+        ends: The range.
+        extremes: The results' `extreme_counts`.
+        count: Their number.
+        total: Their sum.
     """
 
-    usual: float
-    size: float
+    def size(end: float, other_end: float) -> float:
+        others = count - extremes.get(end, 0)
+        return (total - count * end) / others if others else other_end - end
 
-    @classmethod
-    def of(cls, results: Floats) -> "Event | None":
-        """Return the event in these results, or None if they have no usual value. NaNs are ignored."""
-        results = results[np.isfinite(results)]
-        return cls.from_counts(extreme_counts(results), len(results), float(results.sum()))
-
-    @classmethod
-    def from_counts(cls, extremes: dict[float, int], count: int, total: float) -> "Event | None":
-        """The same from `extreme_counts`, and the number and the sum of all results."""
-        for usual, times in extremes.items():
-            if times == count:  # a result that is always 0, or always 1, is taken to be binary
-                return cls(usual, 1 - 2 * usual) if usual in (0, 1) else None
-            if 2 * times > count:
-                return cls(usual, (total - count * usual) / (count - times))
-        return None
+    return size(*ends), size(*reversed(ends))
 
 
 def extreme_counts(results: Floats) -> dict[float, int]:
@@ -141,13 +136,41 @@ def extreme_counts(results: Floats) -> dict[float, int]:
     return {float(value): int((results == value).sum()) for value in extremes}
 
 
-def adjust_for_rare_events(
-    estimate: Estimate, event: Event | None, means: list[float], weights: OutcomeWeights
-) -> Estimate:
-    """Apply `allow_for_unseen_event` if the event is rare in all the `means` compared, and few were seen."""
-    if event is None:
-        return estimate
-    rate = max((mean - event.usual) / event.size for mean in means)
-    if rate >= TUNING.rare_event_rate or rate * weights.effective_units >= TUNING.rare_event_count:
-        return estimate
-    return allow_for_unseen_event(estimate, weights, event.size)
+def adjust_for_rare_events(estimate: Estimate, weights: OutcomeWeights, sizes: tuple[float, float]) -> Estimate:
+    """Allow for one more event in each arm of a contrast in which nearly all outcomes are at one end of their range.
+
+    Each arm is judged alone, since a rarely drawn arm can lack events that are common in the other.
+
+    Args:
+        estimate: The estimate.
+        weights: Its weights, summarized with the outcomes.
+        sizes: The outcome's `event_sizes`.
+    """
+    moves = [0.0]
+    for side, sign in enumerate((-1, 1)):
+        if not weights.totals[side]:
+            continue
+        units = weights.totals[side] ** 2 / weights.squares[side]
+        for size, rate in zip(sizes, weights.away_from_ends[:, side] / weights.squares[side], strict=True):
+            if rate < TUNING.rare_event_rate and rate * units < TUNING.rare_event_count:
+                moves.append(sign * size * weights.typical_cluster[side] / weights.units)
+    return replace(estimate, _unseen=(float(abs(min(moves))), float(max(moves))))
+
+
+def adjust_for_skew(estimate: Estimate) -> Estimate:
+    """Widen the interval on the side to which the clusters' scores are skewed."""
+    return replace(estimate, _skew=skew_allowance(influences([estimate])[0]))
+
+
+def tail_diagnostics(estimates: list[Estimate]) -> list[Diagnostic]:
+    """Return a diagnostic if a few clusters make up the variance of any estimate, although many contribute to it.
+
+    That is the sign of a heavy tail, whether in the weights or in the outcome. The part of the tail that has not been
+    seen can move the estimate by more than any correction allows for.
+    """
+    for estimate in estimates:
+        squares = (influences([estimate])[0] / (estimate.se or 1.0)) ** 2
+        enough = min(TUNING.min_variance_clusters, estimate.df * TUNING.min_variance_share)
+        if estimate.se > 1e-9 * abs(estimate.value) and 0 < effective_sample_size(squares) < enough:
+            return [_HEAVY_TAIL]
+    return []

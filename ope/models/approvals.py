@@ -90,15 +90,22 @@ class ApprovalTest(Mergeable):
             return "the reviewer approves more often in one arm than in another."
         return None
 
-    def diagnostics(self) -> list[Diagnostic]:
-        """Return the evidence that is too weak to reject the shadow assumption, but too strong to ignore."""
+    def diagnostics(self, tolerable_effect: float = np.inf) -> list[Diagnostic]:
+        """Return the evidence that is too weak to reject the shadow assumption, but too strong to ignore.
+
+        Weaker evidence is enough if the estimated effect of an approval is larger than `tolerable_effect`.
+        """
+        matters = abs(self.effect.value) > tolerable_effect
         signs = {}
         if self.imbalance > TUNING.shadow_imbalance_warn_z:
             signs[Code.SHADOW_IMBALANCE] = "the reviewer may approve more often in one arm"
-        if self.effect.p_value < TUNING.approval_effect_warn_level:
+        if self.effect.p_value < (TUNING.approval_bias_level if matters else TUNING.approval_effect_warn_level):
             signs[Code.APPROVAL_EFFECT] = f"approving reviews may have an effect (p = {self.effect.p_value:.2g})"
-        advice = "which would make the shadow verdicts invalid, so compare with --shadow off"
-        return [Diagnostic(code, f"{sign}, {advice}") for code, sign in signs.items()]
+        remedy = "run the policy and the baseline as regimes, and evaluate those with --shadow off"
+        return [
+            Diagnostic(code, f"{sign}, which would make the shadow verdicts invalid", remedy=remedy)
+            for code, sign in signs.items()
+        ]
 
 
 def _draw_sums(log: Log, like_control: Bools) -> Floats:

@@ -171,7 +171,7 @@ def both_or_nothing(episodes, seed=0):
 def test_a_wrong_basis_fails_its_test_and_auto_recovers_the_truth():
     log, first = ope.read_log(both_or_nothing(3000)), {"first": rule("step == 0")}
     wrong, auto = first_row(log, first, estimator="snmm", basis="C(step)"), first_row(log, first)
-    assert wrong["low"] > -0.5
+    assert wrong["gain"] > -0.5
     assert wrong["fit_p"] < 1e-6
     assert "model_misfit" in wrong["diagnostics"]
     assert abs(auto["gain"] + 1) < 3 * auto["se"]

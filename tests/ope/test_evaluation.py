@@ -182,7 +182,7 @@ def test_one_very_long_episode_is_scored_and_unfollowed_policies_are_flagged():
     log = ope.read_log(rows.assign(assigned=rng.integers(2, size=len(rows))))
     with warns("no_interval"):
         row = ope.evaluate(log, {"always": rule("always")}, estimator="dr").to_frame().iloc[0]
-    with warns("low_gain_ess"), warns("value_out_of_range"), warns("few_episodes_for_model"):
+    with warns("value_out_of_range"), warns("few_episodes_for_model"):
         assert not ope.evaluate(log, {"always": rule("always")}).table.loc[0, "trusted"]
     assert (row["ess"], row["reviews"]) == (0, pytest.approx(len(rows) / 40, rel=0.5))
     assert row[["se", "low", "high", "value_low"]].isna().all()

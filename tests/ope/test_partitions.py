@@ -227,7 +227,8 @@ def test_maps_phases_directions_and_an_unsupported_baseline_work_as_in_memory(sc
     rows.loc[forced, ["propensity", "assigned", "verdict"]] = 1.0, 1, ""
     options = {"map": {"run": "episode"}, "phase": "new", "lower_is_better": ["outcome"]}
     parts, whole = both(scan(rows, sample_rows=1500, **options), ope.read_log(rows, **options), ALWAYS, estimator="tis")
-    assert parts.loc[0, ["episodes", "better", "diagnostics"]].tolist() == [1000, "lower", ["baseline_unsupported"]]
+    assert parts.loc[0, ["episodes", "better", "trusted"]].tolist() == [1000, "lower", False]
+    assert "baseline_unsupported" in parts.loc[0, "diagnostics"]
     assert parts.loc[0, "value"] == pytest.approx(whole.loc[0, "value"])
     assert np.isnan(parts.loc[0, "gain"])
     with pytest.raises(ope.LogError, match="holds 2 phases"):

@@ -14,15 +14,17 @@ from ope.errors import LogError, warn
 from ope.estimators.blend import MISFIT, misfit_scores, why_no_blips
 from ope.estimators.excursions import aipw_scores, projection_scores
 from ope.estimators.interface import EstimatorInput
+from ope.estimators.overlap import Overlap, follow_probabilities
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, effective_sample_size, from_influence, with_model_error
+from ope.inference.small_sample import adjust_for_skew
 from ope.log.model import Log
 from ope.models.fit import Fit, fit
 from ope.models.outcome_model import LeastSquares
 from ope.models.trajectories import Trajectories
 from ope.tuning import TUNING
 
-_FEW_UNREVIEWED = f"fewer than {TUNING.min_ess} effective episodes go unreviewed"
+_FEW_UNREVIEWED = "too few episodes, or too few of the long ones, go unreviewed"
 
 
 def row_scores(data: Trajectories, estimand: str, arm: int) -> Floats:
@@ -101,7 +103,12 @@ class Distal:
     @cached_property
     def _lacks_support(self) -> bool:
         """Whether the estimand needs episodes with no later review, and the log has too few."""
-        return self.estimand == "once" and effective_sample_size(self._never_again.weights[1]) < TUNING.min_ess
+        if self.estimand != "once":
+            return False
+        overlap = Overlap.of(follow_probabilities(self._never_again)[self.fit.observed])
+        # A share of 1 / sqrt(n) can move the mean of n outcomes by about its standard error.
+        has_unseen = overlap.unseen_share > self.fit.observed.sum() ** -0.5
+        return has_unseen or effective_sample_size(self._never_again.weights[1]) < TUNING.min_ess
 
     @property
     def method(self) -> str:
@@ -129,12 +136,11 @@ class Distal:
         if self._uses_blips:
             return self._from_blips(arm, terms, clusters.select(self.fit.observed), cluster)
         scores = self.scores(arm)[terms.rows]
-        if isinstance(self.model, LeastSquares):
+        if isinstance(self.model, LeastSquares):  # this follows its paper exactly, with no allowance for skew
             return self._with_plain_sandwich(scores, terms, cluster, clusters.count)
         low_ess = Diagnostic(Code.LOW_ESS, f"{_FEW_UNREVIEWED}, so the interval may be too narrow")
-        return TermEstimates(
-            _by_term(scores, terms, cluster), self.fit.shadow, (low_ess,) if self._lacks_support else ()
-        )
+        estimates = list(map(adjust_for_skew, _by_term(scores, terms, cluster)))
+        return TermEstimates(estimates, self.fit.shadow, (low_ess,) if self._lacks_support else ())
 
     def _from_blips(self, arm: int, terms: Terms, episodes: Clusters, cluster: Ints) -> TermEstimates:
         """Estimate with the blip model. Each standard error adds the blips' own error to that of the scores."""
@@ -153,7 +159,7 @@ class Distal:
         if self._lacks_support:
             message = f"the estimate relies on a model that cannot be checked, because {_FEW_UNREVIEWED}"
             diagnostics.append(Diagnostic(Code.MODEL_BASED, message))
-        return TermEstimates(estimates, self.fit.shadow, tuple(diagnostics))
+        return TermEstimates(list(map(adjust_for_skew, estimates)), self.fit.shadow, tuple(diagnostics))
 
     def _on_rows(self, by_decision: Floats) -> Floats:
         """Spread values for the decisions of episodes with an outcome over all the rows, with 0 on the others."""

@@ -16,12 +16,17 @@ from ope.inference.estimate import UNKNOWN, Estimate
 from ope.inference.multiplicity import band, simultaneous_level
 from ope.log.model import Log
 from ope.log.outcomes import Outcome
+from ope.models.fit import possible_range
 from ope.tuning import TUNING
 
 _NO_INTERVAL = Diagnostic(
     Code.NO_INTERVAL, "there is no interval, because the rows where a review could matter are too few or do not vary"
 )
-_FEW_ROWS = Diagnostic(Code.FEW_ROWS, "this effect rests on few rows or clusters, so its interval may be too narrow")
+_FEW_ROWS = Diagnostic(
+    Code.FEW_ROWS,
+    "this effect rests on few rows or clusters, so its interval may be too narrow",
+    remedy="use coarser groups, or log more episodes",
+)
 
 
 def effect_rows(
@@ -36,7 +41,8 @@ def effect_rows(
     results = results[terms.rows]
     matters = ~found.shadow.like_control[terms.rows, arm]  # a review that approves is assumed to change nothing
     weights = matters * contrast_weights(log, arm)[terms.rows]
-    event = small_sample.Event.of(results)
+    ends, is_binary = possible_range(results), np.isin(results, (0, 1)).all()
+    event_sizes = small_sample.event_sizes(ends, small_sample.extreme_counts(results), len(results), results.sum())
     scale = small_sample.residual_scale(results) if found.additive else 0.0
     executed, _ = executed_arms(log)
 
@@ -46,11 +52,11 @@ def effect_rows(
         smaller_arm = min((members & matters & (drawn == side)).sum() for side in (0, arm))
         n_clusters = np.count_nonzero(np.bincount(cluster[members]))
         if smaller_arm and terms.group is not None:
-            weight_sums = small_sample.OutcomeWeights.of(weights[members], cluster[members])
+            weight_sums = small_sample.OutcomeWeights.of(weights[members], cluster[members], results[members], ends)
             if len(terms.names) > 1 or found.shadow.used:  # otherwise every cluster contributes to the estimate
                 estimate = small_sample.adjust_for_sparsity(estimate, weight_sums, scale)
             if found.additive:
-                estimate = small_sample.adjust_for_rare_events(estimate, event, [results[members].mean()], weight_sums)
+                estimate = small_sample.adjust_for_rare_events(estimate, weight_sums, event_sizes)
 
         diagnostics = [*found.diagnostics, *found.shadow.diagnostics()]
         if smaller_arm == 0 or n_clusters < 2 or not estimate._has_interval():
@@ -58,6 +64,8 @@ def effect_rows(
             diagnostics = [_NO_INTERVAL]
         elif smaller_arm < TUNING.min_rows_per_arm or n_clusters < min(TUNING.few_clusters, clusters.count):
             diagnostics.append(_FEW_ROWS)
+        elif not is_binary:
+            diagnostics += small_sample.tail_diagnostics([estimate])
 
         n = len(members) if terms.group is None else members.sum()
         row: dict[str, Any] = {"group": name, **estimate.columns("effect")}

@@ -1,4 +1,4 @@
-"""From merged summaries to one policy's estimates and diagnostics."""
+"""From merged summaries to one policy's estimates. `trust.py` says how far they can be relied on."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,18 +7,15 @@ import numpy as np
 
 from ope.analysis.evaluation.summaries import LogSummary, PolicySummary
 from ope.arrays import Floats
-from ope.diagnostics import Code, Diagnostic
-from ope.estimators.blend import MISFIT
-from ope.inference.clusters import cluster_diagnostics, describe_clusters
+from ope.inference.clusters import describe_clusters
 from ope.inference.estimate import UNKNOWN, Estimate
-from ope.inference.small_sample import adjust_for_rare_events, adjust_for_sparsity
+from ope.inference.small_sample import OutcomeWeights, adjust_for_rare_events, adjust_for_skew, adjust_for_sparsity
 from ope.inference.sums import ScoreSums
 from ope.log.outcomes import Outcome
 from ope.models.shadow import shadow_notes
 from ope.tuning import TUNING
 
 _NO_RANGE = (np.nan, np.nan)
-_FEW_FOLLOW = f"fewer than {TUNING.min_ess} effective episodes follow the policy or the baseline"
 
 
 def compare_policies(summary: LogSummary, outcome: Outcome) -> dict[str, "Comparison"]:
@@ -60,7 +57,19 @@ class Comparison:
     def value_of(self, side: PolicySummary) -> Estimate:
         """Return the mean outcome of the policy or of the baseline."""
         estimate = _with_interval(side.value.estimate(), _has_weight(side))
-        return adjust_for_rare_events(estimate, self.summary.outcome.event, [estimate.value], side.outcome_weights)
+        return self._widened(estimate, side.outcome_weights, side.remaining_bias)
+
+    def _widened(self, estimate: Estimate, weights: OutcomeWeights, remaining_bias: ScoreSums) -> Estimate:
+        """Allow for skew, for rare events, and for the bias that the weights suggest is left in the blip model.
+
+        A test of fit misses a bias of one standard error, which is enough to break an interval. So the interval is
+        stretched by as much as full weights would move the estimate, whether or not that is significant.
+        """
+        estimate = adjust_for_rare_events(adjust_for_skew(estimate), weights, self.summary.outcome.event_sizes)
+        bias = remaining_bias.estimate()
+        if not (self.has_enough_followers and bias.se <= TUNING.max_check_error * estimate.se):
+            return estimate  # the weights are too noisy to say anything, and the row is not trusted
+        return replace(estimate, _shift=bias.value)
 
     @cached_property
     def gain(self) -> Estimate:
@@ -77,8 +86,8 @@ class Comparison:
             scores -= (self.policy.spending(prices) - self.base.spending(prices)) * self.outcome.sign
         estimate = adjust_for_sparsity(scores.estimate(), weights, outcome.residual_scale)
         has_evidence = not contrast.differs or (weights.size > 0 and all(map(_has_weight, self.sides)))
-        values = [side.value.value for side in self.sides]
-        return adjust_for_rare_events(_with_interval(estimate, has_evidence), outcome.event, values, weights)
+        remaining_bias = self.policy.remaining_bias - self.base.remaining_bias
+        return self._widened(_with_interval(estimate, has_evidence), weights, remaining_bias)
 
     def value_and_gain(self, result: str) -> tuple[Estimate, Estimate]:
         """Return the policy's mean of the outcome, of a cost or of "reviews", and that mean minus the baseline's."""
@@ -89,10 +98,10 @@ class Comparison:
             return side.reviews if result == "reviews" else side.totals[result]
 
         # Every review counts towards these, even one that approves, so no allowance for a sparse contrast is needed.
-        own = _with_interval(scores(self.policy).estimate(), _has_weight(self.policy))
+        own = _with_interval(adjust_for_skew(scores(self.policy).estimate()), _has_weight(self.policy))
         if self.base is None:
             return own, UNKNOWN
-        excess = (scores(self.policy) - scores(self.base)).estimate()
+        excess = adjust_for_skew((scores(self.policy) - scores(self.base)).estimate())
         return own, excess if all(map(_has_weight, self.sides)) else Estimate(excess.value, np.nan, 0)
 
     @property
@@ -101,14 +110,36 @@ class Comparison:
         return np.nan if self.policy.contrast is None else self.policy.contrast.outcome_weights.effective_units
 
     @property
-    def has_support(self) -> bool:
+    def has_enough_followers(self) -> bool:
         """Whether enough episodes follow both policies for importance weights to be relied on."""
-        return all(side.ess >= TUNING.min_ess for side in self.sides)
+        return all(side.has_enough_followers for side in self.sides)
+
+    @cached_property
+    def unseen_share(self) -> float:
+        """The share of episodes that probably has no follower, if it could move the value or the gain. Otherwise 0."""
+        outcome, contrast = self.summary.outcome, self.policy.contrast
+        change = min(outcome.range[1] - outcome.range[0], TUNING.unseen_outcome_sds * outcome.sd)
+        checks = [(self.policy.overlap, self.value)]
+        if contrast is not None and contrast.differs:
+            checks.append((contrast.overlap, self.gain))
+        shares = [(overlap.unseen_share, estimate.se) for overlap, estimate in checks]
+        matters = (share for share, se in shares if share * change > TUNING.max_unseen_effect * se)
+        return max((share for share in matters if share * outcome.n_observed > TUNING.min_unseen_episodes), default=0.0)
 
     @property
+    def has_support(self) -> bool:
+        """Whether the episodes that follow both policies are enough, and are of every kind that matters."""
+        return self.has_enough_followers and not self.unseen_share
+
+    @cached_property
     def model_unchecked(self) -> bool:
-        """Whether a model was used for a policy that few episodes follow, so that the weights cannot check it."""
-        return any(not side.needs_weights and side.ess < TUNING.min_ess for side in self.sides)
+        """Whether a model was used, and the importance weights are too few or too noisy to check it."""
+        if all(side.needs_weights for side in self.sides):
+            return False
+        bias, estimate = self.policy.remaining_bias, self.value
+        if self.base is not None and self.differs:
+            bias, estimate = bias - self.base.remaining_bias, self.gain
+        return not self.has_support or bias.estimate().se > TUNING.max_check_error * estimate.se
 
     @property
     def model_based(self) -> bool:
@@ -132,9 +163,13 @@ class Comparison:
         test = self.summary.approval_test
         if self.base is None or test is None or not any(side.uses_shadow for side in self.sides):
             return _NO_RANGE
-        extra_approvals = self.policy.totals["approvals"].value - self.base.totals["approvals"].value
-        shifts, (low, high) = np.multiply(test.effect.interval(), extra_approvals), self.gain.interval()
+        shifts, (low, high) = np.multiply(test.effect.interval(), self.extra_approvals), self.gain.interval()
         return low + float(np.minimum(shifts.min(), 0)), high + float(np.maximum(shifts.max(), 0))
+
+    @property
+    def extra_approvals(self) -> float:
+        """The policy's approving reviews per episode, minus the baseline's."""
+        return self.policy.totals["approvals"].value - (self.base.totals["approvals"].value if self.base else 0.0)
 
     @property
     def missing_range(self) -> tuple[float, float]:
@@ -144,49 +179,6 @@ class Comparison:
             return _NO_RANGE
         gains = self.policy.contrast.extreme_gains / (outcome.n_observed + outcome.n_missing)
         return float(gains.min()), float(gains.max())
-
-    def support_diagnostics(self) -> list[Diagnostic]:
-        """Return the diagnostics about the data behind this policy. They apply to its costs as well as its outcome."""
-        if any(side.overlap.n_unsupported for side in self.sides):
-            return [Diagnostic(Code.POLICY_UNSUPPORTED, "no regime could have followed the policy or the baseline")]
-        found = []
-        if self.differs and np.isnan(self.gain.se):
-            message = "too few episodes tell the policy from the baseline to give an interval"
-            found.append(Diagnostic(Code.NO_INTERVAL, message))
-        elif any(side.needs_weights and side.ess < TUNING.min_ess for side in self.sides):
-            found.append(Diagnostic(Code.LOW_ESS, f"{_FEW_FOLLOW}, so the interval may be too narrow"))
-        elif self.differs and self.gain_ess < TUNING.min_gain_ess:
-            reason = f"fewer than {TUNING.min_gain_ess} effective episodes tell the policy from the baseline"
-            found.append(Diagnostic(Code.LOW_GAIN_ESS, f"{reason}, so the interval may be too narrow"))
-        if self.model_unchecked:
-            message = f"the estimate relies on a model that cannot be checked, because {_FEW_FOLLOW}"
-            found.append(Diagnostic(Code.MODEL_BASED, message))
-        if (test := self.summary.approval_test) and any(side.uses_shadow for side in self.sides):
-            found += test.diagnostics()
-        found += self.summary.design_diagnostics()
-        return found + cluster_diagnostics(self.summary.outcome.cluster_by, self.summary.outcome.n_clusters)
-
-    def diagnostics(self) -> list[Diagnostic]:
-        """Return all the diagnostics of the value and the gain."""
-        found = self.support_diagnostics() + [each for side in self.sides for each in side.method.diagnostics]
-        uncorrected = any((side.method.trace or 0) < TUNING.safe_trace for side in self.sides)
-        if self.fit_p < TUNING.misfit_level and uncorrected:
-            found.append(MISFIT)
-
-        outcome, name = self.summary.outcome, self.outcome.name
-        (least, most), (missing_low, missing_high) = outcome.range, self.missing_range
-        slack = 1e-9 * max(abs(least), abs(most))
-        if self.value.value < least - slack or self.value.value > most + slack:
-            message = f"the value lies outside the range of the outcome ({least:g} to {most:g}), and is not clipped"
-            found.append(Diagnostic(Code.VALUE_OUT_OF_RANGE, message))
-        if not outcome.varies and outcome.event:
-            found.append(Diagnostic(Code.NO_EVENTS, f"{name} never varies, so the interval only bounds a rare event"))
-        elif not outcome.varies:
-            found.append(Diagnostic(Code.CONSTANT_OUTCOME, f"{name} never varies, so the interval says nothing"))
-        if missing_low <= slack and missing_high >= -slack and missing_high > missing_low:
-            message = "the missing outcomes could change the sign of the gain"
-            found.append(Diagnostic(Code.MISSING_OUTCOME_BIAS, message))
-        return found
 
     def assumption_notes(self, scope: str = "") -> list[str]:
         """Return the notes on what the intervals assume about clusters and shadow verdicts."""

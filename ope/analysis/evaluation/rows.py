@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ope.analysis.drift import drift_note
+from ope.analysis.drift import drift_diagnostics
 from ope.analysis.evaluation.bounds import bound_columns
 from ope.analysis.evaluation.comparison import Comparison
 from ope.analysis.evaluation.rescue import RESCUE_COLUMNS, rescue_columns
 from ope.analysis.evaluation.result import Evaluation
 from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scoring import Request, TrainingSample
+from ope.analysis.evaluation.trust import cost_diagnostics, outcome_diagnostics
 from ope.analysis.results import with_diagnostics
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import shown, warn
@@ -27,6 +28,7 @@ def tabulate(
     """Return the evaluation, with a row for each result and policy. `comparisons` is by outcome and then by policy."""
     # A cost has no comparisons of its own. It was scored together with the first outcome.
     by_result = {result.name: comparisons.get(result.name, comparisons[request.outcome]) for result in results}
+    drift = {name: drift_diagnostics(parts.sample, name, parts.sample_clusters) for name in comparisons}
     rows = []
     diagnostics: dict[str, list[Diagnostic]] = {name: [] for name in request.policies}
     for result in results:
@@ -38,13 +40,16 @@ def tabulate(
             row |= _support_columns(comparison) | {"df": gain.df} | band
             row |= _outcome_columns(parts, request, comparison) if is_outcome else _cost_columns(comparison)
             row |= {"better": result.better, "outcome": result.name} | _design_columns(request, comparison)
-            row["diagnostics"] = comparison.diagnostics() if is_outcome else comparison.support_diagnostics()
+            row["diagnostics"] = (
+                outcome_diagnostics(comparison) if is_outcome else cost_diagnostics(comparison, value, gain)
+            )
+            row["diagnostics"] += drift.get(result.name, [])
             row["diagnostics"] += _policy_diagnostics(parts, request, name, comparison)
             diagnostics[name] += row["diagnostics"]
             rows.append(row)
 
-    # An unsupported baseline has had a fuller warning already.
-    table = with_diagnostics(pd.DataFrame(rows), "policy", silent=[Code.BASELINE_UNSUPPORTED])
+    # Without regimes, an unsupported baseline has had a fuller warning already.
+    table = with_diagnostics(pd.DataFrame(rows), "policy", [] if parts.sample.regimes else [Code.BASELINE_UNSUPPORTED])
     episodes = rows[0]["episodes"] + rows[0]["missing_outcomes"]
     baseline = shown(request.baseline, 200)
     gained = results[0].name if len(results) == 1 else "each result"
@@ -58,7 +63,7 @@ def tabulate(
         first = next(iter(by_policy.values()))
         assumed = first.assumption_notes(scope)
         assumptions += assumed
-        notes += [*_method_notes(parts, list(by_policy.values()), scope), *assumed, *_data_notes(parts, first)]
+        notes += [*_method_notes(parts, list(by_policy.values()), scope), *assumed, *_data_notes(first)]
     return Evaluation(
         table,
         tuple(dict.fromkeys(notes)),
@@ -147,8 +152,8 @@ def _method_notes(parts: PartitionedLog, comparisons: list[Comparison], scope: s
     return notes
 
 
-def _data_notes(parts: PartitionedLog, comparison: Comparison) -> list[str]:
-    """Return the notes on features, missing outcomes and drift. The last two are also given as warnings."""
+def _data_notes(comparison: Comparison) -> list[str]:
+    """Return the notes on features and on missing outcomes. The second is also given as a warning."""
     outcome, name = comparison.summary.outcome, comparison.outcome.name
     notes = [comparison.summary.features_note]
     if outcome.n_missing:
@@ -159,4 +164,4 @@ def _data_notes(parts: PartitionedLog, comparison: Comparison) -> list[str]:
             "outcomes could lead to."
         )
         warn(Code.MISSING_OUTCOMES, notes[-1])
-    return notes + drift_note(parts.sample, name, parts.sample_clusters)
+    return notes

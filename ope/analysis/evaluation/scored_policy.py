@@ -9,10 +9,10 @@ import numpy as np
 from ope.analysis.evaluation.bounds import distance_scores
 from ope.analysis.evaluation.rescue import summarize_rescue
 from ope.analysis.evaluation.summaries import ContrastSummary, PolicySummary
-from ope.arrays import Floats, Range
+from ope.arrays import Floats, Range, episode_sums
 from ope.estimators import totals
 from ope.estimators.interface import EstimatorInput, Scorer, Scores
-from ope.estimators.overlap import Overlap
+from ope.estimators.overlap import Overlap, follow_probabilities
 from ope.estimators.snmm import correction_weights
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import effective_sample_size
@@ -61,7 +61,7 @@ class ScoredPolicy:
             value=ScoreSums.of(scores.values, cluster, scores.error_scores),
             misfits=tuple(ScoreSums.of(each, cluster) for each in scores.misfits),
             totals=total_sums,
-            overlap=Overlap.of(inputs),
+            overlap=Overlap.of(self.follow_probabilities[observed]),
             importance_weights=OutcomeWeights.of(weights, None),
             n_following=int(np.count_nonzero(weights)),
             max_weight=float(weights.max(initial=0)),
@@ -73,6 +73,11 @@ class ScoredPolicy:
     def scores(self) -> Scores:
         """The estimator's result."""
         return self.scorer(self.inputs)
+
+    @cached_property
+    def follow_probabilities(self) -> Floats:
+        """How likely each episode was to follow the policy, shape [episodes]."""
+        return follow_probabilities(self.inputs)
 
     def amounts(self, costs: Mapping[str, Floats]) -> Iterator[tuple[str, Floats, float | None]]:
         """Yield (name, amount on each row, `trace` to total it with) for each of `PolicySummary.totals`."""
@@ -121,7 +126,12 @@ def summarize_contrast(ours: ScoredPolicy, base: ScoredPolicy, clusters: Cluster
         weights = np.where(data.decisions.by_episode(1.0 * disagree) > 0, weights, 0.0)
     observed = clusters.select(fitted.observed)
     mine, theirs = ours.inputs.probabilities, base.inputs.probabilities
+    # An episode in which the two would act alike says nothing about the gain, so it need not be seen.
+    distance = np.abs(ours.inputs.intended - base.inputs.intended) @ np.ones(mine.shape[1])
+    alike = episode_sums(distance, fitted.trajectories.offsets) == 0
+    follows = np.where(alike, 1.0, np.minimum(ours.follow_probabilities, base.follow_probabilities))
     return ContrastSummary(
+        overlap=Overlap.of(follows[fitted.observed]),
         differs=not np.array_equal(mine, theirs, equal_nan=bool(np.isnan(theirs.sum()))),  # equal_nan is slow
         outcome_weights=_with_outcomes(weights, fitted, clusters),
         extreme_gains=np.array([ours.imputed_sum(each) - base.imputed_sum(each) for each in imputations]),

@@ -13,7 +13,7 @@ from ope.errors import LogError
 from ope.estimators.interface import Method
 from ope.estimators.overlap import Overlap
 from ope.inference.clusters import Clusters
-from ope.inference.small_sample import Event, OutcomeWeights, extreme_counts
+from ope.inference.small_sample import OutcomeWeights, event_sizes, extreme_counts
 from ope.inference.sums import Mergeable, ScoreSums, keep_first
 from ope.log.model import Log
 from ope.models.approvals import ApprovalTest
@@ -89,9 +89,16 @@ class OutcomeSummary(Mergeable):
         return len(self.extremes) > 1
 
     @cached_property
-    def event(self) -> Event | None:
-        """How the other outcomes differ from the usual one, or None if no outcome is usual."""
-        return Event.from_counts(self.extremes, self.n_observed, self.power_sums[0] + self.n_observed * self.centre)
+    def event_sizes(self) -> tuple[float, float]:
+        """`small_sample.event_sizes`."""
+        total = self.power_sums[0] + self.n_observed * self.centre
+        return event_sizes(possible_range(np.array(list(self.extremes))), self.extremes, self.n_observed, total)
+
+    @property
+    def sd(self) -> float:
+        """The standard deviation."""
+        m1, m2 = self.power_sums[:2] / self.n_observed
+        return float(np.sqrt(max(m2 - m1**2, 0)))
 
     @cached_property
     def residual_scale(self) -> float:
@@ -137,6 +144,7 @@ class ContrastSummary(Mergeable):
 
     Attributes:
         differs: Whether the two policies differ on any row.
+        overlap: How likely each episode was to follow the harder of the two, or 1 where they never differ.
         outcome_weights: The policy's outcome weights minus the baseline's.
         extreme_gains: The sum of the gain's scores over all episodes, with missing outcomes at their worst for the
             policy and at their best, shape [2].
@@ -144,6 +152,7 @@ class ContrastSummary(Mergeable):
     """
 
     differs: Annotated[bool, max]
+    overlap: Overlap
     outcome_weights: OutcomeWeights
     extreme_gains: Floats
     rescue: RescueSummary | None
@@ -190,6 +199,17 @@ class PolicySummary(Mergeable):
     def ess(self) -> float:
         """The effective sample size of the importance weights."""
         return self.importance_weights.effective_units
+
+    @property
+    def has_enough_followers(self) -> bool:
+        """Whether enough episodes follow the policy. Fewer will do if the design bounds the weights, as regimes do."""
+        is_bounded = self.overlap.fewest_followers >= TUNING.min_bounded_ess
+        return self.ess + 1e-6 >= (TUNING.min_bounded_ess if is_bounded else TUNING.min_ess)
+
+    @property
+    def remaining_bias(self) -> ScoreSums:
+        """Scores for how far full importance weights would move the value. They are 0 without a blip model."""
+        return sum(self.misfits, self.value * 0.0) * (1 - (self.method.trace or 0))
 
     @property
     def needs_weights(self) -> bool:

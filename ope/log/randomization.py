@@ -69,7 +69,7 @@ class Draws:
         """Return |z| for a centred signal, where the draws within an episode may be correlated."""
         mean = signal @ self.variance / max(self.variance.sum(), 1e-12)
         sums = episode_sums((signal - mean) * self.centred, offsets)
-        return float(abs(sums.sum()) / np.sqrt(max(sums @ sums, 1e-12)))
+        return float(abs(sums.sum()) / max(float(sums @ sums), 1e-12) ** 0.5)
 
     def _sums(self, signal: Floats | Bools, centred: bool) -> tuple[float, float, float]:
         return _score_sums(np.require(signal, np.float64, ("C", "W")), self.propensity, self.centred, centred)

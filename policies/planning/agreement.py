@@ -12,6 +12,7 @@ from ope.log.targets import columns_read, target_probabilities
 from ope.models.shadow import read_shadow
 from ope.models.trajectories import merge_equivalent_arms
 from ope.policy import Policy
+from policies.planning.redrawing import approvals
 
 Named = Sequence[tuple[str, Policy]]
 
@@ -24,7 +25,7 @@ def usable_verdicts(pilot: ope.Log, regimes: Named) -> Bools | None:
     """Return which arms act like control, shape [rows, arms], or None if these regimes could not use the verdicts."""
     shadow = read_shadow(pilot)
     reads = set[str]().union(*(columns_read(policy, pilot) for _, policy in regimes))
-    return shadow.like_control if shadow.used and not reads & shadow.changed_by_approval else None
+    return approvals(pilot) if shadow.used and not reads & shadow.changed_by_approval else None
 
 
 @dataclass(frozen=True)

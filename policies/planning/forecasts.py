@@ -14,10 +14,12 @@ from ope.policy import Logged, Policy
 from ope.tuning import TUNING
 from policies.planning.agreement import UNSUPPORTED, Agreement, Named, usable_verdicts
 from policies.planning.design import Design, count_arms, design, design_for, split_test
-from policies.planning.per_call import BaseRates, Measurement, between_clusters, from_rates, redrawn
+from policies.planning.per_call import BaseRates, Measurement, between_clusters, from_rates
 from policies.planning.plan import Plan
+from policies.planning.redrawing import approvals, as_per_call
 
 PER_CALL, REGIMES, SPLIT_TEST = "per-call", "regimes", "split test"
+SE_EPISODES = 1000  # standard errors are given for a trial of this size
 
 _MAX_COMPARED = 200  # candidates; the work grows with the square of their number
 _TYPICAL = 0.95  # the quantile at which weights are capped, as a realised effective sample size misses the rarest
@@ -35,6 +37,7 @@ class Forecast:
         reviews: Per episode.
         shadow_reviews: Per episode.
         episodes_to_trust: The episodes with which enough would follow each candidate and the baseline.
+        measured_se: Each gain's standard error in simulated trials of `SE_EPISODES`, if any were run.
     """
 
     name: str
@@ -44,6 +47,12 @@ class Forecast:
     reviews: float
     shadow_reviews: float
     episodes_to_trust: float
+    measured_se: Floats | None = None
+
+    @property
+    def se(self) -> Floats:
+        """Each gain's standard error in a trial of `SE_EPISODES`, shape [candidates]."""
+        return np.sqrt(self.variances / SE_EPISODES) if self.measured_se is None else self.measured_se
 
     @classmethod
     def of(cls, name: str, shadow: bool, regimes: Design | None, agreement: Agreement, residuals: Floats) -> "Forecast":
@@ -117,15 +126,15 @@ class PilotForecasts:
     def of(self, shadow: bool, per_call: Measurement) -> list[Forecast]:
         """Predict the designs that are possible with shadow verdicts, or those without."""
         pilot, plan, residuals = self.pilot, self.plan, _squared_residuals(self._fit(shadow))
-        like_control = self._fit(shadow).shadow.like_control if shadow else None
+        like_control = approvals(pilot) if shadow else None
 
         def forecast(name: str, regimes: Design | None, log: ope.Log, policies: Named) -> Forecast:
-            n_arms = count_arms((policy for _, policy in (*self.targets, *policies)), log)
+            n_arms = count_arms((policy for _, policy in policies), log)
             agreement = Agreement.of(log, self.targets, policies, like_control, n_arms)
             return Forecast.of(name, shadow, regimes, agreement, residuals)
 
         logging_policy = [("the logging policy", plan.coin or Logged())]
-        found = [forecast(PER_CALL, None, redrawn(pilot, plan), logging_policy).as_measured(per_call)]
+        found = [forecast(PER_CALL, None, as_per_call(pilot), logging_policy).as_measured(per_call)]
         designs = {
             REGIMES: plan.design or design_for(plan.candidates, plan.baseline, pilot, shadow=shadow),
             SPLIT_TEST: split_test(plan.candidates, plan.baseline),
@@ -135,7 +144,7 @@ class PilotForecasts:
                 continue
             each = forecast(name, regimes, pilot, list(regimes.regimes.items()))
             if name == SPLIT_TEST and not shadow:
-                each = each.as_plain_means(_variance_within_tasks(pilot))
+                each = each.as_plain_means(_blocked_variance(pilot, len(regimes.regimes)))
             found.append(replace(each, variances=each.variances + self.spread))
         return found
 
@@ -159,12 +168,14 @@ def _squared_residuals(fitted: Fit) -> Floats:
     return residuals**2 / fitted.observed.mean()  # an episode with no outcome is paid for, and tells nothing
 
 
-def _variance_within_tasks(pilot: ope.Log) -> float:
-    """Return the variance that blocking by task leaves, or all of it if few tasks are run twice."""
+def _blocked_variance(pilot: ope.Log, n_policies: int) -> float:
+    """Return the outcome's variance in a split test that is blocked by task, at the pilot's runs per task."""
     outcomes = pd.Series(pilot.outcomes(pilot.outcome_name()))
     variance = outcomes.var()
     if "task" in pilot.rows:
         by_task = outcomes.groupby(pilot.by_episode("task"), observed=True)
         if (freedom := (by_task.count() - 1).clip(lower=0)).sum() >= TUNING.few_clusters:
-            variance = (by_task.var() * freedom).sum() / freedom.sum()
+            # A task with fewer runs than there are policies is an incomplete block, which is less efficient.
+            efficiency = freedom.sum() / outcomes.count() / (1 - 1 / max(n_policies, 2))
+            variance = min(variance, (by_task.var() * freedom).sum() / freedom.sum() / min(efficiency, 1))
     return float(variance / outcomes.notna().mean())

@@ -11,12 +11,11 @@ import ope
 from ope.arrays import Floats
 from ope.errors import InputError, gathered_warnings
 from ope.inference.clusters import Clusters
-from ope.models.shadow import recorded_shadow
 from ope.policy import Policy, checked_probabilities
-from policies.planning.design import count_arms
 from policies.planning.logging_policy import LoggingPolicy
 from policies.planning.plan import Plan
 from policies.planning.propensities import VarianceModel
+from policies.planning.redrawing import as_per_call
 
 Simulator = Callable[[int, int, Policy | None], ope.Log]  # takes episodes, a seed, and a logging policy or None
 
@@ -83,7 +82,7 @@ def from_pilot(
         measured = measure(pilot, plan, plan.terms.cluster)
     else:
         as_run, spread = measure(pilot, plan, "episode"), between_clusters(pilot, plan)
-        measured = measure(pilot := redrawn(pilot, plan), plan, "episode")
+        measured = measure(pilot := as_per_call(pilot), plan, "episode")
         measured = replace(measured, variances=measured.variances + spread, baseline_value=as_run.baseline_value)
     if floor is None and plan.coin is None:
         return measured, measured, None
@@ -135,26 +134,3 @@ def between_clusters(pilot: ope.Log, plan: Plan) -> Floats:
         return np.zeros(len(plan.candidates))
     clustered, plain = (measure(pilot, plan, by).variances for by in (clusters.by, "episode"))
     return np.where(clustered > plain * (1 + 2 * math.sqrt(2 / clusters.count)), clustered - plain, 0.0)
-
-
-def redrawn(pilot: ope.Log, plan: Plan) -> ope.Log:
-    """Return a pilot with regimes as if each eligible call had been reviewed with probability 1/2.
-
-    The new arms have no effect on the outcomes, so only the standard errors from this log mean anything. A pilot
-    without regimes is returned as it is.
-    """
-    if pilot.regimes is None:
-        return pilot
-
-    def redraw() -> ope.Log:
-        even = np.r_[0.5, np.full(n_arms - 1, 0.5 / (n_arms - 1))]
-        arm = np.random.default_rng(0).choice(n_arms, len(pilot.rows), p=even) * pilot.eligible
-        # The real verdicts belong to the old arms, so they are moved to the shadow verdicts' columns.
-        rows = pilot.rows.drop(columns="verdict", errors="ignore").assign(
-            assigned=arm, **recorded_shadow(pilot).verdicts
-        )
-        propensity = np.where(pilot.eligible[:, None], even, np.eye(1, n_arms))
-        return replace(pilot, rows=rows, propensity=propensity, regimes=None, blocks=(), randomized_by=None, faults=())
-
-    n_arms = count_arms([plan.baseline, *plan.candidates.values()], pilot)
-    return pilot.memoize(("redrawn", n_arms), redraw)

@@ -7,17 +7,16 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats
-from policies.planning.forecasts import PER_CALL, REGIMES, SPLIT_TEST, Forecast
+from policies.planning.forecasts import PER_CALL, REGIMES, SE_EPISODES, SPLIT_TEST, Forecast
 
-SE_EPISODES = 1000  # standard errors are given for a trial of this size
 COLUMNS = (
     *("design", "shadow", "policy", "se", "episodes", "reviews", "shadow_reviews", "cost"),
     *("episodes_to_select", "trusted", "recommended", "note"),
 )
 
-# In order of preference, each with the multiple of the least cost that it may have. The more calls a design
-# randomizes, the more it tells about effects and other policies, and the more it gives a learner.
-_ALLOWED_COST = {PER_CALL: 2.0, REGIMES: 1.5, SPLIT_TEST: 1.0}
+# The more calls a design randomizes, the more it tells about effects and other policies, and the more it gives a
+# learner. So the first of these is taken that costs at most this multiple of the cheapest.
+_PREFERENCE, _ALLOWED_COST = (PER_CALL, REGIMES, SPLIT_TEST), 2.0
 _NEARLY = 2.0  # a design is nearly the first to be trusted if it needs at most this multiple of the episodes
 
 
@@ -34,10 +33,10 @@ class Prices:
 
 
 def choose(forecasts: Sequence[Forecast], costs: Floats, trusted: Bools) -> Forecast:
-    """Return the most preferred design that is trusted, and costs little more than the cheapest that is."""
+    """Return the most preferred design that is trusted, and costs not much more than the cheapest that is."""
     costs = np.where(trusted & ~np.isnan(costs), costs, np.inf)
-    affordable = [k for k, each in enumerate(forecasts) if costs[k] <= _ALLOWED_COST[each.name] * costs.min()]
-    return forecasts[min(affordable, key=lambda k: (list(_ALLOWED_COST).index(forecasts[k].name), costs[k]))]
+    eligible = np.flatnonzero((costs <= _ALLOWED_COST * costs.min()) & (trusted | ~trusted.any())).tolist()
+    return forecasts[min(eligible, key=lambda k: (_PREFERENCE.index(forecasts[k].name), costs[k]))]
 
 
 def choose_at_size(forecasts: Sequence[Forecast], episodes: int) -> Forecast:
@@ -88,7 +87,7 @@ def compare(
     table["recommended"] = [each is chosen for each in forecasts]
     table["note"] = ["" if ok else _why_not_trusted(needed) for ok, needed in zip(trusted, to_trust, strict=True)]
     table["policy"] = [list(candidates)] * len(forecasts)
-    table["se"] = [np.sqrt(each.variances / SE_EPISODES) for each in forecasts]
+    table["se"] = [each.se for each in forecasts]
     table = table.explode(["policy", "se"], ignore_index=True).astype({"policy": "str", "se": float})
     return table[list(COLUMNS)].sort_values("design", kind="stable", ignore_index=True), chosen
 
@@ -112,7 +111,7 @@ def explain(designs: pd.DataFrame) -> list[str]:
     rows["name"] = rows["design"] + rows["shadow"].map({True: " with", False: " without"}) + " shadow verdicts"
     rows["price"], unit = (rows["cost"], "cost") if rows["cost"].notna().any() else (rows["episodes"], "episodes")
     chosen, cheapest = rows[rows["recommended"]].iloc[0], rows[rows["trusted"]].sort_values("price").head(1)
-    reason = f"Of the designs whose rows would be trusted, it is the cheapest in {unit}."
+    reason = "It is the cheapest of the designs whose rows would be trusted."
     for other in cheapest[cheapest["price"] < chosen["price"]].to_dict("records"):
         reason = (
             f"It needs {chosen['price'] / other['price']:.2f} times the {unit} of {other['name']}, but randomizes more "

@@ -16,7 +16,14 @@ from ope.errors import InputError, gathered_warnings, listed, warn
 from ope.files.names import as_names
 from ope.log.outcomes import Outcome
 from policies.planning.design import Design
-from policies.planning.forecasts import Forecast, PilotForecasts, forecasts_from_rates, why_not_compared
+from policies.planning.forecasts import (
+    PER_CALL,
+    SE_EPISODES,
+    Forecast,
+    PilotForecasts,
+    forecasts_from_rates,
+    why_not_compared,
+)
 from policies.planning.logging_policy import LoggingPolicy
 from policies.planning.per_call import (
     PILOT_EPISODES,
@@ -177,13 +184,13 @@ def size_trial(
         warn(Code.CANNOT_SIZE, f"Too few episodes tell {names} from the baseline to size a trial. {fix}")
         table.loc[unknown, table.columns[1:]] = np.nan
 
-    if forecasts:
+    if any((each.variances > 0).any() for each in forecasts):
         to_select = partial(episodes_needed, tests=tests)
         designs, chosen = compare(forecasts, list(plan.candidates), episodes_needed, to_select, terms.holdout, prices)
         design, advice = chosen.design, explain(designs)
     else:
         designs, design = pd.DataFrame(columns=list(COLUMNS)), None
-        advice = [f"Designs are not compared, because {why_not_compared(plan)}."]
+        advice = [f"Designs are not compared, because {why_not_compared(plan) or 'no candidate could be sized'}."]
     notes += [outcome.direction_note, *advice]
     return Sizing(table.assign(better=outcome.better), tuple(notes), coin, after.baseline_value, designs, design)
 
@@ -204,12 +211,28 @@ def _predict(
 
     plan = replace(plan, coin=coin or plan.coin)
     with gathered_warnings(pass_on=False):  # they would repeat those above, or be about designs that were not run
-        forecasts = PilotForecasts(pilot, plan)
-        if not forecasts.has_verdicts:
-            return before, after, coin, forecasts.of(False, after)
-        unshadowed = plan.with_terms(shadow="off")
-        if isinstance(source, ope.Log):
-            without = from_pilot(pilot, unshadowed, None)[1]
-        else:
-            without = measure(source(PILOT_EPISODES, 0, plan.coin) if plan.coin else pilot, unshadowed, "episode")
-        return before, after, coin, forecasts.of(True, after) + forecasts.of(False, without)
+        predicted, unshadowed = PilotForecasts(pilot, plan), plan.with_terms(shadow="off")
+        forecasts = predicted.of(predicted.has_verdicts, after)
+        if predicted.has_verdicts and isinstance(source, ope.Log):
+            forecasts += predicted.of(False, from_pilot(pilot, unshadowed, None)[1])
+        elif predicted.has_verdicts and not isinstance(source, ope.Log):
+            log = source(PILOT_EPISODES, 0, plan.coin) if plan.coin else pilot
+            forecasts += predicted.of(False, measure(log, unshadowed, "episode"))
+        if not isinstance(source, ope.Log):
+            forecasts = _with_measured_se(forecasts, source, plan)
+    return before, after, coin, forecasts
+
+
+def _with_measured_se(forecasts: list[Forecast], simulate: Simulator, plan: Plan) -> list[Forecast]:
+    """Measure the errors of per-call randomization at the size for which they are shown.
+
+    `auto` relies less on its model in a larger trial, so on long episodes they cannot be scaled from another size.
+    """
+    logs = [simulate(SE_EPISODES, seed, plan.coin) for seed in (1, 2)]
+
+    def measured(forecast: Forecast) -> Forecast:
+        analysis = plan if forecast.shadow else plan.with_terms(shadow="off")
+        variances = pd.DataFrame([measure(log, analysis, "episode").variances for log in logs]).mean().to_numpy()
+        return replace(forecast, measured_se=np.sqrt(variances / SE_EPISODES))
+
+    return [measured(each) if each.name == PER_CALL else each for each in forecasts]

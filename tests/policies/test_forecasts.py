@@ -79,6 +79,24 @@ def test_a_pilot_predicts_the_design_that_it_did_not_use(pilot_has_regimes, quie
     )
 
 
+@pytest.mark.parametrize("verdicts_on_reads", [True, False])
+def test_a_pilot_that_never_reviewed_some_calls_still_predicts_the_use_of_verdicts(verdicts_on_reads, quiet):
+    writes = policies.design({"writes": policies.rule("write == 1")}, explore=0)
+    rows = sim.simulate("retail", 1000, design=writes).to_frame()
+    rows["shadow_verdict"] = rows["shadow_verdict"].where((rows["write"] == 1) | verdicts_on_reads)
+    found, expected = (
+        designs_of(policies.size_trial(pilot, ALWAYS, 0.05))["se"]
+        for pilot in (ope.read_log(rows), sim.simulate("retail", 1000))
+    )
+    assert found["per-call", True] < 0.75 * found["per-call", False]
+    assert found["regimes", True] == pytest.approx(expected["regimes", True], rel=0.2)
+
+
+def test_no_design_is_recommended_if_nothing_can_be_sized(quiet):
+    sizing = policies.size_trial(sim.simulate("tabular", 200), plan_from({"candidates": {"same": "never"}}), 0.1)
+    assert (sizing.designs.empty, sizing.design) == (True, None)
+
+
 def test_a_gain_that_differs_by_task_limits_every_design(quiet):
     task, arm = np.arange(4000) % 40, np.random.default_rng(0).integers(2, size=4000)
     rows = pd.DataFrame({"episode": range(4000), "task": task, "assigned": arm, "outcome": 1.0 * (arm == task % 2)})

@@ -12,6 +12,7 @@ import ope
 import policies
 import sim
 import stepin
+from policies.planning.plan import plan_from
 from stepin import arena, traces
 from stepin.arena.store import ARENA, add_sessions
 from stepin.live.store import Store
@@ -36,6 +37,8 @@ def write(folder):
     (folder / "plan.toml").write_text('candidates = { risky = "risk > 0.5" }\nvetoes.reviews.most_value = 4')
     plan = policies.read_plan(folder / "plan.toml")
     write_plan(plan, policies.size_trial(log, plan, 0.1, floor=0.05), 0.1, folder / "plan.toml", overwrite=True)
+    plan = plan_from({"candidates": {"always": "always"}, "cluster": "user"})
+    write_plan(plan, policies.size_trial(policies.BaseRates(0.5, 30), plan, 0.1), 0.1, folder / "regimes.toml", False)
 
     def reviewer(request):
         return stepin.Verdict("block", "Too much.") if request.call.arguments["amount"] > 2 else "approve"
@@ -80,6 +83,9 @@ def contents(folder):
     found = {"trial": digests(log), "live": digests(ope.read_log(folder / "live.db")), "plan": {"hash": plan.digest}}
     if (folder / "live-regimes.db").exists():  # version 1 had no regimes
         found["live regimes"] = digests(ope.read_log(folder / "live-regimes.db"))
+    if (folder / "regimes.toml").exists():
+        plan = policies.read_plan(folder / "regimes.toml")
+        found["plan with regimes"] = {"hash": plan.digest, "shares": plan.design.shares}
     found["directions"] = {name: list(ope.read_log(folder / name).lower_is_better) for name in ("trial", "live.db")}
     features = log.to_frame()[["episode", "step", "tool", "risk"]][:60]
     for learner in LEARNERS:

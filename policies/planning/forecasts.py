@@ -22,6 +22,7 @@ PER_CALL, REGIMES, SPLIT_TEST = "per-call", "regimes", "split test"
 SE_EPISODES = 1000  # standard errors are given for a trial of this size
 
 _MAX_COMPARED = 200  # candidates; the work grows with the square of their number
+_MARGIN = 1.25  # a realised effective sample size may fall short of the expected one
 _TYPICAL = 0.95  # the quantile at which weights are capped, as a realised effective sample size misses the rarest
 
 
@@ -68,8 +69,7 @@ class Forecast:
         if (unsupported := weights.max(axis=1) >= UNSUPPORTED / 2).any():
             variances[unsupported[1:] | unsupported[0]], to_trust = np.nan, np.inf
         else:
-            capped = np.minimum(weights, np.quantile(weights, _TYPICAL, axis=1, keepdims=True))
-            to_trust = TUNING.min_ess * capped.mean(axis=1).max()
+            to_trust = max(map(_episodes_to_trust, weights))
         shadow_reviews = agreement.possible_reviews - reviews if shadow else 0.0
         return cls(name, shadow, regimes, variances, reviews, shadow_reviews, to_trust)
 
@@ -82,7 +82,22 @@ class Forecast:
         assert self.design is not None
         n_policies = len(self.design.regimes)
         variances = np.where(self.variances > 0, 2 * n_policies * variance, self.variances)
-        return replace(self, variances=variances, episodes_to_trust=TUNING.min_ess * n_policies)
+        return replace(self, variances=variances, episodes_to_trust=_episodes_to_trust(np.array([n_policies])))
+
+
+def _episodes_to_trust(weights: Floats) -> float:
+    """Predict when `evaluate` will find that a policy has support, from the weight of its path in each episode.
+
+    That needs a large enough effective sample size. Also, the share of episodes among which none is likely to follow
+    the policy must be too small to move its value by a standard error, which is about 1 / sqrt(episodes) of the range.
+    """
+    weights = np.sort(weights)[::-1]
+    typical = np.minimum(weights, np.quantile(weights, _TYPICAL)).mean()
+    for_ess = _MARGIN * min(TUNING.min_ess * typical, TUNING.min_bounded_ess * weights[0])
+    # Each group of the hardest episodes is unseen up to one size of trial, and matters from another.
+    share = np.arange(1, len(weights) + 1) / len(weights)
+    unseen_until, matters_from = TUNING.unseen_followers * len(weights) / np.cumsum(1 / weights), 1 / share**2
+    return float(unseen_until[unseen_until > matters_from].max(initial=for_ess))
 
 
 def why_not_compared(plan: Plan) -> str | None:

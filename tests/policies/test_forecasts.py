@@ -60,7 +60,15 @@ def test_a_large_effect_still_gets_a_trial_that_is_trusted(quiet):
     sizing = policies.size_trial(sim.simulate("retail", 500), RETAIL, 0.6)
     chosen = designs_of(sizing).query("recommended").iloc[0]
     assert chosen["trusted"]
-    assert chosen["episodes"] > 2 * sizing.table["episodes"].max()
+    small, enlarged = (
+        ope.evaluate(
+            sim.simulate("retail", int(episodes), seed=1, design=sizing.design),
+            RETAIL.candidates,
+            shadow=bool(chosen.name[1]),
+        )
+        for episodes in (sizing.table["episodes"].max(), chosen["episodes"])
+    )
+    assert (small.table["trusted"].any(), enlarged.table["trusted"].all()) == (False, True)
 
 
 @pytest.mark.parametrize("pilot_has_regimes", [False, True])

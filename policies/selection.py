@@ -201,7 +201,8 @@ def _unsupported(
     with gathered_warnings(pass_on=False):
         result = evaluate(candidates)
     flagged = ((name, each) for name in candidates for each in result._diagnostics(name))
-    return {name: each for name, each in flagged if each.code is Code.POLICY_UNSUPPORTED} | found
+    codes = (Code.POLICY_UNSUPPORTED, Code.BASELINE_UNSUPPORTED)
+    return {name: each for name, each in flagged if each.code in codes} | found
 
 
 def _check_registration(log: ope.Log, plan: Plan, registered: str | None) -> str:

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 
-from ope.diagnostics import Code, is_trusted, unreliable
+from ope.diagnostics import is_trusted, unreliable
 from policies import Confirmation
 from policies.routers.router import as_rule
-from stepin.findings import ROUTER, Findings
+from stepin.findings import ROUTER, UNSUPPORTED, Findings
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _from_log(findings: Findings) -> Answer:
     row = findings.table.set_index("policy").loc[findings.choice]
     gain, net_gain = findings.net_gain(cost=0.0), findings.net_gain(findings.cost)
     diagnostics = findings.evaluations[findings.choice]._diagnostics(findings.choice)
-    unsupported = findings.table["diagnostics"].map(lambda codes: Code.POLICY_UNSUPPORTED in codes)
+    unsupported = ~findings.table["diagnostics"].map(UNSUPPORTED.isdisjoint)
     # The best of several policies looks better than it is, so the intervals hold for all at once (Bonferroni).
     compared = max(int((~unsupported.iloc[1:]).sum()), 1)
     level = 1 - 0.05 / compared

@@ -23,6 +23,7 @@ from policies.planning.design import split_test
 from policies.rules.rule import RandomRule
 
 ROUTER = "learned router"
+UNSUPPORTED = frozenset({Code.POLICY_UNSUPPORTED, Code.BASELINE_UNSUPPORTED})  # no regime acts as one of them would
 _MAX_GROUPS = 30
 _HOLDOUT = 0.5
 _CROSS_CHECKS = ("auto", "dr", "snmm", "sntis")
@@ -239,9 +240,9 @@ def _improves(net_gain: ope.Estimate, outcome: Outcome) -> bool:
 
 
 def _standing(evaluation: ope.Evaluation, name: str) -> int:
-    """Return 0 if the policy is unsupported, 1 if its row is unreliable for another reason, and otherwise 2."""
+    """Return 0 if the policy or the baseline is unsupported, 1 if the row is otherwise unreliable, and else 2."""
     codes = {each.code for each in unreliable(evaluation._diagnostics(name))}
-    return 0 if Code.POLICY_UNSUPPORTED in codes else 1 if codes else 2
+    return 0 if codes & UNSUPPORTED else 1 if codes else 2
 
 
 def _best_policy(evaluation: ope.Evaluation, names: Iterable[str], costs: Sequence[float], outcome: Outcome) -> str:

@@ -19,7 +19,7 @@ from ope.errors import LogError, listed, shown, warn
 from ope.files.names import find_name
 from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.estimate import Estimate
-from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event
+from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event, tail_diagnostics
 from ope.log.dependence import find_dependence
 from ope.log.outcomes import Outcome
 from ope.log.regimes import Regimes, shares_of
@@ -207,14 +207,17 @@ def paired_contrast(
         results = np.concatenate([ours[outcome.name], theirs[outcome.name]]).astype(float)
         return estimate_mean(change(outcome.name) - outcome.sign * spent, clusters.of_episode, results, early)
 
+    gains = [(each, difference(each)) for each in outcomes]
+    # An early look already allows for a loss that has not been seen, and a binary outcome has no tail.
+    has_tail = not early and pd.concat([ours, theirs])[outcomes[0].name].nunique() > 2
     return Contrast(
         value=ours[outcomes[0].name].mean(),
         rival_value=theirs[outcomes[0].name].mean(),
         reviews=ours["reviews"].mean(),
         extra_reviews=change("reviews").mean(),
-        gains=[(each, difference(each)) for each in outcomes],
+        gains=gains,
         net_gain=difference(outcomes[0], cost * change("cost_review" if "cost_review" in ours else "reviews")),
-        diagnostics=_check_size(len(ours), clusters),
+        diagnostics=_check_size(len(ours), clusters) + (tail_diagnostics([gains[0][1]]) if has_tail else []),
     )
 
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from ope.diagnostics import Code
 from policies import Confirmation, Selection
 from stepin.answer import Answer
-from stepin.findings import ROUTER, Findings
+from stepin.findings import ROUTER, UNSUPPORTED, Findings
 from stepin.records import records
 from stepin.report import plots
 from stepin.report.templates import template
@@ -34,10 +33,8 @@ def render(
         if len(findings.table) > 1:
             figures["gains"] = plots.gains(findings)
 
-    others = findings.by_estimator[findings.by_estimator["policy"] != findings.baseline]
-    others = (
-        others[[Code.POLICY_UNSUPPORTED not in codes for codes in others["diagnostics"]]] if len(others) else others
-    )
+    others = findings.by_estimator
+    others = others[(others["policy"] != findings.baseline) & others["diagnostics"].map(UNSUPPORTED.isdisjoint)]
     return template("report.html").render(
         source=Path(findings.log.source).name,
         answer=answer,

@@ -81,6 +81,16 @@ def test_too_few_tasks_give_no_verdict_until_episodes_are_the_clusters(design, q
     assert confirm(10) == confirm(9, "episode") == ("confirmed", True, [], False)
 
 
+@pytest.mark.parametrize(("spread", "diagnostics"), [(0.3, []), (4.0, ["heavy_tail"])])
+def test_a_single_look_at_a_heavy_tailed_outcome_is_not_trusted(spread, diagnostics):
+    rng = np.random.default_rng(0)
+
+    def rollout(_):
+        return pd.DataFrame({"outcome": rng.lognormal(0, spread, 500), "reviews": 0})
+
+    assert policies.confirm(MINE, rollout, against=NEVER).to_frame().loc[0, "diagnostics"] == diagnostics
+
+
 def test_rollouts_that_drop_episodes_are_refused():
     whole = rollout_of((0.5, 0.5, 0.5))
     with pytest.raises(ope.InputError, match="same order"):

@@ -112,7 +112,7 @@ def select(log, candidates, **terms):
 
 
 def test_select_rejects_a_candidate_whose_arms_no_one_regime_takes():
-    result = select(read(two_calls(2000, shares=AB)), {"first": "step == 0", "new": "always"})
+    result = select(read(two_calls(2000, 1, AB)), {"first": "step == 0", "new": "always"})
     table = result.to_frame().set_index("policy")
     assert (result.choice, table.loc["new", "trusted"]) == ("new", True)
     assert table.loc["new", "low"] < 0.3 < table.loc["new", "high"]
@@ -148,20 +148,20 @@ def test_confirm_takes_a_running_test_up_to_its_first_unfinished_episode(quiet):
     assert result.verdict == "confirmed"
 
 
-def test_small_certain_savings_do_not_confirm_a_regime_whose_rare_loss_is_yet_to_come(quiet):
-    rows = two_calls(300, shares=AB)
-    rows["outcome"] = rows["episode"].map({0: 0.0, 1: 1.0}).fillna(0.5 + rows["episode"] % 7 / 1000)
-    result = policies.confirm(REGIMES["old"], read(rows), against={"new": REGIMES["new"]}, cost=0.01, planned=300)
-    row = result.to_frame().iloc[0]
-    assert row["net_gain"] > 3.1 * row["se"]
-    assert (row["trusted"], row["verdict"]) == (True, "undecided")
+def test_a_look_at_regimes_allows_for_a_rare_loss_as_any_ab_test_does(quiet):
+    rows = two_calls(150, shares=AB)
+    rows["outcome"] = np.random.default_rng(1).random(150).repeat(2)
+    results = (policies.confirm(REGIMES["new"], log, planned=150) for log in (read(rows), ope.read_log(bare(rows))))
+    with_regimes, with_labels = (result.to_frame().eval("(gain - low) / se")[0] for result in results)
+    assert with_regimes == pytest.approx(with_labels, rel=0.05)
+    assert with_regimes > 3.5  # the boundary alone is at 3.1 standard errors
 
 
 def test_a_ramped_test_is_not_confirmed(quiet):
     regime = 1 * (np.random.default_rng(0).random(2000) < np.repeat([0.1, 0.5], 1000))
     rows = two_calls(2000, regime=regime)
     row = policies.confirm(REGIMES["new"], read(rows)).to_frame().iloc[0]
-    assert (row["verdict"], row["diagnostics"]) == ("undecided", ["unequal_shares"])
+    assert (row["verdict"], "unequal_shares" in row["diagnostics"]) == ("undecided", True)
     with warns("unequal_shares"):
         policies.confirm(REGIMES["new"], ope.read_log(bare(rows)))
 

@@ -358,6 +358,9 @@ def test_a_report_never_chooses_or_plots_a_policy_that_no_regime_could_follow(st
     assert table["chosen"].to_dict() == {"never": True, "first": False}
     assert pd.isna(table.loc["first", "gain"])
     assert "This log cannot compare" in page
+    table, page = report(stepin, rows, *REGIME_FLAGS[:4], "--baseline", "step == 1", "--overwrite")
+    assert (table["chosen"].tolist(), table["gain"].isna().all()) == ([True, False, False], True)
+    assert "as --baseline" in page
 
 
 def test_a_report_on_a_stored_trial_compares_the_rules_among_its_regimes(stepin):

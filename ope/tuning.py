@@ -81,7 +81,8 @@ class Tuning:
     min_unseen_episodes: int = 3  # fewer are left to the corrections for small samples
     max_check_error: float = 2.0  # weights check a model if they measure its bias to this many of its standard errors
     min_gain_ess: int = 15  # effective episodes that tell a policy from its baseline
-    min_variance_clusters: int = 10  # the tail is heavy if fewer effective clusters make up the variance,
+    max_kurtosis: float = 10.0  # a result with more is tested for a heavy tail,
+    min_variance_clusters: int = 10  # which it has if fewer effective clusters make up the variance,
     min_variance_share: float = 1 / 6  # and they are under this share of all; normal scores give 1/3
     min_rows_per_arm: int = 20  # behind one group's effect
     few_clusters: int = 30  # with fewer, there is a warning

@@ -17,6 +17,7 @@ from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, warn
 from ope.estimators.excursions import projection_scores
 from ope.inference.estimate import Estimate, ratio
+from ope.inference.small_sample import is_long_tailed, tail_diagnostics
 from ope.inference.sums import ScoreSums
 from ope.log.model import Log
 from ope.log.outcomes import Outcome
@@ -93,6 +94,7 @@ def dose_response(
         naive = projection_scores(outcomes[observed], np.column_stack([np.ones(len(reviews)), reviews]))
         about = {"arm": arm, "outcome": result.name, "better": result.better, "cluster": clusters.by}
         diagnostics = [each for dose in doses for each in outcome_diagnostics(dose)]
+        diagnostics += tail_diagnostics([dose.value for dose in doses]) if is_long_tailed(outcomes) else []
         slopes += [
             {"model": "marginal structural", **_slope(doses).columns("per_review"), **about}
             | {"model_based": any(dose.model_based for dose in doses), "diagnostics": diagnostics},

@@ -60,9 +60,9 @@ def follow_probabilities(inputs: EstimatorInput) -> Floats:
     """Return each episode's probability of following the policy throughout, with or without an outcome."""
     data, target = inputs.fit.trajectories, inputs.intended
     if (mixture := inputs.fit.mixture) is not None:
-        choices = np.flatnonzero(~inputs.fit.shadow.like_control.all(axis=1))
-        offsets, pattern = np.searchsorted(choices, data.offsets), mixture.pattern[choices]
-        return _follow_probabilities(offsets, pattern, mixture.shares, mixture.merged, target[choices])
+        rows = mixture.open_rows
+        offsets, pattern = np.searchsorted(rows, data.offsets), mixture.pattern[rows]
+        return _follow_probabilities(offsets, pattern, mixture.shares, mixture.merged, target.take(rows, axis=0))
     logged = data.logged
     if np.isnan(logged.sum()):  # pscore gives only the drawn arm, so the other arms are taken to share the rest evenly
         logged = np.where(np.isnan(logged), (1 - data.drawn_propensity[:, None]) / (logged.shape[1] - 1), logged)
@@ -85,6 +85,7 @@ def _follow_probabilities(offsets: Ints, pattern: Ints, shares: Floats, table: F
                 if probability == 0 or squared_weight == np.inf:
                     probability = 0.0
                     break
-                probability = max(probability / squared_weight, 1e-200)  # so that 0 means impossible, not underflow
+                if squared_weight != 1:  # which it is on most rows of a log with verdicts
+                    probability = max(probability / squared_weight, 1e-200)  # 0 must mean impossible, not underflow
             probabilities[episode] += probability
     return probabilities

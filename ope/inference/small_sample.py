@@ -162,11 +162,18 @@ def adjust_for_skew(estimate: Estimate) -> Estimate:
     return replace(estimate, _skew=skew_allowance(influences([estimate])[0]))
 
 
+def is_long_tailed(results: Floats) -> bool:
+    """Return whether results that are not binary have a kurtosis far above the normal one. NaNs are ignored."""
+    known = results[np.isfinite(results)]
+    squares = (known - known.mean()) ** 2 if len(known) else known
+    return not np.isin(known, (0, 1)).all() and len(known) > TUNING.max_kurtosis * effective_sample_size(squares) > 0
+
+
 def tail_diagnostics(estimates: list[Estimate]) -> list[Diagnostic]:
     """Return a diagnostic if a few clusters make up the variance of any estimate, although many contribute to it.
 
-    That is the sign of a heavy tail, whether in the weights or in the outcome. The part of the tail that has not been
-    seen can move the estimate by more than any correction allows for.
+    Apply this to a result that `is_long_tailed`. The part of its tail that has not been seen can then move the estimate
+    by more than any correction allows for. The weights' own tail need not be guessed, as the propensities give it.
     """
     for estimate in estimates:
         squares = (influences([estimate])[0] / (estimate.se or 1.0)) ** 2

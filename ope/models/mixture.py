@@ -27,6 +27,7 @@ class Mixture:
         shares: Shape [regimes].
         table: The regimes' probabilities, shape [patterns, regimes, arms].
         merged: The same after `merge_equivalent_arms`.
+        open_rows: The indexes of the rows on which some arm would not act like control.
     """
 
     offsets: Ints
@@ -35,6 +36,7 @@ class Mixture:
     shares: Floats
     table: Floats
     merged: Floats
+    open_rows: Ints
 
     @classmethod
     def of(cls, log: Log, like_control: Bools) -> "Mixture | None":
@@ -48,7 +50,8 @@ class Mixture:
         example[pattern] = np.arange(len(pattern))
         table, alike = regimes.table[regimes.pattern[example]], like_control[example].repeat(len(regimes.names), axis=0)
         merged = merge_equivalent_arms(table.reshape(-1, log.n_arms), alike).reshape(table.shape)
-        return cls(log.offsets, merged_arm(log, like_control), pattern, regimes.shares, table, merged)
+        open_rows = np.flatnonzero(~like_control.all(axis=1))
+        return cls(log.offsets, merged_arm(log, like_control), pattern, regimes.shares, table, merged, open_rows)
 
     @cached_property
     def propensity(self) -> Floats:

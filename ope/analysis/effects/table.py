@@ -41,7 +41,7 @@ def effect_rows(
     results = results[terms.rows]
     matters = ~found.shadow.like_control[terms.rows, arm]  # a review that approves is assumed to change nothing
     weights = matters * contrast_weights(log, arm)[terms.rows]
-    ends, is_binary = possible_range(results), np.isin(results, (0, 1)).all()
+    ends, has_long_tail = possible_range(results), small_sample.is_long_tailed(results)
     event_sizes = small_sample.event_sizes(ends, small_sample.extreme_counts(results), len(results), results.sum())
     scale = small_sample.residual_scale(results) if found.additive else 0.0
     executed, _ = executed_arms(log)
@@ -64,7 +64,7 @@ def effect_rows(
             diagnostics = [_NO_INTERVAL]
         elif smaller_arm < TUNING.min_rows_per_arm or n_clusters < min(TUNING.few_clusters, clusters.count):
             diagnostics.append(_FEW_ROWS)
-        elif not is_binary:
+        elif has_long_tail:
             diagnostics += small_sample.tail_diagnostics([estimate])
 
         n = len(members) if terms.group is None else members.sum()

@@ -26,7 +26,7 @@ def summarize_rescue(policy: EstimatorInput, base: EstimatorInput, clusters: Clu
     if policy.fit is not base.fit or not policy.fit.binary:
         return None
     data, cluster = policy.data, clusters.of_episode
-    rows = _first_disagreements(policy.target, base.target, data.offsets)
+    rows = first_disagreements(policy.target, base.target, data.offsets)
     weight, episode, q = policy.weights[0][rows], data.episode_of_row[rows], data.q.take(rows, axis=0)
     success = [dr_scores(data, side.target, starts=rows) for side in (policy, base)]
     predicted = [np.einsum("ij,ij->i", np.nan_to_num(side.target.take(rows, axis=0)), q) for side in (policy, base)]
@@ -61,7 +61,7 @@ def rescue_columns(
 
 
 @compiled
-def _first_disagreements(ours: Floats, theirs: Floats, offsets: Ints) -> Ints:
+def first_disagreements(ours: Floats, theirs: Floats, offsets: Ints) -> Ints:
     """Return the first row on which the two policies differ, for each episode that has one."""
     found, count = np.empty(len(offsets), dtype=np.int64), 0
     for episode in range(len(offsets) - 1):

@@ -12,11 +12,13 @@ from ope.analysis.evaluation.rescue import RESCUE_COLUMNS, rescue_columns
 from ope.analysis.evaluation.result import Evaluation
 from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scoring import Request, TrainingSample
-from ope.analysis.evaluation.trust import cost_diagnostics, outcome_diagnostics
+from ope.analysis.evaluation.trust import outcome_diagnostics, support_diagnostics
 from ope.analysis.results import with_diagnostics
+from ope.arrays import episode_sums
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import shown, warn
 from ope.inference.multiplicity import multiplicity_columns
+from ope.inference.small_sample import is_long_tailed, tail_diagnostics
 from ope.log.outcomes import Outcome
 
 Row = dict[str, Any]
@@ -28,11 +30,14 @@ def tabulate(
     """Return the evaluation, with a row for each result and policy. `comparisons` is by outcome and then by policy."""
     # A cost has no comparisons of its own. It was scored together with the first outcome.
     by_result = {result.name: comparisons.get(result.name, comparisons[request.outcome]) for result in results}
-    drift = {name: drift_diagnostics(parts.sample, name, parts.sample_clusters) for name in comparisons}
     rows = []
     diagnostics: dict[str, list[Diagnostic]] = {name: [] for name in request.policies}
     for result in results:
         by_policy, is_outcome = by_result[result.name], result.name in comparisons
+        log = parts.sample
+        drift = drift_diagnostics(log, result.name, parts.sample_clusters) if is_outcome else []
+        column = log.rewards(result.name) if is_outcome else log.rows[result.name].fillna(0).to_numpy()
+        has_long_tail = is_long_tailed(episode_sums(column, log.offsets))
         estimates = [each.value_and_gain(result.name) for each in by_policy.values()]
         bands = multiplicity_columns([gain for _, gain in estimates])
         for (name, comparison), (value, gain), band in zip(by_policy.items(), estimates, bands, strict=True):
@@ -40,10 +45,8 @@ def tabulate(
             row |= _support_columns(comparison) | {"df": gain.df} | band
             row |= _outcome_columns(parts, request, comparison) if is_outcome else _cost_columns(comparison)
             row |= {"better": result.better, "outcome": result.name} | _design_columns(request, comparison)
-            row["diagnostics"] = (
-                outcome_diagnostics(comparison) if is_outcome else cost_diagnostics(comparison, value, gain)
-            )
-            row["diagnostics"] += drift.get(result.name, [])
+            row["diagnostics"] = outcome_diagnostics(comparison) if is_outcome else support_diagnostics(comparison)
+            row["diagnostics"] += drift + (tail_diagnostics([value, gain]) if has_long_tail else [])
             row["diagnostics"] += _policy_diagnostics(parts, request, name, comparison)
             diagnostics[name] += row["diagnostics"]
             rows.append(row)

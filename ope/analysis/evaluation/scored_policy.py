@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from ope.analysis.evaluation.bounds import distance_scores
-from ope.analysis.evaluation.rescue import summarize_rescue
+from ope.analysis.evaluation.rescue import first_disagreements, summarize_rescue
 from ope.analysis.evaluation.summaries import ContrastSummary, PolicySummary
-from ope.arrays import Floats, Range, episode_sums
+from ope.arrays import Floats, Range
 from ope.estimators import totals
 from ope.estimators.interface import EstimatorInput, Scorer, Scores
 from ope.estimators.overlap import Overlap, follow_probabilities
@@ -114,22 +114,21 @@ class ScoredPolicy:
 def summarize_contrast(ours: ScoredPolicy, base: ScoredPolicy, clusters: Clusters, span: Range) -> ContrastSummary:
     """Compare a policy with the baseline on one partition. `span` is the outcome's range."""
     fitted, weights = ours.inputs.fit, ours.outcome_weights - base.outcome_weights
-    low, high = span
+    data, (low, high) = fitted.trajectories, span
     # The missing outcomes at their worst for the gain, and then at their best.
     imputations = np.where(weights > 0, low, high), np.where(weights > 0, high, low)
     has_model = ours.scores.method.trace is not None or base.scores.method.trace is not None
     if has_model and fitted is base.inputs.fit:
         # Two blip models weight every episode a little differently, but only an episode in which the policies
         # disagree about a drawn arm is evidence about their difference.
-        data = fitted.trajectories
         disagree = (data.drawn(ours.inputs.merged) != data.drawn(base.inputs.merged))[data.randomized]
         weights = np.where(data.decisions.by_episode(1.0 * disagree) > 0, weights, 0.0)
     observed = clusters.select(fitted.observed)
     mine, theirs = ours.inputs.probabilities, base.inputs.probabilities
     # An episode in which the two would act alike says nothing about the gain, so it need not be seen.
-    distance = np.abs(ours.inputs.intended - base.inputs.intended) @ np.ones(mine.shape[1])
-    alike = episode_sums(distance, fitted.trajectories.offsets) == 0
-    follows = np.where(alike, 1.0, np.minimum(ours.follow_probabilities, base.follow_probabilities))
+    follows = np.ones(len(fitted.observed))
+    differ = data.episode_of_row[first_disagreements(ours.inputs.intended, base.inputs.intended, data.offsets)]
+    follows[differ] = np.minimum(ours.follow_probabilities, base.follow_probabilities)[differ]
     return ContrastSummary(
         overlap=Overlap.of(follows[fitted.observed]),
         differs=not np.array_equal(mine, theirs, equal_nan=bool(np.isnan(theirs.sum()))),  # equal_nan is slow

@@ -9,8 +9,6 @@ from ope.analysis.evaluation.comparison import Comparison
 from ope.diagnostics import Code, Diagnostic, unreliable
 from ope.estimators.blend import MISFIT
 from ope.inference.clusters import cluster_diagnostics
-from ope.inference.estimate import Estimate
-from ope.inference.small_sample import tail_diagnostics
 from ope.tuning import TUNING
 
 _Z_FOR_POWER = 2.8  # a gain of this many standard errors is shown 80% of the time
@@ -18,23 +16,15 @@ _TOO_NARROW = "so the interval may be too narrow"
 
 
 def outcome_diagnostics(comparison: Comparison) -> list[Diagnostic]:
-    """Return the diagnostics of a policy's value and gain."""
-    found = _support_diagnostics(comparison) + [each for side in comparison.sides for each in side.method.diagnostics]
+    """Return the diagnostics of a policy's value and gain, besides those that need the log's own results."""
+    found = support_diagnostics(comparison) + [each for side in comparison.sides for each in side.method.diagnostics]
     uncorrected = any((side.method.trace or 0) < TUNING.safe_trace for side in comparison.sides)
     if comparison.fit_p < TUNING.misfit_level and uncorrected:
         found.append(replace(MISFIT, remedy=_with_regimes(comparison)))
-    # A binary outcome has no tail, and the tail of the weights has been judged from the propensities.
-    if not comparison.summary.outcome.binary:
-        found += tail_diagnostics([comparison.value, comparison.gain])
     return found + _range_diagnostics(comparison)
 
 
-def cost_diagnostics(comparison: Comparison, value: Estimate, gain: Estimate) -> list[Diagnostic]:
-    """Return the diagnostics of a policy's mean cost, and of its difference from the baseline's."""
-    return _support_diagnostics(comparison) + tail_diagnostics([value, gain])
-
-
-def _support_diagnostics(comparison: Comparison) -> list[Diagnostic]:
+def support_diagnostics(comparison: Comparison) -> list[Diagnostic]:
     """Return the diagnostics about the design and the data behind a policy, which apply to all its results."""
     summary, found = comparison.summary, _lack_of_support(comparison)
     if comparison.differs and np.isnan(comparison.gain.se):

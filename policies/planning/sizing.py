@@ -213,12 +213,13 @@ def _predict(
     with gathered_warnings(pass_on=False):  # they would repeat those above, or be about designs that were not run
         predicted, unshadowed = PilotForecasts(pilot, plan), plan.with_terms(shadow="off")
         forecasts = predicted.of(predicted.has_verdicts, after)
-        if predicted.has_verdicts and isinstance(source, ope.Log):
-            forecasts += predicted.of(False, from_pilot(pilot, unshadowed, None)[1])
-        elif predicted.has_verdicts and not isinstance(source, ope.Log):
-            log = source(PILOT_EPISODES, 0, plan.coin) if plan.coin else pilot
-            forecasts += predicted.of(False, measure(log, unshadowed, "episode"))
-        if not isinstance(source, ope.Log):
+        if isinstance(source, ope.Log):
+            if predicted.has_verdicts:
+                forecasts += predicted.of(False, from_pilot(pilot, unshadowed, None)[1])
+        else:
+            if predicted.has_verdicts:
+                log = source(PILOT_EPISODES, 0, plan.coin) if plan.coin else pilot
+                forecasts += predicted.of(False, measure(log, unshadowed, "episode"))
             forecasts = _with_measured_se(forecasts, source, plan)
     return before, after, coin, forecasts
 

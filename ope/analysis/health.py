@@ -97,7 +97,9 @@ def check(log: Log) -> Health:
     as_assigned = np.where(np.isnan(executed), np.nan, executed == log.arm)
     missing, missing_note = _missing_outcomes(log)
     arms = pd.DataFrame([_arm_row(log, arm, as_assigned, missing) for arm in range(log.n_arms)])
-    balance = _balance(log, draws)
+    # A mixture of regimes is often all but certain of the arm, and the weights of such rows would drown the others.
+    uncertain = (Draws.of(log, arm, each.variance > 0.01) for arm, each in enumerate(draws, start=1))
+    balance = _balance(log, draws if log.regimes is None else list(uncertain))
     read_shadow(log).warn_if_set_aside()
     has_verdict = log.rows[log.family("shadow_verdict")].notna().to_numpy()
     row = {

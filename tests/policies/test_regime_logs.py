@@ -59,6 +59,10 @@ def swe():
     return sim.simulate("swe", 1500, design=policies.design(candidates))
 
 
+def test_the_balance_check_keeps_its_scale_on_long_episodes(swe):
+    assert 0.5 < ope.check(swe).balance["z"].abs().max() < 4
+
+
 def test_a_router_from_long_episodes_gains_what_it_reports(swe, quiet):
     router = policies.train(swe, cost=0.01)
     true = truth("swe", router, 4000)

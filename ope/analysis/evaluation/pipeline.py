@@ -106,10 +106,10 @@ def evaluate(
     for outcome in scored[1:]:
         summaries[outcome] = summarize_log(parts, replace(request, outcome=outcome.name, costs=[]), workers)
 
-    # 3. Turn the summaries into estimates with intervals and diagnostics.
+    # 3. Turn the summaries into estimates with intervals.
     comparisons = {outcome.name: compare_policies(summary, outcome) for outcome, summary in summaries.items()}
 
-    # 4. Lay those out as a table with notes.
+    # 4. Lay those out as a table, with each row's diagnostics and with notes.
     return tabulate(parts, request, results, comparisons)
 
 

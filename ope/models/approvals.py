@@ -101,7 +101,7 @@ class ApprovalTest(Mergeable):
             signs[Code.SHADOW_IMBALANCE] = "the reviewer may approve more often in one arm"
         if self.effect.p_value < (TUNING.approval_bias_level if matters else TUNING.approval_effect_warn_level):
             signs[Code.APPROVAL_EFFECT] = f"approving reviews may have an effect (p = {self.effect.p_value:.2g})"
-        remedy = "run the policy and the baseline as regimes, and evaluate those with --shadow off"
+        remedy = "use --shadow off, which on long episodes needs a trial with regimes"
         return [
             Diagnostic(code, f"{sign}, which would make the shadow verdicts invalid", remedy=remedy)
             for code, sign in signs.items()

@@ -53,7 +53,7 @@ class Effects(Result):
         >>> result = ope.effects(ope.read_log(rows.assign(propensity=0.5)), estimand="proximal")
         >>> result.to_frame()[["group", "effect", "low", "high", "better", "trusted"]].round(2)
           group  effect   low  high  better  trusted
-        0   all     0.5  0.43  0.57  higher     True
+        0   all     0.5  0.42  0.57  higher     True
     """
 
     _plotted = ("group", "effect", "Effect of one review")

@@ -1,4 +1,4 @@
-"""Parsers for what users type on the command line: policies, column maps, costs, limits and functions."""
+"""Parsers for what users type on the command line: policies, designs, column maps, costs, limits and functions."""
 
 import importlib.util
 import re
@@ -12,6 +12,7 @@ from ope.errors import InputError, PolicyError, choices, shown
 from ope.files.cells import parse_number
 from ope.policy import Policy
 from policies.naming import policy_from
+from policies.planning.design import DEFAULT_EXPLORE, Design, design
 
 _NAMED = re.compile(r"\s*(\w[\w .,+-]*?)\s*=(?!=)\s*(.*)", re.DOTALL)
 _VALUE = re.compile(r"""true|false|[-\d.]+|'[^']*'|"[^"]*"|""", re.IGNORECASE)
@@ -48,6 +49,15 @@ def named_texts(specs: list[str] | None, more: list[str] | None = None) -> dict[
 def named_policies(specs: list[str] | None, more: list[str] | None = None) -> dict[str, Policy]:
     """Return the policies of `named_texts`, parsed or loaded."""
     return {name: policy_from(text) for name, text in named_texts(specs, more).items()}
+
+
+def design_from(specs: list[str] | None, explore: float | None) -> Design | None:
+    """Return the design that --design and --explore describe, or None if there is no --design."""
+    if specs:
+        return design(named_policies(specs), explore=DEFAULT_EXPLORE if explore is None else explore)
+    if explore is not None:
+        raise InputError("--explore is a share of the regimes of --design. Give --design too, or leave it out.")
+    return None
 
 
 def column_map(pairs: Iterable[str]) -> dict[str, str]:

@@ -52,12 +52,8 @@ class TrialOptions:
     propensity: Annotated[float | None, Option(metavar="P", help="The probability of review. Default: 0.5.")] = None
     router: Annotated[Path | None, Option(metavar="ROUTER", help="Follow this router, not --propensity.")] = None
     floor: Annotated[float, Option(metavar="P", help="Each arm's minimum probability under --router.")] = 0.05
-    design: Annotated[
-        o.Names, Option(metavar="[NAME=]POLICY", help="Run regimes that compare this policy with never. Repeatable.")
-    ] = None
-    explore: Annotated[
-        float | None, Option(metavar="SHARE", help="The episodes of --design that review at random. Default: 0.3.")
-    ] = None
+    design: o.Design = None
+    explore: o.Explore = None
     plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Use this plan's limits and design.")] = None
     eligible: Annotated[str | None, Option(metavar="RULE", help="Which calls to randomize. Default: all.")] = None
     barrier: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function that refuses calls.")] = None
@@ -73,19 +69,14 @@ class TrialOptions:
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments of `Trial`. This imports the modules of --barrier and --features."""
-        import policies
-        from ope.errors import InputError
-        from policies.planning.design import DEFAULT_EXPLORE
-        from stepin.specs import function_from, named_policies
+        from stepin.specs import design_from, function_from
 
-        if self.explore is not None and not self.design:
-            raise InputError("--explore is a share of the regimes of --design. Give --design too, or leave it out.")
-        explore = DEFAULT_EXPLORE if self.explore is None else self.explore
+        design = design_from(self.design, self.explore)
         context = "the episode's MCP calls and results, and any stepin/context"  # This text is in the phase's hash.
         return {name: value for name, value in vars(self).items() if name != "explore"} | {
             "barrier": function_from(self.barrier) if self.barrier else None,
             "features": function_from(self.features) if self.features else None,
-            "design": policies.design(named_policies(self.design), explore=explore) if self.design else None,
+            "design": design,
             "lock_timeout": self.timeout,
             "config": {"agent": self.config, "context": context},
             "lower_is_better": o.names(self.lower_is_better) or (),

@@ -51,6 +51,12 @@ Order = Annotated[
     Option(metavar="COLUMN", help="The column that orders episodes by start. Default: their ids, if those count up."),
 ]
 By = Annotated[str | None, Option(metavar="COLUMN", help="Give an effect for each value of this feature.")]
+Design = Annotated[
+    Names, Option(metavar="[NAME=]POLICY", help="Run regimes that compare this policy with never. Repeatable.")
+]
+Explore = Annotated[
+    float | None, Option(metavar="SHARE", help="The episodes of --design that review at random. Default: 0.3.")
+]
 Seed = Annotated[int, Option(metavar="S", min=0, help="The random seed.")]
 Jobs = Annotated[int | None, Option(metavar="N", help="Cores to use. Default: all. No result depends on it.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster; see docs/scale.md.")]

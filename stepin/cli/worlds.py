@@ -18,7 +18,9 @@ def study(
     design: Annotated[
         str | None, Option(metavar="auto|per-call|regimes", help="How to randomize. Default: as `plan` advises.")
     ] = None,
-    cluster: o.Cluster = None,
+    cluster: Annotated[
+        str | None, Option(metavar="task|episode", help="What the intervals treat as independent. Default: task.")
+    ] = None,
     shadow: Annotated[str | None, Option(metavar="auto|off", help="Use shadow verdicts or not. Default: auto.")] = None,
     lower_is_better: o.Lower = None,
     overwrite: o.Overwrite = False,
@@ -55,12 +57,8 @@ def simulate(
     out: Annotated[Path, Option(metavar="PATH", help="A .csv, .tsv, .jsonl or .parquet file, or else a trial folder.")],
     policy: Annotated[str, Option("--policy", metavar="POLICY", help="The logging policy, if not random.")] = "logged",
     plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Follow this plan, and record its hash.")] = None,
-    design: Annotated[
-        o.Names, Option(metavar="[NAME=]POLICY", help="Run regimes that compare this policy with never. Repeatable.")
-    ] = None,
-    explore: Annotated[
-        float | None, Option(metavar="SHARE", help="The episodes of --design that review at random. Default: 0.3.")
-    ] = None,
+    design: o.Design = None,
+    explore: o.Explore = None,
     text: Annotated[bool, Option("--text", help="Add the column `call`, with each proposed call as text.")] = False,
     simulation: o.Simulation,
     overwrite: o.Overwrite = False,
@@ -69,23 +67,18 @@ def simulate(
     """Log a randomized trial in a simulated world."""
     import policies
     import sim
-    from ope.errors import InputError
     from ope.files.writing import check_free
     from ope.log.storage import is_trial_folder_path
-    from policies.planning.design import DEFAULT_EXPLORE
-    from stepin.specs import named_policies, named_policy
+    from stepin.specs import design_from, named_policy
 
     check_free(out, overwrite, folder=is_trial_folder_path(out))
-    if explore is not None and not design:
-        raise InputError("--explore is a share of the regimes of --design. Give --design too, or leave it out.")
-    explore = DEFAULT_EXPLORE if explore is None else explore
     summary = sim.write_trial(
         world,
         episodes,
         out,
         policy=named_policy(policy)[1],
         plan=policies.read_plan(plan) if plan else None,
-        design=policies.design(named_policies(design), explore=explore) if design else None,
+        design=design_from(design, explore),
         text=text,
         overwrite=overwrite,
         **vars(simulation),

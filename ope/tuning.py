@@ -66,20 +66,21 @@ class Tuning:
     rare_event_rate: float = 0.1  # an event is rare in an arm under this rate,
     rare_event_count: int = 8  # if that arm has fewer than this many effective events
     ignored_skew: float = 0.1  # the skewness of an estimate that leaves its interval as it is
-    skew_factor: float = 1.5  # any more is multiplied by this
+    skew_factor: float = 1.5  # the skewness beyond that is multiplied by this
     bootstrap_draws: int = 10_000  # for simultaneous bands
     max_skew_widening: float = 1.25  # the most that skewed clusters may widen a band
     wcls_corrected_clusters: int = 50  # WCLS corrects for leverage up to this many clusters, as MRTAnalysis does
     anytime_tightness: float = 8.2  # makes the always-valid 95% boundary tightest at the planned size
 
     # Thresholds of diagnostics. docs/benchmarks.md gives the coverage on either side of the main ones.
-    min_ess: int = 100  # effective episodes that follow a policy,
-    min_bounded_ess: int = 25  # or this many, if even the episodes that are hardest to follow would give that
-    unseen_followers: float = 0.3  # a group of episodes is unseen if fewer than this many are expected to follow,
-    max_unseen_effect: float = 1.0  # and may be able to move an estimate by this many standard errors,
-    unseen_outcome_sds: float = 4.0  # if its outcomes change by this many standard deviations, or by their range
-    min_unseen_episodes: int = 3  # fewer are left to the corrections for small samples
-    max_check_error: float = 2.0  # weights check a model if they measure its bias to this many of its standard errors
+    min_ess: int = 100  # the effective sample size that a policy's importance weights need,
+    min_bounded_ess: int = 25  # or this, if no episode's probability of following it is under this / the episodes
+    # The test of overlap. The "unseen" episodes are those least likely to follow a policy. docs/methods.md explains it.
+    unseen_followers: float = 0.3  # the number of them that are expected to follow, in all
+    max_unseen_effect: float = 1.0  # the standard errors by which they may be able to move an estimate
+    unseen_outcome_sds: float = 4.0  # how far their outcomes are taken to move, at most the outcome's range
+    min_unseen_episodes: int = 3  # up to this many are left to the corrections for small samples
+    max_check_error: float = 2.0  # the greatest standard error of a model's measured bias, over that of the estimate
     min_gain_ess: int = 15  # effective episodes that tell a policy from its baseline
     max_kurtosis: float = 10.0  # a result with more is tested for a heavy tail,
     min_variance_clusters: int = 10  # which it has if fewer effective clusters make up the variance,
@@ -100,7 +101,7 @@ class Tuning:
 
     # Tests of the randomization and of shadow verdicts
     propensity_mismatch_z: float = 4.0
-    blocked_level: float = 0.01  # folds then keep each task whole, which costs only precision
+    blocked_level: float = 0.01  # for draws that depend on one another within a task; folds then keep tasks whole
     dependence_level: float = 1e-4  # for shares that vary, and for an arm that is constant within a column
     constant_arm_correlation: float = 0.8  # between the draws of two episodes with the same value of that column
     leakage_z: float = 5.0  # chance alone passes this less than once in 100,000 tests

@@ -51,8 +51,8 @@ class EstimatorInput:
     def merged(self) -> Floats:
         """The same, as estimators take them.
 
-        A policy may leave all the regimes that an episode could be following, and `Overlap` reports it if so. It is
-        scored as if it had stayed with them, since the alternative is to give such episodes an outcome of 0.
+        With regimes, a policy may choose an arm that none of the episode's remaining regimes would. On such a row it is
+        given the mixture's arm, since those episodes would otherwise count as outcomes of 0. `Overlap` reports this.
         """
         data = self.fit.trajectories
         return (

@@ -1,8 +1,9 @@
 """Overlap between a target policy and the logging policy, judged from the known propensities.
 
-The effective sample size of the realised weights cannot see the episodes that nobody followed. If the long episodes all
-have a weight of 0, it looks healthy on the short ones alone. So each logged episode is also asked how likely it was to
-follow the target from start to end, given the decisions that it met.
+An episode *follows* a policy if it drew the arms that the policy would have chosen, so that its weight is above 0. The
+effective sample size of the realised weights cannot reveal a kind of episode that never follows: if all the long
+episodes have a weight of 0, it looks healthy on the short ones alone. So this module computes each logged episode's
+probability of following the target from start to end, given the decisions that it met.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from ope.estimators.interface import EstimatorInput
 from ope.inference.sums import Mergeable
 from ope.tuning import TUNING
 
-_BINS_PER_HALVING, _LAST_BIN = 2, 80
+_BINS_PER_HALVING, _LAST_BIN = 2, 80  # probabilities are binned on a log scale, so that summaries can be merged
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Overlap(Mergeable):
         episodes: The number of episodes in each bin, from the likeliest to follow to the least, shape [bins].
         followers: The sum of their probabilities, which is the number expected to follow, shape [bins].
         least: The smallest probability.
-        n_unsupported: The number of episodes that no regime could have led as the policy would.
+        n_unsupported: The number of episodes that could not have followed the policy under any regime.
     """
 
     episodes: Floats
@@ -46,12 +47,15 @@ class Overlap(Mergeable):
 
     @property
     def fewest_followers(self) -> float:
-        """The number of episodes that would follow the policy if all were as hard to follow as the hardest."""
-        return float(self.episodes.sum() * self.least) + 1e-6  # so that 25 of 100 episodes count as 25
+        """A lower bound on the expected number of followers: the number of episodes times the smallest probability."""
+        return float(self.episodes.sum() * self.least) + 1e-6  # so that rounding cannot put it just under a threshold
 
     @property
     def unseen_share(self) -> float:
-        """The largest share of the episodes among which none, most likely, follows the policy."""
+        """The share of the episodes that the weights probably miss.
+
+        These are the episodes least likely to follow, taken until `TUNING.unseen_followers` of them are expected to.
+        """
         followers, episodes = (np.r_[0, np.cumsum(each[::-1])] for each in (self.followers, self.episodes))
         return float(np.interp(TUNING.unseen_followers, followers, episodes) / max(episodes[-1], 1))
 
@@ -60,7 +64,7 @@ def follow_probabilities(inputs: EstimatorInput) -> Floats:
     """Return each episode's probability of following the policy throughout, with or without an outcome."""
     data, target = inputs.fit.trajectories, inputs.intended
     if (mixture := inputs.fit.mixture) is not None:
-        rows = mixture.open_rows
+        rows = mixture.unmerged_rows
         offsets, pattern = np.searchsorted(rows, data.offsets), mixture.pattern[rows]
         return _follow_probabilities(offsets, pattern, mixture.shares, mixture.merged, target.take(rows, axis=0))
     logged = data.logged
@@ -72,7 +76,10 @@ def follow_probabilities(inputs: EstimatorInput) -> Floats:
 
 @compiled
 def _follow_probabilities(offsets: Ints, pattern: Ints, shares: Floats, table: Floats, target: Floats) -> Floats:
-    """`table` has each regime's probabilities, shape [patterns, regimes, arms]. An ordinary log has one regime."""
+    """Return the sum over regimes of share / (the expected squared weight under that regime), shape [episodes].
+
+    `table` has each regime's probabilities, shape [patterns, regimes, arms]. A per-call log counts as one regime.
+    """
     probabilities = np.zeros(len(offsets) - 1)
     for episode in range(len(probabilities)):
         for regime in range(len(shares)):
@@ -85,7 +92,7 @@ def _follow_probabilities(offsets: Ints, pattern: Ints, shares: Floats, table: F
                 if probability == 0 or squared_weight == np.inf:
                     probability = 0.0
                     break
-                if squared_weight != 1:  # which it is on most rows of a log with verdicts
+                if squared_weight != 1:  # a shortcut, as it is 1 on most rows of a log with verdicts
                     probability = max(probability / squared_weight, 1e-200)  # 0 must mean impossible, not underflow
             probabilities[episode] += probability
     return probabilities

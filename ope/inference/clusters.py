@@ -37,7 +37,7 @@ class Clusters:
         return cls(by, cluster_labels(log, by).cat.codes.to_numpy(dtype=np.int64))
 
     def design_diagnostics(self, log: Log) -> list[Diagnostic]:
-        """Return the faults of the log's randomization, and a diagnostic if a cluster holds only part of one draw."""
+        """Return the log's `faults`, and a further diagnostic if the clusters split a unit of randomization."""
         if log.randomized_by is None or pd.Series(self.of_episode).groupby(log.block_of_episode).nunique().max() == 1:
             return list(log.faults)
         message = (

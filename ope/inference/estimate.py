@@ -33,12 +33,12 @@ class Estimate:
     value: float
     se: float
     df: int
-    # Each of the next three widens one side of the interval, or both. The first is how far down and how far up the
-    # value would move if one more cluster had a rare event. The second is the skewness to allow for, and the third is
-    # how far, and which way, a bias in a model may have left the truth from the value.
+    # How far down, and how far up, the value would move if one more cluster had a rare event.
     _unseen: tuple[float, float] = field(default=(0.0, 0.0), repr=False)
+    # The skewness to allow for. It widens the interval on the side of its sign.
     _skew: float = field(default=0.0, repr=False)
-    _shift: float = field(default=0.0, repr=False)
+    # The estimated correction for a model's bias: the truth minus the value. It is added to that side of the interval.
+    _correction: float = field(default=0.0, repr=False)
     # Each cluster's contribution to the error, indexed by cluster number. Its sum of squares is the variance before
     # small-sample corrections, and the dot product of two estimates' influences is their covariance.
     _influence: Floats | None = field(default=None, repr=False, compare=False)
@@ -98,7 +98,7 @@ class Estimate:
         # The first term of the Cornish-Fisher expansion of a t statistic (Hall, 1992). Few events are one cause of
         # skew, so the two allowances are not added together.
         with_skew = (t + max(side * self._skew, 0) * (2 * z**2 + 1) / 6) * self.se
-        return float(np.maximum(with_event, with_skew) + max(side * self._shift, 0))
+        return float(np.maximum(with_event, with_skew) + max(side * self._correction, 0))
 
     @property
     def p_value(self) -> float:
@@ -111,7 +111,7 @@ class Estimate:
 
         if np.isnan(self.se):
             return np.nan
-        if any(self._unseen) or self._skew or self._shift:
+        if any(self._unseen) or self._skew or self._correction:
             return self._p_value_by_search()
         if self.se <= 0:
             return float(abs(self.value) < 1e-12)
@@ -189,8 +189,8 @@ def ratio(numerator: Estimate, denominator: Estimate) -> Estimate:
     se = np.sqrt(max(numerator.se**2 - top @ top, 0) + (influence**2).sum())
     down, up = numerator._unseen
     unseen = (down / denominator.value, up / denominator.value)
-    shift, influence = numerator._shift / denominator.value, influence / denominator.value
-    return Estimate(value, se / denominator.value, numerator.df, unseen, numerator._skew, shift, influence)
+    correction, influence = numerator._correction / denominator.value, influence / denominator.value
+    return Estimate(value, se / denominator.value, numerator.df, unseen, numerator._skew, correction, influence)
 
 
 def weighted_sum(estimates: list[Estimate], weights: list[float]) -> Estimate:
@@ -208,15 +208,15 @@ def weighted_sum(estimates: list[Estimate], weights: list[float]) -> Estimate:
     unseen = (float(abs(moves.min())), float(abs(moves.max())))
     value = float(w @ [each.value for each in estimates])
     skew = skew_allowance(influence) if any(each._skew for each in estimates) else 0.0
-    shift = float(w @ [each._shift for each in estimates])
-    return Estimate(value, se, min(each.df for each in estimates), unseen, skew, shift, influence)
+    correction = float(w @ [each._correction for each in estimates])
+    return Estimate(value, se, min(each.df for each in estimates), unseen, skew, correction, influence)
 
 
 def skew_allowance(influence: Floats) -> float:
     """Return the skewness that an interval should allow for, from each cluster's `influence` on the estimate.
 
-    A little is ignored, so that ordinary data keep the t interval. The rest is enlarged, because the samples in which
-    an interval misses are those that lack the tail, and so look less skewed than they are.
+    Slight skewness is ignored, so that ordinary data keep the t interval. The excess is scaled up, because the samples
+    in which an interval misses are those that lack the tail, and so look less skewed than their population.
     """
     variance = float(influence @ influence)
     skewness = float(np.einsum("i,i,i", influence, influence, influence)) / variance**1.5 if variance > 1e-200 else 0.0

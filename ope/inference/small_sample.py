@@ -1,4 +1,4 @@
-"""Corrections for estimates that rest on few episodes or few events.
+"""Corrections for estimates that rest on few episodes, few events or skewed scores, and a test for heavy tails.
 
 A standard error is computed from the outcomes that were seen. When they are few, it is too small, because it knows
 nothing of the large residual or the rare event that has not happened yet.
@@ -33,7 +33,8 @@ class OutcomeWeights(Mergeable):
         totals: The sums of the weights, shape [2].
         squares: The sums of their squares, shape [2].
         by_cluster: Each cluster's sums, shape [clusters, 2], or None if each unit is its own cluster.
-        away_from_ends: The part of `squares` whose outcome is not the least, and not the greatest, shape [2, 2].
+        away_from_ends: Shape [2, 2]. The first row is the part of `squares` from units whose outcome is not the least
+            of its range, and the second is the part from those whose outcome is not the greatest.
     """
 
     units: int
@@ -114,7 +115,9 @@ def allow_for_unseen_event(estimate: Estimate, weights: OutcomeWeights, event_si
 
 
 def event_sizes(ends: Range, extremes: dict[float, int], count: int, total: float) -> tuple[float, float]:
-    """Return the mean signed distance of the other results from the least of their range, and from the greatest.
+    """Return how far a rare event moves a result, if results are usually at the low end of their range, or the high.
+
+    Each is the mean signed distance from that end of the results that are not on it.
 
     Args:
         ends: The range.
@@ -173,7 +176,7 @@ def tail_diagnostics(estimates: list[Estimate]) -> list[Diagnostic]:
     """Return a diagnostic if a few clusters make up the variance of any estimate, although many contribute to it.
 
     Apply this to a result that `is_long_tailed`. The part of its tail that has not been seen can then move the estimate
-    by more than any correction allows for. The weights' own tail need not be guessed, as the propensities give it.
+    by more than any correction allows for. The tail of the importance weights is left to `Overlap`.
     """
     for estimate in estimates:
         squares = (influences([estimate])[0] / (estimate.se or 1.0)) ** 2

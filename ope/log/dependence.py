@@ -1,8 +1,9 @@
 """Tests of whether episodes were assigned independently of one another.
 
-Each episode has one first draw: its regime, or else the arm of its first randomized row. Within any group of episodes,
-independent draws add up to their expectation, give or take a known variance. A design in blocks, such as an A/B test
-that is paired by task, varies less than that. One draw for each user varies more, and so do shares that changed.
+The tests use each episode's first draw: its regime, or else the arm of its first randomized row. If the draws are
+independent, their sum within any group of episodes has a known variance. Blocked randomization, such as an A/B test
+that is paired by task, gives less than that (underdispersion). Cluster randomization, such as one draw for each user,
+gives more (overdispersion), and so do shares that changed during the trial.
 """
 
 from dataclasses import dataclass, replace
@@ -27,10 +28,11 @@ class Dispersion:
     """How much the first draws vary between groups, against what independent draws would give.
 
     Attributes:
-        p_less: The p-value for varying less.
-        p_more: The p-value for varying more.
-        correlation: The correlation between two draws in the same group.
-        groups_per_arm: Among the groups of several episodes, the number that lean to the rarer side.
+        p_less: The p-value for underdispersion.
+        p_more: The p-value for overdispersion.
+        correlation: The intraclass correlation: that between two draws in the same group.
+        groups_per_arm: The number of groups that drew an arm more often than expected, or the number that drew it
+            less often, whichever is smaller. Groups of one episode are not counted.
     """
 
     p_less: float = 1.0
@@ -60,7 +62,7 @@ class FirstDraws:
         return cls(drawn, probabilities)
 
     def dispersion(self, labels: pd.Series | Ints) -> Dispersion:
-        """Test the draws within the groups that `labels`, shape [episodes], marks out. A missing label is no group.
+        """Test the draws within the groups that share a label, shape [episodes]. An episode with none is on its own.
 
         The statistic is the sum, over pairs of episodes in a group, of the product of their centred draws. Adding the
         sum of the draws' variances makes it a sum of squares, which has about a gamma distribution.
@@ -73,25 +75,27 @@ class FirstDraws:
             return Dispersion()
 
         def over_pairs(values: Floats) -> float:
+            """Return the sum of values[i] * values[j] over the ordered pairs of distinct episodes in a group."""
             return float((np.bincount(group, values) ** 2).sum() - (values**2).sum())
 
-        products = mean = variance = most = 0.0
+        products = mean = variance = products_if_constant = 0.0
         groups_per_arm, n_choices = 0, self.probabilities.shape[1]
         for choice in range(1, n_choices):
             probability = self.probabilities[:, choice]
             centred, own_variance = (self.drawn == choice) - probability, probability * (1 - probability)
             products += over_pairs(centred)
             mean += own_variance[several[group]].sum()
-            most += over_pairs(np.sqrt(own_variance))
+            products_if_constant += over_pairs(np.sqrt(own_variance))
             # The realised variance guards against a rare arm that happens to be drawn twice in one group.
             variance += 2 * max(over_pairs(own_variance), over_pairs(centred**2))
-            leaning = np.bincount(group, centred)[several]
-            groups_per_arm = max(groups_per_arm, min((leaning > 0).sum(), (leaning < 0).sum()))
-        if most < 1e-9:
+            surplus = np.bincount(group, centred)[several]
+            groups_per_arm = max(groups_per_arm, min((surplus > 0).sum(), (surplus < 0).sum()))
+        if products_if_constant < 1e-9:
             return Dispersion()
         variance *= 1 if n_choices == 2 else 2  # the most that the choices' correlation with one another can add
         shape, scaled = mean**2 / variance, max(mean + products, 0) * mean / variance
-        return Dispersion(gammainc(shape, scaled), gammaincc(shape, scaled), products / most, groups_per_arm)
+        correlation = products / products_if_constant
+        return Dispersion(gammainc(shape, scaled), gammaincc(shape, scaled), correlation, groups_per_arm)
 
 
 def find_dependence(log: Log) -> Log:
@@ -103,7 +107,7 @@ def find_dependence(log: Log) -> Log:
     elif min(by_task.p_less, by_task.p_more) < TUNING.blocked_level:
         log = replace(log, blocks=("task",))
 
-    by_column = {"task": by_task} | {name: draws.dispersion(log.by_episode(name)) for name in _labels(log)}
+    by_column = {"task": by_task} | {name: draws.dispersion(log.by_episode(name)) for name in _possible_units(log)}
     constant = {name: each for name, each in by_column.items() if _is_constant(each)}
     if constant:
         column = min(constant, key=lambda name: constant[name].p_more)
@@ -118,13 +122,14 @@ def blocks_of(log: Log) -> tuple[str, ...]:
     return ("task", BLOCK) if "task" in log.rows else (BLOCK,)
 
 
-def _labels(log: Log) -> list[str]:
+def _possible_units(log: Log) -> list[str]:
     """Return the features that could name a unit of assignment, with text before numbers, so that ids win a tie."""
     names = [name for name in log.features if log.by_episode(name).nunique() >= 2 * _MIN_GROUPS_PER_ARM]
     return sorted(names, key=lambda name: log.rows[name].dtype == float)
 
 
 def _is_constant(dispersion: Dispersion) -> bool:
+    """Return whether the draw is all but constant within each group, as if each group had been drawn once."""
     return (
         dispersion.p_more < TUNING.dependence_level
         and dispersion.correlation > TUNING.constant_arm_correlation
@@ -134,13 +139,13 @@ def _is_constant(dispersion: Dispersion) -> bool:
 
 def _unequal_shares(log: Log, draws: FirstDraws, by_task: Dispersion) -> Diagnostic | None:
     """Return a diagnostic if the regimes' shares depend on the task, the phase or the order of the episodes."""
+    if log.randomized_by not in (None, "task"):
+        return None  # the tests assume a draw for each episode, so a few large users would look like a change of shares
     tests = {"the task": by_task}
     if "phase" in log.rows:
         tests["the phase"] = draws.dispersion(log.by_episode("phase"))
     if (order := known_order(log)) is not None:
         tests["the order of the episodes"] = draws.dispersion(pd.qcut(order, _PERIODS, labels=False, duplicates="drop"))
-    if log.randomized_by not in (None, "task"):
-        return None  # the tests count episodes, and so would take a few large users for a change in the shares
     for name, test in tests.items():
         if test.p_more < TUNING.dependence_level:
             return Diagnostic(

@@ -44,8 +44,8 @@ class Log:
     pools_phases: bool = False  # the user has chosen to analyse several phases together
     regimes: Regimes | None = None  # if each episode followed one of several known policies
     blocks: tuple[str, ...] = ()  # episodes that agree on these columns were not assigned independently
-    randomized_by: str | None = None  # a column, such as a user, that had one draw for each of its values
-    faults: tuple[Diagnostic, ...] = ()  # the tests of the randomization that failed, which every result must carry
+    randomized_by: str | None = None  # the unit of randomization, such as a user column, if it is not the episode
+    faults: tuple[Diagnostic, ...] = ()  # failed tests of the randomization; every result carries these diagnostics
     warnings: tuple[Diagnostic, ...] = ()  # the warnings that were given on reading
     config: Mapping[str, Any] = field(default_factory=dict)  # what a stored trial recorded of its settings
     unsettled: frozenset[str] = frozenset()  # in a live trial, the first episode that is running, and all later ones
@@ -98,7 +98,7 @@ class Log:
 
         def select() -> Log:
             own = replace(self, regimes=None, propensity=regimes.own_probabilities(self.episode_of_row))
-            return own.select(regimes.stochastic[regimes.of_episode])
+            return own.select(regimes.stochastic_episodes)
 
         return self.memoize("within regimes", select)
 

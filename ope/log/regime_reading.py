@@ -7,19 +7,18 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field, ValidationError
 
-from ope.arrays import Bools, Floats, Ints, at_arm
-from ope.diagnostics import Code, Diagnostic
+from ope.arrays import Bools, Ints, at_arm
 from ope.errors import LogError, PolicyError, choices, shown
 from ope.files.table import Table
 from ope.log.assignment import MAX_ARMS, ROUNDING_PER_ARM
 from ope.log.model import Log
 from ope.log.parsing import Parser
 from ope.log.regimes import PROBABILITIES, REGIME, Regimes, shares_of
+from ope.log.rounding import undo_rounding
 from ope.log.targets import columns_read, target_probabilities
 from ope.policy import Logged, Policy
 
 MAX_REGIMES = 1000
-_FEATURE_ROUNDING = 1e-6  # relative, and a little above the precision of a 32-bit float
 _NOT_A_FEATURE = "it names the episode's regime, which is drawn at random and says nothing about a call."
 
 Refuse = Callable[[Bools, Callable[[int], str]], None]  # takes a mask of the log's rows, and the message for a row
@@ -47,7 +46,7 @@ def attach_regimes(log: Log, table: Table, policies: Mapping[str, Policy] | None
     """Return the log with its regimes, and with their mixture as its logging policy.
 
     Args:
-        log: The log. It is returned as it is if it neither has `policies` nor stores its regimes.
+        log: The log. It is returned unchanged if no `policies` are given and it stores no regimes.
         table: The cells that it was read from, so that an error can name a row of the file.
         policies: The regimes that the user gave. They replace any that are stored.
     """
@@ -143,14 +142,15 @@ def _from_policies(log: Log, policies: Mapping[str, Policy], of_episode: Ints) -
         probabilities = target_probabilities(name, policy, log)
         own_rows = np.flatnonzero(own_regime == k)
         if not probabilities[own_rows, log.arm[own_rows]].all():
-            unrounded = _undo_rounding(log, name, policy, own_regime == k)
-            if unrounded is not log and not any(each.subject == name for each in log.warnings):
-                return _from_policies(unrounded, policies, of_episode)
+            repaired = undo_rounding(log, name, policy, own_regime == k)
+            already_repaired = any(each.subject == name for each in log.warnings)
+            if repaired is not log and not already_repaired:
+                return _from_policies(repaired, policies, of_episode)  # the earlier regimes may read those features too
         for column in probabilities.T[1:]:
             hashes = hashes * np.uint64(1_000_003) ^ pd.util.hash_array(column)
     pattern, distinct = pd.factorize(hashes)
     example = np.empty(len(distinct), dtype=np.int64)
-    example[pattern] = np.arange(len(pattern))
+    example[pattern] = np.arange(len(pattern))  # one row of each pattern
     table = np.stack([target_probabilities(name, policy, log)[example] for name, policy in policies.items()], axis=1)
     shares = shares_of(of_episode, len(policies))
     return Regimes(tuple(policies), shares, of_episode, pattern, table, tuple(sorted(reads))), log
@@ -166,39 +166,8 @@ def _columns_read(name: str, policy: Policy, log: Log) -> set[str]:
         raise PolicyError(f"The regime {shown(name)}: {cause}") from None
 
 
-def _undo_rounding(log: Log, name: str, policy: Policy, own_rows: Bools) -> Log:
-    """Return the log with the features moved by a rounding error, on the rows where that explains a regime's arm.
-
-    An agent that saw a risk of 0.30000000000000004 reviews under `risk > 0.3`, and its log may say 0.3. Whole numbers
-    are exact, so they are never moved. The log is returned as it is if no row can be explained.
-    """
-
-    def possible(answer: Floats) -> Bools:
-        return at_arm(answer, log.arm) > 0
-
-    exact, rows = target_probabilities(name, policy, log), log.rows
-    numbers = log.rows[sorted(columns_read(policy, log))].select_dtypes(float)
-    unexplained, moved = own_rows & ~possible(exact), np.zeros(len(rows), dtype=bool)
-    for factor in (1 + _FEATURE_ROUNDING, 1 - _FEATURE_ROUNDING):
-        nudged = numbers.where(numbers == numbers.round(), numbers * factor)
-        answer = target_probabilities(name, policy, replace(log, rows=log.rows.assign(**nudged)))
-        chosen = unexplained & possible(answer)
-        if chosen.any() and possible(answer)[own_rows].all():
-            chosen = (answer != exact).any(axis=1)  # such values were all rounded alike, whichever regime met them
-        rows = rows.assign(**{column: rows[column].mask(chosen, nudged[column]) for column in numbers})
-        unexplained, moved = unexplained & ~chosen, moved | chosen
-    if not moved.any():
-        return log
-    message = (
-        f"{log.source}: on {moved.sum():,} rows, a feature lies on a threshold of the regime {shown(name)}, and the "
-        "arms show that it was rounded from the other side. It is read as lying on that side. If the regime really "
-        "used >= for >, or the reverse, correct it."
-    )
-    return replace(log, rows=rows, warnings=(*log.warnings, Diagnostic(Code.ROUNDED_FEATURE, message, name)))
-
-
 def _from_column(log: Log, column: pd.Series, refuse: Refuse) -> Regimes | None:
-    """Read the stored regimes. Returns None if the log has none, or if its phases differ and none was picked."""
+    """Read the stored regimes. Returns None if the column is empty, or if unpooled phases ran different regimes."""
     column = column.cat.remove_unused_categories()
     pattern, cells = column.cat.codes.to_numpy(np.int64), list(map(_parse_cell, column.cat.categories))
     fix = "Restore the column, or remove it and give each regime with --regime NAME=POLICY."
@@ -220,7 +189,8 @@ def _from_column(log: Log, column: pd.Series, refuse: Refuse) -> Regimes | None:
     names = list(shapes[0])
     table = np.array([[cell.probabilities[name] for name in names] for cell in valid])
     reads = {name for cell in valid for name in cell.reads}
-    reads = reads if reads <= set(log.rows) else set(log.covariates)  # a renamed feature could be any of them
+    if not reads <= set(log.rows):  # one was renamed, and could now be any column
+        reads = set(log.covariates)
     of_episode = _regime_of_episodes(log, names, refuse)
     return Regimes(tuple(names), shares_of(of_episode, len(names)), of_episode, pattern, table, tuple(sorted(reads)))
 

@@ -1,12 +1,13 @@
 """The regimes of a log in which each episode follows one known policy.
 
-An episode's regime is drawn before it starts. To someone who is not told the regime, the log looks as if one logging
-policy had made it: the mixture, whose probabilities are the regimes', averaged over their posterior given the
-episode's earlier arms. Its importance weights multiply out to
+An episode's regime is drawn before it starts. Marginalizing over that draw gives a single logging policy, the mixture.
+On each row, its probabilities are the regimes' probabilities, averaged over the posterior of the regime given the
+episode's earlier arms. Over an episode, its importance ratios multiply to
 
     (the target's probability of the arms) / (the sum over regimes of share times probability of the arms),
 
-so a regime's own weight is at most 1 / share, however long the episode (Veach and Guibas, 1995).
+which is the balance heuristic of multiple importance sampling (Veach and Guibas, 1995). A target that is one of the
+regimes therefore has a weight of at most 1 / share, however long the episode.
 """
 
 import json
@@ -26,7 +27,8 @@ REGIME, BLOCK, PROBABILITIES = "regime", "regime_block", "regime_probabilities" 
 class Regimes:
     """Which regime each episode followed, and what every regime would have done on each row.
 
-    Rows on which each regime has the same probabilities share a *pattern*, so that rules take little memory.
+    A *pattern* is one row's table of every regime's probabilities. Rules give few distinct patterns, so each is stored
+    once and the rows refer to it.
 
     Attributes:
         names: The regimes' names.
@@ -64,6 +66,11 @@ class Regimes:
         """Whether each regime draws its arm at random on any row, shape [regimes]."""
         return np.asarray((self.table.max(axis=2) < 1).any(axis=0))
 
+    @property
+    def stochastic_episodes(self) -> Bools:
+        """Whether each episode followed a stochastic regime, shape [episodes]."""
+        return self.stochastic[self.of_episode]
+
     def mixture(self, offsets: Ints, arm: Ints) -> Floats:
         """Return the mixture's probabilities, shape [rows, arms]."""
         return posterior_means(offsets, self.pattern, self.shares, self.table, arm, self.table)
@@ -97,13 +104,14 @@ def posterior_means(offsets: Ints, pattern: Ints, shares: Floats, table: Floats,
         shares: The prior, shape [regimes].
         table: The likelihood of each arm, shape [patterns, regimes, arms].
         arm: The arm on each row, shape [rows].
-        values: Probabilities, shape [patterns, regimes, columns].
+        values: The probabilities to average, shape [patterns, regimes, columns].
 
     Returns:
         Shape [rows, columns]. Each row adds up to 1, and is exactly 1 where all remaining regimes agree.
     """
     means = np.zeros((len(pattern), values.shape[2]))
     for episode in range(len(offsets) - 1):
+        # The first `n_remaining` entries of `remaining` are the regimes that the earlier arms have not ruled out.
         posterior, remaining = shares.copy(), np.flatnonzero(shares)
         n_remaining = len(remaining)
         for row in range(offsets[episode], offsets[episode + 1]):
@@ -117,6 +125,6 @@ def posterior_means(offsets: Ints, pattern: Ints, shares: Floats, table: Floats,
                     remaining[kept], kept = regime, kept + 1
             n_remaining = kept
             for regime in remaining[:n_remaining]:
-                posterior[regime] /= total  # or a long episode would underflow
+                posterior[regime] /= total  # so that a long episode does not underflow
             means[row] /= means[row].sum()
     return means

@@ -45,17 +45,20 @@ class ApprovalTest(Mergeable):
 
     @classmethod
     def of_regimes(cls, log: Log, like_control: Bools, data: Trajectories, mixture: Mixture) -> "ApprovalTest":
-        """Gather the evidence from a log with regimes, where an approved review also signals later enforced ones.
+        """Gather the evidence from a log with regimes.
 
-        Episodes that were treated alike on their objections may still have had more or fewer approvals, by their
-        regime or by a draw. Under the shadow assumption that excess predicts nothing. So it is multiplied by each
-        change in the predicted outcome, from one decision to the next and from the last to the real outcome. This sets
-        each regime's own mean against its pooled estimate, in the direction in which an effect of approvals moves them.
+        The test in `of` would be confounded here, because an approving review reveals a regime that will also enforce
+        later objections. This one uses the excess approvals: their number, minus its expectation given the merged arms.
+        Under the shadow assumption, the excess is uncorrelated with the outcome and with any change in its prediction.
+
+        So an episode's score adds up the excess times each such change, from one decision to the next and from the last
+        to the real outcome. It is divided by the mean square of the final excess, to give an effect per approval.
         """
         decisions, observed = data.decisions, np.isfinite(data.decisions.totals)
         before, final = mixture.excess_approvals((log.arm > 0) & (data.arm == 0))
         before = before[data.randomized]
-        # The excess that comes next: at the episode's first decision, after each decision, or else at its end.
+        # The excess at each episode's first decision, and at the decision after each one. Where there is no such
+        # decision, it is the excess at the episode's end.
         at_first = np.where(np.diff(decisions.offsets) > 0, decisions.by_episode(before * decisions.first), final)
         at_next = np.where(np.roll(decisions.first, -1), final[decisions.episode], np.roll(before, -1))
         # Each change is a difference of two residuals, so the sum can be taken over the residuals instead.
@@ -130,11 +133,9 @@ def includes_review_cost(log: Log, outcome: str, like_control: Bools) -> str | N
     column = outcome if outcome in log.rows else "reward"
     if column != "reward" and log.rows[column].nunique() <= 2:
         return None
-    if (regimes := log.regimes) is not None:  # under the mixture, an approved review signals later enforced ones
-        log, like_control = (
-            log.within_regimes(),
-            like_control[regimes.stochastic[regimes.of_episode][log.episode_of_row]],
-        )
+    if log.regimes is not None:  # under the mixture, an approving review also predicts later objections being enforced
+        like_control = like_control[log.regimes.stochastic_episodes[log.episode_of_row]]
+        log = log.within_regimes()
     order = ranks(log.rows[column])
     if all(Draws.of(log, arm, like_control[:, arm]).evidence(order) < TUNING.leakage_z for arm in range(1, log.n_arms)):
         return None

@@ -24,10 +24,10 @@ class Mixture:
         offsets: Where each episode's rows start, shape [episodes + 1].
         arm: The arm drawn, or 0 if that acted like control, shape [rows].
         pattern: Each row's index into `table` and `merged`, shape [rows].
-        shares: Shape [regimes].
+        shares: Each regime's share of the episodes, shape [regimes].
         table: The regimes' probabilities, shape [patterns, regimes, arms].
         merged: The same after `merge_equivalent_arms`.
-        open_rows: The indexes of the rows on which some arm would not act like control.
+        unmerged_rows: The indexes of the rows on which some arm would not act like control.
     """
 
     offsets: Ints
@@ -36,7 +36,7 @@ class Mixture:
     shares: Floats
     table: Floats
     merged: Floats
-    open_rows: Ints
+    unmerged_rows: Ints
 
     @classmethod
     def of(cls, log: Log, like_control: Bools) -> "Mixture | None":
@@ -47,11 +47,12 @@ class Mixture:
         pattern = pd.DataFrame(like_control).assign(old=regimes.pattern)
         pattern = pattern.groupby(list(pattern.columns), sort=False).ngroup().to_numpy(np.int64)
         example = np.empty(pattern.max() + 1, dtype=np.int64)
-        example[pattern] = np.arange(len(pattern))
-        table, alike = regimes.table[regimes.pattern[example]], like_control[example].repeat(len(regimes.names), axis=0)
+        example[pattern] = np.arange(len(pattern))  # one row of each pattern
+        table = regimes.table[regimes.pattern[example]]
+        alike = like_control[example].repeat(len(regimes.names), axis=0)
         merged = merge_equivalent_arms(table.reshape(-1, log.n_arms), alike).reshape(table.shape)
-        open_rows = np.flatnonzero(~like_control.all(axis=1))
-        return cls(log.offsets, merged_arm(log, like_control), pattern, regimes.shares, table, merged, open_rows)
+        unmerged_rows = np.flatnonzero(~like_control.all(axis=1))
+        return cls(log.offsets, merged_arm(log, like_control), pattern, regimes.shares, table, merged, unmerged_rows)
 
     @cached_property
     def propensity(self) -> Floats:
@@ -59,7 +60,7 @@ class Mixture:
         return posterior_means(self.offsets, self.pattern, self.shares, self.merged, self.arm, self.table)
 
     def excess_approvals(self, approved: Bools) -> tuple[Floats, Floats]:
-        """Return the approving reviews so far, minus the number that the episode's merged arms lead one to expect.
+        """Return the number of approving reviews so far, minus its expectation given the episode's merged arms.
 
         Args:
             approved: Marks the rows on which an approving review was drawn.
@@ -77,7 +78,10 @@ class Mixture:
 def _expected_approvals(
     offsets: Ints, pattern: Ints, shares: Floats, merged: Floats, arm: Ints, rate: Floats
 ) -> tuple[Floats, Floats]:
-    """`rate` is the probability that a merged arm of 0 was really a review, shape [patterns, regimes]."""
+    """Return the posterior mean of the number of approving reviews, before each row and at the end of each episode.
+
+    `rate` is the probability that a merged arm of 0 was really a review, shape [patterns, regimes].
+    """
     before, final = np.empty(len(pattern)), np.empty(len(offsets) - 1)
     for episode in range(len(final)):
         posterior, by_regime, expected = shares.copy(), np.zeros(len(shares)), 0.0

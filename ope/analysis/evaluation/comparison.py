@@ -60,16 +60,17 @@ class Comparison:
         return self._widened(estimate, side.outcome_weights, side.remaining_bias)
 
     def _widened(self, estimate: Estimate, weights: OutcomeWeights, remaining_bias: ScoreSums) -> Estimate:
-        """Allow for skew, for rare events, and for the bias that the weights suggest is left in the blip model.
+        """Allow for skew, for rare events, and for the blip model's remaining bias.
 
         A test of fit misses a bias of one standard error, which is enough to break an interval. So the interval is
-        stretched by as much as full weights would move the estimate, whether or not that is significant.
+        extended on one side by the estimated bias, significant or not. That is how far the estimate would move if the
+        weights corrected the model in full.
         """
         estimate = adjust_for_rare_events(adjust_for_skew(estimate), weights, self.summary.outcome.event_sizes)
         bias = remaining_bias.estimate()
         if not (self.has_enough_followers and bias.se <= TUNING.max_check_error * estimate.se):
             return estimate  # the weights are too noisy to say anything, and the row is not trusted
-        return replace(estimate, _shift=bias.value)
+        return replace(estimate, _correction=bias.value)
 
     @cached_property
     def gain(self) -> Estimate:
@@ -111,24 +112,27 @@ class Comparison:
 
     @property
     def has_enough_followers(self) -> bool:
-        """Whether enough episodes follow both policies for importance weights to be relied on."""
+        """Whether each policy's importance weights have a large enough effective sample size."""
         return all(side.has_enough_followers for side in self.sides)
 
     @cached_property
     def unseen_share(self) -> float:
-        """The share of episodes that probably has no follower, if it could move the value or the gain. Otherwise 0."""
+        """`Overlap.unseen_share`, if those episodes could move the value or the gain by a standard error, or else 0."""
         outcome, contrast = self.summary.outcome, self.policy.contrast
-        change = min(outcome.range[1] - outcome.range[0], TUNING.unseen_outcome_sds * outcome.sd)
-        checks = [(self.policy.overlap, self.value)]
+        largest_change = min(outcome.range[1] - outcome.range[0], TUNING.unseen_outcome_sds * outcome.sd)
+        checks = [(self.policy.overlap.unseen_share, self.value)]
         if contrast is not None and contrast.differs:
-            checks.append((contrast.overlap, self.gain))
-        shares = [(overlap.unseen_share, estimate.se) for overlap, estimate in checks]
-        matters = (share for share, se in shares if share * change > TUNING.max_unseen_effect * se)
-        return max((share for share in matters if share * outcome.n_observed > TUNING.min_unseen_episodes), default=0.0)
+            checks.append((contrast.overlap.unseen_share, self.gain))
+
+        def matters(share: float, estimate: Estimate) -> bool:
+            could_move_it = share * largest_change > TUNING.max_unseen_effect * estimate.se
+            return could_move_it and share * outcome.n_observed > TUNING.min_unseen_episodes
+
+        return max((share for share, estimate in checks if matters(share, estimate)), default=0.0)
 
     @property
     def has_support(self) -> bool:
-        """Whether the episodes that follow both policies are enough, and are of every kind that matters."""
+        """Whether both policies pass the tests of effective sample size and of overlap."""
         return self.has_enough_followers and not self.unseen_share
 
     @cached_property

@@ -65,7 +65,8 @@ def evaluate(
         One row for each policy and result. Check `trusted` before you act on a row.
 
     Raises:
-        PolicyError: If a policy chooses an arm that the logging policy could not have drawn.
+        PolicyError: If a policy chooses an arm that the logging policy could not have drawn. With regimes,
+            that is an arm which none of them chooses on that row.
 
     Examples:
         >>> import ope, policies, sim

@@ -125,7 +125,7 @@ def summarize_contrast(ours: ScoredPolicy, base: ScoredPolicy, clusters: Cluster
         weights = np.where(data.decisions.by_episode(1.0 * disagree) > 0, weights, 0.0)
     observed = clusters.select(fitted.observed)
     mine, theirs = ours.inputs.probabilities, base.inputs.probabilities
-    # An episode in which the two would act alike says nothing about the gain, so it need not be seen.
+    # An episode in which the two would act alike says nothing about the gain, so it needs no overlap.
     follows = np.ones(len(fitted.observed))
     differ = data.episode_of_row[first_disagreements(ours.inputs.intended, base.inputs.intended, data.offsets)]
     follows[differ] = np.minimum(ours.follow_probabilities, base.follow_probabilities)[differ]

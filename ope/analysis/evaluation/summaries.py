@@ -90,7 +90,7 @@ class OutcomeSummary(Mergeable):
 
     @cached_property
     def event_sizes(self) -> tuple[float, float]:
-        """`small_sample.event_sizes`."""
+        """How far a rare event moves an outcome, from the low end of its range and from the high end."""
         total = self.power_sums[0] + self.n_observed * self.centre
         return event_sizes(possible_range(np.array(list(self.extremes))), self.extremes, self.n_observed, total)
 
@@ -144,7 +144,7 @@ class ContrastSummary(Mergeable):
 
     Attributes:
         differs: Whether the two policies differ on any row.
-        overlap: How likely each episode was to follow the harder of the two, or 1 where they never differ.
+        overlap: Each episode's lesser probability of following the two, or 1 if they never differ in that episode.
         outcome_weights: The policy's outcome weights minus the baseline's.
         extreme_gains: The sum of the gain's scores over all episodes, with missing outcomes at their worst for the
             policy and at their best, shape [2].
@@ -202,7 +202,7 @@ class PolicySummary(Mergeable):
 
     @property
     def has_enough_followers(self) -> bool:
-        """Whether enough episodes follow the policy. Fewer will do if the design bounds the weights, as regimes do."""
+        """Whether the effective sample size is enough. Less will do if the design bounds the weights, as regimes do."""
         is_bounded = self.overlap.fewest_followers >= TUNING.min_bounded_ess
         return self.ess + 1e-6 >= (TUNING.min_bounded_ess if is_bounded else TUNING.min_ess)
 
@@ -244,7 +244,7 @@ class LogSummary(Mergeable):
         policies: Each policy's summary, by name.
         baseline: The baseline's, or None if it chooses an arm that could not be drawn.
         approval_test: The evidence against the shadow assumption, if verdicts are used.
-        faults: The faults of the randomization that were found when the sample was read.
+        faults: The diagnostics of the randomization, from the tests that were made when the sample was read.
         draws: For each treatment, the sum of the centred treatment indicators and its variance, shape [treatments, 2].
             None if episodes share their draws, so that the sum has another variance.
         features_note: The sentence that says what the models read.
@@ -261,7 +261,7 @@ class LogSummary(Mergeable):
     warnings: Annotated[list[Diagnostic], _merge_warnings]
 
     def design_diagnostics(self) -> list[Diagnostic]:
-        """Return the faults of the randomization. The whole log can reveal one that the sample missed."""
+        """Return the diagnostics of the randomization. The whole log can reveal a mismatch that the sample missed."""
         if self.draws is None:
             return self.faults
         excess, variance = np.abs(self.draws.T)

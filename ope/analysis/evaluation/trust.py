@@ -11,16 +11,16 @@ from ope.estimators.blend import MISFIT
 from ope.inference.clusters import cluster_diagnostics
 from ope.tuning import TUNING
 
-_Z_FOR_POWER = 2.8  # a gain of this many standard errors is shown 80% of the time
+_Z_FOR_POWER = 2.8  # a gain of this many standard errors is detected with 80% power
 _TOO_NARROW = "so the interval may be too narrow"
 
 
 def outcome_diagnostics(comparison: Comparison) -> list[Diagnostic]:
-    """Return the diagnostics of a policy's value and gain, besides those that need the log's own results."""
+    """Return the diagnostics of a policy's value and gain, except drift and heavy tails, which need the log's rows."""
     found = support_diagnostics(comparison) + [each for side in comparison.sides for each in side.method.diagnostics]
     uncorrected = any((side.method.trace or 0) < TUNING.safe_trace for side in comparison.sides)
     if comparison.fit_p < TUNING.misfit_level and uncorrected:
-        found.append(replace(MISFIT, remedy=_with_regimes(comparison)))
+        found.append(replace(MISFIT, remedy=_regimes_remedy(comparison)))
     return found + _range_diagnostics(comparison)
 
 
@@ -29,11 +29,11 @@ def support_diagnostics(comparison: Comparison) -> list[Diagnostic]:
     summary, found = comparison.summary, _lack_of_support(comparison)
     if comparison.differs and np.isnan(comparison.gain.se):
         message = "too few episodes tell the policy from the baseline to give an interval"
-        found.insert(0, Diagnostic(Code.NO_INTERVAL, message, remedy=_with_regimes(comparison)))
+        found.insert(0, Diagnostic(Code.NO_INTERVAL, message, remedy=_regimes_remedy(comparison)))
     elif comparison.differs and comparison.gain_ess < TUNING.min_gain_ess and not unreliable(found):
         reason = f"fewer than {TUNING.min_gain_ess} effective episodes tell the policy from the baseline"
         needed = 2 * summary.outcome.n_observed * TUNING.min_gain_ess / max(comparison.gain_ess, 1)
-        remedy = f"log about {_roughly(needed)} episodes like these"
+        remedy = f"log about {_rounded_up(needed)} episodes like these"
         found.append(Diagnostic(Code.LOW_GAIN_ESS, f"{reason}, {_TOO_NARROW}", remedy=remedy))
     if (test := summary.approval_test) and any(side.uses_shadow for side in comparison.sides):
         found += test.diagnostics(comparison.gain.se / max(abs(comparison.extra_approvals), 1e-12))
@@ -42,42 +42,42 @@ def support_diagnostics(comparison: Comparison) -> list[Diagnostic]:
 
 
 def _lack_of_support(comparison: Comparison) -> list[Diagnostic]:
-    """Return a diagnostic if the episodes that follow the policy or the baseline cannot stand for the rest."""
+    """Return a diagnostic if the importance weights can neither carry the estimate nor check its model."""
+    code: Code | None
     if any(side.overlap.n_unsupported for side in comparison.sides):
         code = Code.POLICY_UNSUPPORTED if comparison.policy.overlap.n_unsupported else Code.BASELINE_UNSUPPORTED
         who = "policy" if code is Code.POLICY_UNSUPPORTED else "baseline"
         message = f"in some episodes no regime acts as the {who} would, so they are scored as if it acted like a regime"
-        return [Diagnostic(code, message, remedy=_with_regimes(comparison))]
+        return [Diagnostic(code, message, remedy=_regimes_remedy(comparison))]
 
-    code, reason = Code.LOW_ESS, "too few effective episodes follow the policy or the baseline"
-    if comparison.has_support:
-        reason = "the importance weights are too noisy"
-    elif comparison.has_enough_followers:
-        code, reason = (
-            Code.POOR_OVERLAP,
-            "some episodes have too many decisions for any to follow the policy or the baseline",
-        )
-    if comparison.model_unchecked:
-        code, reason = Code.MODEL_BASED, f"the estimate relies on a model that cannot be checked, because {reason}"
-    elif comparison.has_support or (comparison.differs and np.isnan(comparison.gain.se)):
-        return []
+    if not comparison.has_enough_followers:
+        code, reason = Code.LOW_ESS, "too few effective episodes follow the policy or the baseline"
+    elif comparison.unseen_share:
+        code = Code.POOR_OVERLAP
+        reason = "some episodes have too many decisions for any to follow the policy or the baseline"
     else:
-        reason = f"{reason}, {_TOO_NARROW}"
-    return [Diagnostic(code, reason, remedy=_with_regimes(comparison))]
+        code, reason = None, "the importance weights are too noisy"  # which matters only if a model is used
+
+    if comparison.model_unchecked:
+        message = f"the estimate relies on a model that cannot be checked, because {reason}"
+        return [Diagnostic(Code.MODEL_BASED, message, remedy=_regimes_remedy(comparison))]
+    if code is None or (comparison.differs and np.isnan(comparison.gain.se)):  # the second gets `no_interval`
+        return []
+    return [Diagnostic(code, f"{reason}, {_TOO_NARROW}", remedy=_regimes_remedy(comparison))]
 
 
-def _with_regimes(comparison: Comparison) -> str:
+def _regimes_remedy(comparison: Comparison) -> str:
     """Return the advice to run the policy directly, with the size of a split test that would show its gain."""
     sd = comparison.summary.outcome.sd
     gain = max(np.nan_to_num(abs(comparison.gain.value)), 0.1 * sd)  # a smaller gain is seldom worth a trial
     episodes = max(2 * (_Z_FOR_POWER * sd / gain) ** 2 if gain else 0, 2 * TUNING.min_bounded_ess)
     return (
-        f"run the policy and the baseline as regimes, where about {_roughly(episodes)} episodes of each would show a "
-        f"gain of {gain:.2g}; `stepin plan` compares the designs"
+        f"run the policy and the baseline as regimes, where about {_rounded_up(episodes)} episodes of each would show "
+        f"a gain of {gain:.2g}; `stepin plan` compares the designs"
     )
 
 
-def _roughly(count: float) -> str:
+def _rounded_up(count: float) -> str:
     """Return a count rounded up to two significant digits."""
     unit = 10 ** max(math.floor(math.log10(count)) - 1, 0)
     return f"{math.ceil(count / unit) * unit:,}"

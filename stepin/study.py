@@ -32,7 +32,7 @@ FORMAT, FORMAT_VERSION = "stepin-study", 2
 # These are added to the seed, so that the trials are independent.
 _PLAN_TRIAL_OFFSET, _ROUTER_TRIAL_OFFSET, _PILOT_OFFSET = 2**40, 2**41, 2**42
 _PILOT_EPISODES = 500
-# Only stochastic regimes teach the router, so a trial with regimes is larger by default, up to a limit on its turns.
+# The router learns only from the stochastic regimes, so a trial with regimes is larger by default, within a turn limit.
 _REGIME_EPISODES, _MAX_REGIME_TURNS = 6000, 2_000_000
 
 
@@ -140,7 +140,7 @@ def _choose_design(world: sim.World, candidates: Mapping[str, Policy], config: S
 
 
 def _regimes(candidates: Mapping[str, Policy], pilot: ope.Log, config: StudyConfig) -> policies.Design:
-    """Return the design for these candidates. Only a pilot shows it every arm that the world has."""
+    """Return the design for these candidates. The pilot tunes the shares, and says how many arms the world has."""
     if config.shadow == "off":
         pilot = replace(pilot, rows=pilot.rows.drop(columns=pilot.family("shadow_verdict")))
     return policies.design(candidates, pilot=pilot)

@@ -94,7 +94,7 @@ def meet_budget(
         aim = budget * min(1.0, (1 + LEARNING.budget_tolerance) / (1 + LEARNING.budget_z * relative_error))
         count = reviews.value
         if setup.log.regimes is not None:
-            # Mixture weights lose the long episodes that no regime led as this router would, and so count too few.
+            # Long episodes seldom follow a new router under any regime, so the weighted count can be too low.
             count = max(count, point.probabilities[:, 1:].sum() / setup.log.n_episodes)
         if count <= 0 or abs(count - aim) <= _RELATIVE_TOLERANCE * aim:
             break

@@ -43,7 +43,7 @@ class CrossFitting:
     ) -> "CrossFitting":
         """Resolve these arguments of `train` against the log."""
         log.require_one_phase()
-        if log.regimes is not None and not log.regimes.stochastic[log.regimes.of_episode].any():
+        if log.regimes is not None and not log.regimes.stochastic_episodes.any():
             raise LogError(
                 f"{log.source}: every regime is deterministic, so no single review was randomized and there is nothing "
                 "to learn a router from. Choose among whole policies with select, or run a design whose `explore` is "
@@ -64,25 +64,26 @@ class CrossFitting:
         return fitted
 
     @cached_property
-    def draws(self) -> ope.Log:
-        """The log with each episode's own regime as its logging policy, from which the effect of one review comes.
+    def _unpooled(self) -> ope.Log:
+        """The log with each episode's own regime as its logging policy, for estimating the effect of one review.
 
-        Its randomized rows are those of `within_regimes`. The other episodes stay, to tell how hard each task is.
+        It differs from `Log.within_regimes` in keeping the deterministic regimes' episodes. They have no randomized
+        row, but help to predict how hard each task is.
         """
         log = self.log
         if log.regimes is None:
             return log
         return replace(log, regimes=None, propensity=log.regimes.own_probabilities(log.episode_of_row))
 
-    def _fit_draws(self, outcome: str) -> Fit:
-        """Return the nuisance models of `draws`. Verdicts must also pass the stronger tests of the whole log."""
+    def _fit_unpooled(self, outcome: str) -> Fit:
+        """Return the nuisance models of `_unpooled`. They use verdicts only if those pass under the mixture too."""
         whole = self.fit(outcome)
-        return whole if self.draws is self.log else fit(self.draws, outcome, self.features, whole.shadow.used)
+        return whole if self._unpooled is self.log else fit(self._unpooled, outcome, self.features, whole.shadow.used)
 
     @cached_property
     def encoder(self) -> RouterEncoder:
         """The router's encoder. It omits features that an approval changes, as shadow verdicts assume none."""
-        log, fitted = self.draws, self.fit(self.outcome.name)
+        log, fitted = self._unpooled, self.fit(self.outcome.name)
         rows = log.randomized & log.possible[:, 0]
         if fitted.observed[np.unique(log.episode_of_row[rows])].sum() < LEARNING.min_episodes:
             advice = "" if self.log.regimes is None else " Only the episodes of stochastic regimes count."
@@ -107,9 +108,9 @@ class CrossFitting:
         self, outcome: Outcome, thresholds: ThresholdRule, iterations: int, with_folds: bool
     ) -> list[TrainingSet]:
         """Return the whole log's training set and then, if `with_folds` is set, one without each fold."""
-        encoder, approves = self.encoder, self.fit(outcome.name).shadow.like_control
+        encoder, like_control = self.encoder, self.fit(outcome.name).shadow.like_control
         builder = PseudoOutcomeBuilder(
-            self.log, self._fit_draws(outcome.name), approves, outcome.sign, encoder, self.mask
+            self.log, self._fit_unpooled(outcome.name), like_control, outcome.sign, encoder, self.mask
         )
         parts = [np.ones(self.log.n_episodes, dtype=bool)]
         parts += [self.folds.of_unit != fold for fold in range(self.folds.count)] if with_folds else []

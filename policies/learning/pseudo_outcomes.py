@@ -33,7 +33,7 @@ class PseudoOutcomeBuilder:
 
     log: Log
     fit: Fit
-    approves: Bools  # [rows, arms]: `Shadow.like_control`, on the rows of every regime
+    like_control: Bools  # [rows, arms]. Unlike `fit.shadow.like_control`, it covers the deterministic regimes' rows.
     sign: int  # -1 if lower is better. Scores are multiplied by it, so learners always maximise.
     encoder: RouterEncoder
     mask: ActionMask
@@ -127,7 +127,7 @@ class PseudoOutcomeBuilder:
         far easier to learn than the effect on the outcome, which often follows them. They are functions of the
         features alone, so using them adds no assumption.
         """
-        log, approves, assigned = self.log, self.approves, merged_arm(self.log, self.approves)
+        log, approves, assigned = self.log, self.like_control, merged_arm(self.log, self.like_control)
         proximals = log.family("proximal")[: LEARNING.max_proximals]
         predictors = np.zeros((len(used), log.n_arms - 1, len(proximals) + 1))
         for arm in range(1, log.n_arms):

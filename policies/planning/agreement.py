@@ -52,7 +52,7 @@ class Agreement:
     def of(cls, pilot: ope.Log, targets: Named, others: Named, like_control: Bools | None, n_arms: int) -> "Agreement":
         """Follow the `targets` through the pilot. With `like_control`, policies can disagree only about objections.
 
-        `possible_reviews` takes the `others` to be the regimes.
+        The `others` are further policies that may log episodes. `possible_reviews` counts only what they could choose.
         """
         from scipy.sparse import csr_array
 
@@ -84,15 +84,15 @@ class Agreement:
 
     @classmethod
     def of_rates(cls, decisions: float, objections: float, rates: Floats) -> "Agreement":
-        """Follow "never" and "always" through episodes of equal length, in which a share of the calls matter.
+        """Follow "never" and "always" through episodes of equal length, with this share of `objections` among calls.
 
-        The other policies review at these `rates`, shape [others].
+        The other policies review at random, at these `rates`, shape [others].
         """
         from scipy.stats import binom
 
         length, quantiles = np.ceil(decisions), (np.arange(_MAX_EPISODES) + 0.5) / _MAX_EPISODES
-        matter, rates = binom.ppf(quantiles, length, objections * decisions / length), np.r_[0.0, 1.0, rates]
-        ratios = np.stack([1 - rates, rates])[:, None] ** matter[:, None]
+        n_objections, rates = binom.ppf(quantiles, length, objections * decisions / length), np.r_[0.0, 1.0, rates]
+        ratios = np.stack([1 - rates, rates])[:, None] ** n_objections[:, None]
         return cls(np.ones(_MAX_EPISODES, dtype=bool), ratios, decisions * rates, decisions)
 
     def weights(self, shares: Floats) -> Floats:
@@ -119,6 +119,6 @@ class Agreement:
         return own * weights[1:] + of_baseline * weights[0]
 
     def savings(self, shares: Floats) -> Floats:
-        """Return how fast the sum of `squared_contrasts` falls as each policy's share rises, shape [policies]."""
+        """Return minus the gradient of the sum of `squared_contrasts` with respect to the shares, shape [policies]."""
         own, of_baseline = self._disagreement
         return np.tensordot(np.vstack([of_baseline.sum(axis=0), own]) * self.weights(shares) ** 2, self.ratios, 2)

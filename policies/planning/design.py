@@ -19,7 +19,9 @@ from policies.rules.rule import RandomRule, Rule, rule
 
 DEFAULT_EXPLORE = 0.3
 EXPLORATION_RATES = (0.25, 0.5, 0.75)  # `dose_response` estimates the value of these same rates
-_FLOOR = 0.5  # as a multiple of an equal share. It keeps a policy measurable if the trial agrees less than the pilot.
+# The least share, as a multiple of an equal one. It keeps a policy measurable if the policies agree less often in the
+# trial than they did in the pilot.
+_FLOOR = 0.5
 _ITERATIONS = 200
 
 
@@ -71,17 +73,17 @@ def design(
 ) -> Design:
     """Design a trial in which each episode follows one policy, so that the candidates' gains have the least variance.
 
-    The baseline is in every comparison. So without a pilot, it gets the square root of the number of candidates times
-    the share of each. With a pilot, a policy gets less if others often agree with it, because their episodes count for
-    it too. It always keeps at least half of an equal share.
+    The baseline is in every comparison. So without a pilot, its share is sqrt(K) times that of each of the K
+    candidates. With a pilot, a policy gets less if others often agree with it, because their episodes count for it too.
+    Every policy keeps at least half of an equal share.
 
     Args:
         candidates: The policies to compare, by name.
         baseline: The policy that they are compared with. By default it never reviews.
         pilot: An earlier log of the same agent, under any design. Its outcomes are not read. If it has shadow
             verdicts, the trial is assumed to have them too.
-        explore: The share of the episodes that review at random, at rates of 0.25, 0.5 and 0.75. They serve effects,
-            learning and other policies. Each rate is split evenly among the treatments of the policies and the pilot.
+        explore: The share of the episodes that review at random, at rates of 0.25, 0.5 and 0.75. `effects` and
+            `train` need them. Each rate is split evenly among the treatments of the policies and the pilot.
 
     Returns:
         The design. Its regimes are the baseline, the candidates, and "random 0.25" and so on. The baseline is named

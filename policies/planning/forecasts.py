@@ -37,7 +37,7 @@ class Forecast:
         variances: The variance of each gain, times the number of episodes, shape [candidates]. NaN if it is unknown.
         reviews: Per episode.
         shadow_reviews: Per episode.
-        episodes_to_trust: The episodes with which enough would follow each candidate and the baseline.
+        episodes_to_trust: The size of trial at which every candidate and the baseline would have enough support.
         measured_se: Each gain's standard error in simulated trials of `SE_EPISODES`, if any were run.
     """
 
@@ -59,8 +59,8 @@ class Forecast:
     def of(cls, name: str, shadow: bool, regimes: Design | None, agreement: Agreement, residuals: Floats) -> "Forecast":
         """Predict the doubly robust estimator's error under mixture weights.
 
-        The `agreement`'s other policies are the regimes, or else the one logging policy. `residuals` has the squared
-        part of each outcome that the outcome model does not predict, shape [pilot's episodes].
+        In the `agreement`, the policies after the targets must be the regimes, or else the one logging policy.
+        `residuals` has the outcome model's squared residual for each episode, shape [pilot's episodes].
         """
         own_shares = [1.0] if regimes is None else [regimes.shares[each] for each in regimes.regimes]
         shares = np.r_[np.zeros(len(agreement.ratios)), own_shares]
@@ -86,7 +86,7 @@ class Forecast:
 
 
 def _episodes_to_trust(weights: Floats) -> float:
-    """Predict when `evaluate` will find that a policy has support, from the weight of its path in each episode.
+    """Predict the size of trial at which a policy has support, from the weight of its path in each episode.
 
     That needs a large enough effective sample size. Also, the share of episodes among which none is likely to follow
     the policy must be too small to move its value by a standard error, which is about 1 / sqrt(episodes) of the range.
@@ -94,9 +94,11 @@ def _episodes_to_trust(weights: Floats) -> float:
     weights = np.sort(weights)[::-1]
     typical = np.minimum(weights, np.quantile(weights, _TYPICAL)).mean()
     for_ess = _MARGIN * min(TUNING.min_ess * typical, TUNING.min_bounded_ess * weights[0])
-    # Each group of the hardest episodes is unseen up to one size of trial, and matters from another.
+    # Take the episodes with the k largest weights, for each k. None of them is expected to follow in a trial smaller
+    # than `unseen_until`, and they can move the value by a standard error in a trial larger than `matters_from`.
     share = np.arange(1, len(weights) + 1) / len(weights)
-    unseen_until, matters_from = TUNING.unseen_followers * len(weights) / np.cumsum(1 / weights), 1 / share**2
+    unseen_until = TUNING.unseen_followers * len(weights) / np.cumsum(1 / weights)
+    matters_from = 1 / share**2
     return float(unseen_until[unseen_until > matters_from].max(initial=for_ess))
 
 

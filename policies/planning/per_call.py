@@ -74,20 +74,22 @@ def from_rates(rates: BaseRates, plan: Plan, floor: float | None) -> Measurement
 def from_pilot(
     pilot: ope.Log, plan: Plan, floor: float | None
 ) -> tuple[Measurement, Measurement, LoggingPolicy | None]:
-    """Return `(before, after, design)`, where `design` is the new logging policy, or None without a `floor`.
+    """Return `(before, after, optimized)`, where `optimized` is a new logging policy, or None without a `floor`.
 
-    `before` is for the plan's logging policy, or else the pilot's. `after` is for the design, if there is one.
+    `before` is for the plan's logging policy, or else the pilot's. `after` is for the new one, if there is one.
     """
     if pilot.regimes is None:
         measured = measure(pilot, plan, plan.terms.cluster)
     else:
+        # Redrawn arms have no effect, so only the pilot as it ran shows the values and how gains vary by cluster.
         as_run, spread = measure(pilot, plan, "episode"), between_clusters(pilot, plan)
-        measured = measure(pilot := as_per_call(pilot), plan, "episode")
+        pilot = as_per_call(pilot)
+        measured = measure(pilot, plan, "episode")
         measured = replace(measured, variances=measured.variances + spread, baseline_value=as_run.baseline_value)
     if floor is None and plan.coin is None:
         return measured, measured, None
     model = VarianceModel(pilot, plan)
-    design = None if floor is None else model.best_design(floor)
+    optimized = None if floor is None else model.best_design(floor)
     as_logged = model.variances(model.mean_by_pattern(pilot.propensity[pilot.eligible]))
 
     def rescale(other: LoggingPolicy) -> Measurement:
@@ -97,19 +99,19 @@ def from_pilot(
         return replace(measured, variances=variances, reviews=float(model.rows_per_episode @ (1 - propensities[:, 0])))
 
     before = rescale(plan.coin) if plan.coin else measured
-    return before, rescale(design) if design else before, design
+    return before, rescale(optimized) if optimized else before, optimized
 
 
 def from_simulations(
-    simulate: Simulator, pilot: ope.Log, plan: Plan, size_for: Callable[[Floats], Floats], design: Policy | None
+    simulate: Simulator, pilot: ope.Log, plan: Plan, size_for: Callable[[Floats], Floats], logging_policy: Policy | None
 ) -> Measurement:
     """Average over simulated trials of about the size needed, since variance is not exactly inverse to the size."""
     with gathered_warnings(pass_on=False):
-        first = measure(simulate(PILOT_EPISODES, 0, design) if design else pilot, plan, "episode")
+        first = measure(simulate(PILOT_EPISODES, 0, logging_policy) if logging_policy else pilot, plan, "episode")
         typical = pd.Series(size_for(first.variances)).median()
         size = int(np.clip(np.nan_to_num(typical, nan=PILOT_EPISODES), *_SIZE_RANGE))
         seeds = range(1, 1 + min(math.ceil(_SIMULATED_EPISODES / size), 12))
-        trials = pd.DataFrame(vars(measure(simulate(size, seed, design), plan, "episode")) for seed in seeds)
+        trials = pd.DataFrame(vars(measure(simulate(size, seed, logging_policy), plan, "episode")) for seed in seeds)
     variances = pd.DataFrame(trials.pop("variances").tolist()).mean().to_numpy()
     return Measurement(variances, **trials.mean().to_dict())
 

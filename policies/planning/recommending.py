@@ -17,7 +17,8 @@ COLUMNS = (
 # The more calls a design randomizes, the more it tells about effects and other policies, and the more it gives a
 # learner. So the first of these is taken that costs at most this multiple of the cheapest.
 _PREFERENCE, _ALLOWED_COST = (PER_CALL, REGIMES, SPLIT_TEST), 2.0
-_NEARLY = 2.0  # a design is nearly the first to be trusted if it needs at most this multiple of the episodes
+# A design stays in the running if it is trusted at up to this multiple of the least size at which any design is.
+_SIZE_TOLERANCE = 2.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def choose(forecasts: Sequence[Forecast], costs: Floats, trusted: Bools) -> Fore
 def choose_at_size(forecasts: Sequence[Forecast], episodes: int) -> Forecast:
     """Choose for a trial whose size is fixed. If no design would be trusted, choose among those that come nearest."""
     to_trust = np.array([each.episodes_to_trust for each in forecasts])
-    enough = episodes if to_trust.min() <= episodes else _NEARLY * to_trust.min()
+    enough = episodes if to_trust.min() <= episodes else _SIZE_TOLERANCE * to_trust.min()
     return choose(forecasts, _largest_variances(forecasts), to_trust <= enough)
 
 
@@ -71,8 +72,9 @@ def compare(
         prices: Without any, designs are compared by their episodes.
     """
     variances, to_trust = _largest_variances(forecasts), np.ceil([each.episodes_to_trust for each in forecasts])
-    # A large effect can be detected by a trial that no design would trust. It is then enlarged until some would.
-    trusted = np.isfinite(to_trust) & (to_trust <= np.fmax(to_detect(variances), _NEARLY * to_trust.min()))
+    # A trial that is large enough to detect the effect may be too small to be trusted. It is then enlarged, unless that
+    # would take far more episodes than another design needs to be trusted.
+    trusted = np.isfinite(to_trust) & (to_trust <= np.fmax(to_detect(variances), _SIZE_TOLERANCE * to_trust.min()))
     least = np.where(trusted, to_trust, 0)
     episodes = np.maximum(to_detect(variances), least)
     table = pd.DataFrame({"design": each.name, "shadow": each.shadow} for each in forecasts).assign(

@@ -198,7 +198,7 @@ def size_trial(
 def _predict(
     source: ope.Log | Simulator, pilot: ope.Log, plan: Plan, floor: float | None, size_for: Callable[[Floats], Floats]
 ) -> tuple[Measurement, Measurement, LoggingPolicy | None, list[Forecast]]:
-    """Return what `from_pilot` does, for a pilot or a simulator, and then a forecast of each design."""
+    """Return the three results of `from_pilot`, from a pilot or a simulator, and then a forecast of each design."""
     if isinstance(source, ope.Log):
         before, after, coin = from_pilot(pilot, plan, floor)
     else:

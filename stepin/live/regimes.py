@@ -78,9 +78,10 @@ def assign_regime(connection: sqlite3.Connection, episode: sqlite3.Row, seed: in
     Args:
         connection: The transaction that inserted the episode.
         episode: Its row.
-        seed: Fixes the draw of a new block, together with the file's place, the task and the block's number.
-        alone: Whether to draw it independently, in a block of its own. A later attempt always is: whether it is made
-            depends on how the earlier one went, and so would the regimes that were left for it in their block.
+        seed: Fixes the draw of a new block, together with the hash of where the file was created, the task and the
+            block's number.
+        alone: Whether to draw it independently, in a block of its own. A later attempt always is. It is made because
+            of how the earlier one went, so in a shared block its regime would depend on that outcome.
     """
     if (design := _stored_config(connection, episode).get("design")) is None:
         return

@@ -107,7 +107,8 @@ def randomized_contrast(
         extra_reviews=result.gain(name, "reviews").value,
         gains=[(each, gain(each, result.gain(name, each.name))) for each in outcomes],
         net_gain=gain(outcomes[0], result.net_gain(name, cost)),
-        diagnostics=result._diagnostics(name),
+        # Drift asks for fresh episodes, and these are fresh. Both policies met the same trend.
+        diagnostics=[each for each in result._diagnostics(name) if each.code is not Code.DRIFT],
         assumptions=result._assumptions,
     )
 

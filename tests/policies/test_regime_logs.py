@@ -192,3 +192,10 @@ def test_a_useless_regime_is_rarely_confirmed_or_refuted_at_any_look(quiet):
         return any(policies.confirm(REGIMES["new"], look, planned=600).stop for look in looks)
 
     assert sum(map(is_ever_decided, range(40))) <= 3
+
+
+def test_a_trend_that_both_regimes_meet_does_not_block_a_confirmation():
+    rows = two_calls(1500, shares=AB)
+    log = read(rows.assign(outcome=rows["outcome"] + rows["episode"] / 3000))
+    with warns("drift"):
+        assert policies.confirm(REGIMES["new"], log).verdict == "confirmed"

@@ -44,7 +44,7 @@ def _trial(seed: int) -> dict[str, object]:
     return {"table": pd.concat(tables), "routers": routers}
 
 
-def precision(trials: int = 200) -> pd.DataFrame:
+def precision(trials: int = 150) -> pd.DataFrame:
     results, pool = repeated(_trial, trials), sim.load_world(POOL)
     rows = pd.concat(results["table"].tolist())
     rows["truth"] = rows["policy"].map(sim.truth(pool, RULES, episodes=120_000).table.set_index("policy")["gain"])

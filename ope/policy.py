@@ -10,6 +10,8 @@ import pandas as pd
 from ope.arrays import Floats
 from ope.errors import PolicyError
 
+ROUNDING = 1e-12  # a probability this close to 0 or to 1 differs from it only by floating-point error
+
 
 @runtime_checkable
 class Policy(Protocol):
@@ -100,7 +102,9 @@ def checked_probabilities(policy: Policy, features: pd.DataFrame, arms: int) -> 
         )
     columns = answer.shape[1]
     totals = answer @ np.ones(columns)
-    if not (answer.min(initial=0) >= 0 and totals.min(initial=1) > 1 - 1e-6 and totals.max(initial=1) < 1 + 1e-6):
+    if -ROUNDING < (least := answer.min(initial=0)) < 0:
+        answer, least = np.maximum(answer, 0), 0
+    if not (least >= 0 and totals.min(initial=1) > 1 - 1e-6 and totals.max(initial=1) < 1 + 1e-6):
         raise PolicyError("probabilities() must return rows that are not negative and add up to 1.")
     if answer[:, arms:].any():
         raise PolicyError(f"it chooses an arm above {arms - 1}, which does not exist here. Keep it to those arms.")

@@ -54,6 +54,9 @@ class Tuning:
     misfit_z: float = 3.0  # misfit beyond this is added to the presumed bias
     misfit_probe_variance: float = 5.0  # misfit is tested at the lambda that multiplies the variance by this
 
+    # Regimes
+    min_tasks_for_pairing: int = 20  # to weigh a pooled gain against the plain difference of two regimes' means
+
     # Estimators for comparing methods
     fitted_q_rounds: int = 2
     episodes_per_state: int = 25  # `mis` and `mdr` use one state for this many episodes
@@ -104,6 +107,7 @@ class Tuning:
     blocked_level: float = 0.01  # for draws that depend on one another within a task; folds then keep tasks whole
     dependence_level: float = 1e-4  # for shares that vary, and for an arm that is constant within a column
     constant_arm_correlation: float = 0.8  # between the draws of two episodes with the same value of that column
+    max_ambiguous_share: float = 0.01  # of a regime's episodes, that rounding may leave on either side of its threshold
     leakage_z: float = 5.0  # chance alone passes this less than once in 100,000 tests
     levels_tested: int = 20  # the commonest values of a categorical column that are tested for leakage and balance
     outcome_copy_correlation: float = 0.99  # a feature this close to an outcome is left out,

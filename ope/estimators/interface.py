@@ -29,6 +29,7 @@ class EstimatorInput:
         probabilities: The policy's own probabilities, shape [rows, arms].
         basis: The blip basis that the user gave, if any.
         log_size: The size of the whole log, as a multiple of this partition.
+        baseline: The inputs of the policy that this one will be compared with, if there is one.
     """
 
     log: Log
@@ -36,6 +37,7 @@ class EstimatorInput:
     probabilities: Floats
     basis: Basis | None = None
     log_size: float = 1.0
+    baseline: "EstimatorInput | None" = None
 
     @property
     def data(self) -> Trajectories:

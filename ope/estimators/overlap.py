@@ -14,6 +14,7 @@ import numpy as np
 from ope.arrays import Floats, Ints, compiled
 from ope.estimators.interface import EstimatorInput
 from ope.inference.sums import Mergeable
+from ope.policy import ROUNDING
 from ope.tuning import TUNING
 
 _BINS_PER_HALVING, _LAST_BIN = 2, 80  # probabilities are binned on a log scale, so that summaries can be merged
@@ -63,15 +64,20 @@ class Overlap(Mergeable):
 def follow_probabilities(inputs: EstimatorInput) -> Floats:
     """Return each episode's probability of following the policy throughout, with or without an outcome."""
     data, target = inputs.fit.trajectories, inputs.intended
-    if (mixture := inputs.fit.mixture) is not None:
-        rows = mixture.unmerged_rows
-        offsets, pattern = np.searchsorted(rows, data.offsets), mixture.pattern[rows]
-        return _follow_probabilities(offsets, pattern, mixture.shares, mixture.merged, target.take(rows, axis=0))
     logged = data.logged
     if np.isnan(logged.sum()):  # pscore gives only the drawn arm, so the other arms are taken to share the rest evenly
         logged = np.where(np.isnan(logged), (1 - data.drawn_propensity[:, None]) / (logged.shape[1] - 1), logged)
         target = np.where(np.isnan(target), logged, target)
-    return _follow_probabilities(data.offsets, np.arange(len(logged)), np.ones(1), logged[:, None], target)
+    as_logged = _follow_probabilities(data.offsets, np.arange(len(logged)), np.ones(1), logged[:, None], target)
+    if (mixture := inputs.fit.mixture) is None:
+        return as_logged
+
+    # Once an episode has left the policy, its mixture is that of other regimes, so each regime is asked in turn. That
+    # alone would understate the overlap of a stochastic policy whose choices several regimes cover between them.
+    rows = mixture.unmerged_rows
+    offsets, pattern = np.searchsorted(rows, data.offsets), mixture.pattern[rows]
+    by_regime = _follow_probabilities(offsets, pattern, mixture.shares, mixture.merged, target.take(rows, axis=0))
+    return np.maximum(by_regime, as_logged * (inputs.all_weights[1] > 0))
 
 
 @compiled
@@ -87,7 +93,7 @@ def _follow_probabilities(offsets: Ints, pattern: Ints, shares: Floats, table: F
             for row in range(offsets[episode], offsets[episode + 1]):
                 squared_weight = 0.0
                 for arm in range(target.shape[1]):
-                    if target[row, arm] > 0:
+                    if target[row, arm] > ROUNDING:
                         squared_weight += target[row, arm] ** 2 / table[pattern[row], regime, arm]
                 if probability == 0 or squared_weight == np.inf:
                     probability = 0.0

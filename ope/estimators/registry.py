@@ -12,6 +12,7 @@ from ope.errors import LogError, shown
 from ope.estimators import direct, weighting
 from ope.estimators.blend import Blend, choose_probe, misfit_scores
 from ope.estimators.interface import Estimator, EstimatorInput, Method, Scorer, Scores
+from ope.estimators.pairing import blend_with_plain_difference
 from ope.estimators.snmm import Response
 from ope.models.trajectories import Trajectories
 from ope.tuning import TUNING
@@ -42,7 +43,9 @@ def _needing_decisions(score: Scorer) -> Estimator:
 
 def _auto(inputs: EstimatorInput) -> Scores:
     if reason := inputs.why_no_blips:
-        return replace(_DR.score(inputs), method=Method(f"doubly robust, because {reason}"))
+        scores, weight = blend_with_plain_difference(inputs, _DR.score(inputs).values)
+        blended = f"; moved {weight:.0%} of the way to the plain difference of means" if weight else ""
+        return Scores(scores, Method(f"doubly robust, because {reason}{blended}"))
     return _blended(inputs.blend, inputs.blip_model.scores, inputs.blip_model.diagnostics())
 
 

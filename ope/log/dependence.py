@@ -6,6 +6,7 @@ that is paired by task, gives less than that (underdispersion). Cluster randomiz
 gives more (overdispersion), and so do shares that changed during the trial.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -112,7 +113,7 @@ def find_dependence(log: Log) -> Log:
     if constant:
         column = min(constant, key=lambda name: constant[name].p_more)
         log = replace(log, blocks=(column,), randomized_by=column)
-    if log.regimes is not None and (fault := _unequal_shares(log, draws, by_task)):
+    if log.regimes is not None and (fault := _unequal_shares(log, by_task)):
         log = replace(log, faults=(*log.faults, fault))
     return log
 
@@ -137,23 +138,50 @@ def _is_constant(dispersion: Dispersion) -> bool:
     )
 
 
-def _unequal_shares(log: Log, draws: FirstDraws, by_task: Dispersion) -> Diagnostic | None:
-    """Return a diagnostic if the regimes' shares depend on the task, the phase or the order of the episodes."""
-    if log.randomized_by not in (None, "task"):
-        return None  # the tests assume a draw for each episode, so a few large users would look like a change of shares
-    tests = {"the task": by_task}
-    if "phase" in log.rows:
-        tests["the phase"] = draws.dispersion(log.by_episode("phase"))
+def _unequal_shares(log: Log, by_task: Dispersion) -> Diagnostic | None:
+    """Return a diagnostic if the regimes' shares depend on an episode's task, phase, order or features."""
+    whole, log = log, log.independent_episodes()
+    draws = FirstDraws.of(log)
+    tests = {name: draws.dispersion(groups) for name, groups in _strata(log)}
+    if whole.randomized_by == "task":  # it may have been drawn for each task, or chosen for it
+        tests["the task"] = by_task
+    if not (failed := [name for name, test in tests.items() if test.p_more < TUNING.dependence_level]):
+        return None
+    return Diagnostic(
+        Code.UNEQUAL_SHARES,
+        f"an episode's regime depends on {failed[0]}, so the shares were not the same for all and the estimate may be "
+        "biased",
+        remedy="make each group with constant shares a phase, and pick one; or if this is a column that is learned "
+        "after assignment, name it post_NAME",
+    )
+
+
+def _strata(log: Log) -> Iterator[tuple[str, pd.Series | Ints]]:
+    """Yield each way of grouping the episodes that must not predict their regimes, with its name for a message."""
+    assert log.regimes is not None
+
+    def fifths(order: np.ndarray) -> Ints:
+        return pd.qcut(order, _PERIODS, labels=False, duplicates="drop")
+
+    yield from ((f"the {name}", log.by_episode(name)) for name in ("task", "phase") if name in log.rows)
     if (order := known_order(log)) is not None:
-        tests["the order of the episodes"] = draws.dispersion(pd.qcut(order, _PERIODS, labels=False, duplicates="drop"))
-    for name, test in tests.items():
-        if test.p_more < TUNING.dependence_level:
-            return Diagnostic(
-                Code.UNEQUAL_SHARES,
-                f"an episode's regime depends on {name}, so the shares were not the same for all and the estimate may "
-                "be biased (analyse each stretch of constant shares on its own, as a phase)",
-            )
-    return None
+        yield "the order of the episodes", fifths(order)
+    else:  # either of these may be the order of time, unless it merely lists one regime after another
+        for name, order in (("their ids", np.arange(log.n_episodes)), ("the file", log.file_order)):
+            if order is not None and np.count_nonzero(np.diff(log.regimes.of_episode[np.argsort(order)])) >= len(
+                log.regimes.names
+            ):
+                yield f"the order of the episodes in {name}", fifths(order)
+    for name in log.features:
+        if not records_the_regime(log, name):
+            codes, values = pd.factorize(log.by_episode(name), sort=True)
+            yield f"the column {shown(name)}", codes if len(values) <= TUNING.levels_tested else fifths(codes)
+
+
+def records_the_regime(log: Log, name: str) -> bool:
+    """Return whether a column has one value for each regime, as a second name for it or its reviewer's would."""
+    assert log.regimes is not None
+    return bool(log.rows[name].groupby(log.regimes.of_episode[log.episode_of_row]).nunique(dropna=False).max() <= 1)
 
 
 def dependence_warning(log: Log) -> list[Diagnostic]:

@@ -43,6 +43,7 @@ class Log:
     lower_is_better: tuple[str, ...] = ()  # the results of which the user says that less is better
     pools_phases: bool = False  # the user has chosen to analyse several phases together
     regimes: Regimes | None = None  # if each episode followed one of several known policies
+    file_order: Ints | None = None  # with regimes, the position in the file of each episode's first row
     blocks: tuple[str, ...] = ()  # episodes that agree on these columns were not assigned independently
     randomized_by: str | None = None  # the unit of randomization, such as a user column, if it is not the episode
     faults: tuple[Diagnostic, ...] = ()  # failed tests of the randomization; every result carries these diagnostics
@@ -80,8 +81,17 @@ class Log:
             rows=self.rows[keep].reset_index(drop=True),
             offsets=offsets_of(np.diff(self.offsets)[episodes]),
             propensity=self.propensity[keep],
+            file_order=None if self.file_order is None else self.file_order[episodes],
         )
         return log if self.regimes is None else log.with_regimes(self.regimes.select(episodes, keep))
+
+    def independent_episodes(self) -> "Log":
+        """Return one episode for each value of `randomized_by`, for tests that need independent draws."""
+        return (
+            self
+            if self.randomized_by is None
+            else self.select(~pd.Series(self.block_of_episode).duplicated().to_numpy())
+        )
 
     def with_regimes(self, regimes: Regimes) -> "Log":
         """Return the log with these regimes, and with their mixture as its logging policy."""

@@ -8,7 +8,8 @@ import pandas as pd
 from pydantic import BaseModel, Field, ValidationError
 
 from ope.arrays import Bools, Ints, at_arm
-from ope.errors import LogError, PolicyError, choices, shown
+from ope.errors import LogError, PolicyError, choices, listed, shown
+from ope.files.cells import cell_text
 from ope.files.table import Table
 from ope.log.assignment import MAX_ARMS, ROUNDING_PER_ARM
 from ope.log.model import Log
@@ -39,7 +40,10 @@ def check_regimes(regimes: Mapping[str, Policy] | None) -> dict[str, Policy] | N
         raise PolicyError(f"regimes must map from 1 to {MAX_REGIMES:,} names to policies, as `design.regimes` does.")
     if any(isinstance(policy, Logged) for policy in regimes.values()):
         raise PolicyError("A regime cannot be 'logged'. Give the policy that its episodes really followed.")
-    return {str(name).strip(): policy for name, policy in regimes.items()}
+    by_text = {cell_text(name): policy for name, policy in regimes.items()}
+    if len(by_text) < len(regimes):
+        raise PolicyError(f"Two of the regimes {listed(map(str, regimes))} have the same name. Rename one.")
+    return by_text
 
 
 def attach_regimes(log: Log, table: Table, policies: Mapping[str, Policy] | None) -> Log:
@@ -53,7 +57,6 @@ def attach_regimes(log: Log, table: Table, policies: Mapping[str, Policy] | None
     stored = log.rows.get(PROBABILITIES)
     if policies is None and stored is None:
         return log
-    log = replace(log, rows=log.rows.drop(columns=PROBABILITIES, errors="ignore"))
     log = replace(
         log, features=tuple(name for name in log.features if name != REGIME), left_out={REGIME: _NOT_A_FEATURE}
     )
@@ -69,10 +72,10 @@ def attach_regimes(log: Log, table: Table, policies: Mapping[str, Policy] | None
         regimes, log = _from_policies(log, policies, of_episode)
     elif stored is not None and (read := _from_column(log, stored, refuse)):
         regimes = read
-    else:
+    else:  # the column stays, so that the log can be written out whole
         return log
     _check_rows(log, regimes, refuse)
-    return log.with_regimes(regimes)
+    return replace(log, rows=log.rows.drop(columns=PROBABILITIES, errors="ignore")).with_regimes(regimes)
 
 
 def _position_in(table: Table, log: Log, row: int) -> int:
@@ -130,9 +133,7 @@ def _check_rows(log: Log, regimes: Regimes, refuse: Refuse) -> None:
 def _from_policies(log: Log, policies: Mapping[str, Policy], of_episode: Ints) -> tuple[Regimes, Log]:
     """Apply each policy to every row. Also returns the log, with any rounding of its features undone."""
     reads = set[str]().union(*(_columns_read(name, policy, log) for name, policy in policies.items()))
-    first_row = log.eligible_covariates.head(1)
-    widths = [np.shape(policy.probabilities(first_row.assign(episode=0)))[-1] for policy in policies.values()]
-    n_arms = min(max(log.n_arms, *widths), MAX_ARMS)
+    n_arms = max(log.n_arms, *(_arms_of(name, policy, log) for name, policy in policies.items()))
     log = replace(log, propensity=np.pad(log.propensity, [(0, 0), (0, n_arms - log.n_arms)]))
 
     # Each policy is applied twice, first to find the patterns and then to fill them in. Keeping its answers would take
@@ -156,6 +157,15 @@ def _from_policies(log: Log, policies: Mapping[str, Policy], of_episode: Ints) -
     return Regimes(tuple(policies), shares, of_episode, pattern, table, tuple(sorted(reads))), log
 
 
+def _arms_of(name: str, policy: Policy, log: Log) -> int:
+    """Return the number of arms that a regime gives probabilities for. It may have one that the log never drew."""
+    try:
+        answer = np.asarray(policy.probabilities(log.eligible_covariates.head(1).assign(episode=0)))
+    except LogError as cause:
+        raise PolicyError(f"{log.source}: the regime {shown(name)}: {cause}") from None
+    return min(answer.shape[1], MAX_ARMS) if answer.ndim == 2 else 0  # `target_probabilities` refuses any other shape
+
+
 def _columns_read(name: str, policy: Policy, log: Log) -> set[str]:
     """Return the columns that a regime reads, or raise a `PolicyError` that names it."""
     if not isinstance(policy, Policy):
@@ -174,7 +184,9 @@ def _from_column(log: Log, column: pd.Series, refuse: Refuse) -> Regimes | None:
     damaged = np.array([cell is None for cell in cells] + [False])[pattern]  # the last entry is for an empty cell
     refuse(damaged, lambda _: f"{PROBABILITIES} does not hold each regime's probabilities. {fix}")
     if not (valid := [cell for cell in cells if cell is not None]):
-        return None
+        if log.family("propensity") or "pscore" in log.rows:
+            return None
+        raise LogError(f"{log.source}: {PROBABILITIES} is empty, and there are no propensities. {fix}")
 
     shapes = [{name: len(row) for name, row in cell.probabilities.items()} for cell in valid]
     differs = np.array([shape != shapes[0] for shape in shapes] + [True])[pattern]
@@ -189,8 +201,6 @@ def _from_column(log: Log, column: pd.Series, refuse: Refuse) -> Regimes | None:
     names = list(shapes[0])
     table = np.array([[cell.probabilities[name] for name in names] for cell in valid])
     reads = {name for cell in valid for name in cell.reads}
-    if not reads <= set(log.rows):  # one was renamed, and could now be any column
-        reads = set(log.covariates)
     of_episode = _regime_of_episodes(log, names, refuse)
     return Regimes(tuple(names), shares_of(of_episode, len(names)), of_episode, pattern, table, tuple(sorted(reads)))
 

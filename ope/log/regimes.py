@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints, compiled
+from ope.policy import ROUNDING
 
 REGIME, BLOCK, PROBABILITIES = "regime", "regime_block", "regime_probabilities"  # the columns of a regime log
 
@@ -64,7 +65,7 @@ class Regimes:
     @cached_property
     def stochastic(self) -> Bools:
         """Whether each regime draws its arm at random on any row, shape [regimes]."""
-        return np.asarray((self.table.max(axis=2) < 1).any(axis=0))
+        return np.asarray((self.table.max(axis=2) < 1 - ROUNDING).any(axis=0))
 
     @property
     def stochastic_episodes(self) -> Bools:

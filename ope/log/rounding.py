@@ -7,21 +7,24 @@ that row has an arm which its regime could not have chosen.
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
-from ope.arrays import Bools, Floats, at_arm
+from ope.arrays import Bools, at_arm
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import shown
 from ope.log.model import Log
 from ope.log.targets import columns_read, target_probabilities
 from ope.policy import Policy
+from ope.tuning import TUNING
 
-_FEATURE_ROUNDING = 1e-6  # relative, and a little above the precision of a 32-bit float
+_DIGITS = 6  # the significant digits that a 32-bit float keeps
 
 
 def undo_rounding(log: Log, name: str, policy: Policy, own_rows: Bools) -> Log:
     """Move features by a rounding error, where that explains an arm which the regime could not otherwise have chosen.
 
-    Whole numbers are exact, so they are never moved.
+    A value is moved on every row that has it, whichever regime met it. If the regime's arms put one value on both sides
+    of the threshold, only the unexplained rows can be moved. Whole numbers are exact, so they are never moved.
 
     Args:
         log: The log.
@@ -33,26 +36,35 @@ def undo_rounding(log: Log, name: str, policy: Policy, own_rows: Bools) -> Log:
         The repaired log with a `rounded_feature` warning, or `log` itself if no row can be explained.
     """
 
-    def allows_arm(probabilities: Floats) -> Bools:
-        return at_arm(probabilities, log.arm) > 0
+    def unexplained(rows: pd.DataFrame) -> Bools:
+        return own_rows & (at_arm(target_probabilities(name, policy, replace(log, rows=rows)), log.arm) == 0)
 
-    as_logged, rows = target_probabilities(name, policy, log), log.rows
-    numbers = log.rows[sorted(columns_read(policy, log))].select_dtypes(float)
-    unexplained, moved = own_rows & ~allows_arm(as_logged), np.zeros(len(rows), dtype=bool)
-    for factor in (1 + _FEATURE_ROUNDING, 1 - _FEATURE_ROUNDING):
-        nudged = numbers.where(numbers == numbers.round(), numbers * factor)
-        if_nudged = target_probabilities(name, policy, replace(log, rows=log.rows.assign(**nudged)))
-        to_move = unexplained & allows_arm(if_nudged)
-        if to_move.any() and allows_arm(if_nudged)[own_rows].all():
-            # Every value on the threshold was rounded the same way, so move those of the other regimes too.
-            to_move = (if_nudged != as_logged).any(axis=1)
-        rows = rows.assign(**{column: rows[column].mask(to_move, nudged[column]) for column in numbers})
-        unexplained, moved = unexplained & ~to_move, moved | to_move
-    if not moved.any():
+    rows, ambiguous = log.rows, np.zeros(len(log.rows), dtype=bool)
+    for by_value in (True, False):
+        for column in rows[sorted(columns_read(policy, log))].select_dtypes(float):
+            for factor in (1, 1 + 10.0**-_DIGITS, 1 - 10.0**-_DIGITS):
+                values, before = rows[column], unexplained(rows)
+                suspects = [value for value in values[before].unique() if np.isfinite(value) and value % 1]
+                moves = {value: float(f"{value:.{_DIGITS}g}") * factor for value in suspects}
+                moved = values.map(moves).fillna(values)
+                after = unexplained(rows.assign(**{column: moved})) if moves else before
+                chosen = ~values.isin(values[after]).to_numpy() if by_value else before & ~after
+                rows = rows.assign(**{column: values.mask(chosen, moved)})
+                ambiguous |= chosen & (not by_value)
+    if rows.equals(log.rows):
         return log
     message = (
-        f"{log.source}: on {moved.sum():,} rows, a feature lies on a threshold of the regime {shown(name)}, and the "
-        "arms show that it was rounded from the other side. It is read as lying on that side. If the regime really "
-        "used >= for >, or the reverse, correct it."
+        f"{log.source}: a feature lies on a threshold of the regime {shown(name)}, and the arms show that it was "
+        "rounded from the other side. It is read as lying on that side. If the regime really used >= for >, or the "
+        "reverse, correct it."
     )
-    return replace(log, rows=rows, warnings=(*log.warnings, Diagnostic(Code.ROUNDED_FEATURE, message, name)))
+    log = replace(log, rows=rows, warnings=(*log.warnings, Diagnostic(Code.ROUNDED_FEATURE, message, name)))
+    affected, own = (len(np.unique(log.episode_of_row[each])) for each in (ambiguous, own_rows))
+    if affected <= TUNING.max_ambiguous_share * own:
+        return log
+    message = (
+        f"a feature was rounded onto a threshold of the regime {shown(name)} from both sides, so what that regime "
+        "would have done in the other episodes is not known"
+    )
+    fault = Diagnostic(Code.PROPENSITY_MISMATCH, message, remedy="log the feature with all its digits")
+    return replace(log, faults=(*log.faults, fault))

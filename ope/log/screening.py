@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
 from ope.errors import shown
@@ -18,7 +17,12 @@ def screen(log: Log) -> Log:
     log = find_dependence(_without_undrawn_arms(log))
     mismatches = _propensity_mismatches(log)
     draws = treatment_draws(log)
-    left_out = {name: reason for name in log.features if (reason := _leakage_reason(log, name, draws))}
+    reasons = {name: reason for name in log.features if (reason := _leakage_reason(log, name, draws))}
+    faults = [PROPENSITY_MISMATCH] if mismatches else _regime_not_followed(log, list(reasons))
+    repaired = (
+        log.regimes.reads if log.regimes and any(each.code is Code.ROUNDED_FEATURE for each in log.warnings) else ()
+    )
+    left_out = {name: reason for name, reason in reasons.items() if name not in repaired}  # the repair made it a leak
     leaks = [
         Diagnostic(Code.LEAKAGE, f"{log.source}: column {shown(name)} is left out of the features, because {reason}")
         for name, reason in left_out.items()
@@ -28,7 +32,7 @@ def screen(log: Log) -> Log:
         log,
         features=tuple(name for name in log.features if name not in left_out),
         left_out={**log.left_out, **left_out},
-        faults=(*log.faults, PROPENSITY_MISMATCH) if mismatches else log.faults,
+        faults=(*log.faults, *faults),
         warnings=(*log.warnings, *mismatches, *dependence_warning(log), *leaks),
     )
 
@@ -49,11 +53,27 @@ def _without_undrawn_arms(log: Log) -> Log:
 
 def _propensity_mismatches(log: Log) -> list[Diagnostic]:
     """Test each treatment's draws against its propensities. With regimes, those are each regime's own."""
-    if log.randomized_by is not None:  # the test needs independent draws
-        log = log.select(~pd.Series(log.block_of_episode).duplicated().to_numpy())
-    log = log.within_regimes()
+    log = log.independent_episodes().within_regimes()
     found = (_propensity_mismatch(log, arm, draws) for arm, draws in enumerate(treatment_draws(log), start=1))
     return [each for each in found if each]
+
+
+def _regime_not_followed(log: Log, suspects: list[str]) -> list[Diagnostic]:
+    """Return a diagnostic if a feature predicts a stochastic regime's draws, as if another policy had run."""
+    if log.regimes is None:
+        return []
+    within = log.independent_episodes().within_regimes()
+    draws = treatment_draws(within)
+    for name in suspects if within.n_episodes else []:
+        if _predicts_draws(within, name, draws):
+            message = f"the column {shown(name)} predicts the draws within a regime, so the estimate may be biased"
+            remedy = "give the policy that really ran; or if the column is learned after the draw, name it post_NAME"
+            return [Diagnostic(Code.PROPENSITY_MISMATCH, message, remedy=remedy)]
+    return []
+
+
+def _predicts_draws(log: Log, name: str, draws: list[Draws]) -> bool:
+    return any(leakage_evidence(signal, draws, log.offsets) > TUNING.leakage_z for _, signal in signals(log.rows[name]))
 
 
 def _propensity_mismatch(log: Log, arm: int, draws: Draws) -> Diagnostic | None:
@@ -76,7 +96,7 @@ def _leakage_reason(log: Log, name: str, draws: list[Draws]) -> str | None:
     fix = "If it is learned after assignment, name it post_NAME"
     if _copies_an_outcome(log, name):
         return f"it is a copy of an outcome. {fix}."
-    if any(leakage_evidence(signal, draws, log.offsets) > TUNING.leakage_z for _, signal in signals(log.rows[name])):
+    if _predicts_draws(log, name, draws):
         return (
             "it predicts the draw on its own row or a later one, which nothing known beforehand can do. "
             f"{fix}; if not, the logged propensities are wrong."

@@ -48,6 +48,7 @@ def validate(table: Table, has_regimes: bool = False) -> Log:
         offsets=offsets_of(np.bincount(episode)),
         propensity=propensity[order],
         features=tuple(sorted((name for name in rows.columns if not has_role(name)), key=normalised)),
+        file_order=np.unique(episode, return_index=True)[1] if has_regimes else None,
         warnings=tuple(parser.diagnostics),
     )
 

@@ -143,6 +143,10 @@ def _check_verdicts(log: Log, shadow: Shadow) -> Shadow:
         return Shadow.unused(log, "an approving review changes which later rows are eligible.")
     if log.regimes is not None and (read := sorted(changed.intersection(log.regimes.reads))):
         return Shadow.unused(log, f"a regime reads {listed(read)}, which an approving review changes.")
+    if log.regimes is not None and (absent := sorted(set(log.regimes.reads) - set(log.rows))):
+        return Shadow.unused(
+            log, f"a regime read {listed(absent)}, which is not in the log, so an approval may change it."
+        )
     return Shadow(shadow.like_control, pd.DataFrame(safe_verdicts), changed)
 
 

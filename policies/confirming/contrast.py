@@ -85,7 +85,7 @@ def randomized_contrast(
         log,
         {name: policy},
         baseline=rival,
-        estimator="dr",
+        estimator="dr" if log.regimes is None else "auto",  # with regimes, auto is dr that keeps the pairing by task
         cluster=cluster,
         shadow=shadow,
         outcomes=[each.name for each in outcomes],

@@ -286,3 +286,93 @@ def test_the_command_line_reads_an_ab_test(stepin):
     assert row["trusted"]
     assert row["low"] < GAIN_OF_WRITES < row["high"]
     assert "B " in stepin("check", "ab.csv", *flags).stdout
+
+
+A_AND_B = {"A": REGIMES["never"], "B": REGIMES["always"]}
+
+
+def one_call(in_b, outcome, **columns):
+    rows = {"episode": range(len(in_b)), "regime": np.where(in_b, "B", "A"), "assigned": 1 * in_b, "outcome": outcome}
+    return pd.DataFrame(rows | columns)
+
+
+def row_of_b(rows, regimes=A_AND_B, **options):
+    return ope.evaluate(ope.read_log(rows, regimes=regimes), {"B": regimes["B"]}, **options).to_frame().iloc[0]
+
+
+@pytest.mark.parametrize("seen_in", ["a region", "a time", "the ids", "the file", "users"])
+def test_unequal_shares_are_found_wherever_they_show(quiet, seen_in):
+    rng, position = np.random.default_rng(0), np.arange(2000)
+    unit = position // 4 if seen_in == "users" else position
+    rows = one_call(rng.random(2000)[unit] < np.where(position >= 1000, 0.5, 0.1), rng.normal(size=2000))
+    rows["episode"] = [f"2026-{k:05}-x" if seen_in == "the ids" else rng.bytes(6).hex() for k in position]
+    columns = {"a region": position // 1000, "a time": [f"T{k:05}" for k in position], "users": [f"u{k}" for k in unit]}
+    rows = rows.assign(column=columns.get(seen_in, 0)).sample(frac=1, random_state=0) if seen_in != "the file" else rows
+    if seen_in == "users":
+        rows = rows.sort_index()
+    assert "unequal_shares" in row_of_b(rows, cluster="column" if seen_in == "users" else None)["diagnostics"]
+
+
+def test_a_second_name_for_the_regime_and_a_file_sorted_by_regime_are_no_sign_of_unequal_shares():
+    rng = np.random.default_rng(0)
+    rows = one_call(np.arange(1000) >= 500, rng.normal(size=1000), model=np.repeat(["small", "large"], 500))
+    with warns("leakage"):
+        assert row_of_b(rows.assign(episode=[rng.bytes(6).hex() for _ in range(1000)]))["trusted"]
+
+
+def test_a_stochastic_regime_that_was_not_the_policy_that_ran_is_not_trusted(quiet):
+    rng = np.random.default_rng(0)
+    in_b, write = rng.random((2, 2000)) < [[0.5], [0.4]]
+    rows = one_call(in_b, rng.normal(size=2000), write=1 * write).assign(assigned=1 * (in_b & write))
+    assert "propensity_mismatch" in row_of_b(rows, A_AND_B | {"B": policies.rule("random 0.4")})["diagnostics"]
+
+
+@pytest.mark.parametrize("text", ["0.3 < risk < 0.7", "0.3 <= risk <= 0.6", "risk == 0.3"])
+def test_a_feature_that_has_been_through_a_32_bit_float_gives_the_same_result(text):
+    rng, regimes = np.random.default_rng(0), A_AND_B | {"B": policies.rule(text)}
+    rows = one_call(rng.random(1000) < 0.5, rng.normal(size=1000), risk=rng.integers(11, size=1000) / 10)
+    rows["assigned"] *= regimes["B"].arms(rows)
+    with warns("rounded_feature"):
+        found = row_of_b(rows.assign(risk=rows["risk"].astype("float32").astype(float)), regimes, estimator="sntis")
+    assert found["trusted"]
+    assert found["gain"] == row_of_b(rows, regimes, estimator="sntis")["gain"]
+
+
+def test_a_feature_that_was_rounded_onto_a_threshold_from_both_sides_is_not_trusted(quiet):
+    rng, regimes = np.random.default_rng(0), A_AND_B | {"B": policies.rule("risk > 0.6")}
+    rows = one_call(rng.random(2000) < 0.5, rng.normal(size=2000), risk=rng.random(2000))
+    rows["assigned"] *= rows["risk"] > 0.6
+    assert "propensity_mismatch" in row_of_b(rows.round({"risk": 1}), regimes)["diagnostics"]
+    assert row_of_b(rows.round({"risk": 3}), regimes)["trusted"]
+
+
+def test_a_stochastic_policy_that_several_regimes_cover_between_them_is_trusted():
+    rng = np.random.default_rng(0)
+    log = ope.read_log(one_call(rng.random(500) < 0.5, rng.normal(size=500)), regimes=A_AND_B)
+    targets = {text: policies.rule(text) for text in ("random 0.5", "logged")}
+    assert ope.evaluate(log, targets).to_frame()["trusted"].all()
+
+
+@pytest.mark.parametrize("task_sd", [0, 3])
+def test_pooling_is_no_less_precise_than_the_paired_difference_however_much_tasks_differ(task_sd):
+    rng, task = np.random.default_rng(0), np.arange(1000) // 2
+    in_b, write = rng.permuted(np.tile([True, False], (500, 1)), axis=1).ravel(), rng.random(1000) < 0.4
+    outcome = 0.1 * (in_b & write) + rng.normal(0, task_sd, 500)[task] + rng.normal(0, 0.2, 1000)
+    rows = one_call(in_b, outcome, task=task, write=1 * write).assign(assigned=1 * (in_b & write))
+    row = row_of_b(rows, A_AND_B | {"B": REGIMES["write == 1"]})
+    paired = ope.Estimate.from_scores(outcome[in_b] - outcome[~in_b])
+    assert row["se"] < (1.1 if task_sd else 0.75) * paired.se
+    assert row["low"] < 0.04 < row["high"]
+
+
+def test_phases_that_ran_different_regimes_survive_being_read_and_written_together(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = one_call(rng.random(100) < 0.5, 1.0)
+    first = ope.read_log(rows.assign(phase="first"), regimes=A_AND_B).to_frame()
+    second = ope.read_log(
+        rows.assign(phase="second", episode=range(100, 200)), regimes=A_AND_B | {"C": REGIMES["never"]}
+    ).to_frame()
+    ope.write_log(ope.read_log(pd.concat([first, second])), tmp_path / "both.csv")
+    assert ope.read_log(tmp_path / "both.csv", phase="first").regimes.names == ("A", "B")
+    with pytest.raises(ope.LogError, match="cannot be pooled"):
+        ope.read_log(tmp_path / "both.csv", phase="all")

@@ -44,7 +44,7 @@ def test_a_few_long_episodes_are_noticed_although_the_effective_sample_size_is_l
     modelled = row_of(rows)
     assert min(weighted["ess"], modelled["ess"]) > 500
     assert (weighted["trusted"], modelled["diagnostics"]) == (False, ["model_based"])
-    assert "as regimes, where about" in modelled["note"]
+    assert "as regimes for about" in modelled["note"]
     assert row_of(with_long_episodes(0, 0))["trusted"]
 
 

@@ -95,14 +95,16 @@ class TrainingSample:
             self.fits[shadow] = fit(self.parts.sample, request.outcome, request.features, shadow, request.model)
         return self.fits[shadow]
 
-    def _policy(self, name: Name, probabilities: Floats) -> ScoredPolicy:
+    def _policy(self, name: Name, probabilities: Floats, base: ScoredPolicy | None = None) -> ScoredPolicy:
         """Pair a policy with the fit that it may use. If there are other partitions, also fit its scorers for them."""
         request, log, estimator = self.request, self.parts.sample, ESTIMATORS[self.request.estimator]
         shadow = self._may_use_shadow(name)
         fitted, basis = self._fit(shadow), None
         if request.basis is not None and fitted.trajectories.randomized.any():
             basis = Basis(control_matrix(request.basis, log, fitted.trajectories.randomized))
-        inputs = EstimatorInput(log, fitted, probabilities, basis, self.parts.size_in_samples)
+        inputs = EstimatorInput(
+            log, fitted, probabilities, basis, self.parts.size_in_samples, base.inputs if base else None
+        )
         scored = ScoredPolicy(inputs, estimator.score)
         if estimator.for_partitions and self.parts.others:
             amounts = scored.amounts({cost: read_costs(log, cost) for cost in request.costs})
@@ -141,7 +143,7 @@ class PartitionScorer:
         """Return the partition's summary."""
         fits = {shadow: models.predict(log) for shadow, models in self.nuisances.items()}
 
-        def scored_policy(name: Name, probabilities: Floats) -> ScoredPolicy:
+        def scored_policy(name: Name, probabilities: Floats, _base: ScoredPolicy | None) -> ScoredPolicy:
             shadow, scorer, total_scorers = self.scorers[name]
             return ScoredPolicy(EstimatorInput(log, fits[shadow], probabilities), scorer, total_scorers)
 
@@ -151,20 +153,24 @@ class PartitionScorer:
 
 
 def _summarize(
-    request: Request, log: Log, clusters: Clusters, fitted: Fit, scored_policy: Callable[[Name, Floats], ScoredPolicy]
+    request: Request,
+    log: Log,
+    clusters: Clusters,
+    fitted: Fit,
+    scored_policy: Callable[[Name, Floats, ScoredPolicy | None], ScoredPolicy],
 ) -> LogSummary:
     """Score the baseline and then each policy in turn, so that only two policies' arrays are in memory at once.
 
-    `scored_policy` takes a policy's name and its probabilities, and pairs them with the models to score it by.
+    `scored_policy` takes a policy's name, its probabilities and the baseline, and adds the models to score it by.
     """
     costs = {name: read_costs(log, name) for name in request.costs}
     outcome_range = request.outcome_range or fitted.outcome_range
     bounds_range = outcome_range if request.bounds else None
     base_probabilities = None if request.baseline is None else baseline_target(request.baseline, log)
-    base = None if base_probabilities is None else scored_policy(None, base_probabilities)
+    base = None if base_probabilities is None else scored_policy(None, base_probabilities, None)
     policies = {}
     for name, policy in request.policies.items():
-        scored = scored_policy(name, supported_target(name, policy, log))
+        scored = scored_policy(name, supported_target(name, policy, log), base)
         contrast = summarize_contrast(scored, base, clusters, outcome_range) if base else None
         policies[name] = replace(scored.summarize(clusters, costs, bounds_range), contrast=contrast)
     draws = [[each.centred.sum(), each.variance.sum()] for each in treatment_draws(log.within_regimes())]

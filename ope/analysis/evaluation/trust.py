@@ -69,11 +69,13 @@ def _lack_of_support(comparison: Comparison) -> list[Diagnostic]:
 def _regimes_remedy(comparison: Comparison) -> str:
     """Return the advice to run the policy directly, with the size of a split test that would show its gain."""
     sd = comparison.summary.outcome.sd
-    gain = max(np.nan_to_num(abs(comparison.gain.value)), 0.1 * sd)  # a smaller gain is seldom worth a trial
-    episodes = max(2 * (_Z_FOR_POWER * sd / gain) ** 2 if gain else 0, 2 * TUNING.min_bounded_ess)
+    if not sd:
+        return "run the policy and the baseline as regimes until the outcome varies"
+    # A smaller gain is seldom worth a trial, and a larger estimate from an untrusted row is seldom real.
+    gain = np.clip(np.nan_to_num(abs(comparison.gain.value)), 0.1 * sd, 0.5 * sd)
     return (
-        f"run the policy and the baseline as regimes, where about {_rounded_up(episodes)} episodes of each would show "
-        f"a gain of {gain:.2g}; `stepin plan` compares the designs"
+        f"run the policy and the baseline as regimes for about {_rounded_up(2 * (_Z_FOR_POWER * sd / gain) ** 2)} "
+        f"episodes each, which would show a gain of {gain:.2g}; `stepin plan` compares the designs"
     )
 
 

@@ -58,4 +58,4 @@ def _same_regimes(inputs: EstimatorInput) -> list[int]:
     regimes, target = inputs.log.regimes, inputs.probabilities
     assert regimes is not None
     alike_at_first = (regimes.table[regimes.pattern[:_FIRST_ROWS]] == target[:_FIRST_ROWS, None]).all(axis=(0, 2))
-    return [k for k in np.flatnonzero(alike_at_first) if np.array_equal(regimes.table[regimes.pattern, k], target)]
+    return [int(k) for k in np.flatnonzero(alike_at_first) if np.array_equal(regimes.table[regimes.pattern, k], target)]

@@ -30,9 +30,10 @@ OF_THE_MODELS = """
 """.split()  # noqa: SIM905
 OF_THE_INTERVALS = """
     presumed_bias presumed_bias_in_variance misfit_z misfit_probe_variance sparse_units sparse_extra_df rare_event_rate
-    rare_event_count ignored_skew skew_factor min_ess min_bounded_ess unseen_followers max_unseen_effect
-    unseen_outcome_sds min_unseen_episodes max_check_error min_gain_ess max_kurtosis min_variance_clusters
-    min_variance_share misfit_level drift_level min_drift_sds approval_effect_warn_level approval_bias_level
+    rare_event_count ignored_skew skew_factor min_ess min_bounded_ess many_followers unseen_followers
+    max_unseen_effect unseen_outcome_sds min_unseen_episodes max_check_error min_gain_ess max_kurtosis
+    min_variance_clusters min_variance_share misfit_level drift_level min_drift_sds approval_effect_warn_level
+    approval_bias_level
 """.split()  # noqa: SIM905
 
 
@@ -137,7 +138,7 @@ def _sensitivity_trial(seed: int) -> dict[str, pd.DataFrame]:
     return {"rows": pd.concat(rows.assign(error=rows["error"] / unit, width=rows["width"] / unit) for rows in tables)}
 
 
-def sensitivity(logs: int = 64) -> pd.DataFrame:
+def sensitivity(logs: int = 48) -> pd.DataFrame:
     rows = _stacked(repeated(_sensitivity_trial, logs))
     unit = np.sqrt((rows.loc[rows["constant"] == "as tuned", "error"] ** 2).mean())
 

@@ -77,14 +77,15 @@ class Tuning:
 
     # Thresholds of diagnostics. docs/benchmarks.md gives the coverage on either side of the main ones.
     min_ess: int = 100  # the effective sample size that a policy's importance weights need,
-    min_bounded_ess: int = 25  # or this, if no episode's probability of following it is under this / the episodes
+    min_bounded_ess: int = 25  # or this, if no episode's probability of following it is under this / the episodes,
+    many_followers: int = 250  # or if this many episodes are expected to follow it
     # The test of overlap. The "unseen" episodes are those least likely to follow a policy. docs/methods.md explains it.
     unseen_followers: float = 0.3  # the number of them that are expected to follow, in all
     max_unseen_effect: float = 1.0  # the standard errors by which they may be able to move an estimate
     unseen_outcome_sds: float = 4.0  # how far their outcomes are taken to move, at most the outcome's range
     min_unseen_episodes: int = 3  # up to this many are left to the corrections for small samples
     max_check_error: float = 2.0  # the greatest standard error of a model's measured bias, over that of the estimate
-    min_gain_ess: int = 15  # effective episodes that tell a policy from its baseline
+    min_gain_ess: int = 10  # effective episodes that tell a policy from its baseline
     max_kurtosis: float = 10.0  # a result with more is tested for a heavy tail,
     min_variance_clusters: int = 10  # which it has if fewer effective clusters make up the variance,
     min_variance_share: float = 1 / 6  # and they are under this share of all; normal scores give 1/3

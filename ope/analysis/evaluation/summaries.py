@@ -202,9 +202,14 @@ class PolicySummary(Mergeable):
 
     @property
     def has_enough_followers(self) -> bool:
-        """Whether the effective sample size is enough. Less will do if the design bounds the weights, as regimes do."""
+        """Whether the effective sample size is enough.
+
+        Less will do if the design bounds the weights, as regimes do. It also will if many episodes were expected to
+        follow, since the size is then low only because a rare large weight did occur, which widens the interval.
+        """
         is_bounded = self.overlap.fewest_followers >= TUNING.min_bounded_ess
-        return self.ess + 1e-6 >= (TUNING.min_bounded_ess if is_bounded else TUNING.min_ess)
+        less_will_do = is_bounded or self.overlap.followers.sum() >= TUNING.many_followers
+        return self.ess + 1e-6 >= (TUNING.min_bounded_ess if less_will_do else TUNING.min_ess)
 
     @property
     def remaining_bias(self) -> ScoreSums:

@@ -11,18 +11,3 @@ def standings() -> pd.DataFrame:
     table = bench.run(PRESETS["full"].estimators, repeats=10).standings().drop(columns=["seconds", "crashed"])
     table["verdicts"] = table["verdicts"].map({True: "yes", False: "no"})
     return table.rename(columns=lambda name: name.replace("_", " "))
-
-
-def settings() -> pd.DataFrame:
-    """Give the RMSE, coverage and unflagged misses of `auto` and `dr` in every setting."""
-    table = bench.run(["auto", "dr"], preset="full", repeats=60).to_frame()
-    cells = [
-        f"{row.rmse:.3f} / {row.coverage:.0%} / {row.unflagged_misses:.0%}".replace("nan%", "-")
-        for row in table.itertuples()
-    ]
-    column = table["estimator"] + table["verdicts"].map({True: ", verdicts", False: ", none"})
-    return (
-        table.assign(cell=cells, column=column)
-        .pivot_table("cell", ["scenario", "level"], "column", "first", sort=False)
-        .reset_index()
-    )

@@ -167,7 +167,8 @@ def _strata(log: Log) -> Iterator[tuple[str, pd.Series | Ints]]:
     if (order := known_order(log)) is not None:
         yield "the order of the episodes", fifths(order)
     else:  # either of these may be the order of time, unless it merely lists one regime after another
-        for name, order in (("their ids", np.arange(log.n_episodes)), ("the file", log.file_order)):
+        alphabetical = pd.factorize(log.by_episode("episode").astype("str"), sort=True)[0]
+        for name, order in (("their ids", alphabetical), ("the file", log.file_order)):
             if order is not None and np.count_nonzero(np.diff(log.regimes.of_episode[np.argsort(order)])) >= len(
                 log.regimes.names
             ):

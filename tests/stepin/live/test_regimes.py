@@ -138,7 +138,8 @@ import os, sys, policies, stepin
 children = []
 for _ in range(3):
     if not (pid := os.fork()):
-        design = policies.design({name: policies.rule(name) for name in ("always", "step > 0")}, explore=0)
+        regimes = {name: policies.rule(name) for name in ("never", "always", "step > 0")}
+        design = policies.Design(regimes, dict.fromkeys(regimes, 1 / 3))
         with stepin.Trial(sys.argv[1], lambda _: "approve", design=design) as trial:
             for number in range(24):
                 trial.episode(number % 2).finish(1)

@@ -20,6 +20,7 @@ DESIGNS = {
     "regimes, `explore=0.3`": policies.design(RULES),
     "a draw at each call": None,
 }
+_SHADOW = {"yes": "auto", "no": "off"}
 _COST = 0.001  # of a review, for training the router
 
 
@@ -31,40 +32,46 @@ def _split_test(world: sim.World, seed: int) -> pd.DataFrame:
     return pd.DataFrame({"policy": name, **gain.columns("gain"), "trusted": True} for name, gain in gains.items())
 
 
-def _trial(seed: int) -> dict[str, object]:
-    """Run every design on the same 100 new tasks. One trial in three also trains a router on the default design."""
+def _trial(seed: int) -> dict[str, pd.DataFrame]:
+    """Run every design on the same 100 new tasks."""
     world = sim.load_world(f"swe:task_seed={seed}")
-    tables, routers = [_split_test(world, seed).assign(design=SPLIT_TEST, verdicts="no")], {}
+    tables = [_split_test(world, seed).assign(design=SPLIT_TEST, verdicts="no")]
     for k, (name, design) in enumerate(DESIGNS.items(), start=1):
         log = sim.simulate(world, EPISODES, seed=seed + k * 10**6, design=design, jobs=1)
-        for shadow, verdicts in (("auto", "yes"), ("off", "no")):
+        for verdicts, shadow in _SHADOW.items():
             tables.append(ope.evaluate(log, RULES, shadow=shadow, jobs=1).table.assign(design=name, verdicts=verdicts))
-            if name.endswith("0.3`") and seed % 3 == 0:
-                routers[verdicts] = policies.train(log, cost=_COST, shadow=shadow)
-    return {"table": pd.concat(tables), "routers": routers}
+    return {"rows": pd.concat(tables)}
+
+
+def _errors(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    covers = (rows["low"] <= rows["truth"]) & (rows["truth"] <= rows["high"])
+    rows = rows.assign(RMSE=(rows["gain"] - rows["truth"]) ** 2, coverage=covers)
+    rows["trusted and missing"] = rows["trusted"] & ~covers
+    table = rows.groupby(by, sort=False)[["RMSE", "coverage", "trusted", "trusted and missing"]].mean().astype(float)
+    return table.assign(RMSE=table["RMSE"] ** 0.5)
 
 
 def precision(trials: int = 150) -> pd.DataFrame:
-    results, pool = repeated(_trial, trials), sim.load_world(POOL)
-    rows = pd.concat(results["table"].tolist())
-    rows["truth"] = rows["policy"].map(sim.truth(pool, RULES, episodes=120_000).table.set_index("policy")["gain"])
-    routers = [(verdicts, router) for each in results["routers"] for verdicts, router in each.items()]
-    distinct = {str(router): router for _, router in routers}
-    truth = sim.truth(pool, distinct, episodes=12_000).table.set_index("policy")["gain"]
-    learned = pd.DataFrame(
-        vars(router.held_out) | {"verdicts": verdicts, "truth": truth[str(router)]} for verdicts, router in routers
-    )
-    rows = pd.concat([rows, learned.assign(design="a tree that is learned afterwards, `explore=0.3`")])
-
-    rows["squared error"] = (rows["gain"] - rows["truth"]) ** 2
-    rows["coverage"] = (rows["low"] <= rows["truth"]) & (rows["truth"] <= rows["high"])
-    rows["trusted and missing"] = rows["trusted"] & ~rows["coverage"]
-    shares = ["coverage", "trusted", "trusted and missing"]
-    table = rows.groupby(["design", "verdicts"], sort=False)[["squared error", *shares]].mean().astype(float)
-    rmse = table.pop("squared error") ** 0.5
-    table.insert(0, "RMSE", rmse)
-    table.insert(1, "as a ratio", rmse / rmse.iloc[0])
+    rows = pd.concat(repeated(_trial, trials)["rows"].tolist())
+    rows["truth"] = rows["policy"].map(sim.truth(POOL, RULES, episodes=120_000).table.set_index("policy")["gain"])
+    table = _errors(rows, ["design", "verdicts"])
+    table.insert(1, "as a ratio", table["RMSE"] / table["RMSE"].iloc[0])
     return table.reset_index()
+
+
+def _trained(seed: int) -> dict[str, list[dict[str, object]]]:
+    """Train a tree on the default design's log, and measure its true gain on the same tasks."""
+    world, rows = sim.load_world(f"swe:task_seed={seed}"), []
+    log = sim.simulate(world, EPISODES, seed=seed, design=policies.design(RULES), jobs=1)
+    for verdicts, shadow in _SHADOW.items():
+        router = policies.train(log, cost=_COST, shadow=shadow)
+        truth = sim.truth(world, {"router": router}, episodes=4000, jobs=1).table["gain"].iloc[0]
+        rows.append(vars(router.held_out) | {"verdicts": verdicts, "truth": truth})
+    return {"rows": rows}
+
+
+def learned_afterwards(trials: int = 30) -> pd.DataFrame:
+    return _errors(pd.DataFrame(repeated(_trained, trials)["rows"].sum()), ["verdicts"]).reset_index()
 
 
 def speed() -> pd.DataFrame:

@@ -56,6 +56,7 @@ class Tuning:
 
     # Regimes
     min_tasks_for_pairing: int = 20  # to weigh a pooled gain against the plain difference of two regimes' means
+    max_weight_share: float = 0.2  # `auto` caps weights if one exceeds this share of all, even with many followers
 
     # Estimators for comparing methods
     fitted_q_rounds: int = 2

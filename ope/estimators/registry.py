@@ -14,6 +14,7 @@ from ope.estimators.blend import Blend, choose_probe, misfit_scores
 from ope.estimators.interface import Estimator, EstimatorInput, Method, Scorer, Scores
 from ope.estimators.pairing import blend_with_plain_difference
 from ope.estimators.snmm import Response
+from ope.inference.estimate import effective_sample_size
 from ope.models.trajectories import Trajectories
 from ope.tuning import TUNING
 
@@ -42,11 +43,33 @@ def _needing_decisions(score: Scorer) -> Estimator:
 
 
 def _auto(inputs: EstimatorInput) -> Scores:
+    if capped := _with_capped_weights(inputs):
+        return capped
     if reason := inputs.why_no_blips:
         scores, weight = blend_with_plain_difference(inputs, _DR.score(inputs).values)
         blended = f"; moved {weight:.0%} of the way to the plain difference of means" if weight else ""
         return Scores(scores, Method(f"doubly robust, because {reason}{blended}"))
     return _blended(inputs.blend, inputs.blip_model.scores, inputs.blip_model.diagnostics())
+
+
+def _with_capped_weights(inputs: EstimatorInput) -> Scores | None:
+    """Score a policy that is far from all of a log's regimes, or return None for any other policy or log.
+
+    Such a policy is followed only by a few random episodes, whose weights can put the unbiased estimate far outside the
+    outcome's range. Capping them gives a figure of the right size, which is biased and is never trusted.
+    """
+    if inputs.fit.mixture is None or inputs.log_size != 1:
+        return None
+    data, target, shares = inputs.data.decisions, inputs.decision_target, inputs.fit.mixture.shares
+    weights, n_episodes = direct.cumulative_weights(data, target), len(data.totals)
+    cap = max(n_episodes / TUNING.min_bounded_ess, 1.01 / shares[shares > 0].min())  # no regime's own weight reaches it
+    has_followers = effective_sample_size(inputs.weights[1]) >= TUNING.min_ess
+    if weights.max(initial=0) <= max(cap, n_episodes * TUNING.max_weight_share * has_followers):
+        return None
+    message = "a few episodes had weights so large that they were capped, so the estimate is biased"
+    diagnostic = Diagnostic(Code.LOW_ESS, message, remedy="run the policy as a regime")
+    method = Method(f"doubly robust, with weights capped at {cap:.0f}", model_based=True, diagnostics=(diagnostic,))
+    return Scores(direct.corrected_scores(data, target, data.q, np.minimum(weights, cap)), method)
 
 
 def _auto_for_partitions(sample: EstimatorInput) -> Scorer:

@@ -169,9 +169,8 @@ def _strata(log: Log) -> Iterator[tuple[str, pd.Series | Ints]]:
     else:  # either of these may be the order of time, unless it merely lists one regime after another
         alphabetical = pd.factorize(log.by_episode("episode").astype("str"), sort=True)[0]
         for name, order in (("their ids", alphabetical), ("the file", log.file_order)):
-            if order is not None and np.count_nonzero(np.diff(log.regimes.of_episode[np.argsort(order)])) >= len(
-                log.regimes.names
-            ):
+            runs = 0 if order is None else 1 + np.count_nonzero(np.diff(log.regimes.of_episode[np.argsort(order)]))
+            if order is not None and runs > len(log.regimes.names):
                 yield f"the order of the episodes in {name}", fifths(order)
     for name in log.features:
         if not records_the_regime(log, name):

@@ -376,3 +376,13 @@ def test_phases_that_ran_different_regimes_survive_being_read_and_written_togeth
     assert ope.read_log(tmp_path / "both.csv", phase="first").regimes.names == ("A", "B")
     with pytest.raises(ope.LogError, match="cannot be pooled"):
         ope.read_log(tmp_path / "both.csv", phase="all")
+
+
+def test_a_lucky_random_episode_cannot_throw_the_estimate_of_a_distant_policy_out_of_range(quiet):
+    rows = trial(400, 17, length=14, drawn=np.tile(list(REGIMES), 100)).drop(columns="shadow_verdict")
+    lucky = rows["episode"] == 3
+    rows.loc[lucky, ["assigned", "outcome"]] = np.column_stack([1 - rows.loc[lucky, "write"], np.ones(14)])
+    log, reads = ope.read_log(rows, regimes=REGIMES), {"reads": policies.rule("write == 0")}
+    capped, unbiased = (ope.evaluate(log, reads, estimator=name).to_frame().iloc[0] for name in ("auto", "dr"))
+    assert abs(capped["gain"]) < 0.3 < 10 < unbiased["gain"]
+    assert "low_ess" in capped["diagnostics"]

@@ -16,6 +16,8 @@ from benchmarks.measuring import repeated
 from benchmarks.peers.environments import run
 from policies.learning.cross_fitting import CrossFitting
 from policies.learning.learners import learner_named
+from policies.learning.objective import Objective
+from policies.learning.preparation import Preparation
 from policies.learning.training import ITERATIONS
 from policies.rules.branching import either
 from policies.rules.conditions import Constant, Feature, OneOf, Order, negation
@@ -52,8 +54,9 @@ def references(world: str) -> dict[str, float]:
     if world == "tabular":
         return {"tree": best_tabular_tree(), "lightgbm": net_gain(world, sim.best_router(world, COSTS[world]))}
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
-        setup, costs = CrossFitting.of(log_of(world, MANY, 0), None, None, None, "auto"), np.array(costs_of(world))
-        (data,) = setup.training_sets(setup.outcome, lambda _: costs, ITERATIONS, with_folds=False)
+        log, costs = log_of(world, MANY, 0), np.array(costs_of(world))
+        setup = CrossFitting.of(log, Objective.of(log, None, costs_of(world)), None, None, "auto")
+        (data,), _ = Preparation(setup, with_folds=False).training_sets(ITERATIONS)
     learners = {name: learner_named(name, 2, 0) for name in ("tree", "lightgbm")}
     return {name: net_gain(world, learn(data).model(costs, costs, 0.0)) for name, learn in learners.items()}
 

@@ -68,6 +68,7 @@ class Code(StrEnum):
     PLAN_NOT_REGISTERED = auto()
     CANNOT_SIZE = auto()
     NO_ROUTER = auto()
+    UNUSED_FEATURE = auto()
     ESTIMATOR_CRASHED = auto()
     DIRECTION_CONFLICT = auto()
 
@@ -77,6 +78,7 @@ class Code(StrEnum):
     SIMILAR_SPELLINGS = auto()
     ASSIGNED_BUT_INELIGIBLE = auto()
     ARM_NEVER_DRAWN = auto()
+    ONE_ROW_PER_EPISODE = auto()
     LEAKAGE = auto()
     SESSION_LEVEL_TEST = auto()
     ROUNDED_FEATURE = auto()

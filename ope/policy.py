@@ -1,12 +1,13 @@
 """The `Policy` protocol, the built-in policies, and the check of a policy's answer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
+from ope.arms import Arm, Arms
 from ope.arrays import Floats
 from ope.errors import PolicyError
 
@@ -18,12 +19,14 @@ class Policy(Protocol):
     """Anything that gives the probability of each arm from a row's features and step.
 
     Any object with a `probabilities` method is a policy, and it need not inherit from this class. Rules and routers
-    from the `policies` package are policies. The two attributes are optional.
+    from the `policies` package are policies. The attributes are optional.
 
     Attributes:
         features: The names of the columns that the policy reads. Without it, the policy is assumed to read them all.
         remembers: If true, the policy also gets an `episode` column, and it gets every eligible row of each episode
             so far, in order. Its answer for a row must not depend on later rows.
+        arms: The name of the arm in each column of `probabilities`. They are matched by name to the arms of a log or
+            a trial. Without it, the columns are taken in the log's own order.
 
     Examples:
         >>> import numpy as np, ope, pandas as pd
@@ -93,8 +96,9 @@ def check_named(policies: Mapping[str, Policy]) -> None:
         raise PolicyError("Pass one or more policies by name, as in {'mine': policies.rule('step >= 2')}.")
 
 
-def checked_probabilities(policy: Policy, features: pd.DataFrame, arms: int) -> Floats:
+def checked_probabilities(policy: Policy, features: pd.DataFrame, arms: Arms | int) -> Floats:
     """Call the policy, validate its answer, and return it with exactly one column for each arm, shape [rows, arms]."""
+    arms = arms if isinstance(arms, Arms) else Arms.numbered(arms)
     answer = np.asarray(policy.probabilities(features), dtype=float)
     if answer.ndim != 2 or len(answer) != len(features):
         raise PolicyError(
@@ -106,11 +110,41 @@ def checked_probabilities(policy: Policy, features: pd.DataFrame, arms: int) -> 
         answer, least = np.maximum(answer, 0), 0
     if not (least >= 0 and totals.min(initial=1) > 1 - 1e-6 and totals.max(initial=1) < 1 + 1e-6):
         raise PolicyError("probabilities() must return rows that are not negative and add up to 1.")
-    if answer[:, arms:].any():
-        raise PolicyError(f"it chooses an arm above {arms - 1}, which does not exist here. Keep it to those arms.")
-    if columns == arms:
+    if (names := arm_names(policy, arms)) is not None:
+        return _by_name(answer, names, arms)
+    if answer[:, len(arms) :].any():
+        raise PolicyError(f"it chooses an arm above {len(arms) - 1}, which does not exist here. Keep it to those arms.")
+    if columns == len(arms):
         return answer
-    return np.pad(answer[:, :arms], [(0, 0), (0, max(0, arms - columns))])
+    return np.pad(answer[:, : len(arms)], [(0, 0), (0, max(0, len(arms) - columns))])
+
+
+def arm_names(policy: Policy, arms: Arms) -> Sequence[Arm] | None:
+    """Return the names of the policy's columns, or None if they are to be taken in the order of `arms`."""
+    names = getattr(policy, "arms", None)
+    if isinstance(names, Arms):
+        return names if names.named else None
+    # A user's class may have had an attribute of this name for its own purposes, so it counts only among named arms.
+    is_names = arms.named and isinstance(names, (list, tuple)) and all(isinstance(name, str) for name in names)
+    return names if is_names else None
+
+
+def check_arms(policy: Policy, arms: Arms) -> None:
+    """Raise a `PolicyError` if a rule names an unknown arm, even in a case that no row reaches."""
+    if callable(numbered := getattr(policy, "numbered", None)) and isinstance(getattr(policy, "arms", None), Arms):
+        numbered(arms)
+
+
+def _by_name(answer: Floats, names: Sequence[Arm], arms: Arms) -> Floats:
+    """Return the answer with its columns in the order of `arms`. An arm that it never chooses need not exist."""
+    if len(names) != answer.shape[1]:
+        raise PolicyError(f"it lists {len(names)} arms, but probabilities() returned {answer.shape[1]} columns.")
+    if tuple(names) == arms:
+        return answer
+    ordered = np.zeros((len(answer), len(arms)))
+    for column in np.flatnonzero(answer.any(axis=0)):
+        ordered[:, arms.position(names[column])] += answer[:, column]
+    return ordered
 
 
 def remembers(policy: Policy) -> bool:

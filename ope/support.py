@@ -58,7 +58,7 @@ def explain_unsupported(log: Log, target: Floats) -> str:
     arm = int(np.argmax((target > 0)[rows][0] & ~log.possible[rows][0]))
     episodes = log.rows["episode"][rows].unique()
     where, _ = describe_rows(log, rows)
-    act = "skip a mandatory review" if arm == 0 else f"use arm {arm}, which had probability 0,"
+    act = "skip a mandatory review" if arm == 0 else f"use {log.arms.label(arm)}, which had probability 0,"
     return (
         f"it would {act} on {rows.sum():,} rows{f' (where {where})' if where else ''} in {len(episodes):,} "
         f"episodes ({listed(episodes, limit=5)}), and {log.source} cannot say what would follow."

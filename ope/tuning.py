@@ -18,9 +18,22 @@ class Tuning:
     min_rows_per_level: int = 20  # and only for a value with this many rows
     outlier_sds: float = 4.0  # standardized numbers are clipped here
 
+    # Wide columns: free text, and categories with more than `max_levels` values
+    min_rows_per_value: int = 3  # a whole value gets a sparse indicator if it has this many rows
+    min_rows_for_text: int = 60  # with fewer rows, no regression is fitted on them
+    text_penalties: tuple[float, ...] = (200.0, 60.0, 20.0, 7.0, 2.5, 1.0, 0.3)  # ridge penalties, tried in this order
+    text_tolerance: float = 0.02  # the relative residual at which conjugate gradients stops
+    text_leakage_rows: int = 10_000  # the rows on which each term is tested for leakage
+
+    # Many arms
+    few_treatments: int = 8  # with more, models share all but `ArmEffects`, and `auto` fits no blip model
+    arm_effect_z: float = 3.0  # the evidence needed that the arms differ in how they depend on an input
+    arm_effect_bins: tuple[int, ...] = (5, 16)
+
     # The outcome model, Q
     folds: int = 5
     max_training_rows: int = 200_000  # a fold with more rows is fitted on a random sample of this many
+    max_approved_rows: int = 20_000  # likewise for rows whose verdicts all approve, where Q only tests the verdicts
     min_rows_to_boost: int = 200  # with fewer rows, Q is a constant
     boosting_rounds: int = 30
     learning_rate: float = 0.15

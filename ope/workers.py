@@ -104,6 +104,14 @@ class Workers:
         return in_threads(functools.partial(_on_one_thread, work), items, jobs)
 
 
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Apply `work` to each item in threads. BLAS is held to one thread, so the number of cores cannot change a sum."""
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1):
+        return list(Workers().map(work, items))
+
+
 def _on_one_thread(work: Callable[[T], R], item: T) -> R:
     with limited_to(1):
         return work(item)

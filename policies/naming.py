@@ -5,14 +5,14 @@ from pathlib import Path
 
 from ope.policy import Policy
 from policies.routers.router import load
-from policies.rules.rule import rule
+from policies.rules.rule import is_random, rule
 
 
 def policy_from(text: str, folder: Path = Path()) -> Policy:
     """Load a saved router if the text looks like a path, relative to `folder`. Otherwise, parse it as a rule."""
     text = text.strip()
     may_be_path = re.fullmatch(r"[^'\"`<>=()\0]{1,255}", text) and text not in ("never", "always", "logged")
-    is_random = re.match(r"random\s+[\d.]", text)  # its rates may have slashes between them
-    if text.lower().endswith(".json") or (may_be_path and not is_random and ("/" in text or (folder / text).is_file())):
+    may_be_path = may_be_path and not is_random(text)  # whose rates may have slashes between them
+    if text.lower().endswith(".json") or (may_be_path and ("/" in text or (folder / text).is_file())):
         return load(folder / text)
     return rule(text)

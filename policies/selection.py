@@ -15,16 +15,18 @@ from ope.errors import InputError, gathered_warnings, shown, warn
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import UNKNOWN, Estimate, weighted_sum
 from ope.inference.multiplicity import band, simultaneous_level
-from ope.log.outcomes import Outcome, result_names
+from ope.log.outcomes import Outcome
 from ope.log.targets import target_probabilities
 from ope.models.fit import fit
 from ope.models.shadow import wants_shadow
 from ope.policy import Policy
+from ope.prices import price_by_arm
 from ope.support import explain_unsupported, unsupported_rows
 from policies.learning.holdout import split_log
 from policies.limits import Limit
-from policies.planning.plan import DEFAULT_UTILITY, REVIEWS, Plan, Terms
+from policies.planning.plan import DEFAULT_UTILITY, Plan, Terms
 from policies.routers.router import Router, warn_of_opposite_direction
+from policies.utility import REVIEWS, result_column, utility_weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,7 +83,8 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     log, terms, candidates = log.settled(), plan.terms, plan.candidates
     hash_note = _check_registration(log, plan, registered)
     weights, objective, direction_note = _utility(log, terms)
-    columns = [*(column for column, _ in weights), *(_column(log, name) for name in terms.vetoes)]
+    prices = price_by_arm(terms.prices or 0.0, log.arms)
+    columns = [*(column for column, _ in weights), *(result_column(log, name) for name in terms.vetoes)]
     columns += [] if terms.least_completion is None else [terms.completion_column(log)]
     columns = [name for name in dict.fromkeys(columns) if name != REVIEWS] or [log.outcome_name()]
     outcomes = [name for name in columns if name in log.outcome_names] or [log.outcome_name()]
@@ -93,7 +96,9 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     evaluate = partial(plan.evaluate, cluster=clusters.by, shadow=shadow, outcomes=columns)
 
     def utility(result: ope.Evaluation, name: str, sign: int) -> Estimate:
-        return weighted_sum([result.gain(name, column) for column, _ in weights], [sign * w for _, w in weights])
+        parts = [(result.gain(name, column), sign * weight) for column, weight in weights]
+        parts += [(result._extra_spending(name, prices), -sign * objective.sign)] if prices.any() else []
+        return weighted_sum(*zip(*parts, strict=True))
 
     unsupported = _unsupported(log, candidates, partial(evaluate, log))
     supported = {name: policy for name, policy in candidates.items() if name not in unsupported}
@@ -145,13 +150,11 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     notes += [f"{shown(name)} is rejected: {row['reason']}." for name, row in rows.items() if row["reason"]]
     searched = f"The leading candidate was picked on {search_log.n_episodes:,} episodes, which overstate its utility."
     notes += [f"{searched} {holdout_note}"] if supported else []
-    notes += [hash_note, *result._assumptions, direction_note]
-    table = with_diagnostics(pd.DataFrame(rows.values()).assign(better=objective.better), "policy", silent=list(Code))
+    notes += [hash_note, *result._assumptions, direction_note, *log.arms.control_notes]
+    notes += ["The plan's prices are taken off each utility and gain."] if prices.any() else []
+    table = pd.DataFrame(rows.values()).assign(better=objective.better, **log.arms.control_column)
+    table = with_diagnostics(table, "policy", silent=list(Code))
     return Selection(table, tuple(dict.fromkeys(notes)), choice, candidates[choice] if choice else plan.baseline)
-
-
-def _column(log: ope.Log, name: str) -> str:
-    return name if name == REVIEWS else result_names(log, name)[0]
 
 
 def _utility(log: ope.Log, terms: Terms) -> tuple[list[tuple[str, float]], Outcome, str]:
@@ -161,14 +164,7 @@ def _utility(log: ope.Log, terms: Terms) -> tuple[list[tuple[str, float]], Outco
         outcome = Outcome.of(log, log.outcome_name())
         meaning = f" utility is the fall in {outcome.name}." if outcome.lower_is_better else ""
         return [(outcome.name, 1.0)], outcome, outcome.direction_note + meaning
-    weights = [(_column(log, name), weight) for name, weight in terms.utility.items()]
-    for column, weight in weights:
-        if weight > 0 and Outcome.of(log, column).lower_is_better:
-            warn(
-                Code.DIRECTION_CONFLICT,
-                f"Lower {column} is better, but the plan's utility rewards it with a weight of {weight:g}. Weights are "
-                "used as given, so make this one negative if that is not what you mean.",
-            )
+    weights = list(utility_weights(log, terms.utility).items())
     formula = ", ".join(f"{weight:+g} for {column}" for column, weight in weights)
     return weights, Outcome("utility"), f"Higher utility is better, with the plan's weights: {formula}."
 
@@ -178,7 +174,7 @@ def _limits(log: ope.Log, terms: Terms, result: ope.Evaluation, name: str) -> It
     if terms.least_completion is not None:
         yield Limit("completion", 1, terms.least_completion), result.value(name, terms.completion_column(log))
     for key, veto in terms.vetoes.items():
-        column = _column(log, key)
+        column = result_column(log, key)
         for kind, bound in veto.model_dump(exclude_none=True).items():
             side = 1 if kind.startswith("least") else -1
             if kind.endswith("value"):

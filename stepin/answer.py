@@ -30,6 +30,7 @@ def make_answer(findings: Findings, confirmation: Confirmation | None = None) ->
     answer = _from_log(findings) if confirmation is None else _from_confirmation(findings, confirmation)
     named = [f"{arm} is {name}" for arm, name in enumerate(findings.arm_names) if name != f"arm {arm}"]
     legend = [f"Arm {_join(named)}."] if len(named) > 2 else []
+    legend = findings.log.arms.control_notes or legend
     return replace(answer, sentences=(*legend, *answer.sentences, findings.outcome.direction_note))
 
 
@@ -133,6 +134,8 @@ def _lead_in(findings: Findings) -> str:
     policy = findings.candidates[findings.choice]
     if as_rule(policy) is None:
         return "decide by:"
+    if (rule := as_rule(policy)) and rule.arms:
+        return "choose the arm by:"
     if findings.log.n_arms == 2:
         return "review a call when:"
     return "choose the arm by:" if re.match(r"\d+ if ", str(policy)) else "use arm 1 when:"
@@ -151,6 +154,8 @@ def _cost_phrase(findings: Findings) -> str:
     """Return the opening of a sentence, such as "At a cost of 1 point per review"."""
     units = findings.units
     prices = [f"{findings.cost * price * units.scale:g}" for price in findings.prices]
+    if len(prices) > 8 and len(set(prices)) > 1:
+        return "At the arms' prices"
     if len(set(prices)) > 1:
         return f"At costs of {_join(prices)}{units.suffix} for a review by each arm"
     return f"At a cost of {prices[0]}{units.suffix.rstrip('s') if prices[0] == '1' else units.suffix} per review"

@@ -18,6 +18,7 @@ from ope.log.outcomes import Outcome
 from ope.policy import Never, Policy
 from ope.prices import check_cost
 from policies.learning.cross_fitting import CrossFitting
+from policies.learning.objective import Objective
 from policies.learning.training import summarize_held_out, train_router
 from policies.planning.design import split_test
 from policies.rules.rule import RandomRule
@@ -71,7 +72,7 @@ class Findings:
     log: ope.Log
     outcome: Outcome
     cost: float
-    prices: tuple[float, ...]  # the cost of each treatment arm, in multiples of `cost`
+    prices: tuple[float, ...]  # the price of each treatment, or of every arm, in multiples of `cost`
     health: ope.Health
     by: str | None  # the feature that groups the effects
     effects: ope.Effects | None  # None if every regime is deterministic
@@ -101,7 +102,9 @@ class Findings:
 
     @property
     def arm_names(self) -> list[str]:
-        """A name for each arm, control first. Only a simulated trial records its treatments' own names."""
+        """A name for each arm, control first. A simulated trial numbers its arms, but records their names."""
+        if self.log.arms.named:
+            return list(map(str, self.log.arms))
         named = self.log.config.get("treatments", ())
         if len(named) == self.log.n_arms - 1:
             return ["control", *(str(treatment["name"]) for treatment in named)]
@@ -132,7 +135,7 @@ def analyse(
 ) -> Findings:
     """Score the `written` policies, estimate effects, train a router, and choose the best policy net of cost.
 
-    The outcome's direction is the one that the log declares. A review by treatment arm k costs `cost * prices[k - 1]`.
+    The outcome's direction is the one that the log declares. An arm costs `cost` times its entry in `prices`.
 
     The router is tested on half of the log. With `run_trial`, it learns from the whole log instead, and is tested in a
     new trial, as a regime beside the baseline and the best written policy.
@@ -166,15 +169,15 @@ def analyse(
         progress(f"Training a router on {where}")
     try:
         with gathered_warnings(pass_on=False):  # warnings about half the log would repeat those about all of it
-            setup = CrossFitting.of(log, outcome, None, cluster, shadow)
-            trained, test_log = train_router(setup, learner, costs, 0 if run_trial else _HOLDOUT, seed)
+            setup = CrossFitting.of(log, Objective.of(log, outcome, costs), None, cluster, shadow)
+            trained, test_log = train_router(setup, learner, 0 if run_trial else _HOLDOUT, seed)
             # The best written policy is scored on the same held-out episodes, so that their shared noise cancels.
             finalists = {ROUTER: trained, choice: candidates[choice]}
             if run_trial:
                 test_log = run_trial(split_test(finalists, base))
             assert test_log is not None
             evaluations[ROUTER] = test = evaluate(test_log, finalists)
-            trained = replace(trained, held_out=trained.held_out or summarize_held_out(test, ROUTER, costs))
+            trained = replace(trained, held_out=trained.held_out or summarize_held_out(test, ROUTER, setup.objective))
     except ope.LogError as cause:
         if effects:  # An A/B test is not at fault for having no router, and its page explains that.
             warn(Code.NO_ROUTER, f"No router was trained. {cause}")

@@ -10,11 +10,12 @@ import pandas as pd
 
 import ope
 import policies
+from ope.arms import Arms
 from ope.errors import InputError, gathered_warnings
 from ope.files.writing import staged
 from ope.models.shadow import wants_shadow
 from ope.policy import Policy
-from ope.prices import cost_by_treatment
+from ope.prices import price_by_arm
 from policies.confirming.confirmation import Rollout
 from policies.naming import policy_from
 from policies.planning.forecasts import PER_CALL, REGIMES, SPLIT_TEST, PilotForecasts, why_not_compared
@@ -100,7 +101,7 @@ def write_plan(
     }
     settings |= draft.terms.model_dump(exclude_defaults=True)
     if sizing.coin:
-        settings["coin"] = dict(zip(map(str, sizing.coin.conditions), map(list, sizing.coin.chances), strict=True))
+        settings["coin"] = sizing.coin.as_table()
     if design is not None:
         settings["regimes"] = _regimes_table(design, draft)
     plan = plan_from(settings)
@@ -168,9 +169,10 @@ def fresh_batches(name: str, episodes: int, seed: int, cost: float | Sequence[fl
     size = min(episodes, world.n_tasks * math.ceil(max(_MIN_BATCH, episodes / _MAX_LOOKS) / world.n_tasks))
     prices = np.array([treatment.cost for treatment in world.treatments])
     if not isinstance(cost, (int, float)):
-        costs = cost_by_treatment(cost, world.n_arms)
+        control, *others = price_by_arm(cost, Arms.numbered(world.n_arms))
+        costs = np.array(others)
         cost = float(costs.sum() / prices.sum()) if prices.any() else 0.0
-        if not np.allclose(costs, cost * prices):
+        if control or not np.allclose(costs, cost * prices):
             raise InputError(
                 f"The router's costs are not in the ratio of {world.id}'s, {prices.tolist()}. Give --cost."
             )

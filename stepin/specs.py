@@ -11,6 +11,7 @@ from typing import Any
 from ope.errors import InputError, PolicyError, choices, shown
 from ope.files.cells import parse_number
 from ope.policy import Policy
+from ope.prices import Cost
 from policies.naming import policy_from
 from policies.planning.design import DEFAULT_EXPLORE, Design, design
 
@@ -72,13 +73,23 @@ def column_map(pairs: Iterable[str]) -> dict[str, str]:
     return mapping
 
 
-def costs_from(text: str) -> float | list[float]:
-    """Parse --cost, which is one number, or one for each treatment arm with slashes between."""
+def costs_from(text: str) -> Cost:
+    """Parse --cost: one number, a list with slashes between its numbers, or NAME=PRICE pairs with commas between."""
+    if "=" in text:
+        return limits_from(text.split(","))
     try:
         costs = [float(part) for part in text.split("/")]
     except ValueError:
-        raise InputError(f"--cost is {shown(text)}. Give a number, or one for each arm, as in 0.01/0.03.") from None
+        raise InputError(
+            f"--cost is {shown(text)}. Give a number, or one for each arm, as in 0.01/0.03 or small=0.01,large=0.03."
+        ) from None
     return costs if len(costs) > 1 else costs[0]
+
+
+def budget_from(specs: list[str] | None) -> float | dict[str, float] | None:
+    """Parse the values of --budget. A number alone is a limit on reviews, and NAME=LIMIT is one on a cost column."""
+    limits = limits_from(spec if "=" in spec else f"reviews={spec}" for spec in specs or [])
+    return limits if set(limits) - {"reviews"} else limits.get("reviews")
 
 
 def limits_from(pairs: Iterable[str]) -> dict[str, float]:

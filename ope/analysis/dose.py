@@ -88,11 +88,13 @@ def dose_response(
         reviews = episode_sums((log.arm == arm) * 1.0, log.offsets)[observed]
         if np.ptp(reviews) == 0 or np.array_equal(_review_at_rate(log, arm, 0), _review_at_rate(log, arm, 1)):
             raise LogError(
-                f"{log.source}: the number of reviews by arm {arm} never varies at random. Log more episodes."
+                f"{log.source}: the number of reviews by {log.arms.label(arm)} never varies at random. "
+                "Log more episodes."
             )
 
         naive = projection_scores(outcomes[observed], np.column_stack([np.ones(len(reviews)), reviews]))
-        about = {"arm": arm, "outcome": result.name, "better": result.better, "cluster": clusters.by}
+        about = {"arm": log.arms[arm], "outcome": result.name, "better": result.better, "cluster": clusters.by}
+        about |= log.arms.control_column
         diagnostics = [each for dose in doses for each in outcome_diagnostics(dose)]
         diagnostics += tail_diagnostics([dose.value for dose in doses]) if is_long_tailed(outcomes) else []
         slopes += [
@@ -102,12 +104,14 @@ def dose_response(
             | {"model_based": False, "diagnostics": [_CONFOUNDED]},
         ]
         for rate, dose in zip(RATES, doses, strict=True):
-            point = {"arm": arm, "rate": rate, "reviews": dose.policy.reviews.value, **dose.value.columns("value")}
+            point = {"arm": log.arms[arm], "rate": rate, "reviews": dose.policy.reviews.value}
+            point |= dose.value.columns("value")
             points.append(point | {"naive": float(naive.mean(axis=0) @ [1, point["reviews"]])})
 
     notes = [
         f"The structural model says what reviewing more often, at random, does to {result.name}. The naive regression "
         "compares episodes that happened to get more or fewer reviews, and so also long episodes with short ones.",
+        *log.arms.control_notes,
         result.direction_note,
         *doses[0].assumption_notes(),
         summary.features_note,

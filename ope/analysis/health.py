@@ -108,6 +108,7 @@ def check(log: Log) -> Health:
         "tasks": log.rows["task"].nunique() if "task" in log.rows else 0,
         "phases": log.rows["phase"].nunique() if "phase" in log.rows else 1,
         "arms": log.n_arms,
+        **log.arms.control_column,
         **({"regimes": len(log.regimes.names)} if log.regimes else {}),
         "eligible_share": log.eligible.mean(),
         "forced_rows": log.forced.sum(),
@@ -162,7 +163,7 @@ def _arm_row(log: Log, arm: int, as_assigned: Floats, missing: Floats) -> dict[s
     """Return one row of `Health.arms`. Both arrays are indicators of shape [rows], with NaN for unknown."""
     drawn = log.eligible & (log.arm == arm)
     return {
-        "arm": arm,
+        "arm": log.arms[arm],
         "rows": drawn.sum(),
         "rate": _mean(drawn[log.eligible]),
         "propensity": _mean(log.propensity[log.eligible, arm], skipna=False),
@@ -188,6 +189,6 @@ def _balance(log: Log, draws: list[Draws]) -> pd.DataFrame:
                     weighted = np.zeros(len(signal))
                     weighted[each.rows] = (values - values.mean()) / values.std() / each.variance[each.rows]
                     difference = (weighted * each.centred)[each.rows].mean()
-                    contrasts.append((f"{name} {label}".strip(), arm, difference, each.z(weighted)))
+                    contrasts.append((f"{name} {label}".strip(), log.arms[arm], difference, each.z(weighted)))
         rows += sorted(contrasts, key=lambda contrast: abs(contrast[3]))[-1:]
     return pd.DataFrame(rows, columns=["feature", "arm", "difference", "z"]).astype({"difference": float, "z": float})

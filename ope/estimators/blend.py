@@ -35,6 +35,8 @@ def why_no_blips(data: Decisions) -> str | None:
         return "pscore does not give every arm's probability"
     if data.first.all():
         return "no episode has two randomized decisions that matter"
+    if data.logged.shape[1] - 1 > TUNING.few_treatments:
+        return "there are too many arms to fit a blip model"
     return "the log is too small to fit a blip model" if len(data.arm) < TUNING.min_decisions_for_blips else None
 
 

@@ -18,6 +18,7 @@ from ope.inference.estimate import effective_sample_size
 from ope.models.trajectories import Trajectories
 from ope.tuning import TUNING
 
+_MAX_SNMM_ARMS = 32
 _FITTED_Q = Diagnostic(Code.FITTED_Q_BIAS, "the interval does not allow for bias in the fitted Q")
 _MARKOV = Diagnostic(Code.MARKOV_ASSUMPTION, "the interval assumes that a row's features are a Markov state")
 
@@ -102,6 +103,11 @@ def _snmm(inputs: EstimatorInput) -> Scores:
         raise LogError(
             f"{inputs.log.source}: snmm needs every arm's probability, and pscore gives only one of three or more. "
             "Log propensity_0, propensity_1, ..., or use --estimator dr."
+        )
+    if inputs.log.n_arms > _MAX_SNMM_ARMS:
+        raise LogError(
+            f"{inputs.log.source}: has {inputs.log.n_arms:,} arms, and snmm fits a model for each of at most "
+            f"{_MAX_SNMM_ARMS}. Use --estimator dr."
         )
     model = inputs.blip_model
     misfit = misfit_scores(model.scores, choose_probe(model))

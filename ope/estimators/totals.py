@@ -11,18 +11,17 @@ from ope.arrays import Floats, Ints, at_arm, episode_sums, sum_after
 from ope.estimators.interface import EstimatorInput
 from ope.estimators.snmm import Response
 from ope.estimators.weighting import PositionMeans, normalized_scores
-from ope.log.model import Log
-from ope.models.fit import Fit
 
 TotalScorer = Callable[[EstimatorInput, Floats], Floats]
 
 
-def review_amounts(inputs: EstimatorInput) -> Floats:
-    """Return the expected number of reviews by each treatment on each row, shape [treatments, rows]."""
-    amounts = np.array(inputs.probabilities[:, 1:].T)
+def arm_amounts(inputs: EstimatorInput) -> Floats:
+    """Return the expected number of times that the policy takes each arm on each eligible row, shape [arms, rows]."""
+    amounts = np.array(inputs.probabilities.T, order="C")
     if np.isnan(inputs.probabilities).any():  # the logging policy, of which pscore gives only the drawn arm
         unknown = np.isnan(inputs.probabilities).any(axis=1)
-        amounts[:, unknown] = inputs.log.arm[unknown] == np.arange(1, inputs.log.n_arms)[:, None]
+        amounts[:, unknown] = inputs.log.arm[unknown] == np.arange(inputs.log.n_arms)[:, None]
+    amounts[0] *= inputs.log.eligible
     return amounts
 
 
@@ -31,9 +30,10 @@ def approval_amount(inputs: EstimatorInput) -> Floats:
     return np.fmax(inputs.intended[:, 0] - inputs.probabilities[:, 0], 0)  # 0 where pscore leaves a NaN
 
 
-def cost_amount(inputs: EstimatorInput, costs: Floats) -> Floats:
-    """Return a doubly robust score for the policy's cost on each row, with each arm's mean cost as the model.
+def cost_amount(inputs: EstimatorInput, costs: Floats, expected: Floats | None = None) -> Floats:
+    """Return a doubly robust score for the policy's cost on each row.
 
+    The model is `expected`, shape [rows, arms], or by default each arm's mean cost.
     An approving review costs as much as any other, so here equivalent arms are not merged.
     """
     log, policy = inputs.log, inputs.probabilities
@@ -42,7 +42,10 @@ def cost_amount(inputs: EstimatorInput, costs: Floats) -> Floats:
     mean_cost = np.bincount(log.arm[rows], costs[rows], log.n_arms) / counts
     propensity = log.propensity if inputs.fit.mixture is None else inputs.fit.mixture.propensity
     ratio = at_arm(policy, log.arm) / at_arm(propensity, log.arm)
-    amount = policy @ mean_cost + ratio * (costs - mean_cost[log.arm])
+    if expected is None:
+        amount = policy @ mean_cost + ratio * (costs - mean_cost[log.arm])
+    else:
+        amount = np.einsum("ij,ij->i", policy, expected) + ratio * (costs - at_arm(expected, log.arm))
     return np.where(np.isnan(amount), costs, amount)  # NaN for the logging policy, if only pscore was logged
 
 
@@ -69,11 +72,9 @@ def total_scorer(sample: EstimatorInput, amount: Floats, trace: float | None = N
     return score
 
 
-def review_scores(log: Log, fit: Fit, probabilities: Floats) -> Floats:
-    """Return scores for a policy's reviews per episode. The blip model gives them wherever one can be fitted."""
-    inputs = EstimatorInput(log, fit, probabilities)
-    trace = None if inputs.why_no_blips else inputs.blend.trace
-    return total_scores(inputs, review_amounts(inputs).sum(axis=0), trace)
+def budget_scores(inputs: EstimatorInput, amount: Floats) -> Floats:
+    """Return `total_scores` from the blip model wherever one can be fitted, since a budget needs them to be precise."""
+    return total_scores(inputs, amount, None if inputs.why_no_blips else inputs.blend.trace)
 
 
 def _weighted(inputs: EstimatorInput, amount: Floats) -> tuple[Ints, Floats, Floats, Floats]:

@@ -1,7 +1,7 @@
 """A table of raw cells that can name the file and row of any fault."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -39,11 +39,13 @@ class Table:
         source: The name of the file, for messages.
         cells: The cells. The index is each row's number in the file, which stays right when rows are dropped or sorted.
         locate: A function that turns an index of `cells` into words for a message, such as "data row 4 (line 7)".
+        spellings: The name that a column has in the file, where a message would be unclear without it.
     """
 
     source: str
     cells: pd.DataFrame
     locate: Callable[[int], str] = lambda row: f"data row {row + 1}"
+    spellings: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def decimal_marks(self) -> set[str]:

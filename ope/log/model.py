@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from ope.arms import Arms
 from ope.arrays import Bools, Floats, Ints, at_arm, episode_of_rows, episode_sums, offsets_of
 from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, choices, listed, shown, warn
 from ope.files.names import as_names, find_name, normalised
+from ope.log.arm_names import with_named_arms
 from ope.log.columns import has_role, in_family
 from ope.log.regimes import PROBABILITIES, Regimes
+from ope.text.columns import WideColumns
 
 T = TypeVar("T")
 
@@ -23,7 +26,7 @@ T = TypeVar("T")
 class Log:
     """A validated log, with one row for each decision point, sorted by episode and step. Make one with `read_log`.
 
-    Only `source`, `features`, `n_episodes`, `n_arms`, `to_frame` and `select` are public.
+    Only `source`, `features`, `n_episodes`, `n_arms`, `arms`, `to_frame` and `select` are public.
 
     Attributes:
         source: Where it was read from, for messages.
@@ -38,6 +41,7 @@ class Log:
     # the logging policy is their mixture.
     propensity: Floats
     features: tuple[str, ...]
+    arm_names: Arms | None = None  # if the source named its arms; in `rows` they are numbered all the same
     left_out: Mapping[str, str] = field(default_factory=dict)  # columns ruled out as features, each with the reason
     changed_by_approval: tuple[str, ...] = ()  # columns that the user says even an approving review changes
     lower_is_better: tuple[str, ...] = ()  # the results of which the user says that less is better
@@ -51,6 +55,7 @@ class Log:
     config: Mapping[str, Any] = field(default_factory=dict)  # what a stored trial recorded of its settings
     unsettled: frozenset[str] = frozenset()  # in a live trial, the first episode that is running, and all later ones
     status: Mapping[str, Any] = field(default_factory=dict)  # the columns that `check` adds for a live trial
+    wide_columns: WideColumns | None = None  # those of the log as it was read, which its parts share
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -62,9 +67,14 @@ class Log:
         Returns:
             The rows under stepin's column names. `read_log` reads them back unchanged.
         """
-        return (
-            self.rows.copy() if self.regimes is None else self.rows.assign(**{PROBABILITIES: self.regimes.as_column()})
-        )
+        if self.regimes is None:
+            return self.rows.copy() if self.arm_names is None else with_named_arms(self.rows, self.arms)
+        rows = self.rows.assign(**{PROBABILITIES: self.regimes.as_column()})
+        if self.arm_names is None:
+            return rows
+        # The regimes' probabilities are stored by position, so even an arm that was never drawn must keep its name.
+        own = pd.DataFrame(self.regimes.own_probabilities(self.episode_of_row)).add_prefix("propensity_")
+        return with_named_arms(rows.drop(columns=["propensity", *own], errors="ignore").join(own), self.arms)
 
     def select(self, episodes: Bools) -> "Log":
         """Take some of the episodes.
@@ -122,6 +132,11 @@ class Log:
         """The number of arms, control included."""
         return self.propensity.shape[1]
 
+    @property
+    def arms(self) -> Arms:
+        """The arms' names or numbers, as a tuple with the control first. It is the order of a policy's columns."""
+        return self.arm_names or Arms.numbered(self.n_arms)
+
     def memoize(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Return `compute()`, which is called once for each key. The result lives only as long as this log does.
 
@@ -130,6 +145,11 @@ class Log:
         if key not in self._memo:
             self._memo[key] = compute()
         return self._memo[key]
+
+    @cached_property
+    def wide(self) -> WideColumns:
+        """Which columns hold free text or very many categories, and their encodings."""
+        return self.wide_columns or WideColumns(self.rows)
 
     @cached_property
     def episode_of_row(self) -> Ints:
@@ -150,6 +170,12 @@ class Log:
     def drawn_propensity(self) -> Floats:
         """The logging policy's probability of the arm that was drawn, shape [rows]."""
         return at_arm(self.propensity, self.arm)
+
+    @cached_property
+    def draws_evenly(self) -> bool:
+        """Whether only pscore was logged, and shows all the arms to be equally likely. Tests of the draws use that."""
+        is_even = np.allclose(self.drawn_propensity[self.randomized], 1 / self.n_arms, rtol=0.02, atol=0)
+        return bool(is_even and np.isnan(self.propensity[self.randomized][:1]).any())
 
     @cached_property
     def randomized(self) -> Bools:

@@ -86,9 +86,10 @@ def read_costs(log: Log, name: str) -> Floats:
         costs = np.where(control, 0.0, costs)
     for arm in np.unique(log.arm[np.isnan(costs)]):
         drew = log.arm == arm
+        label = log.arms.label(arm)
         if np.isnan(costs[drew]).all():
-            raise LogError(f"{log.source}: {name} is empty on every row of arm {arm}. Fill it in; 0 is not assumed.")
+            raise LogError(f"{log.source}: {name} is empty on every row of {label}. Fill it in; 0 is not assumed.")
         empty = np.isnan(costs[drew]).sum()
-        warn(Code.MISSING_COSTS, f"{empty:,} rows of arm {arm} have no {name}, and are given that arm's mean.")
+        warn(Code.MISSING_COSTS, f"{empty:,} rows of {label} have no {name}, and are given that arm's mean.")
         costs = np.where(drew & np.isnan(costs), np.nanmean(costs[drew]), costs)
     return costs

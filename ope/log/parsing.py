@@ -1,6 +1,7 @@
 """Convert a table's columns to typed values, and refuse the cells that cannot be read."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -23,10 +24,10 @@ _AMBIGUOUS = (
 class Parser:
     """Reads the columns of one table, each by its name, and collects warnings in `diagnostics`."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, diagnostics: Iterable[Diagnostic] = ()) -> None:
         self.table = table
         self.cells = table.cells
-        self.diagnostics: list[Diagnostic] = []
+        self.diagnostics = list(diagnostics)
 
     def cell(self, name: str, position: int) -> str:
         """Return a cell for a message: its text in quotes, or the word "empty"."""
@@ -35,7 +36,8 @@ class Parser:
 
     def refuse(self, name: str, bad: Bools, problem: str) -> None:
         """Raise LogError if the mask `bad` is true anywhere, with a message of the form "NAME is CELL, PROBLEM"."""
-        self.table.refuse(bad, lambda row: f"{name} is {self.cell(name, row)}, {problem}")
+        spelling = self.table.spellings.get(name, name)
+        self.table.refuse(bad, lambda row: f"{spelling} is {self.cell(name, row)}, {problem}")
 
     def warn(self, code: Code, message: str) -> None:
         """Record a warning. The caller issues it once the whole table has been read."""

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ope.arms import Arms
 from ope.arrays import offsets_of
 from ope.errors import LogError, shown, warn
 from ope.files.cells import distinct_texts
@@ -70,6 +71,8 @@ def scan_log(
     partition_rows: int = PARTITION_ROWS,
     lower_is_better: Iterable[str] = (),
     regimes: Mapping[str, Policy] | None = None,
+    control: str | None = None,
+    text_encoder: Any = None,
 ) -> Scan:
     """Open a log that may be too large for memory, without reading its rows.
 
@@ -82,6 +85,8 @@ def scan_log(
         partition_rows: The most rows in a partition. A row group is never split, so a larger one stays whole.
         lower_is_better: As for `read_log`.
         regimes: As for `read_log`.
+        control: As for `read_log`.
+        text_encoder: As for `read_log`.
 
     Returns:
         A log to pass to `evaluate`.
@@ -110,6 +115,8 @@ def scan_log(
         "changed_by_approval": as_names(changed_by_approval),
         "lower_is_better": as_names(lower_is_better),
         "regimes": check_regimes(regimes),
+        "control": control,
+        "text_encoder": text_encoder,
     }
     return Scan(str(path), sum(each.n_rows for each in partitions), partitions, options, config)
 
@@ -164,12 +171,16 @@ class PartitionReader:
         mapping: The user's column renames.
         phases: The phases to keep. If there are none, all are kept.
         regimes: The policies that the user gave as regimes, if any.
+        control: The arm that the user named as the control, if any.
+        arm_names: The log's arms if they have names, once the sample has shown them.
         shares: Each regime's share of the whole log, by name, once the census has counted them.
     """
 
     mapping: dict[str, str]
     phases: list[str]
     regimes: Mapping[str, Policy] | None = None
+    control: str | None = None
+    arm_names: Arms | None = None
     shares: Mapping[str, float] | None = None
 
     def census(self, partition: Partition) -> Census:
@@ -210,7 +221,7 @@ class PartitionReader:
         else:
             files = np.repeat([piece.file.name for piece in pieces], [len(piece.cells) for piece in pieces])
             table = Table(source, cells.reset_index(drop=True), lambda k: f"{files[k]}, data row {cells.index[k] + 1}")
-        log = validate(table, self.regimes is not None)
+        log = validate(table, self.regimes is not None, self.control, self.arm_names)
         if self.phases:
             log = log.select(log.by_episode("phase").isin(self.phases).to_numpy())
         if not log.n_episodes:

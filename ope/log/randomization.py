@@ -7,6 +7,7 @@ treatment: the treatment indicator minus the propensity. Every test here looks f
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,8 @@ from ope.arrays import Bools, Floats, Ints, compiled, episode_sums, sum_before
 from ope.log.model import Log
 from ope.tuning import TUNING
 
+_FEW_TESTS = 4
+
 
 @dataclass(frozen=True)
 class Draws:
@@ -22,29 +25,54 @@ class Draws:
 
     Attributes:
         rows: The rows on which both arms were possible and one of the two was drawn, shape [rows].
-        propensity: The probability p of the treatment, given that one of the two was drawn. It is 0 outside `rows`.
-        centred: The centred treatment A - p, where A is 1 if the treatment was drawn. It is 0 outside `rows`.
+        treated: The probability p of the treatment, given that one of the two was drawn, on those rows alone.
+        drew: Whether the treatment was drawn, on those rows alone. With many arms, they are few of the log's rows.
+        n_treatments: The number of treatments in the log, each of which is tested in the same way.
     """
 
     rows: Bools
-    propensity: Floats
-    centred: Floats
+    treated: Floats
+    drew: Bools
+    n_treatments: int
 
     @classmethod
     def of(cls, log: Log, arm: int, among: Bools | None = None) -> "Draws":
         """Return the draws between `arm` and control, on all the log's rows or only on those in the mask `among`."""
-        control, treated = log.propensity[:, 0], log.propensity[:, arm]
-        rows = (control > 0) & (treated > 0) & ((log.arm == 0) | (log.arm == arm))
-        if among is not None:
-            rows &= among
-        propensity = np.divide(treated, control + treated, out=np.zeros(len(rows)), where=rows)
-        rows &= propensity < 1  # a mixture of regimes can come so close to certainty that it rounds to 1
-        return cls(rows, propensity, np.where(rows, (log.arm == arm) - propensity, 0.0))
+        rows = (log.arm == 0) | (log.arm == arm)
+        index = np.flatnonzero(rows if among is None else rows & among)
+        control, treated = log.propensity[index, 0], log.propensity[index, arm]
+        if log.draws_evenly:
+            control = treated = 1.0 * log.randomized[index]
+        both = (control > 0) & (treated > 0)
+        propensity = np.divide(treated, control + treated, out=np.ones(len(index)), where=both)
+        uncertain = propensity < 1  # a mixture of regimes can come so close to certainty that it rounds to 1
+        rows[:] = False
+        rows[index[uncertain]] = True
+        return cls(rows, propensity[uncertain], log.arm[rows] == arm, log.n_arms - 1)
 
     @cached_property
+    def _index(self) -> Ints:
+        return np.flatnonzero(self.rows)
+
+    def _on_every_row(self, values: Floats) -> Floats:
+        spread = np.zeros(len(self.rows))
+        spread[self._index] = values
+        return spread
+
+    @property
+    def propensity(self) -> Floats:
+        """`treated`, with 0 outside `rows`, shape [rows]."""
+        return self._on_every_row(self.treated)
+
+    @property
+    def centred(self) -> Floats:
+        """The centred treatment A - p, where A is 1 if the treatment was drawn, with 0 outside `rows`, shape [rows]."""
+        return self._on_every_row(self.drew - self.treated)
+
+    @property
     def variance(self) -> Floats:
         """The variance p (1 - p) of each centred treatment, shape [rows]."""
-        return self.propensity * (1 - self.propensity)
+        return self._on_every_row(self.treated * (1 - self.treated))
 
     def z(self, signal: Floats | Bools, centred: bool = False) -> float:
         """Return the z-score of the association between a signal x and the draws.
@@ -60,19 +88,29 @@ class Draws:
         return total / variance**0.5 if variance > 1e-12 else 0.0
 
     def evidence(self, signal: Floats | Bools, centred: bool = True) -> float:
-        """Return |z|, shrunk as in Bernstein's inequality so that rare values and rare arms raise no false alarm."""
+        """Return the `shrunken_z` of that association, so that rare values and rare arms raise no false alarm."""
         total, variance, largest_term = self._sums(signal, centred)
-        variance += largest_term * abs(total) / 3
-        return abs(total) / variance**0.5 if variance > 1e-12 else 0.0
+        return float(shrunken_z(total, variance, largest_term, self.n_treatments))
 
     def evidence_by_episode(self, signal: Floats, offsets: Ints) -> float:
         """Return |z| for a centred signal, where the draws within an episode may be correlated."""
-        mean = signal @ self.variance / max(self.variance.sum(), 1e-12)
+        variance = self.variance
+        mean = signal @ variance / max(variance.sum(), 1e-12)
         sums = episode_sums((signal - mean) * self.centred, offsets)
         return float(abs(sums.sum()) / max(float(sums @ sums), 1e-12) ** 0.5)
 
     def _sums(self, signal: Floats | Bools, centred: bool) -> tuple[float, float, float]:
-        return _score_sums(np.require(signal, np.float64, ("C", "W")), self.propensity, self.centred, centred)
+        return _score_sums(np.require(signal, np.float64, ("C", "W")), self._index, self.treated, self.drew, centred)
+
+
+def shrunken_z(total: Any, variance: Any, largest_term: Any, n_tests: int) -> Any:
+    """Return |total| in standard errors, for numbers or for arrays, so that one threshold suits any such test.
+
+    It is shrunk as in Bernstein's inequality, for sums of a few large terms. If more than a few tests are made, it is
+    also reduced by what the greatest of that many would reach by chance.
+    """
+    z_squared = total**2 / np.maximum(variance + largest_term * np.abs(total) / 3, 1e-12) * (variance > 1e-12)
+    return np.sqrt(np.maximum(z_squared - 2 * np.log(max(n_tests / _FEW_TESTS, 1)), 0))
 
 
 def treatment_draws(log: Log) -> list[Draws]:
@@ -81,18 +119,20 @@ def treatment_draws(log: Log) -> list[Draws]:
 
 
 @compiled
-def _score_sums(signal: Floats, propensity: Floats, centred: Floats, centre_signal: bool) -> tuple[float, float, float]:
-    """Return the sum of signal * centred, the variance of that sum, and the largest size that one term could have."""
+def _score_sums(
+    signal: Floats, rows: Ints, propensity: Floats, drew: Bools, centre_signal: bool
+) -> tuple[float, float, float]:
+    """Return the sum of signal * (A - p), the variance of that sum, and the largest size that one term could have."""
     weighted = weight = total = variance = largest_term = 0.0
-    for row in range(len(signal) if centre_signal else 0):
-        weighted += signal[row] * (propensity[row] * (1 - propensity[row]))
-        weight += propensity[row] * (1 - propensity[row])
+    for k in range(len(rows) if centre_signal else 0):
+        weighted += signal[rows[k]] * (propensity[k] * (1 - propensity[k]))
+        weight += propensity[k] * (1 - propensity[k])
     mean = weighted / weight if weight else 0.0
-    for row in range(len(signal)):
-        value = signal[row] - mean if propensity[row] > 0 else 0.0
-        total += value * centred[row]
-        variance += value * value * (propensity[row] * (1 - propensity[row]))
-        largest_term = max(largest_term, abs(value) * max(propensity[row], 1 - propensity[row]))
+    for k in range(len(rows)):
+        value = signal[rows[k]] - mean
+        total += value * (drew[k] - propensity[k])
+        variance += value * value * (propensity[k] * (1 - propensity[k]))
+        largest_term = max(largest_term, abs(value) * max(propensity[k], 1 - propensity[k]))
     return total, variance, largest_term
 
 

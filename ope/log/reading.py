@@ -10,10 +10,11 @@ from typing import Any, cast
 import pandas as pd
 import pyarrow as pa
 
-from ope.errors import LogError, choices, gathered_warnings, shown, warn
+from ope.errors import LogError, choices, gathered_warnings, listed, shown, warn
 from ope.files.names import as_names, find_name, normalised
 from ope.files.reading import from_frame, read_table
 from ope.log.columns import has_role, rename_columns
+from ope.log.deriving import Derive, with_derived
 from ope.log.live.rows import read_databases
 from ope.log.model import Log
 from ope.log.outcomes import directed
@@ -23,6 +24,8 @@ from ope.log.sessions import collapse_session_level_test
 from ope.log.storage import read_folder
 from ope.log.validation import validate
 from ope.policy import Policy
+from ope.text.columns import WideColumns
+from ope.text.encoders import resolve_text_encoder
 
 
 def read_log(
@@ -35,6 +38,9 @@ def read_log(
     lower_is_better: Iterable[str] = (),
     encoding: str | None = None,
     regimes: Mapping[str, Policy] | None = None,
+    control: str | None = None,
+    text_encoder: Any = None,
+    derive: Derive | None = None,
 ) -> Log:
     """Read and validate a log, which has one row for each decision point.
 
@@ -55,6 +61,13 @@ def read_log(
             is read as Windows-1252, with a warning.
         regimes: For a log in which each episode followed one known policy, such as an A/B test: those policies, by
             the names in its `regime` column. It then needs no propensities. A stored trial carries its own.
+        control: If `assigned` holds names, the one that is arm 0, against which effects and gains are measured. By
+            default it is the first in sorted order, or the one that a stored trial has recorded.
+        text_encoder: How every model reads the columns of free text. The default is word and character n-grams. A hub
+            name or a folder gives a sentence encoder, which needs the `text` extra. Any scikit-learn transformer that
+            takes a list of texts will also do. docs/text.md has examples.
+        derive: A function from a `stepin.Request` to a dict of further features. It is called for each decision, with
+            only what was known before the draw. To deploy a router that reads them, give `Trial` the same function.
 
     Returns:
         The validated log, sorted by episode and step.
@@ -71,12 +84,14 @@ def read_log(
         (2, ('write',))
     """
     mapping, regimes = dict(map or {}), check_regimes(regimes)
+    if derive is not None and not callable(derive):
+        raise LogError(f"derive is {shown(derive)}, but must be a function from a request to a dict of features.")
     config: dict[str, Any] = {}
     live = None
     with gathered_warnings() as already_given:
         if isinstance(source, pd.DataFrame):
             table = from_frame("DataFrame", source)
-        elif live := read_databases(source):
+        elif live := read_databases(source, derive):
             table, config = from_frame(live.source, live.rows), live.config
         elif (path := Path(cast(str, source))).is_dir():
             table, config = read_folder(path)
@@ -85,7 +100,8 @@ def read_log(
             table = read_table(path, lambda name: has_role(name) or normalised(name) in mapped, encoding)
 
     table = rename_columns(table, mapping)
-    log = attach_regimes(_select_phases(validate(table, regimes is not None), phase), table, regimes)
+    log = _select_phases(validate(table, regimes is not None, control), phase)
+    log = attach_regimes(with_derived(log, derive) if derive and not live else log, table, regimes)
     del table
     pa.default_memory_pool().release_unused()  # Arrow would keep the file's cells, which are as large as the log
     log = screen(collapse_session_level_test(log))
@@ -96,6 +112,7 @@ def read_log(
         changed += sorted(live.changed_by_approval & {*log.features, *log.outcome_names})
     minimised = [*stored_directions(log, config, mapping), *as_names(lower_is_better)]
     log = with_declarations(log, features, changed, minimised)
+    log = with_text_encoder(log, text_encoder)
 
     for diagnostic in log.warnings:
         warn(diagnostic.code, diagnostic.message)
@@ -127,6 +144,17 @@ def with_declarations(
         changed_by_approval=tuple(sorted(changed)),
         lower_is_better=tuple(sorted(directed(log, lower_is_better))),
     )
+
+
+def with_text_encoder(log: Log, text_encoder: Any) -> Log:
+    """Return the log with this argument of `read_log`. Raises LogError if there is no text to use it on."""
+    wide = WideColumns(log.rows, resolve_text_encoder(text_encoder))
+    if text_encoder is not None and "text" not in map(wide.kind, log.features):
+        raise LogError(
+            f"{log.source}: has a text encoder, but none of its features ({listed(log.features)}) is free text. Add "
+            "the column, or leave out --text-encoder."
+        )
+    return replace(log, wide_columns=wide)
 
 
 def _select_phases(log: Log, phase: str | Iterable[str] | None) -> Log:

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field, ValidationError
 
+from ope.arms import MAX_ARMS
 from ope.arrays import Bools, Ints, at_arm
 from ope.errors import LogError, PolicyError, choices, listed, shown
 from ope.files.cells import cell_text
 from ope.files.table import Table
-from ope.log.assignment import MAX_ARMS, ROUNDING_PER_ARM
+from ope.log.assignment import ROUNDING_PER_ARM
 from ope.log.model import Log
 from ope.log.parsing import Parser
 from ope.log.regimes import PROBABILITIES, REGIME, Regimes, shares_of
@@ -116,8 +117,9 @@ def _check_rows(log: Log, regimes: Regimes, refuse: Refuse) -> None:
     refuse(
         drawn == 0,
         lambda row: (
-            f"assigned is {log.arm[row]}, but the regime {name(row)} never chooses that arm on such a row. Give the "
-            "policy that really ran, and the features as it saw them. If it was not asked here, set eligible to 0."
+            f"assigned is {log.arms[log.arm[row]]!r}, but the regime {name(row)} never chooses that arm on such a row. "
+            "Give the policy that really ran, and the features as it saw them. If it was not asked here, set eligible "
+            "to 0."
         ),
     )
     if log.family("propensity") or "pscore" in log.rows:
@@ -133,8 +135,9 @@ def _check_rows(log: Log, regimes: Regimes, refuse: Refuse) -> None:
 def _from_policies(log: Log, policies: Mapping[str, Policy], of_episode: Ints) -> tuple[Regimes, Log]:
     """Apply each policy to every row. Also returns the log, with any rounding of its features undone."""
     reads = set[str]().union(*(_columns_read(name, policy, log) for name, policy in policies.items()))
-    n_arms = max(log.n_arms, *(_arms_of(name, policy, log) for name, policy in policies.items()))
-    log = replace(log, propensity=np.pad(log.propensity, [(0, 0), (0, n_arms - log.n_arms)]))
+    if log.arm_names is None:
+        n_arms = max(log.n_arms, *(_arms_of(name, policy, log) for name, policy in policies.items()))
+        log = replace(log, propensity=np.pad(log.propensity, [(0, 0), (0, n_arms - log.n_arms)]))
 
     # Each policy is applied twice, first to find the patterns and then to fill them in. Keeping its answers would take
     # gigabytes for a hundred regimes.

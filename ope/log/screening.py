@@ -9,6 +9,7 @@ from ope.errors import shown
 from ope.log.dependence import dependence_warning, find_dependence
 from ope.log.model import Log
 from ope.log.randomization import Draws, leakage_evidence, signals, treatment_draws
+from ope.log.text_leakage import text_leakage
 from ope.tuning import TUNING
 
 
@@ -43,9 +44,9 @@ def _without_undrawn_arms(log: Log) -> Log:
     if not undrawn.any() or not np.isnan(log.propensity[:, undrawn]).any():
         return log
     message = (
-        f"{log.source}: arm {int(np.argmax(undrawn))} is never drawn, and pscore does not show that it could have "
-        "been, so nothing can be compared with it. Arms are numbered from 0, and arm 0 is the control. If yours start "
-        "at 1, subtract 1 from them."
+        f"{log.source}: {log.arms.label(int(np.argmax(undrawn)))} is never drawn, and pscore does not show that it "
+        "could have been, so nothing can be compared with it. Arms are numbered from 0, and arm 0 is the control. If "
+        "yours start at 1, subtract 1 from them."
     )
     propensity = np.where(undrawn & np.isnan(log.propensity), 0.0, log.propensity)
     return replace(log, propensity=propensity, warnings=(*log.warnings, Diagnostic(Code.ARM_NEVER_DRAWN, message)))
@@ -83,9 +84,9 @@ def _propensity_mismatch(log: Log, arm: int, draws: Draws) -> Diagnostic | None:
         return None
     return Diagnostic(
         Code.PROPENSITY_MISMATCH,
-        f"{log.source}: the draws do not follow the logged propensities, so estimates may be biased. Arm {arm} was "
-        f"drawn on {(log.arm[draws.rows] == arm).mean():.1%} of rows, and its mean propensity is "
-        f"{draws.propensity[draws.rows].mean():.1%}. The test also compares rows with low and high propensities. "
+        f"{log.source}: the draws do not follow the logged propensities, so estimates may be biased: "
+        f"{log.arms.label(arm)} was drawn on {draws.drew.mean():.1%} of rows, and its mean propensity is "
+        f"{draws.treated.mean():.1%}. The test also compares rows with low and high propensities. "
         "Check that no rows were dropped. If the column is the probability of the arm that was drawn, "
         "use --map THEIRS=pscore.",
     )
@@ -96,6 +97,8 @@ def _leakage_reason(log: Log, name: str, draws: list[Draws]) -> str | None:
     fix = "If it is learned after assignment, name it post_NAME"
     if _copies_an_outcome(log, name):
         return f"it is a copy of an outcome. {fix}."
+    if log.wide.among([name]) and (reason := text_leakage(log, name)):
+        return f"{reason}. {fix}."
     if _predicts_draws(log, name, draws):
         return (
             "it predicts the draw on its own row or a later one, which nothing known beforehand can do. "

@@ -28,7 +28,7 @@ def collapse_session_level_test(log: Log) -> Log:
     if np.log(np.nanmax(log.propensity[later], axis=1)).sum() > np.log(_IMPLAUSIBLE):
         return log
     eligible, propensity = log.eligible.copy(), log.propensity.copy()
-    eligible[later], propensity[later] = False, np.eye(log.n_arms)[0]
+    eligible[later], propensity[later] = False, np.eye(1, log.n_arms)
     diagnostic = Diagnostic(
         Code.SESSION_LEVEL_TEST,
         f"{log.source}: no episode ever changes its arm, so this is read as a session-level A/B test. Only each "

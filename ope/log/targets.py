@@ -5,7 +5,7 @@ import numpy as np
 from ope.arrays import Floats
 from ope.errors import LogError, PolicyError, shown
 from ope.log.model import Log
-from ope.policy import Logged, Policy, checked_probabilities, remembers
+from ope.policy import Logged, Policy, check_arms, checked_probabilities, remembers
 
 
 def columns_read(policy: Policy, log: Log) -> set[str]:
@@ -33,7 +33,8 @@ def target_probabilities(name: str, policy: Policy, log: Log) -> Floats:
         features["episode"] = log.episode_of_row[log.eligible]
     try:
         columns_read(policy, log)
-        on_eligible = checked_probabilities(policy, features, log.n_arms)
+        check_arms(policy, log.arms)
+        on_eligible = checked_probabilities(policy, features, log.arms)
     except LogError as cause:
         raise PolicyError(f"Policy {shown(name)}: {cause}") from None
     if len(on_eligible) == len(log.rows):

@@ -7,23 +7,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ope.arms import Arm, Arms
 from ope.arrays import Ints, offsets_of
+from ope.diagnostics import Code
 from ope.errors import shown
 from ope.files.cells import whole_numbers_as_text
 from ope.files.names import find_name, normalised
 from ope.files.table import Table
-from ope.log.assignment import read_assignment
+from ope.log.arm_names import read_arm_names, with_numbered_arms
+from ope.log.assignment import read_assignment, read_eligible
 from ope.log.columns import has_role, in_family
 from ope.log.model import Log
 from ope.log.parsing import Parser
 from ope.log.regimes import BLOCK, PROBABILITIES, REGIME
 
 
-def validate(table: Table, has_regimes: bool = False) -> Log:
+def validate(table: Table, has_regimes: bool = False, control: Arm | None = None, names: Arms | None = None) -> Log:
     """Return the Log in a table that has stepin's column names, or raise LogError at the first fault.
 
     If the log `has_regimes`, or stores them, its `regime` column is read as their names. `attach_regimes` does
-    the rest.
+    the rest. `control` is the user's argument. `names` are the arms of the whole log, if this is a part of one.
     """
     has_regimes = has_regimes or PROBABILITIES in table.cells
     if has_regimes and (spelling := find_name(REGIME, table.cells.columns)):
@@ -31,7 +34,12 @@ def validate(table: Table, has_regimes: bool = False) -> Log:
     parser = Parser(table)
     episode, ids = _read_episodes(parser)
     step, order = _read_steps(parser, episode)
-    assignment, propensity = read_assignment(parser, has_regimes)
+    eligible = read_eligible(parser)
+    parser.require("assigned", "holds the arm drawn")
+    if names := names or read_arm_names(parser, eligible, control):
+        table = with_numbered_arms(parser, eligible, names)
+        parser = Parser(table, parser.diagnostics)
+    assignment, propensity = read_assignment(parser, eligible, names, has_regimes)
     columns = {"episode": ids, "step": step, **assignment}
     if has_regimes:
         parser.require(REGIME, "names the policy that each episode followed")
@@ -48,6 +56,7 @@ def validate(table: Table, has_regimes: bool = False) -> Log:
         offsets=offsets_of(np.bincount(episode)),
         propensity=propensity[order],
         features=tuple(sorted((name for name in rows.columns if not has_role(name)), key=normalised)),
+        arm_names=names,
         file_order=np.unique(episode, return_index=True)[1] if has_regimes else None,
         warnings=tuple(parser.diagnostics),
     )
@@ -87,8 +96,16 @@ def _read_episodes(parser: Parser) -> tuple[Ints, pd.Series]:
 
     Episodes are numbered by the length of their id and then alphabetically, so the order of the rows never matters.
     """
-    parser.require("episode", "says which run each row belongs to")
-    given = parser.cells["episode"]
+    if "episode" not in parser.cells and "step" not in parser.cells:
+        parser.warn(
+            Code.ONE_ROW_PER_EPISODE,
+            f"{parser.table.source}: has no episode or step column, so each row is taken to be a whole episode. If "
+            "several rows belong to one run, name those columns with --map THEIRS=episode --map THEIRS=step.",
+        )
+        given = pd.Series(np.arange(len(parser.cells)), parser.cells.index)
+    else:
+        parser.require("episode", "says which run each row belongs to")
+        given = parser.cells["episode"]
     if given.dtype in (np.int32, np.int64) and given.min() >= 0:  # sorting the numbers gives the same order, faster
         episode, numbers = pd.factorize(given, sort=True)
         return episode, pd.Series(pd.Categorical.from_codes(episode, whole_numbers_as_text(numbers)), given.index)

@@ -27,7 +27,10 @@ class BoostedTrees:
         """Fit `rounds` trees to `inputs`, shape [rows, columns]. `settings` are LightGBM's own parameters."""
         import lightgbm
 
-        return cls(lightgbm.train(settings | _REPRODUCIBLE, lightgbm.Dataset(inputs, target, weight=weight), rounds))
+        # By default the trained model is written as text and read back, which takes as long as a small fit.
+        data = lightgbm.Dataset(inputs, target, weight=weight)
+        booster = lightgbm.train(settings | _REPRODUCIBLE, data, rounds, keep_training_booster=True)
+        return cls(booster.free_dataset())
 
     @classmethod
     def from_text(cls, text: str) -> "BoostedTrees":

@@ -65,7 +65,7 @@ class Field:
 class Encoder:
     """Standardizes numbers, and makes indicators for common categories and for missing values.
 
-    Ids and free text have no common category, so they get no columns.
+    Free text and rarer categories get no columns here. `ope.text` encodes those.
     """
 
     fields: tuple[Field, ...]

@@ -14,10 +14,12 @@ from ope.models.approvals import ApprovalTest, includes_review_cost
 from ope.models.blip_design import BlipDesign, BlipTerms
 from ope.models.blips import Basis, BasisModel
 from ope.models.mixture import Mixture
+from ope.models.model_inputs import ModelInputs
 from ope.models.on_demand import OnDemandModels
-from ope.models.outcome_model import FoldModel, LeastSquares, ModelInputs, Regression
+from ope.models.outcome_model import FoldModel, LeastSquares, Regression
 from ope.models.shadow import Shadow, read_shadow, recorded_shadow
 from ope.models.trajectories import Trajectories
+from ope.text.columns import encode
 
 
 class VerdictsRejected(Exception):
@@ -117,6 +119,7 @@ class Nuisances:
     Attributes:
         outcome: The outcome's column.
         features: The features that the models read.
+        ids: Those of them that only label rows, and so tell a model nothing.
         uses_shadow: Whether the shadow verdicts passed their tests.
         approval_only: The verdict columns that the models may see only as "approved or not".
         inputs: The outcome model's choice of inputs.
@@ -129,6 +132,7 @@ class Nuisances:
 
     outcome: str
     features: tuple[str, ...]
+    ids: tuple[str, ...]
     uses_shadow: bool
     approval_only: tuple[str, ...]
     inputs: ModelInputs
@@ -153,12 +157,16 @@ class Nuisances:
         effect_by_task = np.append(self.model.task_effects[0], 0.0)  # a task that the sample lacked has number -1
         task_effect = effect_by_task[_task_numbers(log, self.tasks)][data.episode_of_row[rows]]
         inputs = self.inputs.matrix(log, known, data, rows)
-        data.q[rows] = self.model.predict(inputs, np.arange(len(inputs)), task_effect, data.logged[rows] != 0)
+        reads_text = self.model.on_text is not None and rows.any()
+        wide = encode(self.inputs.wide, known[rows].reindex(columns=self.inputs.wide_names)) if reads_text else None
+        data.q[rows] = self.model.predict(inputs, np.arange(len(inputs)), task_effect, data.logged[rows] != 0, wide)
         return Fit(self, _with_test(shadow, log, data, mixture) if self.uses_shadow else shadow, data, known, mixture)
 
     def features_note(self) -> str:
         """Return the sentences that say what the models read."""
-        return f"Features used: {', '.join(self.features) or 'none'}.{self.proximal_note()}"
+        used = ", ".join(name for name in self.features if name not in self.ids) or "none"
+        unused = f" Not used, because nearly every row has its own id: {', '.join(self.ids)}." if self.ids else ""
+        return f"Features used: {used}.{unused}{self.proximal_note()}"
 
     def proximal_note(self) -> str:
         """Return a sentence that names the proximal results among the inputs, or "" if there are none."""
@@ -219,6 +227,7 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
         block=log.block_of_episode,
         outcome=log.outcomes(outcome),
         model=model,
+        wide=log.wide.matrix(inputs.wide_names, known[rows]) if inputs.wide else None,
     )
     to_go, fold_model = data.reward_to_go(), None
     if isinstance(model, LeastSquares):
@@ -228,6 +237,7 @@ def _fit(log: Log, outcome: str, features: tuple[str, ...], shadow: Shadow, mode
     nuisances = Nuisances(
         outcome=outcome,
         features=features,
+        ids=tuple(name for name in features if log.wide.kind(name) == "id"),
         uses_shadow=shadow.used,
         approval_only=tuple(shadow.verdicts.select_dtypes(float)),
         inputs=inputs,

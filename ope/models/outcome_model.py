@@ -1,6 +1,7 @@
 """The outcome model Q: a cross-fitted regression of the reward to go on a row's inputs and arm.
 
-The inputs are the row's features and verdicts, and a summary of its episode so far.
+Two further stages are fitted to what that regression leaves unexplained: one for a log with many arms, and one for
+text and other wide columns.
 """
 
 from dataclasses import dataclass, replace
@@ -10,72 +11,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, Ints, offsets_of, position_of_rows, sum_before
-from ope.log.model import Log
-from ope.log.randomization import leakage_evidence, treatment_draws
+from ope.arms import one_hot
+from ope.arrays import Bools, Floats, Ints
+from ope.models.arm_effects import ArmEffects
 from ope.models.crossfit import Folds
-from ope.models.encoding import Encoder
 from ope.models.regressors import new_regressor
-from ope.models.trajectories import Trajectories
+from ope.models.wide_ridge import wide_ridge
+from ope.text.matrix import WideMatrix
 from ope.tuning import TUNING
 
 _BLOCK_ROWS = 20_000  # predicted at a time, to bound memory
-
-
-@dataclass(frozen=True)
-class ModelInputs:
-    """The choice of inputs. It is made on one log, and can then be applied to other partitions of that log.
-
-    Attributes:
-        encoder: For the step, the features and the verdicts.
-        verdict_kinds: (column, verdict) pairs. Earlier draws are counted overall, and apart for each of these.
-        proximal_means: The proximal results whose running totals are inputs, each with the mean that is subtracted.
-    """
-
-    encoder: Encoder
-    verdict_kinds: tuple[tuple[str, str], ...]
-    proximal_means: dict[str, float]
-
-    @classmethod
-    def choose(
-        cls, log: Log, known: pd.DataFrame, data: Trajectories, rows: Bools, use_proximals: bool
-    ) -> "ModelInputs":
-        """Choose the inputs for the marked rows. `known` holds the step, features and verdicts of every row."""
-        kinds: list[tuple[str, str]] = []
-        for name, verdict in known.filter(log.family("shadow_verdict")).select_dtypes("category").items():
-            commonest = verdict[data.randomized].value_counts().head(TUNING.verdict_kinds)
-            kinds += [(str(name), kind) for kind in commonest.index[commonest > 0]]
-        encoder = Encoder.fit(known if rows.all() else known[rows])
-        return cls(encoder, tuple(kinds), _usable_proximals(log) if use_proximals else {})
-
-    def matrix(self, log: Log, known: pd.DataFrame, data: Trajectories, rows: Bools) -> Floats:
-        """Return the inputs of the marked rows, which must include every decision, shape [marked rows, columns]."""
-        known, decisions, arm = known if rows.all() else known[rows], data.randomized[rows], data.arm[rows]
-        offsets = offsets_of(np.bincount(data.episode_of_row[rows]))
-        verdicts = known.reindex(columns=list(dict(self.verdict_kinds)))
-        history: list[np.ndarray] = [position_of_rows(data.offsets)[rows]]
-        for counted in (decisions, *((verdicts[name] == kind).to_numpy() for name, kind in self.verdict_kinds)):
-            for drew in (arm > 0, arm == 0):
-                history.append(sum_before(decisions & counted & drew, offsets).astype(np.float32))
-        proximals = log.rows.reindex(columns=list(self.proximal_means))
-        for name, mean in self.proximal_means.items():
-            history.append(sum_before((proximals[name] - mean).fillna(0).to_numpy(), data.offsets)[rows])
-        return self.encoder.transform(known, *history)
-
-
-def _usable_proximals(log: Log) -> dict[str, float]:
-    """Return the mean of each proximal result that shows no leakage.
-
-    A result that is measured over a window can depend on later draws, which would bias every estimate. So even weak
-    evidence of that rules it out.
-    """
-    draws, means = treatment_draws(log), {}
-    for name in log.family("proximal"):
-        if (values := log.rows[name]).nunique() > 1:
-            centred = (values - values.mean()).fillna(0).to_numpy()
-            if leakage_evidence(centred, draws, log.offsets, own_row=False) < TUNING.proximal_leakage_z:
-                means[name] = values.mean()
-    return means
 
 
 @dataclass(frozen=True)
@@ -86,32 +31,51 @@ class FoldModel:
         regressor: Predicts (target - origin) / unit. None predicts the constant `origin`.
         task_effects: Each task's mean outcome minus the overall mean, shape [folds, tasks]. Row k leaves out both
             fold k and the held-out fold, so that no episode's input depends on its own outcome.
+        by_arm: With many arms, `regressor` tells only control from treatment, and this gives each arm's own part.
+        on_text: The coefficients of the wide columns, under control and under any treatment, shape [columns, 2].
     """
 
     regressor: Any
     origin: float
     unit: float
     task_effects: Floats
+    by_arm: ArmEffects | None = None
+    on_text: Floats | None = None
 
-    def predict(self, inputs: Floats, rows: Ints, task_effect: Floats, possible: Bools) -> Floats:
+    def predict(
+        self, inputs: Floats, rows: Ints, task_effect: Floats, possible: Bools, wide: WideMatrix | None = None
+    ) -> Floats:
         """Return the prediction under each arm for the given `rows` of the other arguments, shape [len(rows), arms].
 
         Where an arm is not `possible`, it gets arm 0's prediction.
         """
-        n_arms = possible.shape[1]
+        group = _arm_groups(possible.shape[1])
+        n_groups = group[-1] + 1
 
         def under(arm: int, block: Ints) -> Floats:
-            design = _design(inputs.take(block, axis=0), task_effect[block], np.full(len(block), arm), n_arms)
+            design = _design(inputs.take(block, axis=0), task_effect[block], np.full(len(block), arm), n_groups)
             return _predict_distinct(self.regressor, design)
 
-        q = np.zeros((len(rows), n_arms))
+        q = np.zeros((len(rows), n_groups))
         for start in range(0, len(rows) if self.regressor is not None else 0, _BLOCK_ROWS):
             block, part = rows[start : start + _BLOCK_ROWS], q[start : start + _BLOCK_ROWS]
             part[:] = under(0, block)[:, None]
-            for arm in range(1, n_arms):
-                if (can_draw := possible[block, arm]).any():
+            for arm in range(1, n_groups):
+                if (can_draw := possible[block][:, group == arm].any(axis=1)).any():
                     part[can_draw, arm] = under(arm, block[can_draw])
+        if self.on_text is not None and wide is not None:
+            q += wide.take(rows).dot(self.on_text)[:, np.minimum(np.arange(n_groups), 1)]
+        if self.by_arm is not None:
+            q = q[:, group] + self.by_arm.predict(inputs[rows])
+        if self.on_text is not None or self.by_arm is not None:
+            q = np.where(possible[rows], q, q[:, :1])
         return self.origin + self.unit * q
+
+
+def _arm_groups(n_arms: int) -> Ints:
+    """Return the arm that the main regression takes each arm for, shape [arms]. Many treatments count as one."""
+    arms = np.arange(n_arms)
+    return arms if n_arms - 1 <= TUNING.few_treatments else np.minimum(arms, 1)
 
 
 @dataclass(frozen=True)
@@ -127,6 +91,7 @@ class Regression:
         block: Each episode's block, shape [episodes].
         outcome: Each episode's outcome, shape [episodes].
         model: The user's scikit-learn estimator, or None for the default.
+        wide: The wide features, shape [rows, columns], if there are any.
     """
 
     inputs: Floats
@@ -137,6 +102,7 @@ class Regression:
     block: Ints
     outcome: Floats
     model: Any = None
+    wide: WideMatrix | None = None
 
     @cached_property
     def episode_folds(self) -> Folds:
@@ -157,9 +123,13 @@ class Regression:
         """Return the regression on the marked rows."""
         if rows.all():
             return self
-        return replace(
-            self, inputs=self.inputs[rows], arm=self.arm[rows], episode=self.episode[rows], possible=self.possible[rows]
-        )
+        parts = {name: getattr(self, name)[rows] for name in ("inputs", "arm", "episode", "possible")}
+        return replace(self, **parts, wide=self.wide and self.wide.take(rows))
+
+    @cached_property
+    def _is_decision(self) -> Bools:
+        """The rows on which a treatment could make a difference. With shadow verdicts, they may be few."""
+        return np.asarray(self.possible[:, 1:].any(axis=1))
 
     def cross_fit(self, target: Floats) -> tuple[list[FoldModel], Floats]:
         """Return each fold's model of `target`, and the out-of-fold predictions, shape [rows, arms]."""
@@ -169,8 +139,11 @@ class Regression:
     def fit(self, target: Floats, held_out: int) -> FoldModel:
         """Regress `target`, shape [rows], on the rows outside one fold. Rows where it is NaN are left out."""
         train = np.flatnonzero((self.folds.of_unit != held_out) & np.isfinite(target))
-        if train.size > TUNING.max_training_rows:
-            train = np.sort(np.random.default_rng(held_out).choice(train, TUNING.max_training_rows, replace=False))
+        decisions, approved = train[self._is_decision[train]], train[~self._is_decision[train]]
+        train = (
+            np.union1d(decisions, _at_most(TUNING.max_approved_rows, approved, held_out)) if approved.size else train
+        )
+        train = _at_most(TUNING.max_training_rows, train, held_out)
         origin, unit, outcome, known = 0.0, 1.0, self.outcome, target[train]
         if not train.size or (self.model is None and len(target) < TUNING.min_rows_to_boost):
             constant = known.mean() if train.size else 0.0
@@ -180,15 +153,43 @@ class Regression:
             origin, unit = known.min(), np.ptp(known) or 1.0
             known, outcome = (np.round((values - origin) / unit, 9) for values in (known, outcome))
         effects, n_arms = task_effects(outcome, self.task, self.episode_folds, held_out), self.possible.shape[1]
-        design = _design(self.inputs.take(train, axis=0), self._by_row(effects)[train], self.arm[train], n_arms)
-        return FoldModel(new_regressor(self.model, n_arms - 1).fit(design, known), origin, unit, effects)
+        inputs, arm, group = self.inputs.take(train, axis=0), self.arm[train], _arm_groups(n_arms)
+        design = _design(inputs, self._by_row(effects)[train], group[arm], group[-1] + 1)
+        model = FoldModel(new_regressor(self.model, group[-1]).fit(design, known), origin, unit, effects)
+        has_many_arms = group[-1] + 1 < n_arms
+        if not has_many_arms and self.wide is None:
+            return model
+        rows = np.flatnonzero(self._is_decision[train])
+        residual = known[rows] - model.regressor.predict(design[rows]) if rows.size else known[rows]
+        if has_many_arms:
+            model = replace(model, by_arm=ArmEffects.fit(inputs[rows], arm[rows], n_arms, residual, np.ones(len(rows))))
+        return replace(model, on_text=self._fit_text(train[rows], residual, held_out))
+
+    def _fit_text(self, rows: Ints, residual: Floats, held_out: int) -> Floats | None:
+        """Return `FoldModel.on_text` from the residuals of these rows, or None if text does not predict them."""
+        if self.wide is None or len(rows) < TUNING.min_rows_for_text:
+            return None
+        wide, treated = self.wide.take(rows), self.arm[rows] > 0
+        validation = (self.folds.of_unit[rows] == (held_out + 1) % TUNING.folds)[:, None]
+        training = np.column_stack([~validation, np.ones(len(rows), dtype=bool)])
+        main = wide_ridge(wide, residual, np.ones(len(rows)), training, validation)
+        centred, effect = treated - treated.mean(), np.zeros_like(main)
+        if centred.all():
+            effect = wide_ridge(wide, (residual - wide.dot(main[:, 0])) / centred, centred**2, training, validation)
+        coefficients = main[:, 1:] + effect[:, 1:] * (np.array([0, 1]) - treated.mean())
+        return coefficients if coefficients.any() else None
 
     def predict(self, model: FoldModel, rows: Ints) -> Floats:
         """Return the model's predictions for these rows under each arm, shape [len(rows), arms]."""
-        return model.predict(self.inputs, rows, self._by_row(model.task_effects), self.possible)
+        return model.predict(self.inputs, rows, self._by_row(model.task_effects), self.possible, self.wide)
 
     def _by_row(self, task_effects: Floats) -> Floats:
         return task_effects[self.episode_folds.of_unit, self.task][self.episode]
+
+
+def _at_most(limit: int, rows: Ints, seed: int) -> Ints:
+    """Return the rows, or a random sample of them in order if there are more than `limit`."""
+    return rows if rows.size <= limit else np.sort(np.random.default_rng(seed).choice(rows, limit, replace=False))
 
 
 def task_effects(outcome: Floats, task: Ints, folds: Folds, held_out: int) -> Floats:
@@ -203,7 +204,7 @@ def task_effects(outcome: Floats, task: Ints, folds: Folds, held_out: int) -> Fl
 
 
 def _design(inputs: Floats, task_effect: Floats, arm: Ints, n_arms: int) -> Floats:
-    return np.column_stack([inputs, task_effect, np.eye(n_arms)[:, 1:].take(arm, axis=0)])
+    return np.column_stack([inputs, task_effect, one_hot(arm, n_arms)[:, 1:]])
 
 
 def _predict_distinct(regressor: Any, design: Floats) -> Floats:

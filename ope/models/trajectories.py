@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ope.arms import one_hot
 from ope.arrays import Bools, Floats, Ints, at_arm, compiled, episode_of_rows, episode_sums, offsets_of, sum_after
 from ope.log.model import Log
 
@@ -135,7 +136,7 @@ class Decisions(_Rows):
 
     def centred_arms(self, probabilities: Floats) -> Floats:
         """Return each treatment's indicator minus its probability, shape [decisions, treatments]."""
-        return (np.eye(probabilities.shape[1])[self.arm] - probabilities)[:, 1:]
+        return (one_hot(self.arm, probabilities.shape[1]) - probabilities)[:, 1:]
 
     @cached_property
     def residual(self) -> Floats:

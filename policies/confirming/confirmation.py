@@ -16,8 +16,8 @@ from ope.inference.sequential import anytime_level
 from ope.log.order import finished_in_order
 from ope.log.outcomes import Outcome, directed
 from ope.policy import Policy
-from ope.prices import check_cost
-from policies.confirming.contrast import Contrast, Cost, ab_contrast, paired_contrast, randomized_contrast
+from ope.prices import Cost, check_cost
+from policies.confirming.contrast import Contrast, ab_contrast, paired_contrast, randomized_contrast
 from policies.confirming.rollouts import check_batch, clusters_of, outcome_column
 from policies.routers.freshness import EpisodeHashes
 from policies.routers.router import Router, warn_of_opposite_direction
@@ -93,7 +93,8 @@ def confirm(
             a policy and returns one row per episode. The rows need `outcome` and `reviews`, may have `task` and
             `cost_review`, and are paired across policies by position. If the function returns one frame, the test has
             a fixed size. If it yields batches, they are drawn until there is a reason to stop.
-        cost: The cost of a review in units of the outcome. With a log, it may be a list with one for each treatment.
+        cost: The cost of a review in units of the outcome. With a log, it may be a list or a dict of prices, as for
+            `train`.
         against: The rivals, by name. The default is "never" for a log, and both "never" and "always" for a function.
         outcome: The outcome to compare. The default is a router's own, or else the primary outcome.
         guards: Other outcomes. The policy is refuted if one is shown to be worse than under the first rival.
@@ -170,7 +171,8 @@ class _Test:
         note = f"{log.n_episodes:,} episodes, {design}."
         if waiting := whole.n_episodes - log.n_episodes:
             note += f" {waiting:,} more are left out: the first that is still running, and those that started after it."
-        return self._result(contrasts, clusters, note, anytime=True)
+        result = self._result(contrasts, clusters, note, anytime=True)
+        return Confirmation(result.table.assign(**log.arms.control_column), (*result.notes, *log.arms.control_notes))
 
     def on_rollouts(self, rollout: Rollout, cost: Cost) -> Confirmation:
         """Test on paired rollouts, drawing batches until there is a reason to stop."""

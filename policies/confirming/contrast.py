@@ -5,7 +5,6 @@ A randomized log has a draw at each call, or regimes. A bare A/B log has only a 
 In every function here, `outcomes` has the main outcome first, and then the guards, which must not get worse.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,9 +24,7 @@ from ope.log.outcomes import Outcome
 from ope.log.regimes import Regimes, shares_of
 from ope.log.targets import target_probabilities
 from ope.policy import Policy
-from ope.prices import cost_by_treatment
-
-Cost = float | Sequence[float]
+from ope.prices import Cost, price_by_arm
 
 _MIN_EPISODES = 20  # for each policy, when policies are run directly
 
@@ -129,7 +126,7 @@ def ab_contrast(
         return estimate_mean(scores, clusters.of_episode, results * np.abs(weight).max(), early=True)
 
     results, reviews = log.outcomes(outcomes[0].name), episode_sums((log.arm > 0).astype(float), log.offsets)
-    spent = episode_sums(np.append(0.0, cost_by_treatment(cost, log.n_arms))[log.arm], log.offsets)
+    spent = episode_sums(price_by_arm(cost, log.arms)[log.arm] * log.eligible, log.offsets)
     return Contrast(
         value=results[ours].mean(),
         rival_value=results[~ours].mean(),

@@ -1,7 +1,7 @@
 """The cross-fitting setup. A router is trained on the whole log, and again without each fold to measure its gain."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,18 +11,16 @@ import ope
 from ope.arrays import Floats
 from ope.errors import LogError, gathered_warnings
 from ope.inference.clusters import Clusters
-from ope.log.outcomes import Outcome
 from ope.models.crossfit import Folds
 from ope.models.fit import Fit, fit
 from ope.models.shadow import wants_shadow
 from ope.policy import Tabulated
-from ope.workers import R, T, Workers
-from policies.learning.features import fit_encoder, where_forbidden
+from policies.learning.arm_features import ArmFeatures, read_arm_features
+from policies.learning.features import usable_features, where_forbidden
 from policies.learning.holdout import unsplit_groups
-from policies.learning.pseudo_outcomes import PseudoOutcomeBuilder, ThresholdRule
-from policies.learning.training_set import TrainingSet
+from policies.learning.objective import Objective
+from policies.learning.response import Response
 from policies.learning.tuning import LEARNING
-from policies.routers.encoding import RouterEncoder
 from policies.routers.models import ActionMask
 
 
@@ -31,15 +29,22 @@ class CrossFitting:
     """A log, with the settings that its training sets and their evaluation share."""
 
     log: ope.Log
-    outcome: Outcome
+    objective: Objective
     features: tuple[str, ...]
     clusters: Clusters
     shadow: bool
     mask: ActionMask
+    arm_features: Floats  # [treatments, columns]
 
     @classmethod
     def of(
-        cls, log: ope.Log, outcome: str | None, features: Iterable[str] | None, cluster: str | None, shadow: str | bool
+        cls,
+        log: ope.Log,
+        objective: Objective,
+        features: Iterable[str] | None,
+        cluster: str | None,
+        shadow: str | bool,
+        arm_features: ArmFeatures | None = None,
     ) -> "CrossFitting":
         """Resolve these arguments of `train` against the log."""
         log.require_one_phase()
@@ -50,8 +55,8 @@ class CrossFitting:
                 "above 0."
             )
         mask = ActionMask(tuple(where_forbidden(log, arm) for arm in range(log.n_arms)))
-        target = Outcome.of(log, log.outcome_name(outcome))
-        return cls(log, target, log.chosen_features(features), Clusters.of(log, cluster), wants_shadow(shadow), mask)
+        chosen, by_arm = log.chosen_features(features), read_arm_features(arm_features, log.arms)
+        return cls(log, objective, chosen, Clusters.of(log, cluster), wants_shadow(shadow), mask, by_arm)
 
     def fit(self, outcome: str) -> Fit:
         """Return the nuisance models with which a whole policy is scored. With regimes, they use the mixture."""
@@ -75,24 +80,30 @@ class CrossFitting:
             return log
         return replace(log, regimes=None, propensity=log.regimes.own_probabilities(log.episode_of_row))
 
-    def _fit_unpooled(self, outcome: str) -> Fit:
-        """Return the nuisance models of `_unpooled`. They use verdicts only if those pass under the mixture too."""
-        whole = self.fit(outcome)
-        return whole if self._unpooled is self.log else fit(self._unpooled, outcome, self.features, whole.shadow.used)
-
-    @cached_property
-    def encoder(self) -> RouterEncoder:
-        """The router's encoder. It omits features that an approval changes, as shadow verdicts assume none."""
-        log, fitted = self._unpooled, self.fit(self.outcome.name)
-        rows = log.randomized & log.possible[:, 0]
-        if fitted.observed[np.unique(log.episode_of_row[rows])].sum() < LEARNING.min_episodes:
+    def response(self, weights: Mapping[str, float]) -> Response:
+        """Return a weighted sum of outcomes. It uses shadow verdicts only if they pass the tests of every one."""
+        shadow = all(self.fit(name).shadow.used for name in weights)
+        fits = {
+            name: self.fit(name) if self.fit(name).shadow.used == shadow else fit(self.log, name, self.features, False)
+            for name in weights
+        }
+        like_control = next(iter(fits.values())).shadow.like_control
+        if self._unpooled is not self.log:
+            fits = {name: fit(self._unpooled, name, self.features, shadow) for name in weights}
+        response = Response.of(self.log, weights, fits, like_control)
+        if len(np.unique(self.log.episode_of_row[response.used])) < LEARNING.min_episodes:
             advice = "" if self.log.regimes is None else " Only the episodes of stochastic regimes count."
             raise LogError(
-                f"{log.source}: leaves fewer than {LEARNING.min_episodes} randomized episodes with an outcome to train "
-                f"on. Log more episodes.{advice}"
+                f"{self.log.source}: leaves fewer than {LEARNING.min_episodes} randomized episodes with an outcome to "
+                f"train on. Log more episodes.{advice}"
             )
-        changed = fitted.shadow.changed_by_approval - {"step"}
-        return fit_encoder(log.rows.loc[rows, [name for name in (*self.features, "step") if name not in changed]])
+        return response
+
+    @cached_property
+    def router_features(self) -> list[str]:
+        """What a router may read. Features that an approval changes are left out, as shadow verdicts assume none."""
+        changed = self.fit(self.objective.outcome.name).shadow.changed_by_approval - {"step"}
+        return usable_features(self.log, (*self.features, "step"), changed)
 
     @cached_property
     def folds(self) -> Folds:
@@ -104,28 +115,16 @@ class CrossFitting:
             raise LogError(f"{self.log.source}: is a single block, so no part of it can test a router. Log more.")
         return Folds.assign(LEARNING.folds, groups)
 
-    def training_sets(
-        self, outcome: Outcome, thresholds: ThresholdRule, iterations: int, with_folds: bool
-    ) -> list[TrainingSet]:
-        """Return the whole log's training set and then, if `with_folds` is set, one without each fold."""
-        encoder, like_control = self.encoder, self.fit(outcome.name).shadow.like_control
-        builder = PseudoOutcomeBuilder(
-            self.log, self._fit_unpooled(outcome.name), like_control, outcome.sign, encoder, self.mask
-        )
-        parts = [np.ones(self.log.n_episodes, dtype=bool)]
-        parts += [self.folds.of_unit != fold for fold in range(self.folds.count)] if with_folds else []
-        return in_parallel(lambda episodes: builder.training_set(episodes, thresholds, iterations), parts)
-
     def evaluate_out_of_fold(self, routers: Mapping[str, list[Floats]], outcomes: Sequence[str] = ()) -> ope.Evaluation:
         """Evaluate routers so that each episode is decided by the version that was trained without it.
 
         Args:
             routers: For each name, the probabilities from each fold's version, of shape [eligible rows, arms].
-            outcomes: Further outcomes to estimate, after the main one.
+            outcomes: Further outcomes and costs to estimate, after the objective's.
         """
         folds = self.folds.take(self.log.episode_of_row[self.log.eligible])
         combined = {
-            name: Tabulated(folds.out_of_fold(by_fold, lambda table, rows: table[rows]), self.encoder.names)
+            name: Tabulated(folds.out_of_fold(by_fold, lambda table, rows: table[rows]), tuple(self.router_features))
             for name, by_fold in routers.items()
         }
         with gathered_warnings(pass_on=False):  # Callers warn only about the rows that they report.
@@ -140,18 +139,11 @@ class CrossFitting:
             cluster=self.clusters.by,
             shadow=self.shadow,
             features=self.features,
-            outcomes=[self.outcome.name, *outcomes],
+            outcomes=[*self.objective.columns, *outcomes],
+            lower_is_better=[self.objective.outcome.name] if self.objective.outcome.lower_is_better else [],
         )
 
 
 def double_variance(cross_fitted: ope.Estimate) -> ope.Estimate:
     """Allow for dependence between folds: each trains the others' routers, which can double the variance."""
     return replace(cross_fitted, se=math.sqrt(2) * cross_fitted.se)
-
-
-def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Apply `work` to each item in threads. BLAS is held to one thread, so the number of cores cannot change a sum."""
-    from threadpoolctl import threadpool_limits
-
-    with threadpool_limits(1):
-        return list(Workers().map(work, items))

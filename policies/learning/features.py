@@ -1,42 +1,58 @@
 """What a router may read and do: its feature encoder and its action mask, both fitted to the training log."""
 
+from collections.abc import Container, Iterable
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 
-from ope.errors import LogError
+from ope.diagnostics import Code
+from ope.errors import LogError, PolicyError, gathered_warnings, shown, warn
 from ope.log.model import Log
 from ope.models.encoding import Field
 from ope.support import describe_rows
+from ope.text.columns import WideColumns
 from ope.tuning import TUNING
 from policies.learning.tuning import LEARNING
 from policies.routers.encoding import RouterEncoder
 from policies.rules.branching import fitted_to
-from policies.rules.conditions import Condition, Constant
+from policies.rules.conditions import Condition, Constant, negation
 from policies.rules.parsing import parse_condition
 
 _MAX_MASK_LEAVES = 12
 
 
-def fit_encoder(features: pd.DataFrame) -> RouterEncoder:
-    """Choose the columns that a router reads.
-
-    Ids and free text have no common category, so they are left out. So is a name with a backtick, which no rule could
-    quote.
-    """
-    fields = (_fit_field(str(name), column) for name, column in features.items())
-    return RouterEncoder(tuple(field for field in fields if field.levels != () and "`" not in field.name))
+def fit_encoder(features: pd.DataFrame, wide: WideColumns) -> RouterEncoder:
+    """Choose the ordinary columns that a router reads. A wide feature gets them only for its commonest values."""
+    fields = (_fit_field(str(name), column, bool(wide.among([str(name)]))) for name, column in features.items())
+    return RouterEncoder(tuple(field for field in fields if field.levels != ()))
 
 
-def _fit_field(name: str, column: pd.Series) -> Field:
-    """Unlike `Field.fit`, this sorts the levels so that rules read well, and counts rare categories as missing."""
+def usable_features(log: Log, names: Iterable[str], changed_by_approval: Container[str]) -> list[str]:
+    """Return the features that a router can read, and warn of each one that it cannot."""
+    usable = []
+    for name in names:
+        if "`" in name:
+            because = "no rule could quote a name with a backtick. Rename it with --map."
+        elif log.wide.kind(name) == "id":
+            because = "nearly every row has its own id. Leave it out of --features, or name it post_NAME."
+        else:
+            usable += [] if name in changed_by_approval else [name]
+            continue
+        warn(Code.UNUSED_FEATURE, f"{log.source}: the router does not read {shown(name)}, because {because}")
+    return usable
+
+
+def _fit_field(name: str, column: pd.Series, is_wide: bool) -> Field:
+    """Unlike `Field.fit`, this sorts the levels so that rules read well, and keeps the rare values of a plain column."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         counts = column.value_counts(sort=False)
-        common = counts[counts >= TUNING.min_rows_per_level].nlargest(LEARNING.max_levels)
+        common = counts[counts >= (TUNING.min_rows_per_level if is_wide else 1)].nlargest(TUNING.max_levels)
         levels = tuple(sorted(map(str, common.index)))
-        return Field(name, levels, bool(len(column) - common.sum() >= TUNING.min_rows_per_level))
+        return Field(name, levels, is_wide or bool(len(column) - common.sum() >= LEARNING.min_leaf_evidence))
     known = column[np.isfinite(column)].to_numpy(dtype=float)
     centre, spread = (float(known.mean()), float(known.std())) if len(known) else (0.0, 0.0)
-    return Field(name, None, len(column) - len(known) >= TUNING.min_rows_per_level, centre, spread or 1.0)
+    return Field(name, None, len(column) - len(known) >= LEARNING.min_leaf_evidence, centre, spread or 1.0)
 
 
 def where_forbidden(log: Log, arm: int) -> Condition:
@@ -48,10 +64,17 @@ def where_forbidden(log: Log, arm: int) -> Condition:
     if text is not None and exact:
         return parse_condition(text)
     frame = log.eligible_covariates
+    # A live trial records the rule that it deployed. If it did not explore on one side, that rule marks these rows.
+    with suppress(PolicyError), gathered_warnings(pass_on=False):
+        deployed = parse_condition(str(log.config.get("propensity")))
+        for condition in (deployed, negation(deployed)):
+            if (condition.holds(frame) == rows[log.eligible]).all():
+                return condition
     condition = fitted_to(frame, rows[log.eligible].astype(int), _MAX_MASK_LEAVES)(1)
     if (condition.holds(frame) != rows[log.eligible]).any():
         raise LogError(
-            f"{log.source}: arm {arm} has probability 0 on {rows.sum():,} eligible rows. No short rule describes those "
-            "rows, so a router could not avoid the arm there. Add a feature that marks them, or make them ineligible."
+            f"{log.source}: {log.arms.label(arm)} has probability 0 on {rows.sum():,} eligible rows. No short rule "
+            "describes those rows, so a router could not avoid the arm there. Add a feature that marks them, or make "
+            "them ineligible."
         )
     return condition

@@ -1,13 +1,13 @@
 """The four learners, by name."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from ope.arrays import Floats, Ints
 from ope.errors import InputError, choices, needing, shown
-from policies.learning.boosting import boost
+from policies.learning.boosting import principal_components
 from policies.learning.training_set import FittedLearner, Learner, TrainingSet
 from policies.learning.tree import TreeSearch
 from policies.learning.tuning import LEARNING
@@ -29,30 +29,34 @@ def learner_named(name: str, depth: int, seed: int) -> Learner:
 
         from policies.learning.networks import train_network
 
-    return lambda data: _FittedRegression(train_network(data, name == "recurrent", seed), data)
+    def fit_network(data: TrainingSet) -> FittedLearner:
+        network = train_network(data, name == "recurrent", seed)
+        return _FittedRegression(network, data, network.gains(data.inputs, data.episode))
+
+    return fit_network
 
 
 def _fit_lightgbm(data: TrainingSet) -> FittedLearner:
     unit = float(data.smoothed[data.weight > 0].std()) or 1.0
     rounds = int(np.clip(np.sqrt(np.count_nonzero(data.weight)) / 3, *LEARNING.router_rounds))
-    texts = tuple(boost(data.inputs, gains / unit, data.weight, rounds).to_text() for gains in data.smoothed.T)
-    return _FittedRegression(Boosters(texts, unit), data)
+    components, loadings = principal_components(data.smoothed / unit, data.weight)
+    settings = data.weight, rounds, LEARNING.learning_rate, LEARNING.min_rows_per_leaf
+    texts = tuple(data.cells.boost(target, *settings).to_text() for target in components.T)
+    boosters = Boosters(texts, unit, () if loadings is None else tuple(map(tuple, loadings.round(7).tolist())))
+    return _FittedRegression(boosters, data, boosters.gains(data.cells.inputs, data.episode)[data.cells.of_row])
 
 
 @dataclass(frozen=True)
 class _FittedRegression:
-    """The `FittedLearner` of any learner that predicts each treatment's gain."""
+    """The `FittedLearner` of any learner that predicts each treatment's gain. `gains` are those on its training set."""
 
     regressor: Boosters | Network
     data: TrainingSet
-
-    @cached_property
-    def _gains(self) -> Floats:
-        return self.regressor.gains(self.data.inputs, self.data.episode)
+    gains: Floats
 
     def arms(self, thresholds: Floats) -> Ints:
-        return best_arms(self._gains - thresholds, self.data.allowed)
+        return best_arms(self.gains - thresholds, self.data.allowed)
 
     def model(self, thresholds: Floats, lower_thresholds: Floats, share: float) -> RegressionModel:
-        upper, lower = tuple(thresholds.tolist()), tuple(lower_thresholds.tolist())
-        return RegressionModel(self.regressor, self.data.encoder, self.data.mask, upper, lower, share)
+        upper, lower, data = tuple(thresholds.tolist()), tuple(lower_thresholds.tolist()), self.data
+        return RegressionModel(self.regressor, data.encoder, data.mask, upper, lower, share, data.arms)

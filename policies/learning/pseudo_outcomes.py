@@ -6,182 +6,141 @@ from functools import cached_property
 
 import numpy as np
 
-from ope.arrays import Bools, Floats, Ints, at_arm, product_before, sum_after
-from ope.estimators.excursions import aipw_scores
-from ope.log.model import Log
+from ope.arms import one_hot
+from ope.arrays import Floats, Ints, at_arm, product_before, sum_after
 from ope.models.crossfit import Folds
-from ope.models.fit import Fit
 from ope.models.regressors import ridge
-from ope.models.trajectories import merge_equivalent_arms, merged_arm
-from policies.learning.boosting import quick_fit
-from policies.learning.smoothing import Family, smooth
-from policies.learning.training_set import TrainingSet
+from ope.models.trajectories import merge_equivalent_arms
+from policies.learning.inputs import Inputs
+from policies.learning.predictors import decisions_of
+from policies.learning.response import Response
+from policies.learning.smoothing import Decisions, smooth
 from policies.learning.tuning import LEARNING
-from policies.routers.encoding import RouterEncoder
-from policies.routers.models import ActionMask, best_arms
-
-ThresholdRule = Callable[[Floats], Floats]  # from gains [rows, treatments] to cost thresholds [treatments]
+from policies.routers.models import best_arms
 
 
 @dataclass(frozen=True)
-class PseudoOutcomeBuilder:
-    """Builds training sets for one outcome. Its arrays have a row for every row of the log, eligible or not.
+class Charges:
+    """What taking an arm costs, in the units of the response.
 
-    With regimes, `fit` has each episode's own regime's probabilities. Under their mixture, a review would also signal
-    later reviews. So only the stochastic regimes give scores, and the others help to fit the auxiliary predictors.
+    Attributes:
+        thresholds: Takes gains of shape [rows, treatments], and returns each treatment's mean charge over the control's.
+            They depend on the gains if there is a budget.
+        variation: How far that charge is from its mean on each row, shape [rows, treatments], or 0.
+        under_control: The charge on each row if the control is taken, shape [rows], or 0.
     """
 
-    log: Log
-    fit: Fit
-    like_control: Bools  # [rows, arms]. Unlike `fit.shadow.like_control`, it covers the deterministic regimes' rows.
-    sign: int  # -1 if lower is better. Scores are multiplied by it, so learners always maximise.
-    encoder: RouterEncoder
-    mask: ActionMask
+    thresholds: Callable[[Floats], Floats]
+    variation: Floats | float = 0.0
+    under_control: Floats | float = 0.0
 
-    def training_set(self, episodes: Bools, thresholds_for: ThresholdRule, iterations: int) -> TrainingSet:
-        """Return a training set in which only the marked episodes have weight.
 
-        The first scores estimate a review's advantage when the logging policy makes all later decisions. Each round
-        of policy iteration re-estimates it under the current greedy router. To do so, it removes the fitted effects
-        (blips) of the later logged arms, and adds those of the router's choices (Murphy, 2003). This needs no Markov
-        state, but it adds noise, so a round is kept only if it clearly improves the router's choices.
-        """
-        log, data, allowed = self.log, self.fit.trajectories, self.log.possible
-        seen = (episodes & self.fit.observed)[log.episode_of_row] & log.eligible & ~log.forced & allowed[:, 0]
-        own = log.propensity if log.regimes is None else log.regimes.own_probabilities(log.episode_of_row)
-        used = seen & (at_arm(own, log.arm) < 1) & (own[:, 0] != 0)
-        # These folds only tune the smoothing, which needs several of them, so a log of a few blocks is split anyway.
-        enough_blocks = log.block_of_episode.max() + 1 >= LEARNING.min_clusters
-        groups = log.block_of_episode if enough_blocks else np.arange(log.n_episodes)
-        folds = Folds.assign(LEARNING.smoothing_folds, groups).take(log.episode_of_row)
-        one_hot = np.eye(log.n_arms)
+@dataclass(frozen=True)
+class PseudoOutcomes:
+    """Estimates of each treatment's gain over control. The arrays have a row for every row of the log.
 
-        # One regression smooths all treatments, with an observation for each (row, treatment) pair.
-        row, treatment = np.nonzero((data.logged[:, 1:] != 0) & used[:, None])
-        families, inputs = self._regressors(self._auxiliary_predictors(seen), row, treatment)
-        pair_folds = folds.take(row)
-        precision = 1 / (1 / data.logged[row, treatment + 1] + 1 / data.logged[row, 0])
-        if np.isnan(data.logged).any():  # A `pscore` column gives only the probability of the assigned arm.
-            precision[:] = 1.0
+    Attributes:
+        scores: Doubly robust scores, shape [rows, treatments].
+        smoothed: A regression's fit to them, which has far less noise, shape [rows, treatments].
+        blips: The same, out of fold.
+        weight: How much each row counts, shape [rows].
+    """
 
-        def score(later_losses: Floats) -> tuple[Floats, Floats, Floats]:
-            """Return raw, smoothed and out-of-fold smoothed scores, each of shape [rows, treatments]."""
-            result = data.reward_to_go() - self.sign * self._residualize(later_losses, used & data.randomized)
-            aipw = np.column_stack([aipw_scores(data, result, arm) for arm in range(1, log.n_arms)])
-            scores, smoothed, blips = np.zeros((3, *aipw.shape))
-            scores[row, treatment] = target = self.sign * aipw[row, treatment]
-            smoothed[row, treatment], blips[row, treatment] = smooth(families, inputs, target, precision, pair_folds)
-            return scores, smoothed, blips
+    scores: Floats
+    smoothed: Floats
+    blips: Floats
+    weight: Floats
 
-        def greedy(smoothed: Floats, weight: Floats) -> tuple[Floats, Floats]:
-            """Return the greedy router's one-hot choices, shape [rows, arms], and the thresholds that it used."""
-            gains = np.column_stack([quick_fit(self._inputs, column, weight) for column in smoothed.T])
-            thresholds = thresholds_for(gains)
-            return one_hot[best_arms(gains - thresholds, allowed)], thresholds
 
-        scores, smoothed, blips = score(np.zeros(len(used)))
-        weight = used.astype(float)
-        choices, thresholds = greedy(smoothed, weight)
-        for _ in range(iterations):
-            # Following the router later gives up the logged arm's blip, gains its own, and pays for its reviews.
-            losses = ((one_hot[log.arm] - choices)[:, 1:] * blips).sum(axis=1) + choices[:, 1:] @ thresholds
-            new_scores, new_smoothed, blips = score(sum_after(losses, log.offsets))
-            ratio = data.drawn(merge_equivalent_arms(choices, self.fit.shadow.like_control)) / data.drawn_propensity
-            traces = product_before(1 + LEARNING.trace * (ratio - 1), log.offsets)
-            new_weight = used * np.minimum(traces, LEARNING.max_weight)
-            new_choices, thresholds = greedy(new_smoothed, new_weight)
-            improvement = new_weight * ((new_choices - choices)[:, 1:] * (new_scores - thresholds)).sum(axis=1)
+@dataclass(frozen=True)
+class PolicyIteration:
+    """Builds one router's pseudo-outcomes.
+
+    The first ones estimate a review's advantage when the logging policy makes all later decisions. Each round of policy
+    iteration re-estimates it under the current greedy router. To do so, it removes the fitted effects (blips) of the
+    later logged arms, and adds those of the router's choices (Murphy, 2003). This needs no Markov state, but it adds
+    noise, so a round is kept only if it clearly improves the router's choices.
+    """
+
+    response: Response
+    inputs: Inputs
+    charges: Charges
+    arm_features: Floats
+    folds: Folds  # by row
+
+    def run(self, most_rounds: int) -> tuple[PseudoOutcomes, int]:
+        """Return the pseudo-outcomes after the rounds that help, and the number of those rounds."""
+        current = self.first(more_rounds=most_rounds > 0)
+        if not most_rounds:
+            return current, 0
+        choices, thresholds = self._greedy(current)
+        for done in range(most_rounds):
+            new = self._next(current, choices, thresholds)
+            new_choices, thresholds = self._greedy(new)
+            net = np.pad(new.scores - self.charges.variation - thresholds, [(0, 0), (1, 0)])
+            improvement = new.weight * (at_arm(net, new_choices) - at_arm(net, choices))
             if not improvement.sum() > LEARNING.improvement_z * np.linalg.norm(improvement):
-                break
-            scores, smoothed, weight, choices = new_scores, new_smoothed, new_weight, new_choices
+                return current, done
+            current, choices = new, new_choices
+        return current, most_rounds
 
-        rows = log.eligible
-        return TrainingSet(
-            features=log.eligible_covariates.reset_index(drop=True),
-            encoder=self.encoder,
-            inputs=self._inputs[rows],
-            mask=self.mask,
-            allowed=allowed[rows],
-            episode=log.episode_of_row[rows],
-            fold=folds.of_unit[rows],
-            weight=weight[rows],
-            scores=scores[rows],
-            smoothed=smoothed[rows],
-        )
+    def after(self, rounds: int) -> PseudoOutcomes:
+        """Return the pseudo-outcomes after exactly this many rounds."""
+        current = self.first(more_rounds=rounds > 0)
+        for _ in range(rounds):
+            current = self._next(current, *self._greedy(current))
+        return current
+
+    def first(self, more_rounds: bool) -> PseudoOutcomes:
+        """Return the pseudo-outcomes under the logging policy."""
+        return self._estimate(np.zeros(len(self._used)), 1.0 * self._used, more_rounds)
+
+    def gains(self, current: PseudoOutcomes) -> Floats:
+        """Return the gains as a function of the features alone, less their varying charges, shape [rows, treatments]."""
+        if self.response.verdicts.columns.empty and self._used[self.response.log.eligible].all():
+            return current.smoothed - self.charges.variation
+        return self.inputs.cells.quick_fit_columns(current.smoothed, current.weight) - self.charges.variation
 
     @cached_property
-    def _inputs(self) -> Floats:
-        return self.encoder.expand(self.encoder.values(self.log.rows))
+    def _used(self) -> np.ndarray:
+        return self.response.used & self.inputs.rows
 
-    def _residualize(self, values: Floats, rows: Bools) -> Floats:
+    @cached_property
+    def _decisions(self) -> tuple[Ints, Decisions]:
+        return decisions_of(self.response, self.inputs, self.arm_features, self.folds)
+
+    def _greedy(self, current: PseudoOutcomes) -> tuple[Ints, Floats]:
+        """Return the greedy router's arms, shape [rows], and the thresholds that it used."""
+        gains = self.gains(current)
+        thresholds = self.charges.thresholds(gains)
+        return best_arms(gains - thresholds, self.response.log.possible), thresholds
+
+    def _next(self, current: PseudoOutcomes, choices: Ints, thresholds: Floats) -> PseudoOutcomes:
+        """Return the pseudo-outcomes if the later decisions took these arms."""
+        log, data = self.response.log, self.response.data
+        blips = np.pad(current.blips, [(0, 0), (1, 0)])
+        charges = np.pad(np.broadcast_to(thresholds + self.charges.variation, current.blips.shape), [(0, 0), (1, 0)])
+        # Following the router gives up the logged arm's blip, gains its own, and pays for its arm.
+        losses = at_arm(blips, log.arm) - at_arm(blips, choices) + at_arm(charges, choices)
+        like_control = self.response.like_control & (data.logged == 0)
+        ratio = data.ratios(merge_equivalent_arms(one_hot(choices, log.n_arms), like_control))
+        traces = product_before(1 + LEARNING.trace * (ratio - 1), log.offsets)
+        return self._estimate(losses, self._used * np.minimum(traces, LEARNING.max_weight), True)
+
+    def _estimate(self, losses: Floats, weight: Floats, needs_blips: bool) -> PseudoOutcomes:
+        """Return the pseudo-outcomes of the reward to go, less the `losses` and the control's charges on later rows."""
+        response, (rows, decisions) = self.response, self._decisions
+        later = self._residualize(sum_after(losses + self.charges.under_control, response.log.offsets), rows)
+        smoothed = blips = np.zeros(response.active.shape)
+        smoothed[rows], held_out = smooth(decisions, (response.residual - later)[rows], needs_blips)
+        if needs_blips:
+            blips = np.zeros(response.active.shape)
+            blips[rows] = held_out
+        return PseudoOutcomes(response.scores(later) * self._used[:, None], smoothed, blips, weight)
+
+    def _residualize(self, values: Floats, rows: Ints) -> Floats:
         """Subtract what the features predict, shape [rows]. That part is the same in every arm, and only adds noise."""
         if not values[rows].any():
             return values
-        design = np.column_stack([np.ones(len(values)), self._inputs])
+        design = np.column_stack([np.ones(len(values)), self.inputs.matrix])
         return values - design @ ridge(design[rows], values[rows], 1.0)
-
-    def _auxiliary_predictors(self, used: Bools) -> Floats:
-        """Return standardized predictors of each treatment's effect, shape [rows, treatments, predictors].
-
-        They are the review's fitted effect on each proximal result, and its fitted probability of objecting. These are
-        far easier to learn than the effect on the outcome, which often follows them. They are functions of the
-        features alone, so using them adds no assumption.
-        """
-        log, approves, assigned = self.log, self.like_control, merged_arm(self.log, self.like_control)
-        proximals = log.family("proximal")[: LEARNING.max_proximals]
-        predictors = np.zeros((len(used), log.n_arms - 1, len(proximals) + 1))
-        for arm in range(1, log.n_arms):
-            for k, name in enumerate(proximals):
-                values = log.rows[name].to_numpy()
-                rows = used & np.isfinite(values) & ~approves[:, arm]
-                treated, control = (quick_fit(self._inputs, values, 1.0 * (rows & (assigned == a))) for a in (arm, 0))
-                predictors[:, arm - 1, k] = treated - control
-            if approves[:, arm].any():
-                predictors[:, arm - 1, -1] = quick_fit(self._inputs, 1.0 * ~approves[:, arm], 1.0 * used)
-            elif "verdict" in log.rows:
-                objects = (log.rows["verdict"] != "approve").to_numpy(dtype=float)
-                predictors[:, arm - 1, -1] = quick_fit(self._inputs, objects, 1.0 * (used & (log.arm == arm)))
-        centre, spread = predictors[used].mean(axis=(0, 1)), predictors[used].std(axis=(0, 1))
-        varies = spread > 1e-9 * np.abs(centre)
-        return (predictors - centre)[:, :, varies] / spread[varies]
-
-    @cached_property
-    def _objections(self) -> Floats:
-        """Indicators of the commonest shadow verdicts other than approval, shape [rows, treatments, kinds].
-
-        A router cannot see verdicts. Smoothing may, because the router is then fitted to their average.
-        """
-        verdicts = self.fit.shadow.verdicts.astype("str")
-        kinds = verdicts.stack().value_counts().drop("approve", errors="ignore").index[: LEARNING.max_verdict_kinds]
-        indicators = np.zeros((len(self.log.arm), self.log.n_arms - 1, len(kinds)))
-        for arm in range(1, self.log.n_arms):
-            if (column := verdicts.get(f"shadow_verdict_{arm}", verdicts.get("shadow_verdict"))) is not None:
-                for k, kind in enumerate(kinds):
-                    indicators[:, arm - 1, k] = column == kind
-        return indicators
-
-    def _regressors(self, auxiliary: Floats, row: Ints, treatment: Ints) -> tuple[list[Family], Floats]:
-        """Return the `families` and `inputs` for `smooth`, with a row for each (row, treatment) pair.
-
-        Treatments share one model, because they often stop the same mistakes. Indicators are doubled, which gives a
-        balanced one a standard deviation of 1.
-        """
-        n_treatments = self.log.n_arms - 1
-        which, objects = np.eye(n_treatments)[treatment], self._objections[row].any(axis=2)
-        encoded, owner = self._inputs[row], self.encoder.field_of_column
-        fields = [encoded[:, owner == k] * (2 if field.levels else 1) for k, field in enumerate(self.encoder.fields)]
-        # This treatment's verdict, and the number of other treatments that object.
-        verdicts = [2 * self._objections[row, treatment], 2 * (objects * (1 - which)).sum(axis=1, keepdims=True)]
-        predictors = [column[:, None] for column in auxiliary[row, treatment].T]
-        prior = LEARNING.auxiliary_prior
-        families = [(LEARNING.feature_prior, fields), (prior, verdicts), (prior, predictors)]
-        inputs = np.hstack([*fields, *verdicts, *predictors, which])
-        if n_treatments > 1:  # Each treatment also gets its own deviations from the shared coefficients.
-            contrasts = which - 1 / n_treatments
-            varying = families[1:] if inputs.shape[1] * n_treatments > LEARNING.max_interactions else families
-            families += [
-                (size, [np.hstack([group * contrast[:, None] for contrast in contrasts.T]) for group in groups])
-                for size, groups in varying
-            ]
-            families.append((prior, [contrasts]))
-        return families, inputs

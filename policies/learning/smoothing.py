@@ -1,104 +1,231 @@
-"""Regression for a target that is mostly noise, as doubly robust scores are."""
+"""Smoothing: each treatment's effect as a function of what is known at a decision, from outcomes that are mostly noise.
 
+It is an R-learner (Nie and Wager, 2021). The outcome model's residual is regressed on the sum over treatments of
+(indicator - propensity) times effect. Each decision is one observation, however many arms there are.
+"""
+
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from ope.arrays import Bools, Floats
+from ope.arrays import Bools, Floats, Ints
+from ope.models.arm_effects import ArmEffects
 from ope.models.crossfit import Folds
-from policies.learning.boosting import boost, sample_rows
+from ope.tuning import TUNING
+from policies.learning.boosting import Cells
+from policies.learning.evidence import Family, fit_by_evidence
 from policies.learning.tuning import LEARNING
 
-# A prior standard deviation for coefficients, in standard deviations of the target, and the groups of columns that
-# it applies to. Each group, such as the indicators of one feature, has shape [rows, columns].
-Family = tuple[float, list[Floats]]
+
+@dataclass(frozen=True)
+class Decisions:
+    """The rows on which some treatment could have made a difference.
+
+    Attributes:
+        features: Groups of columns that all treatments share, each of shape [rows, columns].
+        predictors: Groups of columns that differ by treatment, each of shape [rows, treatments, columns]. A router
+            need not be able to read them, because it is then fitted to their average.
+        categories: The categorical features, numbered from 0, shape [rows, columns].
+        arm_features: Shape [treatments, columns].
+        arm: The arm drawn, or 0 if it approved, shape [rows].
+        propensity: Shape [rows, arms].
+        centred_arms: Each treatment's indicator minus its propensity, shape [rows, treatments].
+        weight: Shape [rows].
+        folds: For choosing how far to boost, and for out-of-fold effects.
+    """
+
+    features: list[Floats]
+    predictors: list[Floats]
+    categories: Ints
+    arm_features: Floats
+    arm: Ints
+    propensity: Floats
+    centred_arms: Floats
+    weight: Floats
+    folds: Folds
+
+    @property
+    def active(self) -> Bools:
+        """Where each treatment could have been drawn, shape [rows, treatments]."""
+        return self.propensity[:, 1:] != 0
 
 
-def smooth(
-    families: list[Family], inputs: Floats, target: Floats, weight: Floats, folds: Folds
-) -> tuple[Floats, Floats]:
-    """Fit a Bayesian linear model on the columns of `families`, then boosted trees on `inputs` to its residuals.
+def smooth(data: Decisions, residual: Floats, out_of_fold: bool) -> tuple[Floats, Floats]:
+    """Fit a Bayesian linear model of the effects, and then a second stage to what that leaves.
+
+    With a few arms, each has its own slopes, and the second stage is boosted trees. With many, they share their slopes,
+    and the second stage is `ArmEffects`.
 
     Returns:
-        The fitted values and the out-of-fold predictions, each of shape [rows].
+        The effects, shape [rows, treatments]. Also, if `out_of_fold` is set, the same from models that saw no row of
+        the same fold; otherwise the effects again.
     """
-    if len(np.unique(folds.of_unit)) < folds.count or np.ptp(target) == 0:
-        constant = np.full(len(target), np.average(target, weights=weight) if len(target) else 0.0)
+    n_treatments, folds = data.centred_arms.shape[1], data.folds
+    if len(np.unique(folds.of_unit)) < folds.count or np.ptp(residual) == 0:
+        constant = _constant_effects(data, residual) * data.active
         return constant, constant
-    weight = weight / weight.mean()
-    mean, unit = np.average(target, weights=weight), np.sqrt(np.cov(target, aweights=weight))
-    target = (target - mean) / unit
-    products = _screen_products(inputs, target * weight)
-    linear = _fit_linear([*families, (LEARNING.product_prior, products)], target, weight, folds)
-    trees = _fit_trees(np.hstack([inputs, *products]), target - linear[:-1], weight, folds)
-    out_of_fold = folds.out_of_fold(list(linear[:-1] + trees), lambda predictions, rows: predictions[rows])
-    return mean + unit * (linear[-1] + trees.mean(axis=0)), mean + unit * out_of_fold
+    width = sum(group.shape[1] for group in data.features)
+    has_own_slopes = n_treatments <= TUNING.few_treatments and (
+        n_treatments == 1 or width * n_treatments <= LEARNING.max_interactions
+    )
+    weight = data.weight / data.weight.mean()
+    unit = float(np.sqrt(np.average(residual**2, weights=weight)))
+    model = _LinearModel(data, residual / unit, weight, has_own_slopes)
+    coefficients = fit_by_evidence(model.families, residual / unit, weight, folds)
+    left = residual / unit - coefficients @ model.design.T  # shape [folds + 1, rows]
+
+    effects = model.effects(coefficients[-1], slice(None))
+    held_out = folds.out_of_fold(list(coefficients[:-1]), model.effects) if out_of_fold else effects
+    if has_own_slopes:
+        added = _boost_residuals(data, model.features, left[:-1], weight)
+    else:
+        added = _arm_effects(data, left, weight, out_of_fold)
+    effects = unit * (effects + added[0]) * data.active
+    return effects, unit * (held_out + added[1]) * data.active if out_of_fold else effects
 
 
-def _screen_products(inputs: Floats, signal: Floats) -> list[Floats]:
-    """Return the products of two inputs that clearly predict the signal, each of shape [rows, 1].
+def _constant_effects(data: Decisions, residual: Floats) -> Floats:
+    """Return one effect for all rows and treatments, for a log that is too small for more."""
+    treated = data.centred_arms.sum(axis=1)
+    return np.asarray((data.weight * treated) @ residual / max((data.weight * treated) @ treated, 1e-12))
 
-    Greedy trees can miss an interaction when neither input has an effect by itself.
+
+class _LinearModel:
+    """Effects that are linear in each group of columns.
+
+    The coefficients of a group are a weighted sum of a few vectors, and each treatment has its own weights. They are
+    given by a `basis` of shape [treatments, vectors]: all 1 for what the treatments share, contrasts for what each has
+    of its own, or the features of the arms.
     """
-    factors = (inputs - inputs.mean(axis=0)) / np.maximum(inputs.std(axis=0), 1e-9)
+
+    def __init__(self, data: Decisions, residual: Floats, weight: Floats, has_own_slopes: bool) -> None:
+        n_rows, n_treatments = data.centred_arms.shape
+        features = [group - group.mean(axis=0) for group in data.features]
+        products = _screen_products(features, weight * residual * data.centred_arms.sum(axis=1))
+        predictors = [group - group[data.active].mean(axis=0) for group in data.predictors]
+        self.features = [*features, *products]
+
+        bases = [np.ones((n_treatments, 1))]
+        bases += [np.eye(n_treatments) - 1 / n_treatments] if has_own_slopes and n_treatments > 1 else []
+        bases += [data.arm_features] if data.arm_features.shape[1] else []
+        self._terms: list[tuple[Floats, Floats]] = []  # (group, basis), in the order of the coefficients
+        self.families: list[Family] = []
+        for k, basis in enumerate(bases):
+            for prior, groups in (
+                (LEARNING.auxiliary_prior if k else 1.0, [np.ones((n_rows, 1))]),
+                (LEARNING.feature_prior, features),
+                (LEARNING.auxiliary_prior, predictors),
+                (LEARNING.product_prior, [] if k else products),
+            ):
+                self._terms += [(group, basis) for group in groups]
+                # Priors are in standard deviations of a doubly robust score, which at even odds is twice the residual's.
+                self.families.append((2 * prior, [_columns(data.centred_arms, group, basis) for group in groups]))
+        self.design = np.hstack([block for _, blocks in self.families for block in blocks])
+
+    def effects(self, coefficients: Floats, rows: Ints | slice) -> Floats:
+        """Return the effects on these rows, shape [rows, treatments]."""
+        ends = np.cumsum([group.shape[-1] * basis.shape[1] for group, basis in self._terms])
+        shared, slopes, own = [], [], 0.0
+        for (group, basis), part in zip(self._terms, np.split(coefficients, ends[:-1]), strict=True):
+            by_treatment = basis @ part.reshape(basis.shape[1], -1)
+            if group.ndim == 2:
+                shared.append(group[rows])
+                slopes.append(by_treatment)
+            else:
+                own = own + np.einsum("iak,ak->ia", group[rows], by_treatment)
+        return np.hstack(shared) @ np.hstack(slopes).T + own
+
+
+def _columns(centred_arms: Floats, group: Floats, basis: Floats) -> Floats:
+    """Return the regressors of one group under one basis, shape [rows, vectors * columns]."""
+    if group.ndim == 2:
+        return ((centred_arms @ basis)[:, :, None] * group[:, None, :]).reshape(len(group), -1)
+    return np.einsum("ia,aj,iak->ijk", centred_arms, basis, group, optimize=True).reshape(len(group), -1)
+
+
+def _screen_products(groups: list[Floats], signal: Floats) -> list[Floats]:
+    """Return the products of two features that clearly predict the signal, each of shape [rows, 1].
+
+    Greedy trees can miss an interaction when neither feature has an effect by itself.
+    """
+    factors = np.hstack([np.zeros((len(signal), 0)), *groups])
+    if factors.shape[1] < 2:
+        return []
+    factors = factors / np.maximum(factors.std(axis=0), 1e-9)
+    signal = signal - signal.mean()
     signal = signal - factors @ np.linalg.lstsq(factors.T @ factors, factors.T @ signal, rcond=1e-9)[0]
     weighted = factors * signal[:, None]
     z = np.triu(np.abs(weighted.T @ factors) / np.sqrt((weighted**2).T @ factors**2 + 1e-9), 1)
     strongest = np.argsort(-z, axis=None, kind="stable")[: LEARNING.max_products]
     pairs = zip(*np.unravel_index(strongest, z.shape), strict=True)
-    return [factors[:, [a]] * factors[:, [b]] for a, b in pairs if z[a, b] > LEARNING.product_z]
+    products = (factors[:, [a]] * factors[:, [b]] for a, b in pairs if z[a, b] > LEARNING.product_z)
+    return [product - product.mean() for product in products]
 
 
-def _fit_linear(families: list[Family], target: Floats, weight: Floats, folds: Folds) -> Floats:
-    """Return predictions, shape [folds + 1, rows]: from the model without each fold, and last from all the rows."""
-    families = [(1.0, [np.ones((len(target), 1))]), *families]
-    blocks = [block for _, groups in families for block in groups]
-    group = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])  # of each column
-    family = np.repeat(np.arange(len(families)), [len(groups) for _, groups in families])  # of each group
-    prior, design = np.array([size for size, _ in families]) ** 2, np.hstack(blocks)
-    design[:, 1:] -= weight @ design[:, 1:] / weight.sum()
+def _arm_effects(data: Decisions, left: Floats, weight: Floats, out_of_fold: bool) -> tuple[Floats, Floats]:
+    """Return what `ArmEffects` adds to the effects, in sample and out of fold. `left` has shape [folds + 1, rows]."""
+    numbers = [group for group in data.features if group.shape[1] <= 2]  # a wider group is one of the categories
+    inputs, n_arms = np.hstack([*numbers, data.categories]), data.propensity.shape[1]
 
-    def sums(_: int, training: Bools) -> tuple[Floats, Floats]:
-        """Return X'WX and X'Wy on the held-out rows. Subtracting them from the totals leaves that fold out."""
-        weighted = design[~training] * weight[~training, None]
-        return weighted.T @ design[~training], weighted.T @ target[~training]
+    def fit(residual: Floats, rows: Bools | slice) -> ArmEffects:
+        return ArmEffects.fit(
+            inputs[rows], data.arm[rows], n_arms, residual[rows], weight[rows], data.categories.shape[1]
+        )
 
-    def solve(gram: Floats, moment: Floats) -> Floats:
-        """Return the coefficients, shape [columns].
+    def gains(model: ArmEffects, rows: Ints | slice) -> Floats:
+        by_arm = model.predict(inputs[rows])
+        return by_arm[:, 1:] - by_arm[:, :1]
 
-        Each group's prior variance is estimated by evidence maximization (MacKay, 1992), and shrunk towards the
-        variance of its family.
-        """
-        variance = prior[family]
-        for _ in range(LEARNING.evidence_rounds):
-            covariance = np.linalg.inv(gram + np.diag(1 / variance[group]))
-            coefficients = covariance @ moment
-            squares = np.bincount(group, coefficients**2, len(blocks))
-            df = np.bincount(group, 1 - covariance.diagonal() / variance[group], len(blocks))
-            typical = (np.bincount(family, squares, len(prior)) + prior) / (np.bincount(family, df, len(prior)) + 1)
-            variance = (squares + typical[family]) / (df + 1)
-        return coefficients
-
-    grams, moments = map(np.array, zip(*folds.cross_fit(sums), strict=True))
-    gram, moment = grams.sum(axis=0), moments.sum(axis=0)
-    return np.array([*map(solve, gram - grams, moment - moments), solve(gram, moment)]) @ design.T
+    fitted = gains(fit(left[-1], slice(None)), slice(None))
+    if not out_of_fold:
+        return fitted, fitted
+    return fitted, data.folds.out_of_fold(data.folds.cross_fit(lambda k, training: fit(left[k], training)), gains)
 
 
-def _fit_trees(inputs: Floats, residuals: Floats, weight: Floats, folds: Folds) -> Floats:
-    """Return the predictions of the model without each fold. They and `residuals` have shape [folds, rows].
+def _boost_residuals(data: Decisions, features: list[Floats], left: Floats, weight: Floats) -> tuple[Floats, Floats]:
+    """Return what boosted trees add to the effects, in sample and out of fold. `left` has shape [folds, rows].
 
-    The number of boosting rounds is an average over the candidates, weighted by held-out likelihood. An average varies
-    less than the single best candidate does.
+    The treatments share one model, with an observation for each active pair of a row and a treatment. The number of
+    rounds is an average over the candidates, weighted by held-out likelihood, which varies less than the best one does.
     """
-    candidates = np.array(LEARNING.smoothing_rounds) * (4 if len(weight) > LEARNING.many_rows else 1)
-    models = folds.cross_fit(lambda k, training: boost(inputs, residuals[k], weight * training, int(candidates[-1])))
-    errors = np.zeros(len(candidates))
-    for k, model in enumerate(models):
-        rows = sample_rows(weight * (folds.of_unit == k))
-        added = np.zeros((len(candidates), len(rows)))
-        for index, (start, stop) in enumerate(pairwise(candidates), start=1):
-            if start < model.n_trees:
-                added[index] = model.predict(inputs[rows], start, stop - start)
-        errors += (added.cumsum(axis=0) - residuals[k, rows]) ** 2 @ weight[rows]
-    rounds = round(np.average(candidates, weights=np.exp((errors.min() - errors) / 2)))
-    return np.array([model.predict(inputs, n_trees=rounds) for model in models]) if rounds else 0 * residuals
+    row, treatment = np.nonzero(data.active)
+    control, treated, drawn = data.propensity[row, 0], data.propensity[row, treatment + 1], data.arm[row]
+    targets = left[:, row] * ((drawn == treatment + 1) / treated - (drawn == 0) / control)
+    precision = weight[row] / (1 / treated + 1 / control)
+    unit = np.sqrt(np.average(targets[0] ** 2, weights=precision)) or 1.0
+    targets, precision, folds = targets / unit, precision / precision.mean(), data.folds.take(row)
+    columns = [*(group[row] for group in features), *(group[row, treatment] for group in data.predictors)]
+    cells = Cells.of(np.hstack([*columns, treatment[:, None] == np.arange(1, data.active.shape[1])]))
+
+    def fit(candidates: Ints) -> tuple[Floats, Floats]:
+        """Return each fold's predictions for each cell at each candidate, and the candidates' held-out errors."""
+
+        def by_candidate(k: int, training: Bools) -> Floats:
+            settings = int(candidates[-1]), LEARNING.learning_rate, LEARNING.min_rows_per_noisy_leaf
+            model, added = (
+                cells.boost(targets[k], precision * training, *settings),
+                np.zeros((len(candidates), len(cells.inputs))),
+            )
+            for index, (start, stop) in enumerate(pairwise(candidates), start=1):
+                if start < model.n_trees:
+                    added[index] = model.predict(cells.inputs, start, stop - start)
+            return added.cumsum(axis=0)
+
+        predictions = np.array(folds.cross_fit(by_candidate))
+        held_out = predictions[folds.of_unit, :, cells.of_row]
+        return predictions, precision @ (held_out - targets[folds.of_unit, np.arange(len(row))][:, None]) ** 2
+
+    # Often the linear model leaves nothing to find, and a few rounds are enough to show that.
+    candidates = np.array(LEARNING.smoothing_rounds) * (4 if len(row) > LEARNING.many_rows else 1)
+    predictions, errors = fit(np.array(LEARNING.smoothing_rounds[:2]))
+    if errors[-1] < errors[0]:
+        predictions, errors = fit(candidates)
+    likelihood = np.exp((errors.min() - errors) / 2)
+    by_fold = unit * np.einsum("c,kcn->kn", likelihood / likelihood.sum(), predictions)
+    in_sample, held_out = np.zeros((2, *data.active.shape))
+    in_sample[row, treatment], held_out[row, treatment] = (
+        by_fold.mean(axis=0)[cells.of_row],
+        by_fold[folds.of_unit, cells.of_row],
+    )
+    return in_sample, held_out

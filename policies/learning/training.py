@@ -1,8 +1,9 @@
 """`train`: learn a router from a log, and estimate its gain on episodes that it was not trained on."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -12,12 +13,14 @@ from ope.analysis.results import with_diagnostics
 from ope.diagnostics import trust_columns
 from ope.errors import InputError, shown
 from ope.inference.clusters import Clusters
-from ope.prices import cost_by_treatment
+from ope.prices import Cost
 from ope.tuning import TUNING
+from policies.learning.arm_features import ArmFeatures
 from policies.learning.constraints import ROUTER, SAVED, Constraints
 from policies.learning.cross_fitting import CrossFitting, double_variance
 from policies.learning.holdout import split_log
 from policies.learning.learners import learner_named
+from policies.learning.objective import Objective
 from policies.learning.training_set import TrainingSet
 from policies.learning.tuning import LEARNING
 from policies.limits import Limit
@@ -25,9 +28,10 @@ from policies.routers.freshness import EpisodeHashes
 from policies.routers.models import Model, RegressionModel
 from policies.routers.router import Router
 from policies.routers.storage import HeldOut
+from policies.utility import REVIEWS, result_column
 
 ITERATIONS = 8
-_IMPORTANCE_ROWS = 10_000  # about this many rows are sampled to measure importance
+_IMPORTANCE_ROWS = 5000  # about this many rows are sampled to measure importance
 _UNCONSTRAINED = Constraints()
 
 
@@ -35,8 +39,8 @@ def train(
     log: ope.Log,
     learner: str = "tree",
     *,
-    cost: float | Sequence[float] = 0.0,
-    budget: float | None = None,
+    cost: Cost = 0.0,
+    budget: float | Mapping[str, float] | None = None,
     at_least: Mapping[str, float] | None = None,
     at_most: Mapping[str, float] | None = None,
     most_harm: float | None = None,
@@ -48,6 +52,8 @@ def train(
     cluster: str | None = None,
     shadow: str | bool = "auto",
     features: Iterable[str] | None = None,
+    utility: Mapping[str, float] | None = None,
+    arm_features: ArmFeatures | None = None,
 ) -> Router:
     """Learn a router that reviews a call when the expected improvement in the outcome exceeds the review's cost.
 
@@ -57,8 +63,10 @@ def train(
     Args:
         log: A log of a randomized trial. If it has regimes, at least one must be stochastic.
         learner: "tree", "lightgbm", "torch" or "recurrent". The last two need the `torch` extra.
-        cost: The cost of a review in units of the outcome: one number, or one for each treatment.
-        budget: A limit on the mean reviews per episode.
+        cost: The price of an arm in units of the outcome: one number for all the treatments, a list for the treatments
+            or for every arm, or a dict by name. The control is free unless it is given a price.
+        budget: A limit on the mean reviews per episode. Or else limits on the means per episode of cost columns, by
+            name, such as `{"cost_usd": 0.05}`, among which "reviews" may be one.
         at_least: Lower limits on the means of outcomes, by name.
         at_most: Upper limits on the means of outcomes, by name.
         most_harm: A limit on the upper bound of the share of episodes that the router makes worse.
@@ -70,7 +78,11 @@ def train(
         outcome: The outcome to improve. By default it is the primary one.
         cluster: The unit of independence: "task", "episode" or another column. By default, tasks if there are any.
         shadow: "auto" uses shadow verdicts if the log's tests allow it, and "off" never does.
-        features: The features that the router may read. By default it may read all.
+        features: The features that the router may read. By default it may read all, free text included.
+        utility: Signed weights on outcomes and cost columns, such as `{"outcome": 1, "cost_usd": -300}`. The router then
+            maximises their weighted sum, and `cost` is in the same units.
+        arm_features: A table with a row for each arm, such as each model's size and family, through which similar arms
+            share what is learned. Give a DataFrame or a file with a column `arm`, or a dict of dicts by arm.
 
     Returns:
         The router. Its `held_out` attribute has the estimated gain.
@@ -84,21 +96,26 @@ def train(
         >>> router.held_out.method
         'cross-fitted'
     """
-    for name, value in {"budget": budget, "most_harm": most_harm, "iterations": iterations, "seed": seed}.items():
-        if value is not None and not 0 <= value < math.inf:
+    limits = {} if budget is None else dict(budget) if isinstance(budget, Mapping) else {REVIEWS: budget}
+    settings = {"most_harm": most_harm, "iterations": iterations, "seed": seed}
+    for name, value in [*(("budget", limit) for limit in limits.values()), *settings.items()]:
+        if (value is not None or name == "budget") and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
             raise InputError(f"{name} is {value}, but must be 0 or more.")
-    setup = CrossFitting.of(log.settled(), outcome, features, cluster, shadow)
+    log = log.settled()
+    setup = CrossFitting.of(log, Objective.of(log, outcome, cost, utility), features, cluster, shadow, arm_features)
     caps = [Limit(log.outcome_name(name), 1, bound) for name, bound in (at_least or {}).items()]
     caps += [Limit(log.outcome_name(name), -1, bound) for name, bound in (at_most or {}).items()]
     if bad := [cap for cap in caps if not math.isfinite(cap.bound)]:
         raise InputError(f"The limit on {shown(bad[0].quantity)} is {bad[0].bound}. Give a number.")
-    return train_router(setup, learner, cost, holdout, seed, Constraints(budget, caps, most_harm), depth, iterations)[0]
+    limits = {result_column(log, name): float(limit) for name, limit in limits.items()}
+    if outcomes := [name for name in limits if name in log.outcome_names]:
+        raise InputError(f"A budget is for reviews or a cost_NAME column. To limit {outcomes[0]}, use --at-most.")
+    return train_router(setup, learner, holdout, seed, Constraints(limits, caps, most_harm), depth, iterations)[0]
 
 
 def train_router(
     setup: CrossFitting,
     learner: str,
-    cost: float | Sequence[float],
     holdout: float | None,
     seed: int,
     constraints: Constraints = _UNCONSTRAINED,
@@ -106,28 +123,30 @@ def train_router(
     iterations: int = ITERATIONS,
 ) -> tuple[Router, ope.Log | None]:
     """Train a router. Returns `(router, test_log)`; `test_log` is the held-out data, or None without `holdout`."""
-    log, outcome = setup.log, setup.outcome
-    costs, learn = cost_by_treatment(cost, log.n_arms), learner_named(learner, depth, seed)
-    test_log = None
+    log, objective, outcome = setup.log, setup.objective, setup.objective.outcome
+    learn, test_log = learner_named(learner, depth, seed), None
     if holdout:
-        kept, test_log = split_log(log, setup.clusters, holdout, seed, [outcome.name], setup.features, setup.shadow)
+        outcomes = list({outcome.name: 1} | objective.outcome_weights(log))
+        kept, test_log = split_log(log, setup.clusters, holdout, seed, outcomes, setup.features, setup.shadow)
         setup = replace(setup, log=kept, clusters=Clusters.of(kept, setup.clusters.by))
-    data, point, result = constraints.fit(setup, learn, costs, iterations, cross_fit=holdout is None)
+    data, point, result = constraints.fit(setup, learn, iterations, cross_fit=holdout is None)
 
     model = point.model()
     shares = _importance(model, data)
+    budget = dict(constraints.budget)
     if isinstance(model, RegressionModel):
         model = replace(model, watched=tuple(name for name in shares if shares[name] >= LEARNING.min_importance))
     held_out = None
     if test_log is not None:
-        held_out = summarize_held_out(setup.evaluate(test_log, {ROUTER: model}), ROUTER, cost)
+        held_out = summarize_held_out(setup.evaluate(test_log, {ROUTER: model}, constraints.columns), ROUTER, objective)
     elif holdout is None and result is not None:
-        held_out = _summarize_cross_fitted(result, cost)
+        held_out = _summarize_cross_fitted(result, objective)
         setup.clusters.announce()
     router = Router(
         learner=learner,
-        cost=float(costs[0]) if np.ptp(costs) == 0 else tuple(costs.tolist()),
-        budget=constraints.budget,
+        cost=objective.as_stored(log),
+        budget=budget.get(REVIEWS) if set(budget) <= {REVIEWS} else budget,
+        utility=objective.utility,
         outcome=outcome.name,
         lower_is_better=outcome.lower_is_better,
         trained_on=log.fingerprint,
@@ -135,19 +154,23 @@ def train_router(
         importance=shares,
         held_out=held_out,
         _model=model,
-        _encoder=setup.encoder,
+        _encoder=replace(data.encoder, text=None),
         _seen=EpisodeHashes.of(log, outcome.name, model.features),
         _tuning={"learners": asdict(LEARNING), "estimators": asdict(TUNING)},
     )
     return router, test_log
 
 
-def summarize_held_out(result: ope.Evaluation, name: str, cost: float | Sequence[float]) -> HeldOut:
+def summarize_held_out(result: ope.Evaluation, name: str, objective: Objective) -> HeldOut:
     """Return the gain of the router `name`, from an evaluation on episodes that it was not trained on."""
-    return _summarize(result, name, "held out", result.gain(name), result.net_gain(name, cost))
+    return _summarize(result, name, "held out", *_estimates(result, name, objective))
 
 
-def _summarize_cross_fitted(result: ope.Evaluation, cost: float | Sequence[float]) -> HeldOut:
+def _estimates(result: ope.Evaluation, name: str, objective: Objective) -> list[ope.Estimate]:
+    return [result.value(name), result.gain(name), objective.net_gain(result, name)]
+
+
+def _summarize_cross_fitted(result: ope.Evaluation, objective: Objective) -> HeldOut:
     """Return the cross-fitted gain, and warn of its diagnostics."""
     # A saved router that acts as the baseline gains exactly 0, whatever the folds learned.
     is_baseline = not result.gain(SAVED, "reviews").value and result.gain(SAVED).se == 0
@@ -161,20 +184,24 @@ def _summarize_cross_fitted(result: ope.Evaluation, cost: float | Sequence[float
         widened = double_variance(cross_fitted)
         return widened if widened.se >= saved.se else replace(saved, value=widened.value)
 
-    gain = widen(result.gain(name), result.gain(SAVED))
-    net_gain = widen(result.net_gain(name, cost), result.net_gain(SAVED, cost))
+    estimates = map(widen, _estimates(result, name, objective), _estimates(result, SAVED, objective))
     with_diagnostics(pd.DataFrame({"policy": [ROUTER], "diagnostics": [result._diagnostics(name)]}), "policy")
-    return _summarize(result, name, "cross-fitted", gain, net_gain)
+    return _summarize(result, name, "cross-fitted", *estimates)
 
 
-def _summarize(result: ope.Evaluation, name: str, method: str, gain: ope.Estimate, net_gain: ope.Estimate) -> HeldOut:
-    """Return the policy's estimates as a `HeldOut`. An unknown one becomes None, since JSON has no NaN."""
-    row = result.table[result.table["policy"] == name].iloc[0]
-    estimates = gain.columns("gain") | net_gain.columns("net_gain", "net_") | {"reviews": row["reviews"]}
-    del estimates["net_se"]
-    known = {key: float(value) if math.isfinite(value) else None for key, value in estimates.items()}
-    trust = trust_columns(result._diagnostics(name))
-    return HeldOut(row["baseline"], method, int(row["episodes"]), **trust, **known)  # type: ignore[arg-type]
+def _summarize(result: ope.Evaluation, name: str, method: str, *estimates: ope.Estimate) -> HeldOut:
+    """Return the policy's value, gain and net gain as a `HeldOut`. An unknown one becomes None, since JSON has no NaN."""
+    rows = result.table[result.table["policy"] == name]
+    row, (value, gain, net_gain) = rows.iloc[0], estimates
+    columns = value.columns("value", "value_") | gain.columns("gain") | net_gain.columns("net_gain", "net_")
+    del columns["net_se"], columns["value_se"]
+    costs = rows[rows["outcome"].str.startswith("cost_")].set_index("outcome")["value"].to_dict()
+
+    def known(numbers: dict[str, float]) -> dict[str, float | None]:
+        return {key: float(number) if math.isfinite(number) else None for key, number in numbers.items()}
+
+    fields = trust_columns(result._diagnostics(name)) | known(columns | {"reviews": row["reviews"]})
+    return HeldOut(row["baseline"], method, int(row["episodes"]), **fields, costs=known(costs))  # type: ignore[arg-type]
 
 
 def _importance(model: Model, data: TrainingSet) -> dict[str, float]:
@@ -182,6 +209,12 @@ def _importance(model: Model, data: TrainingSet) -> dict[str, float]:
     rng = np.random.default_rng(0)
     sampled = rng.random(data.episode.max() + 1) < _IMPORTANCE_ROWS / len(data.episode)
     rows = data.features.assign(episode=data.episode)[sampled[data.episode]].reset_index(drop=True)
+    if isinstance(model, RegressionModel) and (text := model.encoder.text):  # so that no text is encoded again
+        known = {
+            each.name: data.wide[each.name].matrix.dot(table)
+            for each, table in zip(text.fields, text.by_field, strict=True)
+        }
+        model = replace(model, encoder=replace(model.encoder, text=replace(text, known=known)))
     original, shares = model.probabilities(rows), {}
     for name in model.features:
         shuffled = rows.assign(**{name: rows[name].array.take(rng.permutation(len(rows)))})

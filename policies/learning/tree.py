@@ -1,78 +1,101 @@
 """The "tree" learner: an exhaustive search for the shallow policy tree with the greatest net gain."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats, Ints
-from ope.models.encoding import Field
+from ope.text.matrix import selector
+from ope.tuning import TUNING
+from policies.learning.splits import candidate_splits
 from policies.learning.training_set import TrainingSet
 from policies.learning.tuning import LEARNING
 from policies.routers.models import TreeModel
 from policies.rules.branching import either
-from policies.rules.conditions import Condition, Constant, Feature, OneOf, Order, negation
+from policies.rules.conditions import NEVER, Condition, Constant
 from policies.rules.rule import Rule
 
-_CHUNK_ROWS = 20_000
-
-
-class Split(NamedTuple):
-    """The two sides of a split.
-
-    A category or a missing value that training never saw satisfies neither, so the tree keeps the baseline there.
-    """
-
-    yes: Condition
-    no: Condition
+_CHUNK_ROWS, _SAMPLE_ROWS = 20_000, 2000
 
 
 class TreeSearch:
     """A `FittedLearner` that sums the gains over every conjunction of `depth` splits, once.
 
     The best tree for any cost thresholds then follows from those sums, without another pass over the rows. In the
-    methods below, `nodes` holds such sums. Its first axis has each treatment's net gain and then the count of rows,
-    and it has one more axis for each split in the conjunction. Split 0 holds on every row, and means "do not split".
+    methods below, `nodes` holds such sums. Its first axis has each treatment's net gain and then the evidence, and it
+    has one more axis for each split in the conjunction. Split 0 holds on every row, and means "do not split".
+
+    The evidence is the number of rows on which a treatment could have made a difference. A leaf needs a few of those to
+    take a treatment, however small a share of the log it is.
     """
 
     def __init__(self, data: TrainingSet, depth: int) -> None:
-        self._data = data
+        self._data, self._depth = data, depth
         self._splits = candidate_splits(data, LEARNING.max_splits[depth - 1])
-        self._rules: dict[bytes, Rule] = {}  # by thresholds
         rows = data.weight > 0
-        frame, exposure = data.features[rows], data.weight[rows, None] * data.allowed[rows, 1:]
-        amounts = np.column_stack([exposure * data.smoothed[rows], exposure, np.ones(len(frame))])
-        holds = np.column_stack([np.ones(len(frame), dtype=bool), *(split.yes.holds(frame) for split in self._splits)])
-        self._totals = _totals(*_merge_equal_rows(holds, amounts), depth)
-        self._min_rows = max(LEARNING.min_leaf_rows, LEARNING.min_leaf_share * len(frame))
-        self._penalties = np.r_[0.0, np.ones(len(self._splits))] * LEARNING.split_penalty
+        holds = np.array([np.ones(rows.sum(), dtype=bool), *(split.holds for split in self._splits)])
+        self._splits = [split._replace(holds=np.zeros(0, dtype=bool)) for split in self._splits]
+        self._holds, kind = _merge_equal_rows(holds)
+        exposure = data.weight[rows, None] * data.allowed[rows, 1:]
+        # On the merged rows: each treatment's gain, and the weight of the rows on which it is allowed.
+        self._gain, self._exposure = (_sum_by(kind, each) for each in (exposure * data.smoothed[rows], exposure))
+        self._totals_by_amount: dict[bytes, Floats] = {}
+        self._evidence = self._totals(np.bincount(kind, data.informative[rows]))
+        self._penalties = np.array([0.0, *(split.size for split in self._splits)]) * LEARNING.split_penalty
         self._penalties *= np.abs(data.smoothed[rows]).max(axis=1) @ data.weight[rows] + 1e-300
+        self._rules: dict[bytes, Rule] = {}  # by thresholds
+        self._arms: dict[Rule, Ints] = {}
 
     def arms(self, thresholds: Floats) -> Ints:
-        return self._rule(thresholds).arms(self._data.features)
+        if (rule := self._rule(thresholds)) not in self._arms:
+            self._arms[rule] = rule.choose(self._data.features)
+        return self._arms[rule]
 
     def model(self, thresholds: Floats, lower_thresholds: Floats, share: float) -> TreeModel:
-        return TreeModel(self._rule(thresholds), self._rule(lower_thresholds if share else thresholds), share)
+        generous = self._rule(lower_thresholds if share else thresholds)
+        return TreeModel(self._rule(thresholds), generous, share, self._data.arms)
+
+    def _totals(self, amount: Floats) -> Floats:
+        """Return the amount's sum over each conjunction, shape [splits, ..., splits]. Most arms share their exposure."""
+        if (key := amount.tobytes()) not in self._totals_by_amount:
+            self._totals_by_amount[key] = _totals(self._holds, amount, self._depth)
+        return self._totals_by_amount[key]
 
     def _rule(self, thresholds: Floats) -> Rule:
         """Return the best tree for these thresholds, as a rule."""
         if (key := thresholds.tobytes()) not in self._rules:
-            gains, exposure = np.split(self._totals[:-1], 2)
-            net = gains - thresholds.reshape(-1, *[1] * (gains.ndim - 1)) * exposure
-            self._rules[key] = self._data.mask.restrict(self._grow(np.concatenate([net, self._totals[-1:]])))
+            shortlist = self._shortlist(thresholds)
+            net = [
+                self._totals(self._gain[:, k]) - thresholds[k] * self._totals(self._exposure[:, k]) for k in shortlist
+            ]
+            wanted = dict(zip(shortlist, self._grow(np.array([*net, self._evidence])), strict=True))
+            self._rules[key] = self._data.mask.restrict([wanted.get(k, NEVER) for k in range(len(thresholds))])
         return self._rules[key]
+
+    def _shortlist(self, thresholds: Floats) -> list[int]:
+        """Return the treatments to search among. Of many, they are the best one, and those that add most to it."""
+        if len(thresholds) <= TUNING.few_treatments:
+            return list(range(len(thresholds)))
+        overall = self._gain.sum(axis=0) - thresholds * self._exposure.sum(axis=0)
+        sample = slice(None, None, max(1, len(self._gain) // _SAMPLE_ROWS))
+        net, chosen = self._gain[sample] - thresholds * self._exposure[sample], [int(overall.argmax())]
+        best = np.maximum(net[:, chosen[0]], 0)
+        while len(chosen) < TUNING.few_treatments and (added := np.maximum(net - best[:, None], 0).sum(axis=0)).any():
+            chosen.append(int(added.argmax()))
+            best = np.maximum(best, net[:, chosen[-1]])
+        return sorted(chosen)
 
     def _grow(self, nodes: Floats) -> list[Condition]:
         """Return, for each treatment, the condition under which the best subtree takes it."""
         if nodes.ndim == 1:
-            return [Constant(bool(arm == np.argmax([0.0, *nodes[:-1]]))) for arm in range(1, len(nodes))]
+            best = np.argmax([0.0, *nodes[:-1]]) if nodes[-1] >= LEARNING.min_leaf_evidence else 0
+            return [Constant(bool(arm == best)) for arm in range(1, len(nodes))]
         # Two trees can act alike with their splits in either order. Take the first, so that rounding does not decide.
         values = self._value_by_split(nodes, nodes.ndim - 1)
         best = int(np.argmax(values >= values.max() - 1e-9 * abs(values.max())))
         if best == 0:
             return self._grow(nodes.reshape(len(nodes), -1)[:, 0])
-        sides = zip(self._grow(nodes[:, best]), self._grow(nodes[:, 0] - nodes[:, best]), strict=True)
-        return [either(*self._splits[best - 1], yes, no) for yes, no in sides]
+        split, sides = self._splits[best - 1], (self._grow(nodes[:, best]), self._grow(nodes[:, 0] - nodes[:, best]))
+        return [either(split.yes, split.no, yes, no) for yes, no in zip(*sides, strict=True)]
 
     def _value_by_split(self, nodes: Floats, depth: int) -> Floats:
         """Return the net gain of the best subtree that starts with each split, shape [..., splits].
@@ -85,87 +108,39 @@ class TreeSearch:
         return values
 
     def _best_value(self, nodes: Floats, depth: int) -> Floats:
-        """Return the net gain of the best subtree of `depth` levels. A leaf with too few rows is worth -inf."""
+        """Return the net gain of the best subtree of `depth` levels. A leaf with too little evidence keeps control."""
         if depth:
             return self._value_by_split(nodes, depth).max(axis=-1)
-        return np.where(nodes[-1] >= self._min_rows, nodes[:-1].max(axis=0, initial=0), -np.inf)
+        return np.where(nodes[-1] >= LEARNING.min_leaf_evidence, nodes[:-1].max(axis=0, initial=0), 0.0)
 
 
-def _merge_equal_rows(holds: Bools, amounts: Floats) -> tuple[Bools, Floats]:
-    """Merge the rows that fall on the same side of every split, and add up their amounts."""
-    packed = np.ascontiguousarray(np.packbits(holds, axis=1))
-    _, first, kind = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
-    return holds[first], pd.DataFrame(amounts).groupby(kind).sum().to_numpy()
+def _merge_equal_rows(holds: Bools) -> tuple[Bools, Ints]:
+    """Merge the rows that fall on the same side of every split. `holds` has shape [splits, rows].
 
-
-def _totals(holds: Bools, amounts: Floats, depth: int) -> Floats:
-    """Sum each amount over the rows where all of `depth` splits hold. Returns shape [amounts, splits, ..., splits]."""
-    if depth == 3:
-        return np.stack([_totals(holds[rows], amounts[rows], 2) for rows in holds.T], axis=1)
-    totals = np.zeros((amounts.shape[1], *[holds.shape[1]] * depth))
-    for start in range(0, len(holds), _CHUNK_ROWS):
-        chunk, part = holds[start : start + _CHUNK_ROWS].astype(float), amounts[start : start + _CHUNK_ROWS]
-        totals += part.T @ chunk if depth == 1 else np.array([(chunk.T * column) @ chunk for column in part.T])
-    return totals
-
-
-def candidate_splits(data: TrainingSet, limit: int) -> list[Split]:
-    """Return at most `limit` splits.
-
-    If there are too many, each numeric feature gets fewer cuts. If that is not enough, only the strongest are kept.
+    Returns:
+        The sides of each merged row, shape [merged rows, splits], and each row's merged row, shape [rows].
     """
-    rows = data.weight > 0
-    frame, gains = data.features[rows], data.smoothed[rows]
-    for cuts in LEARNING.cuts:
-        splits = [split for field in data.encoder.fields for split in _splits(field, frame[field.name], gains, cuts)]
-        if len(splits) <= limit:
-            return splits
-    centred, sides = gains - gains.mean(axis=0), (split.yes.holds(frame) for split in splits)
-    strength = [np.abs(side @ centred).max() / np.sqrt(side.var() + 1e-12) for side in sides]
-    return [splits[k] for k in np.sort(np.argsort(strength, kind="stable")[-limit:])]
+    packed, kind = np.packbits(holds, axis=0), np.zeros(holds.shape[1], dtype=np.int64)
+    for start in range(0, len(packed), 4):
+        for byte in packed[start : start + 4]:
+            kind = kind << 8 | byte
+        kind = pd.factorize(kind)[0]
+    example = np.empty(kind.max() + 1, dtype=np.int64)
+    example[kind] = np.arange(len(kind))
+    return np.ascontiguousarray(holds[:, example].T), kind
 
 
-def _splits(field: Field, column: pd.Series, gains: Floats, cuts: int) -> list[Split]:
-    splits = _text_splits(field, column, gains) if field.levels else _number_splits(field, column, cuts)
-    if field.has_gaps and column.isna().any():
-        missing = OneOf(Feature(field.name), (None,))
-        splits.append(Split(missing, negation(missing)))
-    return splits
+def _sum_by(kind: Ints, amounts: Floats) -> Floats:
+    """Add up the rows of each kind: from shape [rows, columns] to [kinds, columns]."""
+    return selector(kind, kind.max() + 1).T @ amounts
 
 
-def _text_splits(field: Field, column: pd.Series, gains: Floats) -> list[Split]:
-    """Return a split for each category alone, and for the top k categories by each treatment's mean gain."""
-    feature, levels = Feature(field.name), field.levels or ()
-    means = pd.DataFrame(gains, column.index).groupby(column, observed=True).mean().reindex(levels).fillna(0)
-    rankings = [means[arm].sort_values(ascending=False, kind="stable").index for arm in means]
-    sets = [(level,) for level in levels] + [tuple(sorted(r[:k])) for r in rankings for k in range(2, len(r) + 1)]
-    splits = []
-    for values in dict.fromkeys(sets):
-        rest = tuple(level for level in levels if level not in values)
-        if field.has_gaps or rest:
-            yes = OneOf(feature, values)
-            splits.append(Split(yes, negation(yes) if field.has_gaps else OneOf(feature, rest)))
-    return splits
-
-
-def _number_splits(field: Field, column: pd.Series, count: int) -> list[Split]:
-    """Return splits at up to `count` evenly spaced quantiles."""
-    feature, known = Feature(field.name), column[np.isfinite(column)].to_numpy(dtype=float)
-    distinct = np.unique(known)
-    if not field.has_gaps and set(distinct) == {0.0, 1.0}:
-        return [Split(OneOf(feature, (1.0,)), OneOf(feature, (0.0,)))]
-    if len(distinct) > count + 1:
-        # Each cut is the number with the fewest digits near its quantile, so that rules read well.
-        quantiles, slack = np.linspace(0, 1, count + 2)[1:-1], 0.5 / (count + 1)
-        edges = np.quantile(known, [quantiles - slack, quantiles + slack], method="nearest")
-        cuts = sorted({_shortest_between(low, high) for low, high in edges.T})
-    else:
-        cuts = distinct[1:].tolist()
-    above = [Order(feature, ">=", cut) for cut in cuts]
-    return [Split(yes, negation(yes) if field.has_gaps else Order(feature, "<", yes.bound)) for yes in above]
-
-
-def _shortest_between(low: float, high: float) -> float:
-    """Return their midpoint, rounded to the fewest significant digits that keep it between them."""
-    candidates = (float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 18))
-    return next((value for value in candidates if low <= value <= high), float(high))
+def _totals(holds: Bools, amount: Floats, depth: int) -> Floats:
+    """Sum an amount over the rows where all of `depth` splits hold. Returns shape [splits, ..., splits]."""
+    if depth == 3:
+        return np.stack([_totals(holds[rows], amount[rows], 2) for rows in holds.T])
+    totals, rows = np.zeros([holds.shape[1]] * depth), np.flatnonzero(amount)
+    for start in range(0, len(rows), _CHUNK_ROWS):
+        chunk, part = holds[rows[start : start + _CHUNK_ROWS]].astype(float), amount[rows[start : start + _CHUNK_ROWS]]
+        totals += part @ chunk if depth == 1 else (chunk.T * part) @ chunk
+    return totals

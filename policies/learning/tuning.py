@@ -11,13 +11,20 @@ class LearnerTuning:
     folds: int = 3
     min_episodes: int = 40  # the fewest randomized episodes with an outcome that training needs
     min_clusters: int = 9  # with fewer, folds are made of episodes rather than whole clusters
-    max_levels: int = 64  # the most categories of one feature that a router tells apart
     min_importance: float = 0.02  # an unseen value in a feature this important rules out optional reviews
+
+    # Text, and many arms
+    max_score_sds: float = 8.0  # a text score is scaled so that none is further than this from the mean
+    topics: int = 24  # with many arms, the singular vectors of the text that are also inputs
+    max_arm_features: int = 8
+    max_categories: int = 5000  # with more values, a feature has no separate effect for each arm
+    max_components: int = 32  # with many arms, the principal components of their gains that LightGBM fits,
+    explained_variance: float = 0.995  # or fewer, if those explain this share
 
     # Pseudo-outcomes and policy iteration
     max_proximals: int = 3  # proximal results that are used as auxiliary predictors
     max_verdict_kinds: int = 5
-    max_interactions: int = 600  # with more (column, treatment) pairs, all treatments share the features' slopes
+    max_interactions: int = 600  # with more (column, treatment) pairs, the arms are treated as many
     feature_prior: float = 0.03
     auxiliary_prior: float = 0.09
     trace: float = 0.5  # lambda: how far rows are reweighted towards the states that the router would reach
@@ -34,11 +41,12 @@ class LearnerTuning:
     product_prior: float = 0.1
 
     # Boosted trees
-    max_boosting_rows: int = 400_000  # a larger training set is sampled
+    max_boosting_cells: int = 20_000  # with more distinct rows, the ordinary ones are sampled
     learning_rate: float = 0.15
     leaves: tuple[int, int] = (6, 40)  # the range; the number grows with the square root of the rows
     router_rounds: tuple[int, int] = (30, 150)  # likewise, for the "lightgbm" learner
-    min_rows_per_leaf: int = 40
+    min_rows_per_leaf: int = 20
+    min_rows_per_noisy_leaf: int = 40  # in smoothing
     leaf_penalty: float = 10.0
     histogram_bins: int = 63
     quick_rounds: int = 25  # for targets with little noise
@@ -47,9 +55,12 @@ class LearnerTuning:
     # The "tree" learner
     max_splits: tuple[int, ...] = (2000, 500, 100)  # at depths 1, 2 and 3; the search costs splits ** depth
     cuts: tuple[int, ...] = (39, 19, 9, 4)  # per numeric feature; the first that fits within `max_splits` is used
-    min_leaf_share: float = 0.01
-    min_leaf_rows: int = 20
+    min_leaf_evidence: int = 5  # rows on which a treatment could have mattered; with verdicts, objections
     split_penalty: float = 0.002  # as a share of the total absolute gain
+    phrase_penalty: float = 0.5  # for each further phrase in a split, as a share of that
+    max_phrases: int = 24  # in one split
+    single_phrases: int = 3  # this many of the best are also splits by themselves
+    list_lengths: int = 12  # the lists of a wide feature's best values that are tried
 
     # Networks. A stage is a fixed number of optimizer steps, and its learning rate falls linearly from stage to stage.
     width: int = 24

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 import ope
+from ope.arms import Arms
 from ope.arrays import Floats, Ints
 from ope.errors import InputError, PolicyError, listed, shown
 from ope.log.regime_reading import check_regimes
@@ -127,8 +128,10 @@ def design_for(
         names_of.setdefault(_identity(policy), []).append(name)
     targets = [(names[0], regimes[names[0]]) for names in names_of.values()]
     n_arms = count_arms(regimes.values(), pilot)
+    names = _named_arms(regimes.values(), pilot)
+    n_treatments = len(names) - 1 if names else n_arms - 1
     exploring = [
-        (_free_name(f"random {rate}", regimes), RandomRule((rate / (n_arms - 1),) * (n_arms - 1)))
+        (_free_name(f"random {rate}", regimes), RandomRule((rate / n_treatments,) * n_treatments, arms=names))
         for rate in (EXPLORATION_RATES if explore else ())
     ]
     check_regimes(regimes := regimes | dict(exploring))
@@ -169,8 +172,19 @@ def _free_name(name: str, taken: Container[str]) -> str:
     return next(each for each in chain([name], (f"{name} {k}" for k in count(2))) if each not in taken)
 
 
+def _named_arms(policies: Iterable[Policy], pilot: ope.Log | None) -> Arms | None:
+    """Return 0 and then the names to explore among: the pilot's treatments, or else those that the policies name."""
+    if pilot is not None:
+        return Arms([0, *pilot.arms[1:]]) if pilot.arms.named else None
+    own = (arms for policy in policies if isinstance(arms := getattr(policy, "arms", None), Arms))
+    names = sorted({arm for arms in own for arm in arms if isinstance(arm, str)})
+    return Arms([0, *names]) if names else None
+
+
 def count_arms(policies: Iterable[Policy], pilot: ope.Log | None) -> int:
     """Return the number of arms that the policies and the pilot have between them."""
+    if pilot is not None and pilot.arms.named:
+        return pilot.n_arms
 
     def own(policy: Policy) -> int:
         if isinstance(policy, Rule):

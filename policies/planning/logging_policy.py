@@ -1,10 +1,12 @@
 """A logging policy whose propensities depend on conditions. A plan's file calls it `coin`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ope.arms import Arms
 from ope.arrays import Floats
 from policies.rules.conditions import Condition
 from policies.rules.rule import Rule
@@ -19,10 +21,12 @@ class LoggingPolicy:
     Attributes:
         conditions: The conditions, in order. The last one always holds.
         chances: For each condition, the probability of each arm, control first.
+        arms: The names of those arms, if they have any.
     """
 
     conditions: tuple[Condition, ...]
     chances: tuple[tuple[float, ...], ...]
+    arms: Arms | None = None
 
     @property
     def choice(self) -> Rule:
@@ -36,7 +40,15 @@ class LoggingPolicy:
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
         """Return the propensities, shape [rows, arms]."""
-        return np.array(self.chances)[self.choice.arms(features)]
+        return np.array(self.chances)[self.choice.choose(features)]
+
+    def as_table(self) -> dict[str, Any]:
+        """Return it as a plan's [coin] table: for each condition, a list of probabilities or a dict of them by name."""
+        return {str(when): self._spelled(row) for when, row in zip(self.conditions, self.chances, strict=True)}
+
+    def _spelled(self, row: tuple[float, ...]) -> Any:
+        return dict(zip(self.arms, row, strict=True)) if self.arms else list(row)
 
     def __str__(self) -> str:
-        return "; else ".join(f"{list(row)} if {when}" for when, row in zip(self.conditions, self.chances, strict=True))
+        pairs = zip(self.conditions, self.chances, strict=True)
+        return "; else ".join(f"{self._spelled(row)} if {when}" for when, row in pairs)

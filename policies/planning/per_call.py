@@ -93,7 +93,7 @@ def from_pilot(
     as_logged = model.variances(model.mean_by_pattern(pilot.propensity[pilot.eligible]))
 
     def rescale(other: LoggingPolicy) -> Measurement:
-        propensities = model.mean_by_pattern(checked_probabilities(other, model.features, model.n_arms))
+        propensities = model.mean_by_pattern(checked_probabilities(other, model.features, model.arms))
         with np.errstate(invalid="ignore"):
             variances = measured.variances * (model.variances(propensities) / as_logged)
         return replace(measured, variances=variances, reviews=float(model.rows_per_episode @ (1 - propensities[:, 0])))

@@ -9,9 +9,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError
 
 import ope
+from ope.arms import Arms
 from ope.arrays import episode_sums
 from ope.errors import InputError, shown, too_new
 from ope.estimators.registry import resolve_estimator
@@ -29,10 +30,16 @@ from policies.planning.logging_policy import LoggingPolicy
 from policies.rules.conditions import ALWAYS
 from policies.rules.parsing import parse_condition
 
-FORMAT_VERSION = 2  # version 2 added [regimes], and clustering by any column
+FORMAT_VERSION = 3  # version 2 added [regimes] and clustering by any column, and 3 added [prices] and named arms
 MAX_CANDIDATES = 1000
-REVIEWS = "reviews"
 DEFAULT_UTILITY = {"outcome": 1.0}  # the primary outcome, in the direction that the log declares
+
+
+_Probability = Annotated[float, Field(ge=0, le=1)]
+Propensities = Annotated[
+    Annotated[list[_Probability], Tag("")] | Annotated[dict[str, _Probability], Tag("by name")],
+    Discriminator(lambda given: "by name" if isinstance(given, dict) else ""),
+]
 
 
 class _Strict(BaseModel):
@@ -86,8 +93,9 @@ class Terms(_Strict):
     vetoes: dict[str, Veto] = {}
     limits: Limits = Limits()
     stop: dict[str, Stop] = {}
-    coin: dict[str, list[Annotated[float, Field(ge=0, le=1)]]] = {}
+    coin: dict[str, Propensities] = {}
     regimes: dict[str, Regime] = {}
+    prices: dict[str, Annotated[float, Field(ge=0)]] = {}
 
     def versioned(self) -> "Terms":
         """Return the terms with the lowest format version that can hold them.
@@ -98,7 +106,8 @@ class Terms(_Strict):
         if self.format_version < 1:  # version 1 accepted and hashed such a number
             return self
         is_new = self.regimes or self.cluster not in (None, "task", "episode")
-        return self.model_copy(update={"format_version": 2 if is_new else 1})
+        has_names = self.prices or any(isinstance(row, dict) for row in self.coin.values())
+        return self.model_copy(update={"format_version": 3 if has_names else 2 if is_new else 1})
 
     def completion_column(self, log: ope.Log) -> str:
         """Return the outcome that `least_completion` applies to. Raises `InputError` if lower is better for it."""
@@ -230,7 +239,7 @@ def plan_from(settings: Mapping[str, Any], folder: Path = Path()) -> Plan:
 
 def _explain_fault(fault: Any) -> str:
     """Return the message for one of pydantic's validation errors."""
-    place = ".".join(map(str, fault["loc"]))
+    place = ".".join(str(part) for part in fault["loc"] if part not in ("", "by name"))
     if fault["loc"][0] == "regimes" and fault["type"] in ("missing", "model_type"):
         return (
             f'has no policy and share in {".".join(fault["loc"][:2])}. Write it as {{ policy = "never", share = 0.5 }}.'
@@ -243,22 +252,26 @@ def _explain_fault(fault: Any) -> str:
     return validation_message(fault, place, known, bool(table) and key in Terms.model_fields)
 
 
-def _logging_policy(table: Mapping[str, list[float]]) -> LoggingPolicy | None:
+def _logging_policy(table: Mapping[str, Propensities]) -> LoggingPolicy | None:
     """Return the logging policy of a plan's [coin] table, or None if the table is empty."""
     if not table:
         return None
-    conditions, n_arms = tuple(map(parse_condition, table)), len(next(iter(table.values())))
+    arms = Arms(dict.fromkeys(name for row in table.values() if isinstance(row, dict) for name in row))
+    if arms and not all(isinstance(row, dict) for row in table.values()):
+        raise InputError("[coin] names the arms on some lines only. Name them on every line, or on none.")
+    rows = [[row.get(str(name), 0.0) for name in arms] if isinstance(row, dict) else row for row in table.values()]
+    conditions, n_arms = tuple(map(parse_condition, table)), len(rows[0])
     if conditions[-1] != ALWAYS:
         raise InputError(
             "[coin] leaves some rows without propensities. End it with a line such as always = [0.5, 0.5]."
         )
-    for text, propensities in table.items():
+    for text, propensities in zip(table, rows, strict=True):
         if len(propensities) != max(n_arms, 2) or abs(sum(propensities) - 1) > 1e-6:
             raise InputError(
                 f"[coin] has {propensities} for {shown(text)}. Give a probability for each arm, control first, "
                 "adding up to 1."
             )
-    return LoggingPolicy(conditions, tuple(map(tuple, table.values())))
+    return LoggingPolicy(conditions, tuple(map(tuple, rows)), arms or None)
 
 
 def _design(table: Mapping[str, Regime], folder: Path) -> Design | None:

@@ -33,11 +33,14 @@ class VarianceModel:
     """
 
     def __init__(self, pilot: ope.Log, plan: Plan) -> None:
-        self.rules = [_require_rule(policy) for policy in (plan.baseline, *plan.candidates.values())]
+        self.arms, self._names = pilot.arms, pilot.arm_names
+        self.rules = [
+            _require_rule(policy).numbered(pilot.arms) for policy in (plan.baseline, *plan.candidates.values())
+        ]
         self.features, self.n_arms = pilot.eligible_covariates, pilot.n_arms
         if max(rule.n_arms for rule in self.rules) > self.n_arms:
             raise PolicyError(f"A candidate picks an arm that {pilot.source} does not have. Use only the pilot's arms.")
-        arms = np.column_stack([rule.arms(self.features) for rule in self.rules])
+        arms = np.column_stack([rule.choose(self.features) for rule in self.rules])
         self.patterns, self.pattern_of_row = np.unique(arms, axis=0, return_inverse=True)
         if len(self.patterns) > _MAX_PATTERNS:
             raise InputError(f"The candidates divide the rows into over {_MAX_PATTERNS} groups. Use fewer candidates.")
@@ -93,7 +96,7 @@ class VarianceModel:
         )
         uniform, best = propensities(start), propensities(optimum.x)
         if self.variances(uniform).sum() < _MIN_VARIANCE_RATIO * self.variances(best).sum():
-            return LoggingPolicy((ALWAYS,), (tuple(uniform[0].round(9).tolist()),))
+            return LoggingPolicy((ALWAYS,), (tuple(uniform[0].round(9).tolist()),), self._names)
         treated = np.maximum(np.round(best[:, 1:] / _GRID) * _GRID, floor)
         # Rounding must not push control below the floor, so any excess comes off the likeliest treatment.
         treated[np.arange(len(treated)), treated.argmax(axis=1)] -= np.maximum(treated.sum(axis=1) - (1 - floor), 0)
@@ -114,7 +117,7 @@ class VarianceModel:
                     alternatives.append(self._condition(self.patterns[pattern], unmatched & ~inside))
                     unmatched &= ~alternatives[-1].holds(self.features)
             conditions.append(joined("or", *alternatives))
-        return LoggingPolicy((*conditions, ALWAYS), tuple(map(tuple, propensities[order].tolist())))
+        return LoggingPolicy((*conditions, ALWAYS), tuple(map(tuple, propensities[order].tolist())), self._names)
 
     def _condition(self, pattern: Ints, excluded: Bools) -> Condition:
         """Return a short condition that holds on the pattern's rows, and on none of the `excluded` rows.

@@ -1,6 +1,7 @@
 """How a router reads its features, from a table or from the single row of a live decision."""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -8,11 +9,27 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats
 from ope.models.encoding import Encoder, Field
+from policies.routers.text_scores import TextScores
 from policies.rules.conditions import Feature
 
 
+@dataclass(frozen=True)
 class RouterEncoder(Encoder):
-    """An encoder that treats a rare or new category as a missing value, and refuses text in a numeric feature."""
+    """An encoder that treats a new category as a missing value, and refuses text in a numeric feature.
+
+    The inputs from its `text`, if it has any, follow those of its `fields`.
+    """
+
+    text: TextScores | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The features that it reads."""
+        return tuple(dict.fromkeys((*super().names, *(self.text.names if self.text else ()))))
+
+    def inputs(self, frame: pd.DataFrame, values: Floats) -> Floats:
+        """Return a model's inputs, shape [rows, columns], given the frame's `values`."""
+        return self.expand(values) if self.text is None else np.hstack([self.expand(values), self.text.inputs(frame)])
 
     def values(self, frame: pd.DataFrame) -> Floats:
         """Return each cell as a number or as the index of its level, with NaN if missing, shape [rows, fields]."""
@@ -21,7 +38,7 @@ class RouterEncoder(Encoder):
             row = [self._cell_value(field, cells.get(field.name, ...)) for field in self.fields]
             if None not in row:
                 return np.array([row], dtype=float)
-        return np.column_stack([_column_values(field, frame) for field in self.fields])
+        return np.array([_column_values(field, frame) for field in self.fields]).reshape(-1, len(frame)).T
 
     def unfamiliar(self, values: Floats, among: tuple[str, ...]) -> Bools:
         """Mark the rows that have a missing value or a new category which training never saw, shape [rows].

@@ -4,6 +4,7 @@ import base64
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -67,8 +68,10 @@ def _hash_episodes(log: Log, outcome: str, features: tuple[str, ...]) -> tuple[n
     columns = [log.rows["step"], log.arm, log.outcomes(outcome)[log.episode_of_row]]
     columns += [log.rows[log.readable(name)] for name in features]
     rows = np.column_stack([_as_numbers(column) for column in columns]).astype("<f4", order="C")
-    contents = [_digest(np.nan_to_num(episode).tobytes()) for episode in np.split(rows, log.offsets[1:-1])]
-    with_ids = [_digest(name.encode() + each) for name, each in zip(log.by_episode("episode"), contents, strict=True)]
+    data, ends = np.nan_to_num(rows).tobytes(), (log.offsets * rows.strides[0]).tolist()
+    contents = [_digest(data[start:stop]) for start, stop in pairwise(ends)]
+    ids = log.by_episode("episode").tolist()
+    with_ids = [_digest(name.encode() + each) for name, each in zip(ids, contents, strict=True)]
     return np.frombuffer(b"".join(with_ids), "<u8"), np.frombuffer(b"".join(contents), "<u8")
 
 
@@ -76,7 +79,7 @@ def _as_numbers(column: pd.Series | np.ndarray) -> np.ndarray:
     """Return the column as floats, shape [rows]. A category becomes a short hash of its text."""
     if not (isinstance(column, pd.Series) and column.dtype == "category"):
         return np.asarray(column, dtype=float)
-    codes = [int.from_bytes(_digest(str(text).encode())[:3]) for text in column.cat.categories]
+    codes = [int.from_bytes(_digest(str(text).encode())[:3]) for text in column.cat.categories.tolist()]
     return np.array([*codes, -1.0])[column.cat.codes]
 
 

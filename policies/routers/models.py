@@ -10,11 +10,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Bools, Floats, Ints, offsets_of, position_of_rows
+from ope.arms import Arms, one_hot
+from ope.arrays import Bools, Floats, Ints, at_arm, offsets_of, position_of_rows
 from ope.errors import PolicyError
 from ope.models.boosting import BoostedTrees
 from policies.routers.encoding import RouterEncoder
-from policies.rules.conditions import NEVER, Condition, features_of, joined, negation
+from policies.rules.conditions import NEVER, Condition, Constant, features_of, joined, negation
 from policies.rules.rule import Rule
 
 
@@ -24,15 +25,17 @@ def best_arms(gains: Floats, allowed: Bools) -> Ints:
     `gains` has shape [rows, treatments], and `allowed` has shape [rows, arms]. Where control is not allowed, the log
     cannot rank the treatments against it, so the first allowed arm is taken.
     """
-    by_arm = np.where(allowed, np.concatenate([np.zeros((len(gains), 1)), gains], axis=1), -np.inf)
-    return np.where(allowed[:, 0], by_arm.argmax(axis=1), allowed.argmax(axis=1))
+    is_free = allowed.all()
+    gains = gains if is_free else np.where(allowed[:, 1:], gains, -np.inf)
+    best = gains.argmax(axis=1) if gains.shape[1] > 1 else np.zeros(len(gains), dtype=np.int64)
+    arms = (best + 1) * (at_arm(gains, best) > 0)
+    return arms if is_free else np.where(allowed[:, 0], arms, allowed.argmax(axis=1))
 
 
 def mix_arms(arms: Ints, others: Ints, share: float, n_arms: int) -> Floats:
     """Return the probabilities of taking `others` with probability `share` and otherwise `arms`, shape [rows, arms]."""
-    one_hot = np.eye(n_arms)
-    chosen = one_hot.take(arms, axis=0)
-    return chosen + share * (one_hot[others] - chosen) if share else chosen
+    chosen = one_hot(arms, n_arms)
+    return chosen + share * (one_hot(others, n_arms) - chosen) if share else chosen
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,14 @@ class ActionMask:
 
     def allowed(self, frame: pd.DataFrame) -> Bools:
         """Return whether each arm may be taken, shape [rows, arms]."""
-        return ~np.column_stack([condition.holds(frame) for condition in self.forbidden])
+        allowed = np.ones((len(frame), len(self.forbidden)), dtype=bool)
+        for arm in self._restricted:
+            allowed[:, arm] = ~self.forbidden[arm].holds(frame)
+        return allowed
+
+    @cached_property
+    def _restricted(self) -> list[int]:
+        return [arm for arm, condition in enumerate(self.forbidden) if condition != NEVER]
 
     def restrict(self, wanted: list[Condition]) -> Rule:
         """Return the rule that takes each treatment where it is both `wanted` and allowed.
@@ -56,10 +66,14 @@ class ActionMask:
             cases.append((joined("or", forced, joined("and", negation(forbidden), condition)), arm))
         return Rule.of(cases)
 
+    def fixed(self, arm: int) -> Rule:
+        """Return the rule that takes this arm wherever it is allowed."""
+        return self.restrict([Constant(each == arm) for each in range(1, len(self.forbidden))])
+
     @property
     def baseline(self) -> Rule:
         """The rule that makes only the mandatory reviews."""
-        return self.restrict([NEVER] * (len(self.forbidden) - 1))
+        return self.fixed(0)
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,7 @@ class TreeModel:
     rule: Rule
     generous: Rule  # the same as `rule` if `share` is 0
     share: float
+    arms: Arms  # the rules choose among these by position
 
     remembers = False
 
@@ -77,20 +92,27 @@ class TreeModel:
         return tuple(sorted({*self.rule.features, *self.generous.features}))
 
     def probabilities(self, features: pd.DataFrame, /) -> Floats:
-        if not self.share:
-            return self.rule.probabilities(features)
-        n_arms = max(self.rule.n_arms, self.generous.n_arms)
-        return mix_arms(self.rule.arms(features), self.generous.arms(features), self.share, n_arms)
+        arms = self.rule.choose(features)
+        return mix_arms(arms, self.generous.choose(features) if self.share else arms, self.share, len(self.arms))
+
+    def with_names(self, rule: Rule) -> Rule:
+        """Return one of its rules as a person would write it, with the arms' names if they have any."""
+        return Rule.of(rule.cases, self.arms)
 
 
 @dataclass(frozen=True)
 class Boosters:
-    """One gradient-boosted model for each treatment."""
+    """A gradient-boosted model for each treatment or, with `loadings`, for each principal component of their gains."""
 
     texts: tuple[str, ...] = field(repr=False)  # in LightGBM's text format
     unit: float  # converts a prediction to units of the outcome
+    loadings: tuple[tuple[float, ...], ...] = field(default=(), repr=False)  # [models + 1, treatments]; last, the means
 
     remembers = False
+
+    @cached_property
+    def _loadings(self) -> Floats:
+        return np.array(self.loadings)
 
     @cached_property
     def _models(self) -> list[BoostedTrees]:
@@ -98,7 +120,8 @@ class Boosters:
 
     def gains(self, inputs: Floats, episode: Ints) -> Floats:
         """Return the predicted gains, shape [rows, treatments]."""
-        return self.unit * np.column_stack([model.predict(inputs) for model in self._models])
+        predictions = np.column_stack([model.predict(inputs) for model in self._models])
+        return self.unit * (predictions @ self._loadings[:-1] + self._loadings[-1] if self.loadings else predictions)
 
 
 @dataclass(frozen=True)
@@ -153,6 +176,7 @@ class RegressionModel:
     thresholds: tuple[float, ...]
     lower_thresholds: tuple[float, ...]
     share: float
+    arms: Arms
     watched: tuple[str, ...] = ()  # an unfamiliar value in one of these features makes the router keep the baseline
 
     @property
@@ -167,7 +191,7 @@ class RegressionModel:
         if not len(features):
             return np.zeros((0, len(self.thresholds) + 1))
         values, allowed = self.encoder.values(features), self.mask.allowed(features)
-        gains = self.regressor.gains(self.encoder.expand(values), self._episodes(features))
+        gains = self.regressor.gains(self.encoder.inputs(features, values), self._episodes(features))
         gains[self.encoder.unfamiliar(values, self.watched)] = -np.inf
         arms = best_arms(gains - self.thresholds, allowed)
         generous = best_arms(gains - self.lower_thresholds, allowed) if self.share else arms

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from ope.arms import Arms
 from ope.arrays import Floats
 from ope.diagnostics import Code
 from ope.errors import shown, warn
@@ -26,8 +27,9 @@ class Router(storage.Record):
 
     Attributes:
         learner: "tree", "lightgbm", "torch" or "recurrent".
-        cost: The cost of a review that it was trained for: one number, or one for each treatment.
-        budget: The limit on its mean reviews per episode, or None.
+        cost: The cost of a review that it was trained for: one number, or one for each treatment or each arm.
+        budget: The limit on its mean reviews per episode, or the limits by name, or None.
+        utility: The signed weight of each outcome and cost column, if it was trained on a utility, and otherwise None.
         outcome: The column of the outcome that it was trained to improve.
         lower_is_better: True if it was trained to minimise that outcome. `confirm` then uses the same direction.
         trained_on: The fingerprint of the training log.
@@ -42,6 +44,11 @@ class Router(storage.Record):
         return self._model.features
 
     @property
+    def arms(self) -> Arms:
+        """The arms' names or numbers, as a tuple with the control first. It is the order of `probabilities`."""
+        return self._model.arms
+
+    @property
     def remembers(self) -> bool:
         """Whether it also reads the episode's earlier eligible decisions, as a recurrent router does."""
         return self._model.remembers
@@ -54,7 +61,7 @@ class Router(storage.Record):
                 `remembers` also needs an `episode` column, and every eligible decision so far, in order.
 
         Returns:
-            An array of shape [rows, arms], with control first.
+            An array of shape [rows, arms], with a column for each of its `arms`.
         """
         return self._model.probabilities(features)
 
@@ -66,6 +73,7 @@ class Router(storage.Record):
         """
         row = {name: getattr(self, name) for name in ("learner", "cost", "budget", "training_episodes", "importance")}
         row["better"] = Outcome(self.outcome, self.lower_is_better).better
+        row |= {"utility": self.utility, **self.arms.control_column}
         return pd.DataFrame([{"rule": str(self)} | row | (asdict(self.held_out) if self.held_out else {})])
 
     def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
@@ -74,6 +82,9 @@ class Router(storage.Record):
         Args:
             path: The file to write.
             overwrite: Whether to replace an existing file. Otherwise that raises `InputError`.
+
+        Raises:
+            PolicyError: If its text encoder holds code of the user's own, which could be stored only by pickle.
         """
         storage.write(self, Path(path), overwrite)
 
@@ -114,15 +125,17 @@ def describe(model: Model, learner: str) -> str:
     """Return the text that a router prints as. Plan hashes include it, so its wording must never change."""
     if isinstance(model, RegressionModel):
         return f"{learner} router {storage.checksum(storage.model_to_json(model), model.encoder.fields)[:16]}"
-    return f"{model.rule}; with chance {model.share:g}, instead: {model.generous}" if model.share else str(model.rule)
+    rule, generous = model.with_names(model.rule), model.with_names(model.generous)
+    return f"{rule}; with chance {model.share:g}, instead: {generous}" if model.share else str(rule)
 
 
 def as_rule(policy: Policy) -> Rule | None:
-    """Return the rule that acts exactly as the policy does, or None if there is none."""
+    """Return the rule that acts exactly as the policy does, or None if there is none. It may name its arms."""
     if isinstance(policy, Never):
         return Rule(())
     if isinstance(policy, Router):
-        return model.rule if isinstance(model := policy._model, TreeModel) and not model.share else None
+        model = policy._model
+        return model.with_names(model.rule) if isinstance(model, TreeModel) and not model.share else None
     return policy if isinstance(policy, Rule) else None
 
 

@@ -1,30 +1,35 @@
 """A router's file: JSON, with any LightGBM text or network weights inside it.
 
-Version 2 added `lower_is_better`, `tuning`, and the `trusted` and `diagnostics` of `held_out`. The checksum and the
-printed name of a router hash the keys of `model` and `schema`, so those keys must never be respelled. The attributes of
-`Metadata` and `HeldOut` are stored by name too.
+Version 2 added `lower_is_better`, `tuning`, and the `trusted` and `diagnostics` of `held_out`. Version 3 added text,
+arms, `utility`, and the value and costs of `held_out`.
+
+The checksum and the printed name of a router hash the keys of `model` and `schema`. So those keys must never be
+respelled, and a new one is written only where a router needs it. The attributes of `Metadata` and `HeldOut` are stored
+by name too.
 """
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ope.errors import PolicyError, too_new
+from ope.arms import Arm, Arms
+from ope.errors import InputError, PolicyError, too_new
 from ope.files.text import read_text
 from ope.files.writing import staged
 from ope.models.encoding import Field
 from policies.routers.encoding import RouterEncoder
 from policies.routers.freshness import EpisodeHashes
 from policies.routers.models import ActionMask, Boosters, Model, Network, RegressionModel, TreeModel
+from policies.routers.text_storage import text_from_json, text_to_json, transformers_to_json
 from policies.rules.parsing import parse_condition
 from policies.rules.rule import parse_rule
 
-FORMAT, FORMAT_VERSION = "stepin-router", 2
-_MAX_BYTES = 2**24
+FORMAT, FORMAT_VERSION = "stepin-router", 3
+_MAX_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,9 @@ class HeldOut:
             95% interval.
         reviews: The router's mean reviews per episode.
         net_gain: The gain after paying for the extra reviews. `net_low` and `net_high` are its 95% interval.
+            With a `utility`, it is the gain in that, so higher is always better.
+        value: The outcome's mean under the router. `value_low` and `value_high` are its 95% interval.
+        costs: The router's mean per episode of each cost column in its `utility` or its `budget`.
     """
 
     baseline: str
@@ -58,6 +66,10 @@ class HeldOut:
     net_gain: float | None
     net_low: float | None
     net_high: float | None
+    value: float | None = None
+    value_low: float | None = None
+    value_high: float | None = None
+    costs: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,8 +77,9 @@ class Metadata:
     """The public attributes of a `Router`, which documents them."""
 
     learner: str
-    cost: float | tuple[float, ...]
-    budget: float | None
+    cost: float | tuple[float, ...] | dict[str, float]
+    budget: float | dict[str, float] | None
+    utility: dict[str, float] | None
     outcome: str
     lower_is_better: bool
     trained_on: str
@@ -91,8 +104,14 @@ def write(record: Record, path: Path, overwrite: bool) -> None:
     stored |= {each.name: getattr(record, each.name) for each in fields(Metadata)}
     stored |= {"tuning": record._tuning, "schema": record._encoder.fields, "model": model_to_json(record._model)}
     stored |= {"checksum": checksum(stored["model"], stored["schema"]), "seen": record._seen}
+    scores = record._model.encoder.text if isinstance(record._model, RegressionModel) else None
+    stored["transformers"] = transformers_to_json(scores)
+    # A vocabulary would take a line for each term.
+    text = json.dumps(stored, indent=None if scores else 1, allow_nan=False, default=asdict) + "\n"
+    if len(text) > _MAX_BYTES:
+        raise PolicyError(f"{path}: would be over the limit of {_MAX_BYTES:,} bytes. Train on fewer text features.")
     with staged(path, overwrite) as draft:
-        draft.write_text(json.dumps(stored, indent=1, allow_nan=False, default=asdict) + "\n", encoding="utf-8")
+        draft.write_text(text, encoding="utf-8")
 
 
 def read(path: Path) -> Record:
@@ -100,7 +119,7 @@ def read(path: Path) -> Record:
     text = read_text(path, PolicyError, _MAX_BYTES)
     try:
         return _record_from_json(json.loads(text))
-    except PolicyError as cause:
+    except InputError as cause:
         raise PolicyError(f"{path}: {cause}") from None
     except ValidationError as cause:
         detail = f"the field {'.'.join(map(str, cause.errors()[0]['loc'])) or cause.title!r} is missing or wrong"
@@ -130,8 +149,8 @@ def _record_from_json(stored: dict[str, Any]) -> Record:
             held_out |= {"trusted": not held_out["note"], "diagnostics": []}
     encoder = RouterEncoder(TypeAdapter(tuple[Field, ...]).validate_python(stored["schema"]))
     return Record(
-        **vars(TypeAdapter(Metadata).validate_python(stored)),
-        _model=_model_from_json(stored["model"], encoder),
+        **vars(TypeAdapter(Metadata).validate_python({"utility": None} | stored)),
+        _model=_model_from_json(stored, encoder),
         _encoder=encoder,
         _seen=TypeAdapter(EpisodeHashes).validate_python(stored["seen"]),
         _tuning=dict(stored["tuning"]),
@@ -141,23 +160,37 @@ def _record_from_json(stored: dict[str, Any]) -> Record:
 def model_to_json(model: Model) -> dict[str, Any]:
     """Return the `model` field of a router's file."""
     if isinstance(model, TreeModel):
-        return {"kind": "trees", "rule": str(model.rule), "generous": str(model.generous), "share": model.share}
-    return {
+        rules = {"rule": str(model.rule), "generous": str(model.generous)}
+        return {"kind": "trees", **rules, "share": model.share, "arms": model.arms}
+    stored = {
         "kind": "lightgbm" if isinstance(model.regressor, Boosters) else "network",
         "barred": list(map(str, model.mask.forbidden)),
         "charges": model.thresholds,
         "lower_charges": model.lower_thresholds,
         "share": model.share,
         "watched": model.watched,
-        **asdict(model.regressor),
+        **{name: value for name, value in asdict(model.regressor).items() if value != ()},
     }
+    if model.arms.named:
+        stored["arms"] = model.arms
+    if model.encoder.text is not None:
+        stored["text"] = text_to_json(model.encoder.text)
+    return stored
 
 
-def _model_from_json(stored: dict[str, Any], encoder: RouterEncoder) -> Model:
-    share = float(stored["share"])
+def _model_from_json(record: dict[str, Any], encoder: RouterEncoder) -> Model:
+    stored = record["model"]
+    share, arms = float(stored["share"]), Arms(TypeAdapter(list[Arm]).validate_python(stored.get("arms", [])))
     if stored["kind"] == "trees":
-        return TreeModel(parse_rule(stored["rule"]), parse_rule(stored["generous"]), share)
+        rule, generous = parse_rule(stored["rule"]), parse_rule(stored["generous"])
+        priced = len(record["cost"]) + 1 if isinstance(record["cost"], list) else 2  # all that an old file tells
+        return TreeModel(rule, generous, share, arms or Arms.numbered(max(rule.n_arms, generous.n_arms, priced)))
     regressor = TypeAdapter(Boosters if stored["kind"] == "lightgbm" else Network).validate_python(stored)
     mask = ActionMask(tuple(map(parse_condition, stored["barred"])))
     thresholds, lower_thresholds = (tuple(map(float, stored[key])) for key in ("charges", "lower_charges"))
-    return RegressionModel(regressor, encoder, mask, thresholds, lower_thresholds, share, tuple(stored["watched"]))
+    if "text" in stored:
+        encoder = replace(encoder, text=text_from_json(stored["text"], record["transformers"]))
+    arms = arms or Arms.numbered(len(mask.forbidden))
+    return RegressionModel(
+        regressor, encoder, mask, thresholds, lower_thresholds, share, arms, tuple(stored["watched"])
+    )

@@ -8,6 +8,7 @@ import keyword
 import operator
 import unicodedata
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import pandas as pd
 from ope.arrays import Bools, Floats
 from ope.diagnostics import Code
 from ope.errors import PolicyError, choices, shown, warn
-from ope.files.cells import as_numbers, as_text, parse_number
+from ope.files.cells import as_numbers, as_text, cell_text, distinct_texts, parse_number
 from ope.files.names import find_name
 
 WORDS = {"always": True, "true": True, "never": False, "false": False}
@@ -141,6 +142,34 @@ class OneOf:
 
 
 @dataclass(frozen=True)
+class Contains:
+    """A test for a phrase in a feature's text. As in Python, case matters. It is false where the text is missing."""
+
+    feature: Feature
+    phrase: str
+    place: str = "in"  # or "startswith" or "endswith"
+
+    def holds(self, frame: pd.DataFrame) -> Bools:
+        column = self.feature.column(frame)
+        if len(column) == 1:  # a fast path for live decisions
+            text = cell_text(column.iloc[0])
+            return np.array([self.phrase in text if self.place == "in" else getattr(text, self.place)(self.phrase)])
+        codes, texts = distinct_texts(column)
+        search = partial(texts.str.contains, regex=False) if self.place == "in" else getattr(texts.str, self.place)
+        return np.asarray(search(self.phrase), dtype=bool)[codes]
+
+    def text(self, negated: bool) -> str:
+        """Return its text, or the text of its negation."""
+        negator = "not " if negated else ""
+        if self.place == "in":
+            return f"{self.phrase!r} {negator}in {self.feature}"
+        return f"{negator}{self.feature}.{self.place}({self.phrase!r})"
+
+    def __str__(self) -> str:
+        return self.text(negated=False)
+
+
+@dataclass(frozen=True)
 class Same:
     """A test that two features are equal, as in `tool == last_tool`."""
 
@@ -180,7 +209,7 @@ class Not:
         return ~self.inner.holds(frame)
 
     def __str__(self) -> str:
-        if isinstance(self.inner, OneOf):
+        if isinstance(self.inner, (OneOf, Contains)):
             return self.inner.text(negated=True)
         return f"not {self.inner}" if isinstance(self.inner, Flag) else f"not ({self.inner})"
 
@@ -200,7 +229,7 @@ class Junction:
         return f" {self.word} ".join(f"({part})" if isinstance(part, Junction) else str(part) for part in self.parts)
 
 
-Condition = Constant | Order | OneOf | Same | Flag | Not | Junction
+Condition = Constant | Order | OneOf | Contains | Same | Flag | Not | Junction
 Cases = tuple[tuple[Condition, int], ...]  # (condition, arm) pairs; the first condition that holds gives the arm
 
 

@@ -5,13 +5,26 @@ import re
 import warnings
 from itertools import pairwise
 
+from ope.arms import MAX_ARMS, Arm
 from ope.errors import PolicyError, shown
 from ope.files.names import normalised
-from ope.log.assignment import MAX_ARMS
 from ope.log.columns import has_role
-from policies.rules.conditions import WORDS, Condition, Constant, Feature, Flag, Junction, Not, OneOf, Order, Same
+from policies.rules.conditions import (
+    WORDS,
+    Condition,
+    Constant,
+    Contains,
+    Feature,
+    Flag,
+    Junction,
+    Not,
+    OneOf,
+    Order,
+    Same,
+    joined,
+)
 
-MAX_CHARACTERS, MAX_DEPTH = 20_000, 40
+MAX_CHARACTERS, MAX_DEPTH = 200_000, 40
 
 _TOKEN = re.compile(
     r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`(?P<quoted>[^`]+)`|(?P<word>\b(AND|OR|NOT|IN)\b)|(?P<space>\s+)|(?P<hash>\#)"""
@@ -20,13 +33,16 @@ _SIGNS: dict[type, str] = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _QUOTED_PREFIX = "_quoted_feature_"
 _GRAMMAR = (
-    "A rule compares features with ==, !=, <, <=, >, >=, in [...] or is None, and joins these with and, or and not, "
-    "as in: kind in ['a', 'b'] or (size >= 2 and not flag)."
+    "A rule compares features with ==, !=, <, <=, >, >=, in [...] or is None, looks in text with in, startswith or "
+    "endswith, and joins these with and, or and not, as in: kind in ['a', 'b'] or (size >= 2 and 'rm ' in command)."
 )
-_ARMS = f"To choose among arms, numbered 0 to {MAX_ARMS - 1}, write: 2 if size > 9 else 1 if size > 3 else 0."
+_ARMS = (
+    f"To choose among arms, numbered 0 to {MAX_ARMS - 1}, write: 2 if size > 9 else 1 if size > 3 else 0. "
+    "Put a name in quotes: 'large' if size > 9 else 'small'."
+)
 
 
-def parse(text: str) -> list[tuple[Condition, int]]:
+def parse(text: str) -> list[tuple[Condition, Arm]]:
     """Return the rule's (condition, arm) pairs. Raises `PolicyError` if the text is not a rule."""
     try:
         return _Parser(text).parse()
@@ -36,15 +52,23 @@ def parse(text: str) -> list[tuple[Condition, int]]:
 
 def parse_condition(text: str) -> Condition:
     """Parse a rule that must be a single condition, with no choice among arms."""
-    (condition, _), *choices = parse(text)
-    if choices:
+    (condition, arm), *choices = parse(text)
+    if choices or arm != 1:
         raise PolicyError(f"{shown(text)} chooses among arms. Write a condition alone.")
     return condition
 
 
-def _arm(node: ast.expr) -> int:
+def _is_text(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
+
+
+def _arm(node: ast.expr) -> Arm:
+    if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.strip():
+        return node.value.strip()
     if not (isinstance(node, ast.Constant) and type(node.value) is int and node.value < MAX_ARMS):
-        raise PolicyError(f"an arm's number must come before each `if`, and after the last `else`. {_ARMS}")
+        raise PolicyError(
+            f"an arm's number or quoted name must come before each `if`, and after the last `else`. {_ARMS}"
+        )
     return node.value
 
 
@@ -55,7 +79,7 @@ class _Parser:
         self.text = text
         self.quoted: dict[str, str] = {}  # maps a placeholder identifier to the name that was in backticks
 
-    def parse(self) -> list[tuple[Condition, int]]:
+    def parse(self) -> list[tuple[Condition, Arm]]:
         if len(self.text) > MAX_CHARACTERS:
             raise PolicyError(f"it is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
         source = _TOKEN.sub(self._as_python, self.text).strip()
@@ -69,7 +93,7 @@ class _Parser:
             hint += f"{_ARMS} " if re.search(r"\bif\b", source) else ""
             raise PolicyError(f"{getattr(cause, 'msg', cause)}. {hint}{_GRAMMAR}") from None
         node, cases = tree.body, []
-        if not isinstance(node, ast.IfExp):
+        if not (isinstance(node, ast.IfExp) or _is_text(node)):
             return [(self._condition(node, depth=0), 1)]
         while isinstance(node, ast.IfExp):
             cases.append((self._condition(node.test, depth=0), _arm(node.body)))
@@ -98,6 +122,13 @@ class _Parser:
             case ast.Compare(left=left, ops=ops, comparators=rest):
                 links = [self._comparison(a, op, b) for op, (a, b) in zip(ops, pairwise([left, *rest]), strict=True)]
                 return links[0] if len(links) == 1 else Junction("and", tuple(links))
+            case ast.Call(
+                func=ast.Attribute(value=ast.Name(id=name), attr="startswith" | "endswith" as place),
+                args=[argument],
+                keywords=[],
+            ):
+                phrases = argument.elts if isinstance(argument, ast.Tuple) else [argument]
+                return joined("or", *(self._contains(self._feature(name), phrase, place) for phrase in phrases))
             case ast.Name(id=name) if name in WORDS:
                 return Constant(WORDS[name])
             case ast.Constant(value=bool(value)):
@@ -109,13 +140,16 @@ class _Parser:
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Condition:
         ours = self._operand(left)
         positive: Condition
-        if isinstance(op, (ast.In, ast.NotIn)):
+        if isinstance(op, (ast.In, ast.NotIn)) and _is_text(left) and isinstance(right, ast.Name):
+            positive = self._contains(self._feature(right.id), left, "in")
+        elif isinstance(op, (ast.In, ast.NotIn)):
             items = right.elts if isinstance(right, (ast.List, ast.Tuple, ast.Set)) else None
             values = [self._operand(item) for item in items or []]
             literals = tuple(value for value in values if not isinstance(value, Feature))
             if not isinstance(ours, Feature) or items is None or len(literals) < len(values):
                 raise PolicyError(
-                    "`in` needs a feature and a list of numbers or quoted text, as in kind in ['a', 'b']."
+                    "`in` needs a feature and a list of numbers or quoted text, as in kind in ['a', 'b']. Or else it "
+                    "needs quoted text and a feature, as in 'rm ' in command."
                 )
             positive = OneOf(ours, literals)
         else:
@@ -132,6 +166,11 @@ class _Parser:
                 return Order(ours, sign, theirs)
             positive = Same(ours, theirs) if isinstance(theirs, Feature) else OneOf(ours, (theirs,))
         return Not(positive) if isinstance(op, (ast.NotIn, ast.NotEq, ast.IsNot)) else positive
+
+    def _contains(self, feature: Feature, phrase: ast.expr, place: str) -> Contains:
+        if not (isinstance(phrase, ast.Constant) and isinstance(phrase.value, str) and phrase.value):
+            raise PolicyError(f"`{place}` needs some quoted text to look for in {feature}.")
+        return Contains(feature, phrase.value, place)
 
     def _operand(self, node: ast.expr) -> Feature | float | str | None:
         match node:

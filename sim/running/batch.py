@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
+from ope.arms import Arms
 from ope.arrays import Floats, Ints
 from ope.errors import PolicyError
 from ope.policy import Logged, Policy, checked_probabilities, remembers
@@ -77,7 +78,7 @@ def routing(grounded: Grounded, policy: Policy, propensity: float | None = None)
         probabilities = checked_probabilities(policy, pd.DataFrame(index=[0]), world.n_arms)
         return KernelRouting(compile_cases((), features, features.logged), probabilities)
     if (rule := as_rule(policy)) is not None:
-        check_arms(rule, world.n_arms)
+        check_arms(rule := rule.numbered(Arms.numbered(world.n_arms)), world.n_arms)
         return KernelRouting(compile_cases(rule.cases, features, features.logged), np.eye(world.n_arms))
     if not isinstance(policy, Policy):
         raise PolicyError(f"A {type(policy).__name__} is not a policy. Make one from text with policies.rule(...).")

@@ -96,7 +96,7 @@ def confirm(
     *,
     world: Annotated[str | None, Option(metavar="W", help="Run fresh episodes in this world, with no LOG.")] = None,
     baseline: o.Baseline = "never",
-    cost: Annotated[float | None, Option(metavar="C", help="One review's cost. Default: the router's, or 0.")] = None,
+    cost: Annotated[str | None, Option(metavar="C", help="As for train. Default: the router's, or 0.")] = None,
     episodes: Annotated[
         int, Option(metavar="N", min=2, help="The planned size; keep it the same at every look. --world stops there.")
     ] = 2280,
@@ -113,13 +113,13 @@ def confirm(
     import policies
     from ope.errors import InputError
     from stepin import planning
-    from stepin.specs import named_policies, named_policy
+    from stepin.specs import costs_from, named_policies, named_policy
 
     if (log is None) == (world is None):
         raise InputError("Give either a confirmation LOG or --world W.")
     _, frozen = named_policy(policy)
     against = named_policies([baseline])
-    price = (frozen.cost if isinstance(frozen, policies.Router) else 0.0) if cost is None else cost
+    price = (frozen.cost if isinstance(frozen, policies.Router) else 0.0) if cost is None else costs_from(cost)
     fresh: Any
     if log:
         fresh = reading.read(log)

@@ -123,7 +123,9 @@ def evaluate(
     candidates = named_policies(policy, more)
     _, base = named_policy(baseline)
     scan = None
-    if partition_rows or is_scannable(log):
+    if partition_rows and reading.derive:
+        raise ope.InputError("--derive needs the whole log in memory. Leave out --partition-rows.")
+    if partition_rows or (is_scannable(log) and not reading.derive):
         scan = ope.scan_log(log, **reading.keywords(), partition_rows=partition_rows or PARTITION_ROWS)
     result = ope.evaluate(
         scan if scan and scan.n_rows > (partition_rows or MOST_ROWS_IN_MEMORY) else reading.read(log),
@@ -149,7 +151,7 @@ def report(
     policy: o.Policies = None,
     out: Annotated[Path, Option(metavar="PATH", help="The page to write, or a folder for it.")] = Path("report.html"),
     baseline: o.Baseline = "never",
-    cost: Annotated[float, Option(metavar="C", help="The cost of one review, in units of the outcome.")] = 0.0,
+    cost: o.Cost = "0.0",
     by: o.By = None,
     estimator: o.Estimator = "auto",
     seed: o.Seed = 0,
@@ -161,11 +163,13 @@ def report(
     """Write a page of effects, gains and a learned router."""
     from ope.errors import gathered_warnings
     from ope.files.writing import check_free, staged
+    from ope.prices import price_by_arm
     from stepin.answer import make_answer
     from stepin.findings import analyse, default_candidates
     from stepin.report.page import render
-    from stepin.specs import named_policies, named_policy
+    from stepin.specs import costs_from, named_policies, named_policy
 
+    price = costs_from(cost)
     out = o.page_path(out)
     check_free(out, overwrite)
     base = named_policy(baseline)
@@ -176,7 +180,8 @@ def report(
             trial,
             candidates or default_candidates(trial, reading.keywords()["regimes"] or {}, base[1]),
             baseline=base,
-            cost=cost,
+            cost=price if isinstance(price, float) else 1.0,
+            prices=None if isinstance(price, float) else price_by_arm(price, trial.arms).tolist(),
             by=by,
             estimator=estimator,
             seed=seed,

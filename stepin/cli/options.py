@@ -57,6 +57,10 @@ Design = Annotated[
 Explore = Annotated[
     float | None, Option(metavar="SHARE", help="The episodes of --design that review at random. Default: 0.3.")
 ]
+Cost = Annotated[
+    str,
+    Option(metavar="C", help="A review's cost, in outcome units. For each arm: 0.01/0.03, or small=0.01,large=0.03."),
+]
 Seed = Annotated[int, Option(metavar="S", min=0, help="The random seed.")]
 Jobs = Annotated[int | None, Option(metavar="N", help="Cores to use. Default: all. No result depends on it.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster; see docs/scale.md.")]
@@ -105,6 +109,15 @@ class Reading:
             help="If each episode followed one policy: the policy for each name in the regime column. Repeatable.",
         ),
     ] = None
+    control: Annotated[
+        str | None, Option(metavar="ARM", help="If arms have names: the control. Default: the first in sorted order.")
+    ] = None
+    text_encoder: Annotated[
+        str | None, Option(metavar="MODEL", help="A sentence encoder's hub name or folder. Default: n-grams.")
+    ] = None
+    derive: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="A function from each decision's Request to more features.")
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments that `ope.read_log` and `ope.scan_log` share."""
@@ -117,13 +130,17 @@ class Reading:
             "changed_by_approval": names(self.changed_by_approval),
             "lower_is_better": names(self.lower_is_better),
             "regimes": named_policies(self.regimes) if self.regimes else None,
+            "control": self.control,
+            "text_encoder": self.text_encoder,
         }
 
     def read(self, path: Path) -> "ope.Log":
         """Read the log at `path` into memory."""
         import ope
+        from stepin.specs import function_from
 
-        return ope.read_log(path, encoding=self.encoding, **self.keywords())
+        derive = function_from(self.derive) if self.derive else None
+        return ope.read_log(path, encoding=self.encoding, derive=derive, **self.keywords())
 
 
 def names(values: Names) -> list[str]:

@@ -15,11 +15,12 @@ class Training(o.Analysis):
     """The options of every command that trains routers."""
 
     learner: Annotated[str, Option(metavar="NAME", help="tree, lightgbm, torch (an MLP) or recurrent.")] = "tree"
-    cost: Annotated[
-        str, Option(metavar="C", help="The cost of one review, in units of the outcome. For several arms: 0.01/0.03.")
-    ] = "0"
+    cost: o.Cost = "0"
     depth: Annotated[int, Option(metavar="D", help="The tree's maximum depth: 1, 2 or 3.")] = 2
     seed: o.Seed = 0
+    arm_features: Annotated[
+        Path | None, Option(metavar="FILE", help="A table with a column `arm`, and features of each arm.")
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments that `policies.train` and `policies.frontier` share."""
@@ -33,7 +34,13 @@ def train(
     *,
     out: Annotated[Path, Option(metavar="ROUTER", help="Where to save the router, as JSON.")],
     training: Training,
-    budget: Annotated[float | None, Option(metavar="B", help="The most reviews per episode, on average.")] = None,
+    budget: Annotated[
+        o.Names,
+        Option(metavar="[NAME=]B", help="The most reviews, or the most of a cost column, per episode. Repeatable."),
+    ] = None,
+    utility: Annotated[
+        o.Names, Option(metavar="NAME=WEIGHT", help="Maximise a weighted sum of outcomes and costs. Repeatable.")
+    ] = None,
     at_least: Annotated[o.Names, Option(metavar="NAME=X", help="A floor on an outcome's mean. Repeatable.")] = None,
     at_most: Annotated[o.Names, Option(metavar="NAME=X", help="A cap on an outcome's mean. Repeatable.")] = None,
     most_harm: Annotated[
@@ -50,12 +57,13 @@ def train(
     import policies
     from ope.files.writing import check_free
     from ope.log.outcomes import Outcome
-    from stepin.specs import limits_from
+    from stepin.specs import budget_from, limits_from
 
     check_free(out, overwrite)
     router = policies.train(
         trial := reading.read(log),
-        budget=budget,
+        budget=budget_from(budget),
+        utility=limits_from(utility) if utility else None,
         at_least=limits_from(at_least or []),
         at_most=limits_from(at_most or []),
         most_harm=most_harm,
@@ -65,7 +73,8 @@ def train(
     router.save(out, overwrite=overwrite)
     if as_json:
         return print_json(router.to_frame())
-    print(f"Review when:\n    {printable(router)}" if training.learner == "tree" else printable(router))
+    heading = "Choose the arm by" if router.arms.named else "Review when"
+    print(f"{heading}:\n    {printable(router)}" if training.learner == "tree" else printable(router))
     sentences = [f"The router was trained on {router.training_episodes:,} episodes, and saved to {out}."]
     if used := [f"{name} ({share:.0%})" for name, share in router.importance.items() if share >= 0.005]:
         sentences.append(f"It uses {', '.join(used)}. Shuffling a feature changes that share of its decisions.")
@@ -75,29 +84,36 @@ def train(
         sentences.append(
             f"The gain over {held.baseline!r} is {held.method}, on {held.episodes:,} episodes. Intervals are 95%."
         )
+        if router.utility:
+            sentences.append("net_gain is the gain in utility.")
+        spent = {router.outcome: held.value, **held.costs} if held.costs or router.arms.named else {}
+        if means := [f"{name} {mean:.4g}" for name, mean in spent.items() if mean is not None]:
+            sentences.append(f"Its means per episode are: {', '.join(means)}.")
         if not held.trusted:
             sentences.append(f"The estimate is not trusted: {held.note}.")
     if trial.regimes is not None:
         sentences.append("One of the log's own regimes may do better. `stepin report` compares them with a router.")
-    return print_sentences([*sentences, Outcome(router.outcome, router.lower_is_better).direction_note])
+    direction = Outcome(router.outcome, router.lower_is_better).direction_note
+    return print_sentences([*sentences, *router.arms.control_notes, *([] if router.utility else [direction])])
 
 
 def frontier(
     log: o.LogPath,
     *,
     training: Training,
+    spend: Annotated[str | None, Option(metavar="NAME", help="Budget this cost column. Default: --cost.")] = None,
     plot: Annotated[Path | None, Option(metavar="PATH", help="Save a plot in this .png, .svg or .pdf file.")] = None,
     reading: o.Reading,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
-    """Show what a router can gain at each review budget."""
+    """Show what a router can gain at each budget, of reviews or of money."""
     import policies
     from ope.display.plots import check_picture, save_picture
 
     if plot:
         check_picture(plot, overwrite)
-    result = policies.frontier(reading.read(log), **training.keywords())
+    result = policies.frontier(reading.read(log), spend=spend, **training.keywords())
     print_result(result, as_json)
     if plot:
         save_picture(result.plot(), plot, overwrite)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from numbers import Real
@@ -11,27 +11,39 @@ from typing import Any
 
 import pandas as pd
 
-from ope.errors import InputError, shown
-from ope.policy import Policy, checked_probabilities, remembers
-from policies.routers.router import Router
+from ope.arms import Arms
+from ope.errors import InputError, PolicyError, shown
+from ope.policy import Logged, Policy, arm_names, checked_probabilities, remembers
+from policies.routers.router import Router, as_rule
 from stepin.live.calls import Features
 
-Propensity = float | Sequence[float] | Callable[[Features], float | Sequence[float]] | Policy
+PerArm = float | Sequence[float] | Mapping[Any, float]
+Propensity = PerArm | Callable[[Features], PerArm] | Policy
 
 
 @dataclass(frozen=True)
 class LoggingPolicy:
-    """Turns a trial's `propensity`, `router` or plan into each arm's probability, which is at least `floor`."""
+    """Turns a trial's `propensity`, `router` or plan into each arm's probability, which is at least its `floor`."""
 
     source: Propensity
-    arms: int
-    floor: float = 0.0
+    arms: Arms
+    floor: float | list[float] = 0.0  # one for all the arms, or one for each
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.floor <= 1 / self.arms:
-            raise InputError(f"floor is {self.floor}, but with {self.arms} arms must be from 0 to {1 / self.arms:.3g}.")
-        if not (callable(self.source) or hasattr(self.source, "probabilities")):
-            self._per_arm(self.source)  # A fixed propensity can be checked before the first call.
+    @classmethod
+    def of(cls, source: Propensity, arms: Arms, floor: PerArm = 0.0) -> "LoggingPolicy":
+        """Check all that can be checked before the first call."""
+        floors = [float(floor)] * len(arms) if isinstance(floor, Real) else _listed(floor, arms)
+        if len(floors) != len(arms) or not (min(floors) >= 0 and sum(floors) <= 1 + 1e-9):
+            raise InputError(
+                f"floor is {shown(floor)}, but with {len(arms)} arms must be from 0 to {1 / len(arms):.3g}. Or give "
+                "one for each arm, control first, adding up to at most 1."
+            )
+        policy = cls(source, arms, floor if isinstance(floor, (int, float)) else floors)
+        if isinstance(source, Policy):
+            check_fits(source, arms)
+        elif not callable(source):
+            policy._per_arm(source)
+        return policy
 
     def propensities(self, features: Features, earlier: Callable[[], list[Features]]) -> list[float]:
         """Return each arm's probability at one decision, control first.
@@ -46,24 +58,55 @@ class LoggingPolicy:
                 pd.DataFrame([*earlier(), features]).assign(episode=0) if remembers(source) else _row(features, source)
             )
             per_arm = checked_probabilities(source, rows, self.arms)[-1].tolist()
-        return [each + self.floor * (1 - self.arms * each) for each in per_arm]
+        floors = self.floor if isinstance(self.floor, list) else [self.floor] * len(self.arms)
+        explored = math.fsum(floors)
+        mixed = [max(floor + each * (1 - explored), 0.0) for each, floor in zip(per_arm, floors, strict=True)]
+        # If only one arm is possible, rounding must not make it look randomized.
+        return [1.0 * (each > 0) for each in mixed] if mixed.count(0.0) == len(mixed) - 1 else mixed
 
     def _per_arm(self, given: Any) -> list[float]:
         """Return checked probabilities for every arm. A single number is shared equally among the treatments."""
-        treatments = self.arms - 1
-        try:
-            if isinstance(given, Real):
-                per_arm = [1 - float(given)] + [float(given) / treatments] * treatments
-            else:
-                per_arm = list(map(float, given))
-        except (TypeError, ValueError):
-            per_arm = []
-        if len(per_arm) != self.arms or not (min(per_arm) >= 0 and math.isclose(sum(per_arm), 1, abs_tol=1e-6)):
+        treatments = len(self.arms) - 1
+        if isinstance(given, Real):
+            per_arm = [1 - float(given)] + [float(given) / treatments] * treatments
+        else:
+            per_arm = _listed(given, self.arms)
+        if len(per_arm) != len(self.arms) or not (min(per_arm) >= 0 and math.isclose(sum(per_arm), 1, abs_tol=1e-6)):
             raise InputError(
-                f"propensity is {shown(given)}. Give the probability of a review, from 0 to 1, or {self.arms} "
+                f"propensity is {shown(given)}. Give the probability of a review, from 0 to 1, or {len(self.arms)} "
                 "probabilities that add up to 1, with control first."
             )
-        return [each / sum(per_arm) for each in per_arm]
+        total = sum(per_arm)
+        return [each / total for each in per_arm]
+
+
+def _listed(given: Any, arms: Arms) -> list[float]:
+    """Return a list or a dict by arm as a list, control first, or [] if it is neither. An arm left out gets 0."""
+    if isinstance(given, Mapping):
+        try:
+            by_position = {arms.position(arm): value for arm, value in given.items()}
+        except PolicyError as cause:
+            raise InputError(f"In {shown(given)}, {cause}") from None
+        given = [by_position.get(position, 0.0) for position in range(len(arms))]
+    try:
+        return list(map(float, given))
+    except (TypeError, ValueError):
+        return []
+
+
+def check_fits(policy: Policy, arms: Arms) -> None:
+    """Raise `PolicyError` now if the policy would later choose an arm that the trial lacks."""
+    rule, names = as_rule(policy), arm_names(policy, arms)
+    try:
+        if isinstance(policy, Logged):
+            policy.probabilities(pd.DataFrame())
+        for name in names if names and not rule else ():
+            arms.position(name)
+        if rule:
+            arms.position(rule.numbered(arms).n_arms - 1)
+    except PolicyError as cause:
+        fix = "Give the trial a reviewer for each treatment, and any names with arms=[...]."
+        raise PolicyError(f"The policy {shown(policy)} does not fit this trial: {cause} {fix}") from None
 
 
 def _row(features: Features, policy: Policy) -> pd.DataFrame:

@@ -3,31 +3,13 @@
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
 
 from ope.errors import InputError, choices, shown
+from ope.log.calls import Arguments, Call, Features, Request, Turn
+
+__all__ = ["KINDS", "Arguments", "Call", "Features", "Request", "Reviewer", "Turn", "Verdict"]
 
 KINDS = ("approve", "replace", "ask", "block")
-
-Arguments = Mapping[str, Any]
-Features = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Call:
-    """A tool call that an agent proposes.
-
-    Attributes:
-        tool: The tool's name.
-        arguments: Its arguments, by name.
-    """
-
-    tool: str
-    arguments: Arguments = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.tool, str) and isinstance(self.arguments, (dict, Mapping))):
-            raise InputError('A call has a name and a dict of arguments, as in Call("look", {"id": 7}).')
 
 
 @dataclass(frozen=True)
@@ -65,47 +47,6 @@ class Verdict:
             raise InputError('rest_of_episode goes with "block" only.')
         if not all(math.isfinite(amount) for amount in self.costs.values()):
             raise InputError(f"A verdict's costs are {shown(self.costs)}. Give each a finite number.")
-
-
-@dataclass(frozen=True)
-class Turn:
-    """An earlier decision of the episode, as it was known when the current call was proposed.
-
-    Attributes:
-        calls: The calls as they ran, or as they were proposed if they were withheld.
-        withheld: What the agent was told if the calls were withheld, and otherwise None.
-        result: The result that was passed to `Decision.record`.
-        error: Whether the call failed, or None if no result had been recorded.
-    """
-
-    calls: tuple[Call, ...]
-    withheld: str | None
-    result: Any
-    error: bool | None
-
-
-@dataclass(frozen=True)
-class Request:
-    """What a reviewer sees, with secrets removed. Live, shadow and replayed reviews of a call get the same request.
-
-    Attributes:
-        calls: The proposed calls. There is more than one only in a batch.
-        features: The decision's features, except `reviews`.
-        context: The `context` that was passed to `Episode.decide`.
-        history: Up to 100 of the episode's latest decisions, oldest first.
-        task: The episode's task.
-    """
-
-    calls: tuple[Call, ...]
-    features: Features = field(default_factory=dict)
-    context: Any = None
-    history: tuple[Turn, ...] = ()
-    task: str | None = None
-
-    @property
-    def call(self) -> Call:
-        """The proposed call, or the first call of a batch."""
-        return self.calls[0]
 
 
 Reviewer = Callable[[Request], Verdict | str | Awaitable[Verdict | str]]

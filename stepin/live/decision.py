@@ -28,6 +28,7 @@ class Decision:
         propensity: The probability that it would be reviewed.
         verdict: The reviewer's verdict, or None if it was not reviewed.
         step: Its position in the episode, counting from 0, or None if it is not in the log.
+        arm_name: The name of the arm, if the trial has named `arms`, and otherwise None.
     """
 
     calls: tuple[Call, ...]
@@ -39,6 +40,7 @@ class Decision:
     verdict: Verdict | None = None
     step: int | None = None
     _save_result: Callable[[Any, bool, float | None], None] | None = field(default=None, repr=False, compare=False)
+    arm_name: str | None = field(default=None, kw_only=True)
 
     @property
     def call(self) -> Call | None:

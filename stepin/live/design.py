@@ -4,17 +4,19 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import CodeType
 from typing import Any
 
+from ope.arms import Arm
 from ope.diagnostics import Code
 from ope.errors import InputError, shown, warn
 from ope.files.names import find_name
 from ope.log.columns import has_role
+from ope.log.deriving import Derive
 from ope.log.regimes import REGIME
 from policies import Plan
 from policies.rules.rule import Rule
@@ -34,12 +36,14 @@ class Design:
     """The checked arguments of `Trial`, which documents them. `eligible` is held as either `rule` or `trigger`."""
 
     panel: Panel
-    logging_policy: LoggingPolicy  # If there are `regimes`, only its number of arms is used.
+    logging_policy: LoggingPolicy  # If there are `regimes`, only its arms are used.
     regimes: Regimes | None
     barrier: Barrier | None
     rule: Rule | None
     trigger: Trigger | None
     features: Callable[[Call], Features] | None
+    derive: Derive | None
+    prices: list[float] | None
     redactor: Redactor
     plan: Plan | None
     max_reviews: int | None
@@ -57,7 +61,7 @@ class Design:
     def config(self) -> str:
         """The settings that define a phase, as JSON. Any change to these keys would split users' running trials."""
         settings = {
-            "arms": self.logging_policy.arms,
+            "arms": len(self.logging_policy.arms),
             "reviewers": list(map(fingerprint, self.panel.reviewers)),
             "propensity": fingerprint(self.logging_policy.source),
             "floor": self.logging_policy.floor,
@@ -69,12 +73,19 @@ class Design:
             **{name: getattr(self, name) for name in ("shadow", "dry_run", "crash_outcome", "changed_by_approval")},
             "config": self.user_config,
         }
+        later = {"arm_names": self.arm_names, "prices": self.prices, "derive": fingerprint(self.derive)}
+        settings |= {name: value for name, value in later.items() if value}
         if regimes := self.regimes:
             # Lists, because redaction would remove the value under a regime's name if that were, say, "token".
             design = {"names": regimes.names, "shares": regimes.shares}
             design["policies"] = tuple(map(fingerprint, regimes.policies))
             settings |= {"propensity": None, "design": design, "regimes_read": self._regimes_read}
         return json.dumps(self.redactor.clean(settings), sort_keys=True)
+
+    @property
+    def arm_names(self) -> list[Arm] | None:
+        """The arms' names, control first, if they have any."""
+        return list(self.logging_policy.arms) if self.logging_policy.arms.named else None
 
     @property
     def _regimes_read(self) -> list[str] | None:
@@ -151,7 +162,7 @@ def fingerprint(setting: Any) -> Any:
     if hasattr(setting, "probabilities"):
         return re.sub(r"^<(?:\w+\.)*(\w+) object at 0x\w+>$", r"\1", str(setting))
     if not callable(setting):
-        return setting
+        return list(setting.items()) if isinstance(setting, Mapping) else setting
     function = inspect.unwrap(setting if inspect.isroutine(setting) else type(setting).__call__)
     name = getattr(setting, "__name__", type(setting).__name__)
     code = getattr(function, "__code__", None)

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from ope.errors import InputError
 from stepin.live.calls import Call, Features
 from stepin.live.decision import Decision, apply_verdict
 from stepin.live.ledger import Draw, Ledger, propose
 from stepin.live.outcomes import outcome_columns
-from stepin.live.requests import load_request
 from stepin.live.reviewing import Pauses, Review, in_thread
 from stepin.live.shadows import ShadowQueue
 from stepin.live.store import LogWriteError
@@ -166,8 +165,8 @@ class Episode:
             assert draw.step is not None
             if design.shadow and draw.is_new:
                 self._shadows.submit(ledger.number, draw.step, draw.arm, draw.by_regime or [draw.propensities])
-            if draw.arm and draw.review is None:
-                draw.request = load_request(ledger.store, ledger.number, draw.step)
+            if draw.arm and draw.review is None and design.panel.reviewers:
+                draw.request = ledger.store.request(ledger.number, draw.step)
             return draw
         ledger.unlogged += 1
         return Draw(proposal)
@@ -202,4 +201,6 @@ class Episode:
             verdict = None  # A block in the control arm came from the barrier or an earlier step, not from a reviewer.
         propensity = 1 - draw.propensities[0]
         save_result = None if step is None else partial(self._ledger.save_result, step, proposal.placeholders)
-        return Decision(calls, message, draw.arm, draw.eligible, draw.reason, propensity, verdict, step, save_result)
+        drawn = draw.arm, draw.eligible, draw.reason, propensity
+        name = self._design.logging_policy.arms[draw.arm] if self._design.logging_policy.arms.named else None
+        return Decision(calls, message, *drawn, verdict, step, save_result, arm_name=cast(str | None, name))

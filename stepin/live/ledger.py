@@ -8,7 +8,7 @@ import sqlite3
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,13 +16,16 @@ import pandas as pd
 
 from ope.diagnostics import Code
 from ope.errors import InputError, LogError, shown, warn
+from ope.log.calls import with_call_text
+from ope.log.deriving import derived_features
+from ope.log.live.requests import load_calls, load_history
+from ope.log.live.schema import TRIAL
 from stepin.live.assignment import arm_drawn, uniform
 from stepin.live.calls import Call, Features, Request, Verdict
 from stepin.live.design import Design
 from stepin.live.exposure import count_review, enrol, reviews_have_stopped
 from stepin.live.outcomes import declare_lower_is_better, find_episode, record_outcomes
 from stepin.live.regimes import assign_regime, has_same_regimes, regime_of, save_probabilities
-from stepin.live.requests import load_calls, load_history
 from stepin.live.reviewing import Review
 from stepin.live.store import Store
 
@@ -140,6 +143,8 @@ class Ledger:
         design, now = self.design, time.time()
         connection.execute("INSERT OR IGNORE INTO phases VALUES (?, ?)", (design.phase, design.config))
         declare_lower_is_better(connection, design.lower_is_better)
+        if design.arm_names:
+            TRIAL.upgrade(connection)
         attempt = 1 if self.attempt is None else self.attempt
         deadline = design.deadline and now + design.deadline
         replay_order = uniform("replay", place, self.id, attempt)
@@ -161,12 +166,18 @@ class Ledger:
         if not self.number:
             self.open()
         eligible, reason = True, "every call"
-        if design.trigger and proposal.refusal is None:
+        trigger = design.trigger if proposal.refusal is None else None
+        if trigger or design.derive:  # These may be slow, so they run outside any transaction.
             with self.store.transaction(write=False) as connection:
                 if stored := self._stored_draw(connection, proposal):
                     return stored
-                request = self._trigger_request(connection, proposal)
-            answer = design.trigger(request)  # A trigger may be slow, so it runs outside any transaction.
+                request = self._unstored_request(connection, proposal)
+        if design.derive:
+            derived = design.redactor.clean(derived_features(design.derive, request), proposal.placeholders)
+            proposal = replace(proposal, features=proposal.features | derived)
+            request = replace(request, features={**request.features, **derived})
+        if trigger:
+            answer = trigger(request)
             if not isinstance(answer, tuple):
                 answer = answer, "trigger" if answer else "not by the trigger"
             eligible = bool(answer[0])
@@ -177,7 +188,7 @@ class Ledger:
                 return stored
             step, counts, earlier_block = self._progress(connection, proposal)
             features = counts | proposal.features
-            block = None
+            known, block = with_call_text(features | {"step": step}, load_calls(proposal.text)), None
             if proposal.refusal is not None or earlier_block is not None:
                 eligible, reason = False, "blocked earlier" if proposal.refusal is None else "barrier"
                 block = Review(Verdict("block", proposal.refusal or earlier_block or ""))
@@ -186,19 +197,19 @@ class Ledger:
             elif not self._same_design:
                 eligible, reason = False, "other design"
             elif design.rule is not None:
-                eligible = bool(design.rule.arms(pd.DataFrame([features | {"step": step}]))[0])
+                eligible = bool(design.rule.choose(pd.DataFrame([known]))[0])
                 reason = "rule" if eligible else "not by the rule"
 
-            propensities = [1.0] + [0.0] * (design.logging_policy.arms - 1)
+            propensities = [1.0] + [0.0] * (len(design.logging_policy.arms) - 1)
             by_regime: list[list[float]] = []
             if eligible and not design.dry_run:
                 earlier = partial(self._eligible_features, connection)
                 if design.regimes:
-                    by_regime = design.regimes.probabilities(features | {"step": step}, earlier)
+                    by_regime = design.regimes.probabilities(known, earlier)
                     save_probabilities(connection, self.number, step, by_regime)
                     propensities = by_regime[self._regime]
                 else:
-                    propensities = design.logging_policy.propensities(features | {"step": step}, earlier)
+                    propensities = design.logging_policy.propensities(known, earlier)
             if arm := arm_drawn(propensities, uniform(*self._draw_key, step)):
                 count_review(connection, design)
             connection.execute(
@@ -248,7 +259,7 @@ class Ledger:
         counts = {"errors": int(errors), "repeats": int(repeats), "reviews": int(reviews)}
         return step, counts, block and json.loads(block)["message"]
 
-    def _trigger_request(self, connection: sqlite3.Connection, proposal: Proposal) -> Request:
+    def _unstored_request(self, connection: sqlite3.Connection, proposal: Proposal) -> Request:
         """Return the request that `load_request` would give, for a decision that is not stored yet."""
         step, counts, _ = self._progress(connection, proposal)
         del counts["reviews"]
@@ -258,8 +269,9 @@ class Ledger:
 
     def _eligible_features(self, connection: sqlite3.Connection) -> list[Any]:
         """Return the features of each of the episode's eligible decisions so far, in order."""
-        query = "SELECT step, features FROM decisions WHERE episode = ? AND eligible ORDER BY step"
-        return [json.loads(features) | {"step": step} for step, features in connection.execute(query, (self.number,))]
+        query = "SELECT step, features, calls FROM decisions WHERE episode = ? AND eligible ORDER BY step"
+        rows = connection.execute(query, (self.number,))
+        return [with_call_text(json.loads(own) | {"step": step}, load_calls(calls)) for step, own, calls in rows]
 
     def _review_json(self, review: Review, proposal: Proposal) -> str:
         return review.to_json(partial(self.design.redactor.clean, known=proposal.placeholders))

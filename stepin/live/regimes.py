@@ -9,26 +9,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ope.arms import Arms
 from ope.errors import InputError, LogError, PolicyError, shown
 from ope.log.live.schema import TRIAL
 from ope.policy import Never, Policy, checked_probabilities, remembers
 from policies.planning.design import Design, draw_blocks
 from policies.routers.router import as_rule
-from stepin.live.assignment import uniform
+from stepin.live.assignment import check_fits, uniform
 from stepin.live.calls import Features
 
 
 @dataclass(frozen=True)
 class Regimes:
-    """A design's regimes, checked against the trial's number of `arms`. The database refers to each by its index."""
+    """A design's regimes, checked against the trial's `arms`. The database refers to each by its index."""
 
     names: tuple[str, ...]
     policies: tuple[Policy, ...]
     shares: tuple[float, ...]
-    arms: int
+    arms: Arms
 
     @classmethod
-    def of(cls, design: Design, arms: int, redact: Callable[[str], str]) -> "Regimes":
+    def of(cls, design: Design, arms: Arms, redact: Callable[[str], str]) -> "Regimes":
         """Check that the design fits the trial. `redact` removes secrets from a text, as it will from the names."""
         if not isinstance(design, Design):
             raise InputError(f"design is {shown(design)}, but must come from policies.design(...).")
@@ -38,11 +39,12 @@ class Regimes:
         for name, policy in design.regimes.items():
             if not isinstance(policy, Policy):
                 raise PolicyError(f"The regime {shown(name)} is not a policy. Make one with policies.rule(...).")
-            if (rule := as_rule(policy)) and rule.n_arms > arms:
+            if (rule := as_rule(policy)) and not rule.arms and rule.n_arms > len(arms):
                 raise PolicyError(
                     f"The regime {shown(name)} chooses arm {rule.n_arms - 1}, which has no reviewer. Give the trial a "
                     "list of reviewers, with one for each treatment arm."
                 )
+            check_fits(policy, arms)
         return cls(names, tuple(design.regimes.values()), tuple(float(design.shares[name]) for name in names), arms)
 
     @property
@@ -110,9 +112,10 @@ def _draw_block(shares: Sequence[float], key: tuple[object, ...]) -> list[int]:
 
 
 def has_same_regimes(connection: sqlite3.Connection, episode: sqlite3.Row, config: str) -> bool:
-    """Return whether the episode began under the regimes of this phase's `config`, or neither of them has any."""
+    """Return whether the episode began under the regimes and the named arms, if any, of this phase's `config`."""
     began, now = _stored_config(connection, episode), json.loads(config)
-    return began.get("design") == now.get("design") and ("design" not in now or began["arms"] == now["arms"])
+    same_design = all(began.get(key) == now.get(key) for key in ("design", "arm_names"))
+    return same_design and ("design" not in now or began["arms"] == now["arms"])
 
 
 def regime_of(connection: sqlite3.Connection, episode: sqlite3.Row) -> int:

@@ -17,7 +17,6 @@ from ope.log.live.snapshot import Record, lacking_shadows, snapshot
 from stepin.live.calls import Reviewer
 from stepin.live.design import fingerprint
 from stepin.live.redaction import Redactor
-from stepin.live.requests import load_request
 from stepin.live.reviewing import Panel, Review, as_reviewers, in_thread
 from stepin.live.shadows import save_shadow
 from stepin.live.store import Store
@@ -128,7 +127,7 @@ def _start_reviews(store: Store, work: list[_Job], rate: float | None, jobs: int
         if job.arm and rate:
             time.sleep(max(0.0, next_start - time.monotonic()))
             next_start = time.monotonic() + 60 / rate
-        request = load_request(store, job.episode, job.step) if job.arm else None
+        request = store.request(job.episode, job.step) if job.arm else None
         pending.append((job, in_thread(job.panel.review, job.arm, request) if request else None))
         if len(pending) == jobs:
             yield pending.popleft()

@@ -41,7 +41,7 @@ class Runtime:
     def open_episode(self, task: object, id: object, attempt: int | None = None, owned: bool = True) -> Episode:
         """Start or reopen an episode. `owned` means that this process runs it, and so must close it."""
         design = self.design
-        if not (design.panel.reviewers or design.dry_run):
+        if not (design.panel.reviewers or design.dry_run or design.arm_names):
             raise InputError("This trial has no reviewer. Give it one, or use dry_run=True to count eligible calls.")
         if attempt is not None and not (isinstance(attempt, int) and 0 <= attempt < 2**31):
             raise InputError(f"attempt is {shown(attempt)}, but must be a whole number, such as 2.")

@@ -6,7 +6,6 @@ from functools import cached_property
 from sqlite3 import Connection
 
 from ope.log.live.snapshot import possible_treatments
-from stepin.live.requests import load_request
 from stepin.live.reviewing import Panel, Review, logger
 from stepin.live.store import LogWriteError, Store
 
@@ -37,7 +36,7 @@ class ShadowQueue:
 
     def _review(self, episode: int, step: int, arm: int) -> None:
         try:
-            review = self._panel.review(arm, load_request(self._store, episode, step))
+            review = self._panel.review(arm, self._store.request(episode, step))
             with self._store.transaction() as connection:
                 save_shadow(connection, self._panel, episode, step, arm, review)
         except LogWriteError as cause:

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ope.errors import LogError
+from ope.log.calls import Request
+from ope.log.live.requests import load_request
 from ope.log.live.schema import TRIAL, Format, is_database
 
 
@@ -93,6 +95,11 @@ class Store:
             connection.execute(f"PRAGMA application_id = {self._schema.application_id}")
             connection.execute(f"PRAGMA user_version = {self._schema.version}")
         connection.execute("COMMIT")
+
+    def request(self, episode: int, step: int) -> Request:
+        """Return what a reviewer of this stored decision sees."""
+        with self.transaction(write=False) as connection:
+            return load_request(connection, episode, step)
 
     def close(self) -> None:
         if self._pid == os.getpid():

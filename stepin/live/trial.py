@@ -12,11 +12,16 @@ from functools import partial, wraps
 from typing import Any
 
 import policies
+from ope.arms import MAX_ARMS, Arms
 from ope.errors import InputError, choices, shown
+from ope.files.cells import parse_number
 from ope.files.names import as_names
+from ope.log.deriving import Derive
 from ope.policy import Policy
+from ope.prices import price_by_arm
+from policies.naming import policy_from
 from policies.rules.rule import parse_rule
-from stepin.live.assignment import LoggingPolicy, Propensity
+from stepin.live.assignment import LoggingPolicy, PerArm, Propensity
 from stepin.live.calls import KINDS, Call, Reviewer
 from stepin.live.decision import recording_errors
 from stepin.live.design import Barrier, Design, Trigger
@@ -40,16 +45,18 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
     Args:
         path: The database. It is created if it does not exist.
         reviewer: A function, sync or async, from a `Request` to a `Verdict` or the name of one. Give a list to have
-            one treatment arm for each reviewer. Only a dry run needs no reviewer.
-        propensity: The probability of a review, a list of every arm's probability with control first, a quick function
-            of the features that returns either, or a policy. The default is 0.5.
+            one treatment arm for each reviewer. Only a dry run, or a trial with `arms`, needs no reviewer.
+        propensity: The probability of a review, every arm's probability (a list with control first, or a dict by name),
+            a quick function of the features that returns one of those, or a policy. The default is 0.5, or an even draw
+            among named `arms`.
         seed: Fixes each draw, together with the host, the file's path, the episode and the step. Random by default.
         barrier: A function of a `Call` that returns a message, or True, to refuse the call in every arm.
         eligible: Which calls are randomized: a rule on the features, or a function of the `Request` that returns a
             bool or `(bool, reason)`. By default every call is.
         features: A function from a `Call` to a dict of its features.
-        router: A policy, or the path of a saved router, to follow in place of `propensity`.
-        floor: The least probability that each arm keeps under `router`.
+        router: A policy to follow in place of `propensity`, or the text of a rule, or the path of a saved router.
+        floor: The least probability that each arm keeps under `router`: one for all, or a list with control first, or a
+            dict by name. With `[0, 0.1]`, every call that the router picks is reviewed, and a tenth of the others.
         plan: A plan, or its path. The trial records its hash, enforces its limits and stop conditions, and uses its
             logging policy (`coin`) or its regimes (`design`) if it has either.
         max_reviews: The most reviews allowed, across all the processes that write to the file.
@@ -72,6 +79,10 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
             added to those that the file already declares, and apply to every later analysis. This opens no new phase.
         design: From `policies.design`. Each episode then follows one of its regimes, which is drawn in blocks within
             the episode's task. It takes the place of `propensity` and `router`.
+        arms: The arms' names, control first, or a dict of their prices by name, which become the log's `cost_price`.
+            With no reviewer, the trial only draws an arm, and the agent acts on the decision's `arm_name`, such as by
+            calling that model. The default is then the arms of `router`.
+        derive: A function from a `Request` to a dict of further features, as for `ope.read_log`.
 
     Examples:
         >>> import stepin
@@ -95,7 +106,7 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         eligible: str | Trigger | None = None,
         features: Callable[[Call], Mapping[str, Any]] | None = None,
         router: Policy | Path | None = None,
-        floor: float = 0.05,
+        floor: PerArm = 0.05,
         plan: policies.Plan | Path | None = None,
         max_reviews: int | None = None,
         verdicts: Iterable[str] = KINDS,
@@ -112,10 +123,12 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         config: Any = None,
         lower_is_better: Iterable[str] = (),
         design: policies.Design | None = None,
+        arms: Sequence[str] | Mapping[str, float] | None = None,
+        derive: Derive | None = None,
     ) -> None:
         reviewers = as_reviewers(reviewer)
         trigger = None if isinstance(eligible, str) else eligible
-        _check_sync_functions(barrier=barrier, features=features, eligible=trigger)
+        _check_sync_functions(barrier=barrier, features=features, eligible=trigger, derive=derive)
         _check_seconds(timeout=timeout, deadline=deadline, lock_timeout=lock_timeout)
         if max_reviews is not None and not max_reviews >= 0:
             raise InputError(f"max_reviews is {max_reviews}, but must be 0 or more.")
@@ -124,18 +137,27 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         plan = policies.read_plan(plan) if isinstance(plan, (str, os.PathLike)) else plan
         redactor = Redactor([redact] if isinstance(redact, (str, re.Pattern)) else redact)
         crash_outcomes = crash_outcome if isinstance(crash_outcome, Mapping) else {"outcome": crash_outcome}
-        arms = max(len(reviewers), 1) + 1
+        router = (
+            policy_from(router)
+            if isinstance(router, str)
+            else policies.load(router)
+            if isinstance(router, os.PathLike)
+            else router
+        )
+        own_arms = _arms(arms, len(reviewers), router, bool(shadow), redactor)
         _check_one_source(plan, propensity=propensity, router=router, design=design)
         design = plan.design if plan and plan.design else design
         settings = Design(
             panel=Panel(reviewers, timeout, _one_of("fallback", fallback, ("approve", "block")), kinds, redactor.clean),
-            logging_policy=_logging_policy(arms, propensity, router, floor, plan),
+            logging_policy=_logging_policy(own_arms, propensity, router, floor, plan),
             # A dry run reviews nothing, so its episodes follow no regime.
-            regimes=None if design is None or dry_run else Regimes.of(design, arms, redactor.clean),
+            regimes=None if design is None or dry_run else Regimes.of(design, own_arms, redactor.clean),
             barrier=barrier,
             rule=parse_rule(eligible) if isinstance(eligible, str) else None,
             trigger=trigger,
             features=features,
+            derive=derive,
+            prices=price_by_arm(arms, own_arms).tolist() if isinstance(arms, Mapping) else None,
             redactor=redactor,
             plan=plan,
             max_reviews=max_reviews,
@@ -281,14 +303,40 @@ def _check_one_source(plan: policies.Plan | None, **sources: object) -> None:
         raise InputError(f"Both {given[0]} and {given[1]} say which calls are reviewed. Give only one of them.")
 
 
+def _arms(given: Any, n_reviewers: int, router: Policy | None, shadow: bool, redactor: Redactor) -> Arms:
+    """Return the trial's arms: those that are given, or a router's names, or else one for each reviewer."""
+    if given is None and not n_reviewers and isinstance(router, policies.Router) and router.arms.named:
+        given = router.arms
+    if given is None:
+        return Arms.numbered(max(n_reviewers, 1) + 1)
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    is_name = all(
+        isinstance(name, str) and name == name.strip() != "" and redactor.clean(name) == name for name in names
+    )
+    if not (
+        is_name and 2 <= len(set(names)) == len(names) <= MAX_ARMS and any(parse_number(name) is None for name in names)
+    ):
+        raise InputError(
+            f"arms is {shown(given)}. Give from 2 to {MAX_ARMS:,} different names, with the control first."
+        )
+    if n_reviewers != len(names) - 1 and (n_reviewers or shadow):
+        raise InputError(
+            f"arms has {len(names) - 1} treatments after the control, and there are {n_reviewers} reviewers. Give one "
+            "for each treatment, in the same order, or give none and leave out shadow=True."
+        )
+    return Arms(names)
+
+
 def _logging_policy(
-    arms: int, propensity: Propensity | None, router: Policy | Path | None, floor: float, plan: policies.Plan | None
+    arms: Arms, propensity: Propensity | None, router: Policy | None, floor: PerArm, plan: policies.Plan | None
 ) -> LoggingPolicy:
     """Return the logging policy from whichever one of `propensity`, `router` and the plan defines it."""
-    if router is None:
-        given = plan.coin if plan and plan.coin else propensity
-        return LoggingPolicy(0.5 if given is None else given, arms)
-    return LoggingPolicy(policies.load(router) if isinstance(router, (str, os.PathLike)) else router, arms, floor)
+    if router is not None:
+        if not isinstance(router, Policy):
+            raise InputError(f"router is {shown(router)}. Give a policy, the text of a rule, or a saved router's path.")
+        return LoggingPolicy.of(router, arms, floor)
+    given = plan.coin if plan and plan.coin else propensity
+    return LoggingPolicy.of((1 - 1 / len(arms) if arms.named else 0.5) if given is None else given, arms)
 
 
 def _check_sync_functions(**settings: object) -> None:

@@ -61,5 +61,5 @@ def _best_first(effects: pd.DataFrame, findings: Findings) -> pd.DataFrame:
     """Sort the effects, and name each group's treatment if there are several."""
     if effects["arm"].nunique() > 1:
         pairs = zip(effects["group"], effects["arm"], strict=True)
-        effects["group"] = [f"{findings.arm_names[arm]}: {group}" for group, arm in pairs]
+        effects["group"] = [f"{findings.arm_names[findings.log.arms.position(arm)]}: {group}" for group, arm in pairs]
     return effects.sort_values("effect", ascending=findings.outcome.lower_is_better, kind="stable")

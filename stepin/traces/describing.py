@@ -48,7 +48,7 @@ def describe(files: Files, eligible: str = "always", *, encoding: str | None = N
     for batch in batches_of(files, encoding=encoding):
         features = [row for k, session in enumerate(batch) for row in _call_features(k, session)]
         calls = pd.DataFrame(features, columns=["session", "tool", "step", "errors", "repeats"])
-        eligible_calls = Counter(calls["session"][rule.arms(calls.drop(columns="session")) > 0] if features else ())
+        eligible_calls = Counter(calls["session"][rule.choose(calls.drop(columns="session")) > 0] if features else ())
         for k, each in enumerate(batch):
             about = {"model": each.model or "unknown", "task_type": each.task_type or "unknown", "task": each.task}
             counts = {"calls": each.calls, "errors": each.errors, "eligible": eligible_calls[k]}

@@ -331,7 +331,7 @@ def test_a_stochastic_regime_that_was_not_the_policy_that_ran_is_not_trusted(qui
 def test_a_feature_that_has_been_through_a_32_bit_float_gives_the_same_result(text):
     rng, regimes = np.random.default_rng(0), A_AND_B | {"B": policies.rule(text)}
     rows = one_call(rng.random(1000) < 0.5, rng.normal(size=1000), risk=rng.integers(11, size=1000) / 10)
-    rows["assigned"] *= regimes["B"].arms(rows)
+    rows["assigned"] *= regimes["B"].choose(rows)
     with warns("rounded_feature"):
         found = row_of_b(rows.assign(risk=rows["risk"].astype("float32").astype(float)), regimes, estimator="sntis")
     assert found["trusted"]

@@ -60,11 +60,11 @@ def trial(frame, gains, seed=1, steps=4):
 )
 def test_a_planted_tree_is_recovered_from_a_trial(planted, depth):
     frame, rule = features(9120), policies.rule(planted)
-    wanted = rule.arms(frame)
+    wanted = rule.choose(frame)
     log = trial(frame, np.where(wanted[:, None] == np.arange(1, rule.n_arms), 0.5, -0.5))
     found = policies.train(log, depth=depth, holdout=0)
     assert (found.probabilities(frame).argmax(axis=1) == wanted).all()
-    assert (policies.rule(str(found)).arms(frame) == wanted).all()
+    assert (policies.rule(str(found)).choose(frame) == wanted).all()
     assert set(found.importance) == set(rule.features)
 
 
@@ -92,7 +92,7 @@ def test_missing_values_fall_on_the_side_that_the_rule_prints():
 @pytest.fixture(scope="module", params=LEARNERS)
 def trained(request):
     frame = features(4000)
-    wanted = policies.rule("0 if colour == 'red' else 2 if x > 0.5 else 1").arms(frame)
+    wanted = policies.rule("0 if colour == 'red' else 2 if x > 0.5 else 1").choose(frame)
     log = trial(frame, np.where(wanted[:, None] == [1, 2], 0.5, -0.5))
     return policies.train(log, request.param, holdout=0), log.covariates.assign(episode=log.episode_of_row), wanted
 

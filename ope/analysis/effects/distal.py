@@ -93,7 +93,7 @@ class Distal:
     @cached_property
     def _never_again(self) -> EstimatorInput:
         """The policy that never reviews, which makes the later decisions for the "once" estimand."""
-        return EstimatorInput(self.log, self.fit, np.tile(np.eye(self.log.n_arms)[0], (len(self.log.arm), 1)))
+        return EstimatorInput(self.log, self.fit, np.tile(np.eye(1, self.log.n_arms), (len(self.log.arm), 1)))
 
     @cached_property
     def _uses_blips(self) -> bool:

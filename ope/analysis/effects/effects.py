@@ -196,6 +196,8 @@ def effects(
         missing_rows=missing.sum(),
         cluster=clusters.by,
         features=used_features,
+        arm=[log.arms[arm] for arm in table["arm"]],
+        **log.arms.control_column,
     )
     of_the_log = [*cluster_diagnostics(clusters.by, used_clusters.count), *clusters.design_diagnostics(log)]
     table["diagnostics"] = [[*row.diagnostics, *of_the_log, *_missing_diagnostics(row)] for row in table.itertuples()]
@@ -203,6 +205,7 @@ def effects(
     earlier_results = method.fit.nuisances.proximal_note() if isinstance(method, Distal) else ""
     notes = [
         f"Effects on {name} of {_ESTIMANDS[estimand]} ({method.method}), by assignment.",
+        *log.arms.control_notes,
         target.direction_note,
         used_clusters.announce(),
         *shadow_notes(found.shadow.used, found.shadow.test),
@@ -213,7 +216,7 @@ def effects(
     if forced:
         notes.append(f"{forced:,} rows with a forced arm are left out.")
     if missing.any():
-        by_arm = ", ".join(f"{count:,} in arm {arm}" for arm, count in enumerate(missing))
+        by_arm = log.arms.counted(missing, "in")
         notes.append(f"{missing.sum():,} randomized rows have a missing {name} and are left out ({by_arm}).")
         warn(Code.MISSING_OUTCOMES, notes[-1])
     return Effects(with_diagnostics(table, "group"), tuple(notes))

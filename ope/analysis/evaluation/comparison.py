@@ -78,7 +78,7 @@ class Comparison:
         return self.net_gain(None)
 
     def net_gain(self, prices: Floats | None) -> Estimate:
-        """Return the gain, worsened by the cost of the extra reviews at a price for each treatment."""
+        """Return the gain, worsened by the cost of the extra reviews at each arm's price, shape [arms]."""
         contrast, outcome = self.policy.contrast, self.summary.outcome
         if self.base is None or contrast is None:
             return UNKNOWN

@@ -1,16 +1,17 @@
 """The result of `evaluate`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ope.analysis.evaluation.comparison import Comparison
 from ope.analysis.evaluation.rescue import RESCUE_COLUMNS
 from ope.analysis.evaluation.scoring import TrainingSample
 from ope.analysis.results import Result
+from ope.arrays import Floats
 from ope.diagnostics import Diagnostic
 from ope.errors import LogError
-from ope.inference.estimate import Estimate
-from ope.prices import cost_by_treatment
+from ope.inference.estimate import UNKNOWN, Estimate
+from ope.prices import Cost, price_by_arm
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,19 +60,20 @@ class Evaluation(Result):
         """
         return self._value_and_gain(policy, result)[1]
 
-    def net_gain(self, policy: str, cost: float | Sequence[float], over: str | None = None) -> Estimate:
+    def net_gain(self, policy: str, cost: Cost, over: str | None = None) -> Estimate:
         """Return a policy's gain in the first outcome, after paying for its extra reviews.
 
         Args:
             policy: The policy's name.
-            cost: The cost of a review in units of the outcome: one number, or one for each treatment.
+            cost: The price of an arm in units of the outcome: one number for all the treatments, a list for the
+                treatments or for every arm, or a dict by name.
             over: Another of the policies, to compare with in place of the baseline. The log must be in memory.
 
         Returns:
             The estimate. It keeps the outcome's sign: the cost is subtracted, or added where lower is better.
         """
         comparison = self._comparisons[policy]
-        prices = cost_by_treatment(cost, comparison.policy.n_arms)
+        prices = price_by_arm(cost, comparison.policy.arms)
         if over is not None:
             if self._sample is None:
                 raise LogError("`over` needs the log in memory. Evaluate again, with that policy as the baseline.")
@@ -79,18 +81,25 @@ class Evaluation(Result):
             comparison = replace(comparison, policy=ours, base=self._comparisons[over].policy)
         return comparison.net_gain(prices)
 
-    def spent(self, policy: str, cost: float | Sequence[float]) -> float:
-        """Return what a policy's reviews cost.
+    def spent(self, policy: str, cost: Cost) -> float:
+        """Return what the arms that a policy takes cost.
 
         Args:
             policy: The policy's name.
-            cost: The cost of a review: one number, or one for each treatment.
+            cost: As for `net_gain`, in any unit.
 
         Returns:
             The mean cost per episode.
         """
         summary = self._comparisons[policy].policy
-        return summary.spending(cost_by_treatment(cost, summary.n_arms)).value
+        return summary.spending(price_by_arm(cost, summary.arms)).value
+
+    def _extra_spending(self, policy: str, prices: Floats) -> Estimate:
+        """Return what a policy spends at these prices, shape [arms], minus what the baseline does."""
+        comparison = self._comparisons[policy]
+        if comparison.base is None:
+            return UNKNOWN
+        return (comparison.policy.spending(prices) - comparison.base.spending(prices)).estimate()
 
     def _value_and_gain(self, policy: str, result: str | None) -> tuple[Estimate, Estimate]:
         result = result or self.table["outcome"].iloc[0]

@@ -58,6 +58,7 @@ def tabulate(
     gained = results[0].name if len(results) == 1 else "each result"
     notes = [
         f"Gains in {gained} are over {baseline}, by {request.estimator}, from {episodes:,} episodes.",
+        *parts.sample.arms.control_notes,
         *(result.direction_note for result in results if result.name in comparisons),
     ]
     assumptions = []
@@ -118,6 +119,7 @@ def _design_columns(request: Request, comparison: Comparison) -> Row:
     outcome = comparison.summary.outcome
     return {
         "baseline": str(request.baseline),
+        **comparison.policy.arms.control_column,
         "estimator": request.estimator,
         "episodes": outcome.n_observed,
         "missing_outcomes": outcome.n_missing,
@@ -160,7 +162,7 @@ def _data_notes(comparison: Comparison) -> list[str]:
     outcome, name = comparison.summary.outcome, comparison.outcome.name
     notes = [comparison.summary.features_note]
     if outcome.n_missing:
-        by_arm = ", ".join(f"{count:,} drew arm {arm}" for arm, count in enumerate(outcome.missing_by_arm))
+        by_arm = comparison.policy.arms.counted(outcome.missing_by_arm, "drew")
         notes.append(
             f"{outcome.n_missing:,} of {outcome.n_missing + outcome.n_observed:,} episodes have a missing {name} and "
             f"are left out ({by_arm}). missing_low and missing_high give the least and the greatest gain that their "

@@ -19,7 +19,7 @@ from ope.inference.clusters import Clusters, cluster_labels, cluster_unit
 from ope.log.assignment import from_pscore
 from ope.log.model import Log, several_phases
 from ope.log.partitions import PARTITION_ROWS, Hashes, Partition, PartitionReader, RawRows, Scan, hash_ids
-from ope.log.reading import read_log, stored_directions, with_declarations
+from ope.log.reading import read_log, stored_directions, with_declarations, with_text_encoder
 from ope.log.screening import screen
 from ope.log.sessions import collapse_session_level_test
 from ope.tuning import TUNING
@@ -166,7 +166,7 @@ def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> Partition
     """Split a log that is larger than a training sample. A "wanted" row is one in the phases that were asked for."""
     options = scan._options
     reader = PartitionReader(
-        options["map"], [] if options["phase"] == ["all"] else options["phase"], options["regimes"]
+        options["map"], [] if options["phase"] == ["all"] else options["phase"], options["regimes"], options["control"]
     )
     wanted_rows, spanning, tasks, shares = _take_census(scan, reader, workers)
     reader = replace(reader, shares=shares)
@@ -195,6 +195,7 @@ def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> Partition
         sample = replace(sample, blocks=("task",))
     lower_is_better = [*stored_directions(sample, scan._config, reader.mapping), *options["lower_is_better"]]
     sample = with_declarations(sample, options["features"], options["changed_by_approval"], lower_is_better)
+    sample = with_text_encoder(sample, options["text_encoder"])
     for diagnostic in sample.warnings:
         warn(diagnostic.code, diagnostic.message)
 
@@ -202,6 +203,7 @@ def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> Partition
     partitions = list(wanted_rows) if len(spanning) else candidates
     sampled = {each: pd.unique(hash_ids(piece.cells["episode"])) for each, piece in zip(chosen, pieces, strict=True)}
     cluster_by = cluster_unit(sample, cluster, len(tasks))
+    reader = replace(reader, arm_names=sample.arm_names)
     others = OtherPartitions(reader, partitions, spanning, sampled, cluster_by, tasks, sample.n_arms, sample.left_out)
     size_in_samples = n_wanted_rows / len(sample.rows)
     return PartitionedLog(scan.source, sample, others.clusters_of(sample), True, size_in_samples, others)

@@ -47,15 +47,17 @@ class ScoredPolicy:
         """
         inputs, scores, observed = self.inputs, self.scores, self.inputs.fit.observed
         cluster, weights = clusters.of_episode[observed], inputs.weights[1]
-        total_sums = {}
+        total_sums, nothing = {}, ScoreSums.of(np.zeros(len(cluster)), cluster)
         for name, amount, trace in self.amounts(costs):
-            if self.total_scorers is None:
+            if self.total_scorers is None and not amount.any():  # of many arms, a policy takes only a few
+                total_sums[name] = nothing
+            elif self.total_scorers is None:
                 total_sums[name] = ScoreSums.of(totals.total_scores(inputs, amount, trace), cluster)
             else:
                 total_sums[name] = ScoreSums.of(self.total_scorers[name](inputs, amount), cluster)
         return PolicySummary(
             method=scores.method,
-            n_arms=inputs.log.n_arms,
+            arms=inputs.log.arms,
             uses_shadow=inputs.fit.shadow.used,
             totals_by_model=self.totals_trace is not None,
             value=ScoreSums.of(scores.values, cluster, scores.error_scores),
@@ -82,8 +84,8 @@ class ScoredPolicy:
     def amounts(self, costs: Mapping[str, Floats]) -> Iterator[tuple[str, Floats, float | None]]:
         """Yield (name, amount on each row, `trace` to total it with) for each of `PolicySummary.totals`."""
         yield "approvals", totals.approval_amount(self.inputs), None
-        for arm, amount in enumerate(totals.review_amounts(self.inputs), start=1):
-            yield f"reviews_{arm}", amount, self.totals_trace
+        for arm, amount in enumerate(totals.arm_amounts(self.inputs)):
+            yield f"arm_{arm}", amount, self.totals_trace
         for name, column in costs.items():
             yield name, totals.cost_amount(self.inputs, column), self.totals_trace
 

@@ -173,7 +173,10 @@ def _summarize(
         scored = scored_policy(name, supported_target(name, policy, log), base)
         contrast = summarize_contrast(scored, base, clusters, outcome_range) if base else None
         policies[name] = replace(scored.summarize(clusters, costs, bounds_range), contrast=contrast)
-    draws = [[each.centred.sum(), each.variance.sum()] for each in treatment_draws(log.within_regimes())]
+    draws = [
+        [(each.drew - each.treated).sum(), each.treated @ (1 - each.treated)]
+        for each in treatment_draws(log.within_regimes())
+    ]
     return LogSummary(
         outcome=OutcomeSummary.of(log, fitted, clusters, request.outcome_range),
         policies=policies,

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import numpy as np
 
+from ope.arms import Arms
 from ope.arrays import Floats, Ints, Range
 from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
 from ope.errors import LogError
@@ -16,6 +17,7 @@ from ope.inference.clusters import Clusters
 from ope.inference.small_sample import OutcomeWeights, event_sizes, extreme_counts
 from ope.inference.sums import Mergeable, ScoreSums, keep_first
 from ope.log.model import Log
+from ope.log.randomization import shrunken_z
 from ope.models.approvals import ApprovalTest
 from ope.models.fit import Fit, possible_range
 from ope.tuning import TUNING
@@ -59,11 +61,11 @@ class OutcomeSummary(Mergeable):
         """Summarize the outcomes of one partition."""
         missing, centre = ~fitted.observed, fitted.nuisances.mean_outcome
         known, rows = fitted.totals[~missing], missing[log.episode_of_row] & log.eligible
-        by_arm = [len(np.unique(log.episode_of_row[rows & (log.arm == arm)])) for arm in range(log.n_arms)]
+        drew = np.unique(log.episode_of_row[rows] * log.n_arms + log.arm[rows]) % log.n_arms
         return cls(
             n_observed=len(known),
             n_missing=int(missing.sum()),
-            missing_by_arm=np.array(by_arm),
+            missing_by_arm=np.bincount(drew, minlength=log.n_arms),
             binary=fitted.binary,
             extremes=extreme_counts(known),
             centre=centre,
@@ -164,13 +166,13 @@ class PolicySummary(Mergeable):
 
     Attributes:
         method: How it was scored.
-        n_arms: The number of arms, control included.
+        arms: The log's arms.
         uses_shadow: Whether it was scored with shadow verdicts.
         totals_by_model: Whether its `totals` come from the blip model, because too few episodes follow it.
         value: Scores for its value.
         misfits: Scores for the goodness-of-fit tests of the estimator's model.
-        totals: Scores for its totals per episode, by name: "reviews_1", "reviews_2", ... for the reviews by each
-            treatment, "approvals" for the reviews that approve, and the name of each cost column.
+        totals: Scores for its totals per episode, by name: "arm_0", "arm_1", ... for the eligible decisions at which
+            it takes each arm, "approvals" for the reviews that approve, and the name of each cost column.
         overlap: How likely each episode was to follow it.
         importance_weights: The episodes' importance weights, W.
         n_following: The number of episodes whose W is above 0.
@@ -181,7 +183,7 @@ class PolicySummary(Mergeable):
     """
 
     method: Annotated[Method, keep_first]
-    n_arms: Annotated[int, keep_first]
+    arms: Annotated[Arms, keep_first]
     uses_shadow: Annotated[bool, keep_first]
     totals_by_model: Annotated[bool, keep_first]
     value: ScoreSums
@@ -221,15 +223,15 @@ class PolicySummary(Mergeable):
         """Whether the estimate rests on episodes that follow the policy to their end, with no model to stand in."""
         return self.method.trace is None
 
-    @property
+    @cached_property
     def reviews(self) -> ScoreSums:
         """Scores for its reviews per episode, by all treatments together."""
-        return self.spending(np.ones(self.n_arms - 1))
+        return self.spending(1.0 * (np.arange(len(self.arms)) > 0))
 
     def spending(self, prices: Floats) -> ScoreSums:
-        """Return scores for the cost of its reviews per episode, given a price for each treatment."""
-        first, *others = (self.totals[f"reviews_{arm}"] * float(price) for arm, price in enumerate(prices, start=1))
-        return sum(others, first)
+        """Return scores for the cost of its decisions per episode, given each arm's price, shape [arms]."""
+        spent = (self.totals[f"arm_{arm}"] * float(prices[arm]) for arm in np.flatnonzero(prices))
+        return sum(spent, self.totals["arm_0"] * 0.0)
 
 
 def _merge_warnings(first: list[Diagnostic], second: list[Diagnostic]) -> list[Diagnostic]:
@@ -269,6 +271,6 @@ class LogSummary(Mergeable):
         """Return the diagnostics of the randomization. The whole log can reveal a mismatch that the sample missed."""
         if self.draws is None:
             return self.faults
-        excess, variance = np.abs(self.draws.T)
-        too_far = excess > TUNING.propensity_mismatch_z * np.sqrt(variance + excess / 3)  # as in `Draws.evidence`
+        excess, variance = self.draws.T
+        too_far = shrunken_z(excess, variance, 1.0, len(excess)) > TUNING.propensity_mismatch_z
         return [*self.faults, PROPENSITY_MISMATCH] if too_far.any() else self.faults

@@ -13,6 +13,9 @@ import pandas as pd
 from ope.diagnostics import Code
 from ope.errors import LogError, choices, listed, shown, warn
 from ope.files.names import find_name
+from ope.log.arm_names import with_named_arms
+from ope.log.deriving import Derive
+from ope.log.live.arms import log_arms, renumbered
 from ope.log.live.regimes import RegimeColumns
 from ope.log.live.schema import is_database
 from ope.log.live.snapshot import Record, Snapshot, lacking_shadows, snapshot
@@ -32,16 +35,19 @@ class LiveLog:
     status: dict[str, Any]  # the columns that `ope.check` adds for a live trial
 
 
-def read_databases(source: str | PathLike[str] | Sequence[str | PathLike[str]]) -> LiveLog | None:
+def read_databases(
+    source: str | PathLike[str] | Sequence[str | PathLike[str]], derive: Derive | None = None
+) -> LiveLog | None:
     """Read a database, a folder of them, a glob pattern or a list. Returns None if `source` is none of these."""
     if not isinstance(source, (str, PathLike)):
-        return _combine([snapshot(Path(each)) for each in source], f"{len(source)} databases")
+        return _combine([snapshot(Path(each), derive) for each in source], f"{len(source)} databases")
     path = Path(source)
     if path.is_dir():
         found = [] if (path / "manifest.json").exists() else list(path.iterdir())
     else:
         found = [path] if path.exists() else list(map(Path, glob.glob(str(path))))  # noqa: PTH207
-    files = [snapshot(each) for each in sorted(found) if not each.name.endswith(("-wal", "-shm")) and is_database(each)]
+    databases = (each for each in sorted(found) if not each.name.endswith(("-wal", "-shm")) and is_database(each))
+    files = [snapshot(each, derive) for each in databases]
     return _combine(files, str(source)) if files else None
 
 
@@ -58,7 +64,12 @@ def _combine(files: list[Snapshot], source: str) -> LiveLog:
     found.sort(key=lambda pair: pair[1]["started"])
     phases = {episode["phase"]: file.phases[episode["phase"]] for file, episode in found}
     names = _episode_names(found)
-    rows = pd.DataFrame(_log_rows(found, names, phases))
+    if arms := log_arms(phases):
+        found = [(file, renumbered(episode, phases[episode["phase"]], arms)) for file, episode in found]
+    rows = pd.DataFrame(
+        _log_rows(found, names, phases, len(arms) if arms else max(each["arms"] for each in phases.values()))
+    )
+    rows = with_named_arms(rows, arms) if arms else rows
 
     states = [episode["state"] for _, episode in found]
     unsettled = frozenset(names[states.index("running") :] if "running" in states else [])
@@ -104,9 +115,10 @@ def _episode_names(found: list[tuple[Snapshot, Record]]) -> list[str]:
     ]
 
 
-def _log_rows(found: list[tuple[Snapshot, Record]], names: list[str], phases: dict[str, Record]) -> Iterator[Record]:
+def _log_rows(
+    found: list[tuple[Snapshot, Record]], names: list[str], phases: dict[str, Record], arms: int
+) -> Iterator[Record]:
     """Yield one row for each decision, with its episode's columns. An episode with no decision has one row."""
-    arms = max(config["arms"] for config in phases.values())
     has_tasks = any(episode["task"] for _, episode in found)
     has_shadows = any(decision["shadows"] for _, episode in found for decision in episode["decisions"])
     regimes = RegimeColumns(found, phases, arms) if any("design" in config for config in phases.values()) else None
@@ -126,18 +138,22 @@ def _log_rows(found: list[tuple[Snapshot, Record]], names: list[str], phases: di
             if decision is None:
                 row = columns | {"step": 0, "eligible": False, "assigned": 0, **_propensities([1.0], arms)}
             else:
-                row = columns | _decision_columns(decision, episode["state"] == "running", arms, has_shadows)
+                row = columns | _decision_columns(decision, config, episode["state"] == "running", arms, has_shadows)
             yield regimes.add(row, file, episode, decision) if regimes else row
 
 
-def _decision_columns(decision: Record, is_running: bool, arms: int, has_shadows: bool) -> Record:
+def _decision_columns(decision: Record, config: Record, is_running: bool, arms: int, has_shadows: bool) -> Record:
     arm, review = decision["arm"], decision["review"]
     row = {"step": decision["step"], **decision["features"], "eligible": bool(decision["eligible"])}
     row |= {"assigned": arm, **_propensities(decision["chances"], arms), "executed": 0}
     row |= {"post_reason": decision["reason"], "post_error": decision["error"]}
     if decision["proximal"] is not None:
         row["proximal"] = decision["proximal"]
-    if arm:
+    if "price" in decision:
+        row["cost_price"] = decision["price"]
+    if not config["reviewers"]:  # The arms are the agent's own choices, such as models, and need no verdict.
+        row["executed"] = arm
+    elif arm:
         # If there is no verdict, the episode's process is still waiting for one, or has died.
         waiting = review is None and is_running
         review = review or {"status": "cancelled", "kind": "block", "costs": {}}

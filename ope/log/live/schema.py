@@ -109,8 +109,8 @@ _STATEMENTS = (
         UNIQUE (episode, step, arm)
     )""",
 )
-# Version 2 adds regimes. A file is upgraded only when an episode first gets one. From then on, releases that would
-# take its rows for independent draws refuse it, and until then they can share it.
+# Version 2 adds regimes and named arms. A file is upgraded only when an episode first has either. From then on,
+# releases that would misread its rows refuse it, and until then they can share it.
 REGIMES_VERSION = 2
 _ADD_REGIMES = (
     """CREATE TABLE blocks (

@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from ope.errors import LogError
+from ope.log.calls import with_call_text
+from ope.log.deriving import Derive, derived_at
+from ope.log.live.requests import load_calls, load_request
 from ope.log.live.schema import REGIMES_VERSION, TRIAL, version_of
 
 _LONGEST_RUN = 86_400  # seconds; after this long, an open episode with no deadline counts as crashed
-_DECISION_COLUMNS = "episode, step, eligible, arm, error, proximal, reason, chances, features, review"
+_DECISION_COLUMNS = "episode, step, eligible, arm, error, proximal, reason, chances, features, review, calls"
 
 Record = dict[str, Any]
 
@@ -34,8 +37,8 @@ class Snapshot:
     episodes: list[Record]
 
 
-def snapshot(path: Path) -> Snapshot:
-    """Return the contents of the database at `path`, read in one transaction."""
+def snapshot(path: Path, derive: Derive | None = None) -> Snapshot:
+    """Return the contents of the database at `path`, read in one transaction. `derive` adds to the features."""
     # SQLite needs a -wal file beside the database. If there is none and the folder is read-only, nobody is writing.
     immutable = not os.access(path.resolve().parent, os.W_OK) and not Path(f"{path.resolve()}-wal").exists()
     address = f"{path.resolve().as_uri()}?{'immutable=1' if immutable else 'mode=rw'}"
@@ -45,7 +48,7 @@ def snapshot(path: Path) -> Snapshot:
             connection.execute("PRAGMA query_only = 1")
             connection.execute("BEGIN")
             TRIAL.check(connection, path)
-            return _read(connection, path)
+            return _read(connection, path, derive)
     except LogError:
         raise
     except (sqlite3.Error, ValueError, KeyError, TypeError) as cause:
@@ -55,7 +58,7 @@ def snapshot(path: Path) -> Snapshot:
         ) from None
 
 
-def _read(connection: sqlite3.Connection, path: Path) -> Snapshot:
+def _read(connection: sqlite3.Connection, path: Path, derive: Derive | None) -> Snapshot:
     def select(query: str, *json_columns: str) -> list[Record]:
         rows = map(dict, connection.execute(f"SELECT {query}"))
         return [row | {name: row[name] and json.loads(row[name]) for name in json_columns} for row in rows]
@@ -64,9 +67,12 @@ def _read(connection: sqlite3.Connection, path: Path) -> Snapshot:
     for row in select("* FROM shadows", "review"):
         shadows[row["episode"], row["step"]][row["arm"]] = row["review"]
     regimes, by_regime = _read_regimes(connection)
-    decisions = defaultdict(list)
+    decisions, ids = defaultdict(list), dict(connection.execute("SELECT number, id FROM episodes").fetchall())
     for row in select(f"{_DECISION_COLUMNS} FROM decisions ORDER BY episode, step", "chances", "features", "review"):
         key = row["episode"], row["step"]
+        if derive is not None:
+            row["features"] |= derived_at(derive, load_request(connection, *key), path, ids[row["episode"]])
+        row["features"] = with_call_text(row["features"], load_calls(row.pop("calls")))
         decisions[row["episode"]].append(row | {"shadows": shadows.get(key, {}), "by_regime": by_regime.get(key, ())})
     episodes = [
         row | {"state": _state(row), "decisions": decisions[row["number"]]} | regimes.get(row["number"], {})

@@ -3,8 +3,7 @@
 import json
 import sqlite3
 
-from stepin.live.calls import Call, Request, Turn
-from stepin.live.store import Store
+from ope.log.calls import Call, Request, Turn
 
 _MAX_HISTORY = 100  # decisions
 
@@ -13,15 +12,14 @@ def load_calls(text: str) -> tuple[Call, ...]:
     return tuple(Call(**call) for call in json.loads(text))
 
 
-def load_request(store: Store, episode: int, step: int) -> Request:
+def load_request(connection: sqlite3.Connection, episode: int, step: int) -> Request:
     """Return what a reviewer of this stored decision sees."""
-    with store.transaction(write=False) as connection:
-        calls, features, context, task = connection.execute(
-            "SELECT calls, features, context, task FROM decisions JOIN episodes ON episode = number "
-            "WHERE episode = ? AND step = ?",
-            (episode, step),
-        ).fetchone()
-        history = load_history(connection, episode, step)
+    calls, features, context, task = connection.execute(
+        "SELECT calls, features, context, task FROM decisions JOIN episodes ON episode = number "
+        "WHERE episode = ? AND step = ?",
+        (episode, step),
+    ).fetchone()
+    history = load_history(connection, episode, step)
     features = json.loads(features) | {"step": step}
     del features["reviews"]  # Otherwise even an approval would change what later reviewers see.
     return Request(load_calls(calls), features, json.loads(context), history, task)

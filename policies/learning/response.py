@@ -1,0 +1,123 @@
+"""What the learners explain: an outcome or a weighted sum of outcomes, beside the draws that may have moved it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ope.arms import one_hot
+from ope.arrays import Bools, Floats, at_arm
+from ope.log.model import Log
+from ope.models.approvals import picked_rows
+from ope.models.fit import Fit
+from ope.models.trajectories import Trajectories
+
+
+@dataclass(frozen=True)
+class Response:
+    """Its arrays have a row for every row of the log, eligible or not, and higher is always better.
+
+    With regimes, `data` has each episode's own regime's probabilities. Under their mixture, a review would also signal
+    later reviews. So only the stochastic regimes give scores, and the others help to fit the auxiliary predictors.
+
+    Attributes:
+        log: The log.
+        data: The weighted sums of the outcomes' rewards and of their outcome models.
+        verdicts: The shadow verdicts that are used.
+        like_control: Whether an arm would approve, shape [rows, arms], on the deterministic regimes' rows too.
+    """
+
+    log: Log
+    data: Trajectories
+    verdicts: pd.DataFrame
+    like_control: Bools
+
+    @classmethod
+    def of(cls, log: Log, weights: Mapping[str, float], fits: Mapping[str, Fit], like_control: Bools) -> "Response":
+        """Add up the outcomes. Either all of their `fits` must use shadow verdicts, or none."""
+        first = next(iter(fits.values()))
+        reward = sum(weight * fits[name].trajectories.reward for name, weight in weights.items())
+        q = sum(weight * fits[name].trajectories.q for name, weight in weights.items())
+        return cls(log, replace(first.trajectories, reward=reward, q=q), first.shadow.verdicts, like_control)  # type: ignore[arg-type]
+
+    @cached_property
+    def seen(self) -> Bools:
+        """The rows that have an outcome, and on which a router has a choice."""
+        log = self.log
+        return np.isfinite(self.data.reward) & log.eligible & ~log.forced & log.possible[:, 0]
+
+    @cached_property
+    def used(self) -> Bools:
+        """Those of them that were randomized between control and some treatment."""
+        log = self.log
+        own = log.propensity if log.regimes is None else log.regimes.own_probabilities(log.episode_of_row)
+        return self.seen & (at_arm(own, log.arm) < 1) & (own[:, 0] != 0)
+
+    @cached_property
+    def active(self) -> Bools:
+        """Where each treatment could have been drawn and would not have approved, shape [rows, treatments]."""
+        return (self.data.logged[:, 1:] != 0) & self.used[:, None]
+
+    @cached_property
+    def informative(self) -> Bools:
+        """The rows on which some treatment is `active`. Only these are evidence about effects."""
+        return np.asarray(self.active.any(axis=1))
+
+    @cached_property
+    def _reweighted(self) -> tuple[Floats, Floats]:
+        """Every arm's propensity, and each row's weight.
+
+        Where pscore gives only the drawn arm's, the rows are weighted so that all the arms are equally likely.
+        """
+        logged = self.data.logged
+        unknown = np.isnan(logged).any(axis=1)
+        if not unknown.any():
+            return logged, np.ones(len(logged))
+        even = (logged != 0) / np.count_nonzero(logged, axis=1, keepdims=True)
+        return np.where(unknown[:, None], even, logged), np.where(unknown, self.data.ratios(even), 1.0)
+
+    @property
+    def propensity(self) -> Floats:
+        """The propensities under `weight`, with approving arms merged into control, shape [rows, arms]."""
+        return self._reweighted[0]
+
+    @property
+    def weight(self) -> Floats:
+        """Each row's weight, shape [rows]."""
+        return self._reweighted[1]
+
+    @cached_property
+    def to_go(self) -> Floats:
+        """The reward to go, shape [rows]."""
+        return self.data.reward_to_go()
+
+    @cached_property
+    def residual(self) -> Floats:
+        """The reward to go, minus what the outcome model expected before the draw, shape [rows]."""
+        return self.to_go - np.einsum("ij,ij->i", self.propensity, self.data.q)
+
+    def centred_arms(self, rows: np.ndarray) -> Floats:
+        """Return each treatment's indicator minus its propensity on these rows, shape [rows, treatments]."""
+        return (one_hot(self.data.arm[rows], self.log.n_arms) - self.propensity[rows])[:, 1:]
+
+    def scores(self, adjustment: Floats) -> Floats:
+        """Return doubly robust scores of each treatment's gain, shape [rows, treatments], and 0 where it is inactive.
+
+        `adjustment`, shape [rows], is subtracted from the reward to go first.
+        """
+        data = self.data
+        corrections = one_hot(data.arm, self.log.n_arms)
+        corrections *= ((self.to_go - adjustment - data.drawn(data.q)) / data.drawn_propensity)[:, None]
+        by_arm = np.add(corrections, data.q, out=corrections)
+        return np.where(self.active, by_arm[:, 1:] - by_arm[:, :1], 0.0)
+
+    def objections(self, arm: int) -> tuple[Floats, Bools] | None:
+        """Return where the arm's reviewer objects, and the rows on which that is known, or None without verdicts."""
+        log = self.log
+        if self.like_control[:, arm].any():
+            return 1.0 * ~self.like_control[:, arm], self.seen & picked_rows(log) & log.possible[:, arm]
+        if "verdict" in log.rows:
+            return (log.rows["verdict"] != "approve").to_numpy(dtype=float), self.seen & (log.arm == arm)
+        return None

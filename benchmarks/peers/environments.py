@@ -15,6 +15,7 @@ PEERS = {
     "obp": ("python3.10", ["obp==0.5.7", "matplotlib<3.9", "numpy==1.23.5", "lightgbm==4.7.0"]),
     "doubleml": (sys.executable, ["doubleml==0.11.4", "lightgbm==4.7.0"]),
     "econml": (sys.executable, ["econml==0.17.1"]),
+    "vowpalwabbit": (sys.executable, ["vowpalwabbit==9.11.9", "numpy"]),
 }
 
 

@@ -61,9 +61,9 @@ def _verdicts(response: Response, rows: Ints) -> list[Floats]:
 
     They have shape [rows, treatments, kinds] and [rows, treatments, 1]. Without shadow verdicts, the list is empty.
     """
-    verdicts, n_treatments = response.verdicts.iloc[rows].astype("str"), response.log.n_arms - 1
-    if verdicts.columns.empty:
+    if response.verdicts.columns.empty:
         return []
+    verdicts, n_treatments = response.verdicts.iloc[rows].astype("str"), response.log.n_arms - 1
     kinds = verdicts.stack().value_counts().drop("approve", errors="ignore").index[: LEARNING.max_verdict_kinds]
     indicators = np.zeros((len(rows), n_treatments, len(kinds)))
     for arm in range(1, n_treatments + 1):

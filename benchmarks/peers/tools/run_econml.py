@@ -1,6 +1,9 @@
 import numpy as np
+from econml.dr import DRLearner
 from econml.policy import DRPolicyTree
 from protocol import serve
+from sklearn.dummy import DummyClassifier
+from sklearn.linear_model import RidgeCV
 
 
 def policy_tree(rows):
@@ -12,4 +15,12 @@ def policy_tree(rows):
     return {name: values.tolist() for name, values in nodes.items()}
 
 
-serve(policy_tree)
+def rewards(rows):
+    """A doubly robust learner with ridge regressions, and the logging policy's even propensities."""
+    nuisances = {"model_regression": RidgeCV(), "model_propensity": DummyClassifier(strategy="uniform")}
+    fitted = DRLearner(**nuisances, model_final=RidgeCV(np.logspace(-1, 4, 11)), random_state=0)
+    fitted.fit(rows["y"], rows["arm"], X=rows["x"])
+    return np.pad(fitted.const_marginal_effect(rows["test_x"]), [(0, 0), (1, 0)]).tolist()
+
+
+serve(policy_tree, rewards)

@@ -130,6 +130,10 @@ class EncodedColumn:
             self.texts, encoder.factors(self.texts, self.counts) if isinstance(encoder, NGrams) else None
         )
 
+    def lengths(self, column: pd.Series) -> Floats:
+        """Return the number of characters on each row of the column or of a part of it, shape [rows]."""
+        return np.append(self.source.cat.categories.str.len(), 0.0)[self.codes(column)]
+
     def contains(self, phrase: str) -> Bools:
         """Return whether each of `texts` has the phrase."""
         return np.append(self.source.cat.categories.str.contains(phrase, regex=False), False)

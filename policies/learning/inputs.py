@@ -16,7 +16,6 @@ from ope.log.model import Log
 from ope.log.outcomes import read_costs
 from ope.models.crossfit import Folds
 from ope.models.wide_ridge import wide_ridge
-from ope.text.columns import log_lengths
 from ope.text.matrix import WideMatrix
 from ope.tuning import TUNING
 from ope.workers import in_parallel
@@ -74,7 +73,7 @@ def router_inputs(
     found = [each.astype(np.float32) for each in found if each.any()]
     by_set = [matrix.dot(each) for each in found]
     topics = _topics(matrix) if log.n_arms - 1 > TUNING.few_treatments else np.zeros((matrix.shape[1], 0), np.float32)
-    unsupervised = [*matrix.dot(topics).T, *(log_lengths(log.rows[name]) for name in wide)]
+    unsupervised = [*matrix.dot(topics).T, *(np.log1p(log.wide[name].lengths(log.rows[name])) for name in wide)]
 
     def inputs(held: tuple[int, ...], rows: Bools) -> Inputs:
         set_of_fold = np.array([omitted.index(tuple(sorted({*held, fold}))) for fold in range(folds.count)])

@@ -1,10 +1,11 @@
 """The regressors for smoothing: a router's own inputs, the shadow verdicts, and auxiliary predictors of each effect."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from ope.arrays import Bools, Floats, Ints
+from ope.arrays import Floats, Ints
 from ope.models.crossfit import Folds
-from ope.models.trajectories import merged_arm
 from ope.tuning import TUNING
 from policies.learning.inputs import Inputs
 from policies.learning.response import Response
@@ -12,13 +13,37 @@ from policies.learning.smoothing import Decisions
 from policies.learning.tuning import LEARNING
 
 
-def decisions_of(response: Response, inputs: Inputs, arm_features: Floats, folds: Folds) -> tuple[Ints, Decisions]:
-    """Return the informative rows that this router may learn from, and their regressors. `folds` are by row."""
+def objection_rates(response: Response, inputs: Inputs) -> Floats | None:
+    """Return each treatment's fitted probability of objecting, shape [rows, treatments].
+
+    It takes a model for every treatment, so it is None for a log with many arms, as it is for one without verdicts.
+    """
+    log = response.log
+    found = list(map(response.objections, range(1, log.n_arms))) if log.n_arms - 1 <= TUNING.few_treatments else []
+    if not any(found):
+        return None
+    fitted = (
+        inputs.cells.quick_fit(each[0], 1.0 * (each[1] & inputs.rows)) if each else np.ones(len(log.rows))
+        for each in found
+    )
+    return np.column_stack(list(fitted)).clip(0, 1)
+
+
+def decisions_of(
+    response: Response, inputs: Inputs, rates: Floats | None, arm_features: Floats, folds: Folds
+) -> tuple[Ints, Decisions]:
+    """Return the informative rows that this router may learn from, and their regressors. `folds` are by row.
+
+    The auxiliary predictors are the `objection_rates` and the review's fitted effect on each proximal result. These are
+    far easier to learn than the effect on the outcome, which often follows them. They are functions of the features
+    alone, so using them adds no assumption.
+    """
     rows = np.flatnonzero(response.informative & inputs.rows)
-    auxiliary = _auxiliary_predictors(response, inputs, response.seen & inputs.rows)
+    auxiliary = [*_proximal_effects(response, inputs, rows), *([] if rates is None else [rates[rows]])]
+    varying = [each for each in auxiliary if each.size and each.std() > 1e-9 * abs(each.mean())]
     return rows, Decisions(
         features=[group[rows] for group in inputs.groups],
-        predictors=[*_verdicts(response, rows), *(each[rows, :, None] for each in auxiliary)],
+        predictors=[*_verdicts(response, rows), *((each / each.std())[:, :, None] for each in varying)],
         categories=_categories(response, inputs)[rows],
         arm_features=arm_features,
         arm=response.data.arm[rows].astype(np.int64),
@@ -29,31 +54,18 @@ def decisions_of(response: Response, inputs: Inputs, arm_features: Floats, folds
     )
 
 
-def _auxiliary_predictors(response: Response, inputs: Inputs, seen: Bools) -> list[Floats]:
-    """Return standardized predictors of each treatment's effect, each of shape [rows, treatments].
+def _proximal_effects(response: Response, inputs: Inputs, rows: Ints) -> Iterator[Floats]:
+    """Yield each treatment's fitted effect on each proximal result, shape [len(rows), treatments]."""
+    log, cells, drawn = response.log, inputs.cells.take(rows), response.data.arm[rows]
 
-    They are the review's fitted effect on each proximal result, and its fitted probability of objecting. These are far
-    easier to learn than the effect on the outcome, which often follows them. They are functions of the features alone,
-    so using them adds no assumption. Each takes a model for every treatment, so a log with many arms has none.
-    """
-    log, approves, fit = response.log, response.like_control, inputs.cells.quick_fit
-    if log.n_arms - 1 > TUNING.few_treatments:
-        return []
-    treatments, assigned = range(1, log.n_arms), merged_arm(log, approves)
+    def effect(values: Floats, arm: int) -> Floats:
+        known = np.isfinite(values) & response.active[rows, arm - 1]
+        return cells.quick_fit(values, 1.0 * (known & (drawn == arm))) - cells.quick_fit(
+            values, 1.0 * (known & (drawn == 0))
+        )
 
-    def proximal_effect(values: Floats, arm: int) -> Floats:
-        rows = seen & np.isfinite(values) & ~approves[:, arm]
-        return fit(values, 1.0 * (rows & (assigned == arm))) - fit(values, 1.0 * (rows & (assigned == 0)))
-
-    def objection_rate(arm: int) -> Floats:
-        found = response.objections(arm)
-        return np.zeros(len(seen)) if found is None else fit(found[0], 1.0 * (found[1] & seen))
-
-    proximals = (log.rows[name].to_numpy() for name in log.family("proximal")[: LEARNING.max_proximals])
-    predictors = [np.column_stack([proximal_effect(values, arm) for arm in treatments]) for values in proximals]
-    predictors.append(np.column_stack(list(map(objection_rate, treatments))))
-    varying = (each for each in predictors if each[seen].std() > 1e-9 * abs(each[seen].mean()))
-    return [each / each[seen].std() for each in varying]
+    for name in log.family("proximal")[: LEARNING.max_proximals] if log.n_arms - 1 <= TUNING.few_treatments else ():
+        yield np.column_stack([effect(log.rows[name].to_numpy()[rows], arm) for arm in range(1, log.n_arms)])
 
 
 def _verdicts(response: Response, rows: Ints) -> list[Floats]:

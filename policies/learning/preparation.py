@@ -10,11 +10,11 @@ from ope.models.crossfit import Folds
 from ope.workers import in_parallel
 from policies.learning.cross_fitting import CrossFitting
 from policies.learning.features import fit_encoder
-from policies.learning.inputs import Inputs, router_inputs, text_targets
+from policies.learning.inputs import router_inputs, text_targets
 from policies.learning.pseudo_outcomes import Charges, PolicyIteration, PseudoOutcomes
 from policies.learning.response import Response
 from policies.learning.spending import Spending
-from policies.learning.training_set import TrainingSet
+from policies.learning.training_set import Learner, TrainingSet
 from policies.learning.tuning import LEARNING
 from policies.utility import REVIEWS
 
@@ -29,9 +29,16 @@ class Preparation:
         costs: Each treatment's mean charge over the control's, in the units of the objective, shape [treatments].
     """
 
-    def __init__(self, setup: CrossFitting, with_folds: bool, budgeted: Sequence[str] = (), capped: Sequence[str] = ()):
+    def __init__(
+        self,
+        setup: CrossFitting,
+        learner: Learner,
+        with_folds: bool,
+        budgeted: Sequence[str] = (),
+        capped: Sequence[str] = (),
+    ):
         """`budgeted` names the quantities that have a budget, and `capped` the outcomes that have a limit."""
-        log, objective = setup.log, setup.objective
+        log, objective, self._keeps_verdicts = setup.log, setup.objective, learner.sums_rows
         self._setup, self._cost_weights = setup, objective.cost_weights(log)
         self._main = setup.response(objective.outcome_weights(log))
         self._capped = {name: setup.response({name: 1.0}) for name in capped}
@@ -50,6 +57,7 @@ class Preparation:
         targets = list(text_targets([self._main, *self._capped.values()], columns)) if wide else []
         self._inputs = router_inputs(log, encoder, wide, folds.take(log.episode_of_row), with_folds, targets)
 
+        self._features = log.eligible_covariates.reset_index(drop=True)
         self.spending = {name: Spending.of(log, name, self._inputs[0]) for name in quantities}
         self._charged = [(Spending(log, objective.prices), 1.0)]
         self._charged += [(self.spending[name], weight) for name, weight in self._cost_weights.items()]
@@ -58,7 +66,7 @@ class Preparation:
     def training_sets(
         self, iterations: int, thresholds: Callable[[Floats], Floats] | None = None
     ) -> tuple[list[TrainingSet], Callable[[], Floats]]:
-        """Return the objective's training sets, and a function that fits the whole log's gains, shape [rows, treatments].
+        """Return the objective's training sets, and a function that gives the whole log's `PolicyIteration.gains`.
 
         `thresholds` is as in `Charges`, and by default gives `costs`. The whole log decides how many rounds of policy
         iteration help, and each fold makes as many.
@@ -68,25 +76,23 @@ class Preparation:
             sum(weight * each.variation for each, weight in self._charged),
             sum(weight * each.under_control for each, weight in self._charged),
         )
-        builders = self._builders(self._main, charges)
-        has_later_decisions = np.bincount(self._setup.log.episode_of_row, self._setup.log.eligible).max() > 1
+        log, (whole, *by_fold) = self._setup.log, self._builders(self._main, charges)
+        has_later_decisions = np.bincount(log.episode_of_row, log.eligible).max() > 1
+
+        def first(builder: PolicyIteration) -> tuple[PseudoOutcomes, int]:
+            return builder.run(iterations if builder is whole and has_later_decisions else 0)
+
         # Usually no round helps, so the folds start at once on that assumption.
-        first = [
-            lambda: builders[0].run(iterations * has_later_decisions),
-            *((lambda each=each: (each.after(0), 0)) for each in builders[1:]),
-        ]
-        found, (rounds, *_) = zip(*in_parallel(lambda work: work(), first), strict=True)
+        found, (rounds, *_) = zip(*in_parallel(first, [whole, *by_fold]), strict=True)
         if rounds:
-            found = found[0], *in_parallel(lambda each: each.after(rounds), builders[1:])
-        variation = self.on_eligible(charges.variation)
-        sets = [self._training_set(self._main, *pair).less(variation) for pair in zip(self._inputs, found, strict=True)]
-        return sets, lambda: builders[0].gains(found[0])
+            found = found[0], *in_parallel(lambda each: each.after(rounds), by_fold)
+        sets = in_parallel(lambda pair: self._training_set(*pair), zip([whole, *by_fold], found, strict=True))
+        return [each.less(self.on_eligible(charges.variation)) for each in sets], lambda: whole.gains(found[0])
 
     def capped_sets(self, outcome: str) -> list[TrainingSet]:
         """Return the training sets of an outcome that has a limit, in its own sign."""
-        response = self._capped[outcome]
-        found = in_parallel(lambda each: each.after(0), self._builders(response, Charges(lambda _: self.costs)))
-        return [self._training_set(response, *pair) for pair in zip(self._inputs, found, strict=True)]
+        builders = self._builders(self._capped[outcome], Charges(lambda _: self.costs))
+        return in_parallel(lambda each: self._training_set(each, each.after(0)), builders)
 
     def on_eligible(self, charges: Floats | float) -> Floats | float:
         """Cut charges of shape [rows, treatments] down to the rows of a training set. A number stays as it is."""
@@ -96,11 +102,11 @@ class Preparation:
         shared = charges, self._setup.arm_features, self._inner_folds
         return [PolicyIteration(response, inputs, *shared) for inputs in self._inputs]
 
-    def _training_set(self, response: Response, inputs: Inputs, found: PseudoOutcomes) -> TrainingSet:
-        log = self._setup.log
+    def _training_set(self, builder: PolicyIteration, found: PseudoOutcomes) -> TrainingSet:
+        log, response, inputs = self._setup.log, builder.response, builder.inputs
         rows = slice(None) if log.eligible.all() else log.eligible
         return TrainingSet(
-            features=log.eligible_covariates.reset_index(drop=True),
+            features=self._features,
             wide=log.wide,
             encoder=inputs.encoder,
             inputs=inputs.matrix[rows],
@@ -113,5 +119,5 @@ class Preparation:
             weight=found.weight[rows],
             informative=(response.informative & inputs.rows)[rows],
             scores=found.scores[rows],
-            smoothed=found.smoothed[rows],
+            smoothed=(found.smoothed if self._keeps_verdicts else builder.expected(found))[rows],
         )

@@ -202,7 +202,7 @@ def _boost_residuals(data: Decisions, features: list[Floats], left: Floats, weig
         """Return each fold's predictions for each cell at each candidate, and the candidates' held-out errors."""
 
         def by_candidate(k: int, training: Bools) -> Floats:
-            settings = int(candidates[-1]), LEARNING.learning_rate, LEARNING.min_rows_per_noisy_leaf
+            settings = int(candidates[-1]), LEARNING.smoothing_rate
             model, added = (
                 cells.boost(targets[k], precision * training, *settings),
                 np.zeros((len(candidates), len(cells.inputs))),
@@ -219,7 +219,7 @@ def _boost_residuals(data: Decisions, features: list[Floats], left: Floats, weig
     # Often the linear model leaves nothing to find, and a few rounds are enough to show that.
     candidates = np.array(LEARNING.smoothing_rounds) * (4 if len(row) > LEARNING.many_rows else 1)
     predictions, errors = fit(np.array(LEARNING.smoothing_rounds[:2]))
-    if errors[-1] < errors[0]:
+    if errors[-1] < errors[0] - 1:
         predictions, errors = fit(candidates)
     likelihood = np.exp((errors.min() - errors) / 2)
     by_fold = unit * np.einsum("c,kcn->kn", likelihood / likelihood.sum(), predictions)

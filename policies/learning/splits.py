@@ -12,7 +12,7 @@ from policies.learning.boosting import principal_components
 from policies.learning.phrases import find_phrases
 from policies.learning.training_set import TrainingSet
 from policies.learning.tuning import LEARNING
-from policies.rules.conditions import Condition, Feature, OneOf, Order, joined, negation
+from policies.rules.conditions import Condition, Feature, Length, OneOf, Order, joined, negation
 
 _MAX_LISTED_CHARACTERS = 20_000  # in one list of values, so that a whole tree stays within the limit on a rule
 _DIRECTIONS = 4  # of many arms, the principal components of the gains that splits are sought for
@@ -35,6 +35,11 @@ class Split(NamedTuple):
     holds: Bools
     size: float = 1.0
 
+    @property
+    def is_exhaustive(self) -> bool:
+        """Whether every row satisfies one side, whatever its values."""
+        return self.no == negation(self.yes) or (isinstance(self.yes, Order) and isinstance(self.yes.feature, Length))
+
 
 def candidate_splits(data: TrainingSet, limit: int) -> list[Split]:
     """Return at most `limit` splits.
@@ -54,8 +59,14 @@ def candidate_splits(data: TrainingSet, limit: int) -> list[Split]:
         fixed += _category_splits(field, frame[field.name], gains) if field.levels else []
         if field.has_gaps and (missing := frame[field.name].isna().to_numpy()).any():
             fixed.append(_split(OneOf(Feature(field.name), (None,)), missing))
+    numbers = [
+        (Feature(each.name), each.has_gaps, frame[each.name].to_numpy(float)) for each in fields if each.levels is None
+    ]
+    numbers += [
+        (Length(name), False, data.wide[name].lengths(frame[name])) for name in wide if data.wide.kind(name) == "text"
+    ]
     for cuts in LEARNING.cuts:
-        numeric = (_number_splits(each, frame[each.name], gains, cuts) for each in fields if each.levels is None)
+        numeric = (_number_splits(feature, has_gaps, values, gains, cuts) for feature, has_gaps, values in numbers)
         if len(splits := [*fixed, *(split for own in numeric for split in own)]) <= limit:
             return splits
     centred = gains - gains.mean(axis=0)
@@ -123,12 +134,11 @@ def _among(column: pd.Series, values: tuple[str, ...]) -> Bools:
     return np.append(column.cat.categories.isin(values), False)[column.cat.codes.to_numpy()]
 
 
-def _number_splits(field: Field, column: pd.Series, gains: Floats, count: int) -> list[Split]:
+def _number_splits(feature: Feature, has_gaps: bool, values: Floats, gains: Floats, count: int) -> list[Split]:
     """Return splits at up to `count` evenly spaced quantiles, and where the gains change most, however far out."""
-    feature, values = Feature(field.name), column.to_numpy(dtype=float)
     finite = np.isfinite(values)
     distinct, position, counts = np.unique(values[finite], return_inverse=True, return_counts=True)
-    if not field.has_gaps and distinct.tolist() == [0.0, 1.0]:
+    if not (has_gaps or isinstance(feature, Length)) and distinct.tolist() == [0.0, 1.0]:
         return [Split(OneOf(feature, (1.0,)), OneOf(feature, (0.0,)), values == 1)]
     if len(distinct) > count + 1:
         # Each cut is the number with the fewest digits near its quantile, so that rules read well.
@@ -144,8 +154,7 @@ def _number_splits(field: Field, column: pd.Series, gains: Floats, count: int) -
         cuts = set(distinct[1:].tolist())
     above = [Order(feature, ">=", cut) for cut in sorted(cuts)]
     return [
-        Split(yes, negation(yes) if field.has_gaps else Order(feature, "<", yes.bound), values >= yes.bound)
-        for yes in above
+        Split(yes, negation(yes) if has_gaps else Order(feature, "<", yes.bound), values >= yes.bound) for yes in above
     ]
 
 

@@ -8,10 +8,9 @@ from ope.text.matrix import selector
 from ope.tuning import TUNING
 from policies.learning.splits import candidate_splits
 from policies.learning.training_set import TrainingSet
+from policies.learning.tree_rules import Tree, as_rule
 from policies.learning.tuning import LEARNING
 from policies.routers.models import TreeModel
-from policies.rules.branching import either
-from policies.rules.conditions import NEVER, Condition, Constant
 from policies.rules.rule import Rule
 
 _CHUNK_ROWS, _SAMPLE_ROWS = 20_000, 2000
@@ -67,8 +66,8 @@ class TreeSearch:
             net = [
                 self._totals(self._gain[:, k]) - thresholds[k] * self._totals(self._exposure[:, k]) for k in shortlist
             ]
-            wanted = dict(zip(shortlist, self._grow(np.array([*net, self._evidence])), strict=True))
-            self._rules[key] = self._data.mask.restrict([wanted.get(k, NEVER) for k in range(len(thresholds))])
+            tree = self._grow(np.array([*net, self._evidence]), [0, *(k + 1 for k in shortlist)])
+            self._rules[key] = as_rule(tree, self._data.mask, self._data.arms.named)
         return self._rules[key]
 
     def _shortlist(self, thresholds: Floats) -> list[int]:
@@ -84,18 +83,16 @@ class TreeSearch:
             best = np.maximum(best, net[:, chosen[-1]])
         return sorted(chosen)
 
-    def _grow(self, nodes: Floats) -> list[Condition]:
-        """Return, for each treatment, the condition under which the best subtree takes it."""
+    def _grow(self, nodes: Floats, arms: list[int]) -> Tree:
+        """Return the best subtree. `arms` has the control, and then the treatment on each row of `nodes`."""
         if nodes.ndim == 1:
-            best = np.argmax([0.0, *nodes[:-1]]) if nodes[-1] >= LEARNING.min_leaf_evidence else 0
-            return [Constant(bool(arm == best)) for arm in range(1, len(nodes))]
+            return arms[np.argmax([0.0, *nodes[:-1]])] if nodes[-1] >= LEARNING.min_leaf_evidence else 0
         # Two trees can act alike with their splits in either order. Take the first, so that rounding does not decide.
         values = self._value_by_split(nodes, nodes.ndim - 1)
         best = int(np.argmax(values >= values.max() - 1e-9 * abs(values.max())))
         if best == 0:
-            return self._grow(nodes.reshape(len(nodes), -1)[:, 0])
-        split, sides = self._splits[best - 1], (self._grow(nodes[:, best]), self._grow(nodes[:, 0] - nodes[:, best]))
-        return [either(split.yes, split.no, yes, no) for yes, no in zip(*sides, strict=True)]
+            return self._grow(nodes.reshape(len(nodes), -1)[:, 0], arms)
+        return self._splits[best - 1], self._grow(nodes[:, best], arms), self._grow(nodes[:, 0] - nodes[:, best], arms)
 
     def _value_by_split(self, nodes: Floats, depth: int) -> Floats:
         """Return the net gain of the best subtree that starts with each split, shape [..., splits].

@@ -34,7 +34,8 @@ class LearnerTuning:
     # Smoothing
     smoothing_folds: int = 4
     evidence_rounds: int = 8
-    smoothing_rounds: tuple[int, ...] = (0, 3, 6, 10, 15, 22, 30)  # the numbers of boosting rounds that are compared
+    smoothing_rounds: tuple[int, ...] = (0, 2, 4, 7, 11, 16)  # the numbers of boosting rounds that are compared
+    smoothing_rate: float = 0.25
     many_rows: int = 50_000  # with more rows, those numbers are four times as large
     max_products: int = 6  # products of two features that screening may add
     product_z: float = 4.2
@@ -42,15 +43,17 @@ class LearnerTuning:
 
     # Boosted trees
     max_boosting_cells: int = 20_000  # with more distinct rows, the ordinary ones are sampled
-    learning_rate: float = 0.15
+    learning_rate: float = 0.12
     leaves: tuple[int, int] = (6, 40)  # the range; the number grows with the square root of the rows
-    router_rounds: tuple[int, int] = (30, 150)  # likewise, for the "lightgbm" learner
-    min_rows_per_leaf: int = 20
+    router_rounds: tuple[int, int] = (20, 60)  # the range, for the "lightgbm" learner
+    quick_rounds: tuple[int, int] = (10, 25)  # the same, for a target with little noise
+    cell_rounds: int = 300_000  # within those ranges, the rounds are this over the number of distinct rows
+    max_learning_rate: float = 0.4  # with fewer rounds, the rate rises, up to this
+    min_rows_per_leaf: int = 5
     min_rows_per_noisy_leaf: int = 40  # in smoothing
     leaf_penalty: float = 10.0
+    slope_penalty: float = 10.0  # of the ridge regression that comes before the trees
     histogram_bins: int = 63
-    quick_rounds: int = 25  # for targets with little noise
-    quick_rate: float = 0.2
 
     # The "tree" learner
     max_splits: tuple[int, ...] = (2000, 500, 100)  # at depths 1, 2 and 3; the search costs splits ** depth

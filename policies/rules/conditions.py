@@ -19,6 +19,7 @@ from ope.diagnostics import Code
 from ope.errors import PolicyError, choices, shown, warn
 from ope.files.cells import as_numbers, as_text, cell_text, distinct_texts, parse_number
 from ope.files.names import find_name
+from ope.text.columns import texts_of
 
 WORDS = {"always": True, "true": True, "never": False, "false": False}
 ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -53,6 +54,18 @@ class Feature:
                 f"Compare it with quoted text, as in {self} == {example}."
             )
         return numbers.values
+
+
+@dataclass(frozen=True)
+class Length(Feature):
+    """The number of characters in a feature's text, which is 0 where it is missing."""
+
+    def __str__(self) -> str:
+        return f"len({super().__str__()})"
+
+    def numbers(self, frame: pd.DataFrame) -> Floats:
+        codes, texts = texts_of(self.column(frame))
+        return np.array(list(map(len, texts)), dtype=float)[codes]
 
 
 @dataclass(frozen=True)
@@ -154,9 +167,12 @@ class Contains:
         if len(column) == 1:  # a fast path for live decisions
             text = cell_text(column.iloc[0])
             return np.array([self.phrase in text if self.place == "in" else getattr(text, self.place)(self.phrase)])
-        codes, texts = distinct_texts(column)
+        if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.categories.dtype == "str":  # as in a log
+            codes, texts = column.cat.codes.to_numpy(), column.cat.categories.str.strip()
+        else:
+            codes, texts = distinct_texts(column)
         search = partial(texts.str.contains, regex=False) if self.place == "in" else getattr(texts.str, self.place)
-        return np.asarray(search(self.phrase), dtype=bool)[codes]
+        return np.append(np.asarray(search(self.phrase), dtype=bool), False)[codes]
 
     def text(self, negated: bool) -> str:
         """Return its text, or the text of its negation."""

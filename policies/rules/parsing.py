@@ -17,6 +17,7 @@ from policies.rules.conditions import (
     Feature,
     Flag,
     Junction,
+    Length,
     Not,
     OneOf,
     Order,
@@ -165,6 +166,8 @@ class _Parser:
                     raise PolicyError(f"{sign} needs a number, not {shown(theirs)}. Use == or in for text.")
                 return Order(ours, sign, theirs)
             positive = Same(ours, theirs) if isinstance(theirs, Feature) else OneOf(ours, (theirs,))
+        if any(isinstance(side, Length) for side in vars(positive).values()):
+            raise PolicyError("a length is compared with <, <=, > or >=, as in len(prompt) > 500.")
         return Not(positive) if isinstance(op, (ast.NotIn, ast.NotEq, ast.IsNot)) else positive
 
     def _contains(self, feature: Feature, phrase: ast.expr, place: str) -> Contains:
@@ -178,6 +181,8 @@ class _Parser:
                 return float(WORDS[word])
             case ast.Name(id=name):
                 return self._feature(name)
+            case ast.Call(func=ast.Name(id="len"), args=[ast.Name(id=name)], keywords=[]):
+                return Length(self._feature(name).name)
             case ast.Constant(value=str() | None as value):
                 return value
             case ast.Constant(value=int(number) | float(number)) if abs(number) < 1e308:

@@ -56,11 +56,9 @@ def references(world: str) -> dict[str, float]:
     with warnings.catch_warnings(action="ignore", category=ope.LogWarning):
         log, costs = log_of(world, MANY, 0), np.array(costs_of(world))
         setup = CrossFitting.of(log, Objective.of(log, None, costs_of(world)), None, None, "auto")
-        learners = {name: learner_named(name, 2, 0) for name in ("tree", "lightgbm")}
-        sets = {
-            name: Preparation(setup, each, False).training_sets(ITERATIONS)[0][0] for name, each in learners.items()
-        }
-    return {name: net_gain(world, each.fit(sets[name]).model(costs, costs, 0.0)) for name, each in learners.items()}
+        (data,), _ = Preparation(setup, with_folds=False).training_sets(ITERATIONS)
+    learners = {name: learner_named(name, 2, 0) for name in ("tree", "lightgbm")}
+    return {name: net_gain(world, learn(data).model(costs, costs, 0.0)) for name, learn in learners.items()}
 
 
 def risk_threshold(world: str, log: ope.Log) -> ope.Policy:

@@ -142,7 +142,7 @@ def _by_name(answer: Floats, names: Sequence[Arm], arms: Arms) -> Floats:
     if tuple(names) == arms:
         return answer
     ordered = np.zeros((len(answer), len(arms)))
-    for column in np.flatnonzero(answer.any(axis=0)):
+    for column in np.flatnonzero(answer.any(axis=0)).tolist():
         ordered[:, arms.position(names[column])] += answer[:, column]
     return ordered
 

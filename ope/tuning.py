@@ -22,6 +22,7 @@ class Tuning:
     min_rows_per_value: int = 3  # a whole value gets a sparse indicator if it has this many rows
     min_rows_for_text: int = 60  # with fewer rows, no regression is fitted on them
     text_penalties: tuple[float, ...] = (200.0, 60.0, 20.0, 7.0, 2.5, 1.0, 0.3)  # ridge penalties, tried in this order
+    max_text_negatives: int = 30_000  # of more rows without a rare event, this many are used, or ten for each event
     text_tolerance: float = 0.02  # the relative residual at which conjugate gradients stops
     text_leakage_rows: int = 10_000  # the rows on which each term is tested for leakage
 

@@ -98,7 +98,7 @@ def select(log: ope.Log, plan: Plan, *, registered: str | None = None) -> Select
     def utility(result: ope.Evaluation, name: str, sign: int) -> Estimate:
         parts = [(result.gain(name, column), sign * weight) for column, weight in weights]
         parts += [(result._extra_spending(name, prices), -sign * objective.sign)] if prices.any() else []
-        return weighted_sum(*zip(*parts, strict=True))
+        return weighted_sum([each for each, _ in parts], [weight for _, weight in parts])
 
     unsupported = _unsupported(log, candidates, partial(evaluate, log))
     supported = {name: policy for name, policy in candidates.items() if name not in unsupported}

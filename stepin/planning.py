@@ -1,7 +1,7 @@
 """Support for `stepin plan` and `stepin confirm`: simulated episodes, and drafting and writing plans."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from ope.errors import InputError, gathered_warnings
 from ope.files.writing import staged
 from ope.models.shadow import wants_shadow
 from ope.policy import Policy
-from ope.prices import price_by_arm
+from ope.prices import Cost, price_by_arm
 from policies.confirming.confirmation import Rollout
 from policies.naming import policy_from
 from policies.planning.forecasts import PER_CALL, REGIMES, SPLIT_TEST, PilotForecasts, why_not_compared
@@ -157,7 +157,7 @@ def recommended_design(
     return choose_at_size([each for each in forecasts if each.name != SPLIT_TEST], episodes).design
 
 
-def fresh_batches(name: str, episodes: int, seed: int, cost: float | Sequence[float]) -> tuple[Rollout, float]:
+def fresh_batches(name: str, episodes: int, seed: int, cost: Cost) -> tuple[Rollout, float]:
     """Return a rollout function for `policies.confirm`, and the cost of one unit of its `cost_review` column.
 
     The function yields batches in which every task runs equally often. All policies get the same random numbers, so

@@ -13,7 +13,7 @@ from ope.log.model import Log
 from ope.log.randomization import shrunken_z
 from ope.text.columns import texts_of
 from ope.text.matrix import Sparse
-from ope.text.ngrams import TermCounts, term_analyzer
+from ope.text.ngrams import TermCounts
 from ope.tuning import TUNING
 
 _MIN_ROWS = 10  # no rarer term could pass the test
@@ -27,7 +27,7 @@ def text_leakage(log: Log, name: str) -> str | None:
         return None
     rows = np.random.default_rng(0).permutation(rows)[: TUNING.text_leakage_rows]
     codes, texts = texts_of(log.rows[name].iloc[rows])
-    counts = TermCounts.of(texts, term_analyzer())
+    counts = TermCounts.of(texts)
     present = counts.present[counts.row_of_text[codes]]
     frequency = np.bincount(present.indices, minlength=len(counts.terms))
     tested = np.argsort(-frequency, kind="stable")[: min((frequency >= _MIN_ROWS).sum(), _MAX_CELLS // log.n_arms)]

@@ -10,7 +10,7 @@ from ope.log.model import Log
 from ope.log.randomization import leakage_evidence, treatment_draws
 from ope.models.encoding import Encoder
 from ope.models.trajectories import Trajectories
-from ope.text.columns import WideField, log_lengths
+from ope.text.columns import WideField, lengths_of
 from ope.tuning import TUNING
 
 
@@ -62,7 +62,7 @@ class ModelInputs:
         proximals = log.rows.reindex(columns=list(self.proximal_means))
         for name, mean in self.proximal_means.items():
             history.append(sum_before((proximals[name] - mean).fillna(0).to_numpy(), data.offsets)[rows])
-        lengths = (log_lengths(column) for _, column in known.reindex(columns=self.wide_names).items())
+        lengths = (np.log1p(lengths_of(column)) for _, column in known.reindex(columns=self.wide_names).items())
         return self.encoder.transform(known, *history, *lengths)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ope.arrays import Bools, Floats
+from ope.arrays import Bools, Floats, Ints
 from ope.text.matrix import WideMatrix
 from ope.tuning import TUNING
 
@@ -26,8 +26,9 @@ def wide_ridge(matrix: WideMatrix, target: Floats, weight: Floats, training: Boo
     rows = np.flatnonzero(weight > 0)
     if len(rows) < TUNING.min_rows_for_text or np.ptp(target[rows]) == 0:
         return coefficients
+    rows, weight = _with_fewer_negatives(rows, target, weight / weight[rows].mean())
     matrix, columns = matrix.take(rows).without_empty_columns()
-    weight = (weight[rows] / weight[rows].mean())[:, None]
+    weight = weight[rows, None]
     unit, validated = target[rows].std(), validation.shape[1]
     problem = _Problem(matrix, target[rows] / unit, weight * training[rows])
 
@@ -48,10 +49,20 @@ def wide_ridge(matrix: WideMatrix, target: Floats, weight: Floats, training: Boo
     return coefficients
 
 
+def _with_fewer_negatives(rows: Ints, target: Floats, weight: Floats) -> tuple[Ints, Floats]:
+    """If the target is a rare event, keep every event and a reweighted sample of the other rows. They add little."""
+    negatives = rows[target[rows] == 0]
+    limit = max(TUNING.max_text_negatives, 10 * (len(rows) - len(negatives)))
+    if len(negatives) <= limit:
+        return rows, weight
+    dropped = np.random.default_rng(0).permutation(negatives)[limit:]
+    return np.setdiff1d(rows, dropped), np.where(target == 0, weight * len(negatives) / limit, weight)
+
+
 class _Problem:
     """The normal equations of several weighted regressions of one target. `weights` has shape [rows, sets]."""
 
-    def __init__(self, matrix: WideMatrix, target: Floats, weights: Floats) -> None:
+    def __init__(self, matrix: WideMatrix, target: Floats, weights: np.ndarray) -> None:
         self.matrix, self.target, self.weights = matrix, target, weights.astype(np.float32)
         means = target @ weights / np.maximum(weights.sum(axis=0), 1e-12)
         self.centred = (target[:, None] - means).astype(np.float32)

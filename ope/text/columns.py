@@ -16,7 +16,7 @@ from ope.arrays import Bools, Floats, Ints
 from ope.files.cells import cell_text, distinct_texts
 from ope.text.encoders import SentenceEncoder, TextEncoder, Transformer
 from ope.text.matrix import WideMatrix, selector
-from ope.text.ngrams import NGrams, TermCounts, term_analyzer
+from ope.text.ngrams import NGrams, TermCounts
 from ope.tuning import TUNING
 
 Kind = Literal["plain", "categories", "text", "id"]
@@ -74,18 +74,29 @@ class WideField:
         return lambda texts: by_value[self.positions(texts)] + apply(texts)
 
 
+def coded_texts(column: pd.Series) -> tuple[Ints, pd.Index]:
+    """Return what `distinct_texts` does, but quickly for a log's own column, whose categories are distinct already."""
+    is_coded = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.categories.dtype == "str"
+    if not is_coded or len(column) < len(column.cat.categories) / 2:
+        return distinct_texts(column)
+    texts = column.cat.categories.str.strip().append(pd.Index([""]))
+    return column.cat.codes.to_numpy(np.int64) % len(texts), texts
+
+
 def texts_of(column: pd.Series) -> tuple[Ints, list[str]]:
-    """Return what `distinct_texts` does, with the texts as a list. It is quick for the one row of a live decision."""
+    """Return `distinct_texts`, with the texts as a list. It is quick for the one row of a live decision."""
     if len(column) == 1:
         return np.zeros(1, dtype=np.int64), [cell_text(column.iloc[0])]
     codes, texts = distinct_texts(column)
     return codes, texts.tolist()
 
 
-def log_lengths(column: pd.Series) -> Floats:
-    """Return the logarithm of 1 + each text's number of characters, shape [rows]."""
-    codes, texts = distinct_texts(column)
-    return np.log1p(texts.str.len().to_numpy(dtype=float))[codes]
+def lengths_of(column: pd.Series) -> Floats:
+    """Return each text's number of characters, shape [rows]."""
+    if len(column) == 1:
+        return np.array([len(cell_text(column.iloc[0]))], dtype=float)
+    codes, texts = coded_texts(column)
+    return texts.str.len().to_numpy(dtype=float)[codes]
 
 
 def encode(fields: Sequence[WideField], rows: pd.DataFrame) -> WideMatrix:
@@ -109,7 +120,7 @@ class EncodedColumn:
     @cached_property
     def counts(self) -> TermCounts:
         """The terms of `texts`. A tree needs them with any encoder, to find phrases for its rule."""
-        return TermCounts.of(self.texts, term_analyzer())
+        return TermCounts.of(self.texts)
 
     @cached_property
     def field(self) -> WideField:
@@ -129,10 +140,6 @@ class EncodedColumn:
         return self.field.matrix(
             self.texts, encoder.factors(self.texts, self.counts) if isinstance(encoder, NGrams) else None
         )
-
-    def lengths(self, column: pd.Series) -> Floats:
-        """Return the number of characters on each row of the column or of a part of it, shape [rows]."""
-        return np.append(self.source.cat.categories.str.len(), 0.0)[self.codes(column)]
 
     def contains(self, phrase: str) -> Bools:
         """Return whether each of `texts` has the phrase."""

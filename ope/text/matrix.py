@@ -45,11 +45,11 @@ class WideMatrix:
         """The numbers of rows and of columns."""
         return self.factors[0].shape[0], self.factors[-1].shape[1]
 
-    def dot(self, coefficients: Floats) -> Floats:
+    def dot(self, coefficients: np.ndarray) -> Floats:
         """Return X @ coefficients: from shape [columns, k] to [rows, k]."""
         return reduce(lambda values, factor: factor @ values, reversed(self.factors), coefficients)
 
-    def transposed_dot(self, values: Floats) -> Floats:
+    def transposed_dot(self, values: np.ndarray) -> Floats:
         """Return X' @ values: from shape [rows, k] to [columns, k]."""
         return reduce(lambda values, factor: factor.T @ values, self.factors, values)
 

@@ -23,34 +23,39 @@ _SPELLING_WEIGHT = 0.7  # of a word's character n-grams together, if the word it
 _MIN_ROWS = 2  # nothing can be learned about a term from a single row
 
 
-def term_analyzer() -> Callable[[str], list[str]]:
-    """Return the function from a text to its terms: its tokens in lower case, and each pair of adjacent tokens."""
+def _tokenizer() -> Callable[[str], list[str]]:
     from sklearn.feature_extraction.text import CountVectorizer
 
-    return CountVectorizer(token_pattern=_TOKEN, ngram_range=(1, 2)).build_analyzer()
+    return CountVectorizer(token_pattern=_TOKEN).build_tokenizer()
 
 
-def count_terms(texts: Sequence[str], analyze: Callable[[str], list[str]]) -> tuple[Sparse, list[str]]:
-    """Return whether each text has each term, shape [texts, terms], and those terms.
+def _flatten(by_text: Sequence[list[str]]) -> tuple[Ints, Ints, list[str]]:
+    """Return the text that each item is in, each item's index among the distinct ones, and those distinct items."""
+    lengths = np.fromiter(map(len, by_text), np.int64, len(by_text))
+    codes, distinct = pd.factorize(np.fromiter(chain.from_iterable(by_text), object, lengths.sum()))
+    return np.repeat(np.arange(len(by_text)), lengths), codes, distinct.tolist()
 
-    `CountVectorizer.transform` would drop unknown words, whose spelling is needed, and is too slow for one live call.
-    """
+
+def _presence(row: Ints, column: Ints, shape: tuple[int, int]) -> Sparse:
+    """Return the matrix that has a 1 in each of these cells, however often a cell is listed."""
     from scipy.sparse import csr_array
 
-    by_text = [dict.fromkeys(analyze(text)) for text in texts]
-    starts = offsets_of(np.fromiter(map(len, by_text), np.int64, len(by_text)))
-    columns, terms = pd.factorize(np.fromiter(chain.from_iterable(by_text), object, starts[-1]))
-    index = np.int32 if starts[-1] < 2**31 else np.int64
-    parts = np.ones(len(columns), dtype=np.float32), columns.astype(index), starts.astype(index)
-    return csr_array(parts, shape=(len(texts), len(terms))), terms.tolist()
+    cells = np.sort(row * shape[1] + column)
+    row, column = np.divmod(cells[np.diff(cells, prepend=-1) > 0], max(shape[1], 1))
+    index = np.int32 if len(row) < 2**31 else np.int64
+    starts = offsets_of(np.bincount(row, minlength=shape[0])).astype(index)
+    return csr_array((np.ones(len(row), dtype=np.float32), column.astype(index), starts), shape=shape)
 
 
 @dataclass(frozen=True)
 class TermCounts:
-    """The terms of some texts. Texts that differ only in their long numbers share a row of `present`.
+    """The terms of some texts: their tokens in lower case, and each pair of adjacent tokens.
+
+    `CountVectorizer` would drop unknown words, whose spelling is needed. It also makes a string of every pair that it
+    meets, which takes most of its time, and here only the distinct pairs get one.
 
     Attributes:
-        row_of_text: Each text's row in `present`, shape [texts].
+        row_of_text: Each text's row in `present`, shape [texts]. Texts that differ only in long numbers share one.
         present: 1 where a term occurs, shape [rows, terms].
         terms: The term in each column.
     """
@@ -60,12 +65,17 @@ class TermCounts:
     terms: list[str]
 
     @classmethod
-    def of(cls, texts: Sequence[str], analyze: Callable[[str], list[str]]) -> "TermCounts":
-        """Count the terms that `analyze` finds."""
+    def of(cls, texts: Sequence[str], tokenize: Callable[[str], list[str]] | None = None) -> "TermCounts":
+        """Count the terms. A caller that has many single texts can keep a `tokenize` and pass it in."""
         rows: dict[str, int] = {}
-        plain = (_LONG_NUMBER.sub(lambda number: "0" * len(number[0]), text) for text in texts)
+        plain = (_LONG_NUMBER.sub(lambda number: "0" * len(number[0]), text.lower()) for text in texts)
         row_of_text = np.array([rows.setdefault(text, len(rows)) for text in plain], dtype=np.int64)
-        return cls(row_of_text, *count_terms(list(rows), analyze))
+        row, token, tokens = _flatten(list(map(tokenize or _tokenizer(), rows)))
+        adjacent = row[1:] == row[:-1]
+        pair, pairs = pd.factorize((token[:-1] * len(tokens) + token[1:])[adjacent])
+        terms = tokens + [f"{tokens[each // len(tokens)]} {tokens[each % len(tokens)]}" for each in pairs.tolist()]
+        cells = np.concatenate([row, row[1:][adjacent]]), np.concatenate([token, len(tokens) + pair])
+        return cls(row_of_text, _presence(*cells, (len(rows), len(terms))), terms)
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,9 @@ class NGrams:
         occurrences = np.bincount(counts.row_of_text, rows, counts.present.shape[0]) @ counts.present
         kept = np.flatnonzero(occurrences >= _MIN_ROWS)
         frequencies = np.bincount(counts.present.indices, minlength=len(counts.terms))[kept]
-        grams = count_terms(counts.terms, _spelling_analyzer())[1] or [""]  # an unknown n-gram needs some column
+        grams = _flatten(list(map(_spelling_analyzer(), counts.terms)))[2] or [
+            ""
+        ]  # an unknown n-gram needs some column
         return cls(
             tuple(counts.terms[k] for k in kept), tuple(frequencies.tolist()), counts.present.shape[0], tuple(grams)
         )
@@ -131,7 +143,7 @@ class NGrams:
 
     @cached_property
     def _analyzers(self) -> tuple[Callable[[str], list[str]], Callable[[str], list[str]]]:
-        return term_analyzer(), _spelling_analyzer()
+        return _tokenizer(), _spelling_analyzer()
 
     @cached_property
     def _positions(self) -> tuple[dict[str, int], dict[str, int]]:
@@ -151,8 +163,9 @@ class NGrams:
         """Return each term's known character n-grams, shape [terms, grams]."""
         from scipy.sparse import csr_array
 
-        present, grams = count_terms(terms, self._analyzers[1])
-        position = np.array([self._positions[1].get(gram, -1) for gram in grams], dtype=np.int32)[present.indices]
+        row, gram, grams = _flatten(list(map(self._analyzers[1], terms)))
+        present = _presence(row, gram, (len(terms), len(grams)))
+        position = np.array([self._positions[1].get(each, -1) for each in grams], dtype=np.int32)[present.indices]
         values = _SPELLING_WEIGHT * _unit_rows(present, present.data).data * (position >= 0)
         return csr_array((values, np.maximum(position, 0), present.indptr), shape=(len(terms), len(self.grams)))
 

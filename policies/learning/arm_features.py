@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from ope.files.reading import from_frame, read_table
 from ope.log.parsing import Parser
 from policies.learning.tuning import LEARNING
 
-ArmFeatures = pd.DataFrame | Mapping[Any, Any] | str | PathLike[str]
+ArmFeatures: TypeAlias = pd.DataFrame | Mapping[Any, Any] | str | PathLike[str]
 
 
 def read_arm_features(given: ArmFeatures | None, arms: Arms) -> Floats:

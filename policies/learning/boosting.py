@@ -10,7 +10,6 @@ import pandas as pd
 
 from ope.arrays import Floats, Ints
 from ope.models.boosting import BoostedTrees
-from ope.models.regressors import ridge
 from ope.tuning import TUNING
 from policies.learning.tuning import LEARNING
 
@@ -43,37 +42,30 @@ class Cells:
         of_row, kept = pd.factorize(self.of_row[rows])
         return Cells(self.inputs[kept], of_row)
 
-    def _merged(self, target: Floats, weight: Floats) -> tuple[Floats, Floats, Floats]:
-        """Return the inputs, the mean target and the total weight of the cells that are to be fitted."""
+    def boost(self, target: Floats, weight: Floats, rounds: int, rate: float, min_rows: int) -> BoostedTrees:
+        """Fit a weighted regression of `target`, shape [rows]. Each leaf has a weight of `min_rows` or more."""
         totals = np.bincount(self.of_row, weight, len(self.inputs)).astype(float)
         cells = np.flatnonzero(totals > 0)
         means = np.bincount(self.of_row, weight * target)[cells] / totals[cells]
         kept, weights = _importance_sample(means, totals[cells])
-        return self.inputs[cells[kept]], means[kept], weights
+        return BoostedTrees.fit(
+            self.inputs[cells[kept]],
+            means[kept],
+            rounds,
+            weights,
+            learning_rate=rate,
+            num_leaves=int(np.clip(np.sqrt(np.count_nonzero(weight)) / 12, *LEARNING.leaves)),
+            min_data_in_leaf=1,
+            min_data_in_bin=1,
+            min_sum_hessian_in_leaf=min_rows,
+            lambda_l2=LEARNING.leaf_penalty,
+        )
 
-    def boost(self, target: Floats, weight: Floats, rounds: int, rate: float) -> BoostedTrees:
-        """Fit a weighted regression of a noisy `target`, shape [rows]."""
-        return _boost(*self._merged(target, weight), rounds, rate, LEARNING.min_rows_per_noisy_leaf)
-
-    def fit(self, target: Floats, weight: Floats, rounds: tuple[int, int]) -> tuple[Floats, BoostedTrees]:
-        """Fit a ridge regression to a standardized target with little noise, and then trees to what it leaves.
-
-        Trees alone would need many rounds to follow a smooth trend, or to give each of many categories its own mean.
-
-        Returns:
-            The slopes, with the intercept last, shape [columns + 1], and the trees.
-        """
-        inputs, means, weights = self._merged(target, weight)
-        root = np.sqrt(weights)
-        design = np.column_stack([inputs, np.ones(len(inputs))]) * root[:, None]
-        slopes = ridge(design, means * root, np.r_[np.full(inputs.shape[1], LEARNING.slope_penalty), 0.0])
-        residuals = means - design @ slopes / root
-        return slopes, _boost(inputs, residuals, weights, *self._schedule(rounds), LEARNING.min_rows_per_leaf)
-
-    def _schedule(self, rounds: tuple[int, int]) -> tuple[int, float]:
-        """Return the rounds, within this range, and the learning rate. With many cells there are fewer, larger steps."""
+    def fit(self, target: Floats, weight: Floats, rounds: tuple[int, int]) -> BoostedTrees:
+        """Fit a standardized target that has little noise. With many cells, it takes fewer and larger steps."""
         count = int(np.clip(LEARNING.cell_rounds / len(self.inputs), *rounds))
-        return count, min(LEARNING.learning_rate * rounds[1] / count, LEARNING.max_learning_rate)
+        rate = min(LEARNING.learning_rate * rounds[1] / count, LEARNING.max_learning_rate)
+        return self.boost(target, weight, count, rate, LEARNING.min_rows_per_leaf)
 
     def quick_fit(self, target: np.ndarray, weight: np.ndarray) -> Floats:
         """Return fitted values for every row, shape [rows]. It has no validation, so the target must have little noise."""
@@ -81,8 +73,7 @@ class Cells:
         if not len(known) or np.ptp(known) == 0:
             return np.full(len(target), known[0] if len(known) else 0.0)
         standard = np.where(weight > 0, target - known.mean(), 0.0) / known.std()
-        slopes, trees = self.fit(standard, weight, LEARNING.quick_rounds)
-        fitted = self.inputs @ slopes[:-1] + slopes[-1] + trees.predict(self.inputs)
+        fitted = self.fit(standard, weight, LEARNING.quick_rounds).predict(self.inputs)
         return (known.mean() + known.std() * fitted)[self.of_row]
 
     def quick_fit_columns(self, targets: Floats, weight: Floats) -> Floats:
@@ -90,22 +81,6 @@ class Cells:
         components, loadings = principal_components(targets, weight)
         fitted = np.column_stack([self.quick_fit(column, weight) for column in components.T])
         return fitted if loadings is None else fitted @ loadings[:-1] + loadings[-1]
-
-
-def _boost(inputs: Floats, target: Floats, weight: Floats, rounds: int, rate: float, min_rows: int) -> BoostedTrees:
-    """Fit trees to merged rows. A leaf's size is its weight, which counts the rows behind it."""
-    return BoostedTrees.fit(
-        inputs,
-        target,
-        rounds,
-        weight,
-        learning_rate=rate,
-        num_leaves=int(np.clip(np.sqrt(weight.sum()) / 12, *LEARNING.leaves)),
-        min_data_in_leaf=1,
-        min_data_in_bin=1,
-        min_sum_hessian_in_leaf=min_rows,
-        lambda_l2=LEARNING.leaf_penalty,
-    )
 
 
 def _rounded(values: Floats) -> Floats:

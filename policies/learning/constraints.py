@@ -48,7 +48,7 @@ class Constraints:
         """
         log, caps, limits = setup.log, self.caps, dict(self.budget)
         with_folds = cross_fit or bool(caps) or self.most_harm is not None
-        prepared = Preparation(setup, learn, with_folds, [*limits, REVIEWS], [cap.quantity for cap in caps])
+        prepared = Preparation(setup, with_folds, [*limits, REVIEWS], [cap.quantity for cap in caps])
         plain, charged = self._within_budget(prepared, iterations)
         # A cap's `side` gives its direction, so its scores keep the outcome's own sign.
         capped = {cap: prepared.capped_sets(cap.quantity) for cap in caps}
@@ -59,7 +59,7 @@ class Constraints:
                 for cap, others in capped.items():
                     factor = cap.side * multipliers[cap]
                     sets = [own.plus(other, factor) for own, other in zip(sets, others, strict=True)]
-                fitted, data = in_parallel(learn.fit, sets), sets[0]
+                fitted, data = in_parallel(learn, sets), sets[0]
             points = [OperatingPoint(each, prepared.costs, prepared.costs) for each in fitted]
             if limits:
                 budgets = Budgets(prepared.spending, limits)

@@ -114,7 +114,7 @@ def frontier(
         CrossFitting.of(log, objective, features, cluster, shadow, arm_features),
         [column] if column else [],
     )
-    prepared = Preparation(setup, learn, with_folds=True, budgeted=[column or REVIEWS])
+    prepared = Preparation(setup, with_folds=True, budgeted=[column or REVIEWS])
     has_prices = not column and objective.prices.any()
     spending = Spending(log, objective.prices) if has_prices else prepared.spending[column or REVIEWS]
     # Prices may be in money, which says nothing of what is worth paying, so policy iteration then charges nothing.
@@ -172,7 +172,7 @@ def _operating_points(
     shares: tuple[float, ...],
 ) -> dict[str, list[OperatingPoint]]:
     """Return each budget's operating points: the whole log's, and then each fold's."""
-    fitted, free = in_parallel(learn.fit, sets), np.zeros(len(spending.extra))
+    fitted, free = in_parallel(learn, sets), np.zeros(len(spending.extra))
     least, most = spending.least, OperatingPoint(fitted[0], free, free).spends(spending)
     points = {}
     for limit in dict.fromkeys(least + share * max(most - least, 0) for share in shares):
@@ -181,7 +181,7 @@ def _operating_points(
         own = fitted
         if spending.by_row is not None and multiplier:  # as in `train`, the varying part of the cost is in the scores
             variation = prepared.on_eligible(multiplier * spending.variation)
-            own = in_parallel(learn.fit, [each.less(variation) for each in sets])
+            own = in_parallel(learn, [each.less(variation) for each in sets])
         start = multiplier or float(np.abs(gains).mean() or 1.0) / float(np.ptp(spending.means) or 1.0)
         points[str(limit)] = in_parallel(lambda each: budgets.tighten(each, free, spending.extra, start), own)  # noqa: B023
     return points

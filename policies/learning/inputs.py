@@ -16,6 +16,7 @@ from ope.log.model import Log
 from ope.log.outcomes import read_costs
 from ope.models.crossfit import Folds
 from ope.models.wide_ridge import wide_ridge
+from ope.text.columns import lengths_of
 from ope.text.matrix import WideMatrix
 from ope.tuning import TUNING
 from ope.workers import in_parallel
@@ -73,7 +74,7 @@ def router_inputs(
     found = [each.astype(np.float32) for each in found if each.any()]
     by_set = [matrix.dot(each) for each in found]
     topics = _topics(matrix) if log.n_arms - 1 > TUNING.few_treatments else np.zeros((matrix.shape[1], 0), np.float32)
-    unsupervised = [*matrix.dot(topics).T, *(np.log1p(log.wide[name].lengths(log.rows[name])) for name in wide)]
+    unsupervised = [*matrix.dot(topics).T, *(np.log1p(lengths_of(log.rows[name])) for name in wide)]
 
     def inputs(held: tuple[int, ...], rows: Bools) -> Inputs:
         set_of_fold = np.array([omitted.index(tuple(sorted({*held, fold}))) for fold in range(folds.count)])
@@ -102,7 +103,7 @@ def text_targets(responses: Sequence[Response], costs: Sequence[str]) -> Iterato
     main, log = responses[0], responses[0].log
     few = range(1, log.n_arms) if log.n_arms - 1 <= TUNING.few_treatments else ()
     objections = list(filter(None, map(main.objections, few)))
-    yield from ((values, 1.0 * known) for values, known in objections)
+    yield from ((values, known.astype(float)) for values, known in objections)
     for response in responses:
         weight = response.informative * response.weight
         for arm in few:  # The R-learner's target, between this treatment and control.
@@ -128,7 +129,7 @@ def _topics(matrix: WideMatrix) -> Floats:
     text can be told apart by these instead.
     """
     sample = matrix.take(np.arange(0, matrix.shape[0], max(1, matrix.shape[0] // _TOPIC_ROWS)))
-    left = np.random.default_rng(0).standard_normal((sample.shape[0], LEARNING.topics), dtype=np.float32)
+    left: np.ndarray = np.random.default_rng(0).standard_normal((sample.shape[0], LEARNING.topics), dtype=np.float32)
     for _ in range(4):  # subspace iteration, which needs only products with the matrix
         left = np.linalg.qr(sample.dot(sample.transposed_dot(left)))[0]
     right = sample.transposed_dot(left)

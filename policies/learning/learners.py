@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from ope.arrays import Floats, Ints
 from ope.errors import InputError, choices, needing, shown
 from policies.learning.boosting import principal_components
@@ -23,9 +21,7 @@ def learner_named(name: str, depth: int, seed: int) -> Learner:
     if depth not in (1, 2, 3):
         raise InputError(f"depth is {depth}, but must be 1, 2 or 3.")
     if name in ("tree", "lightgbm"):
-        return (
-            Learner(partial(TreeSearch, depth=int(depth)), sums_rows=True) if name == "tree" else Learner(_fit_lightgbm)
-        )
+        return partial(TreeSearch, depth=int(depth)) if name == "tree" else _fit_lightgbm
     with needing("torch"):
         import torch  # noqa: F401  # so that a missing extra is reported even if `networks` was imported earlier
 
@@ -35,20 +31,14 @@ def learner_named(name: str, depth: int, seed: int) -> Learner:
         network = train_network(data, name == "recurrent", seed)
         return _FittedRegression(network, data, network.gains(data.inputs, data.episode))
 
-    return Learner(fit_network)
+    return fit_network
 
 
 def _fit_lightgbm(data: TrainingSet) -> FittedLearner:
     unit = float(data.smoothed[data.weight > 0].std()) or 1.0
     components, loadings = principal_components(data.smoothed / unit, data.weight)
-    slopes, trees = zip(
-        *(data.cells.fit(each, data.weight, LEARNING.router_rounds) for each in components.T), strict=True
-    )
-    tables = (
-        tuple(map(tuple, np.round(each, 7).tolist()))
-        for each in ([] if loadings is None else loadings, np.transpose(slopes))
-    )
-    boosters = Boosters(tuple(each.to_text() for each in trees), unit, *tables)
+    texts = tuple(data.cells.fit(each, data.weight, LEARNING.router_rounds).to_text() for each in components.T)
+    boosters = Boosters(texts, unit, () if loadings is None else tuple(map(tuple, loadings.round(7).tolist())))
     return _FittedRegression(boosters, data, boosters.gains(data.cells.inputs, data.episode)[data.cells.of_row])
 
 

@@ -24,7 +24,8 @@ def find_phrases(
     """
     searches = [_Search(column, frame[column.name]) for column in columns]
     by_chance = 2 * np.log(sum(len(column.counts.terms) for column in columns) + 1)
-    found, uncovered = [], np.ones(len(frame), dtype=bool)
+    found: list[tuple[Contains, Bools]] = []
+    uncovered = np.ones(len(frame), dtype=bool)
     while len(found) < LEARNING.max_phrases and np.ptp(gains[uncovered] if uncovered.any() else 0) > 0:
         centred = np.where(uncovered, gains - gains[uncovered].mean(), 0.0)
         amounts = np.column_stack([centred, uncovered, uncovered & informative])
@@ -49,7 +50,7 @@ class _Search:
         counts, n_rows = self.column.counts, amounts[:, 1].sum()
         by_text = np.column_stack([np.bincount(self.row, each, counts.present.shape[0]) for each in amounts.T])
         scores = _separation(counts.present.T @ by_text, n_rows)
-        leaders = np.argpartition(-scores, min(50, len(scores) - 1))[:50] if len(scores) else []
+        leaders = np.argpartition(-scores, min(50, len(scores) - 1))[:50].tolist() if len(scores) else []
         ranked = sorted(
             (k for k in leaders if scores[k] > 0), key=lambda k: (-scores[k] * _clarity(counts.terms[k]), k)
         )

@@ -13,33 +13,17 @@ from policies.learning.smoothing import Decisions
 from policies.learning.tuning import LEARNING
 
 
-def objection_rates(response: Response, inputs: Inputs) -> Floats | None:
-    """Return each treatment's fitted probability of objecting, shape [rows, treatments].
-
-    It takes a model for every treatment, so it is None for a log with many arms, as it is for one without verdicts.
-    """
-    log = response.log
-    found = list(map(response.objections, range(1, log.n_arms))) if log.n_arms - 1 <= TUNING.few_treatments else []
-    if not any(found):
-        return None
-    fitted = (
-        inputs.cells.quick_fit(each[0], 1.0 * (each[1] & inputs.rows)) if each else np.ones(len(log.rows))
-        for each in found
-    )
-    return np.column_stack(list(fitted)).clip(0, 1)
-
-
-def decisions_of(
-    response: Response, inputs: Inputs, rates: Floats | None, arm_features: Floats, folds: Folds
-) -> tuple[Ints, Decisions]:
+def decisions_of(response: Response, inputs: Inputs, arm_features: Floats, folds: Folds) -> tuple[Ints, Decisions]:
     """Return the informative rows that this router may learn from, and their regressors. `folds` are by row.
 
-    The auxiliary predictors are the `objection_rates` and the review's fitted effect on each proximal result. These are
-    far easier to learn than the effect on the outcome, which often follows them. They are functions of the features
-    alone, so using them adds no assumption.
+    The auxiliary predictors are each treatment's fitted probability of objecting, and its fitted effect on each
+    proximal result. These are far easier to learn than the effect on the outcome, which often follows them. They are
+    functions of the features alone, so using them adds no assumption. They take a model for every treatment, so a log
+    with many arms has none.
     """
-    rows = np.flatnonzero(response.informative & inputs.rows)
-    auxiliary = [*_proximal_effects(response, inputs, rows), *([] if rates is None else [rates[rows]])]
+    rows, auxiliary = np.flatnonzero(response.informative & inputs.rows), []
+    if response.log.n_arms - 1 <= TUNING.few_treatments:
+        auxiliary = [*_proximal_effects(response, inputs, rows), _objection_rates(response, inputs)[rows]]
     varying = [each for each in auxiliary if each.size and each.std() > 1e-9 * abs(each.mean())]
     return rows, Decisions(
         features=[group[rows] for group in inputs.groups],
@@ -54,6 +38,15 @@ def decisions_of(
     )
 
 
+def _objection_rates(response: Response, inputs: Inputs) -> Floats:
+    """Return each treatment's fitted probability of objecting, or 0 if it has no verdicts, shape [rows, treatments]."""
+    rates = np.zeros(response.active.shape)
+    for arm in range(1, response.log.n_arms):
+        if (found := response.objections(arm)) is not None:
+            rates[:, arm - 1] = inputs.cells.quick_fit(found[0], 1.0 * (found[1] & inputs.rows))
+    return rates
+
+
 def _proximal_effects(response: Response, inputs: Inputs, rows: Ints) -> Iterator[Floats]:
     """Yield each treatment's fitted effect on each proximal result, shape [len(rows), treatments]."""
     log, cells, drawn = response.log, inputs.cells.take(rows), response.data.arm[rows]
@@ -64,7 +57,7 @@ def _proximal_effects(response: Response, inputs: Inputs, rows: Ints) -> Iterato
             values, 1.0 * (known & (drawn == 0))
         )
 
-    for name in log.family("proximal")[: LEARNING.max_proximals] if log.n_arms - 1 <= TUNING.few_treatments else ():
+    for name in log.family("proximal")[: LEARNING.max_proximals]:
         yield np.column_stack([effect(log.rows[name].to_numpy()[rows], arm) for arm in range(1, log.n_arms)])
 
 

@@ -14,7 +14,7 @@ from policies.learning.inputs import router_inputs, text_targets
 from policies.learning.pseudo_outcomes import Charges, PolicyIteration, PseudoOutcomes
 from policies.learning.response import Response
 from policies.learning.spending import Spending
-from policies.learning.training_set import Learner, TrainingSet
+from policies.learning.training_set import TrainingSet
 from policies.learning.tuning import LEARNING
 from policies.utility import REVIEWS
 
@@ -32,13 +32,12 @@ class Preparation:
     def __init__(
         self,
         setup: CrossFitting,
-        learner: Learner,
         with_folds: bool,
         budgeted: Sequence[str] = (),
         capped: Sequence[str] = (),
     ):
         """`budgeted` names the quantities that have a budget, and `capped` the outcomes that have a limit."""
-        log, objective, self._keeps_verdicts = setup.log, setup.objective, learner.sums_rows
+        log, objective = setup.log, setup.objective
         self._setup, self._cost_weights = setup, objective.cost_weights(log)
         self._main = setup.response(objective.outcome_weights(log))
         self._capped = {name: setup.response({name: 1.0}) for name in capped}
@@ -119,5 +118,5 @@ class Preparation:
             weight=found.weight[rows],
             informative=(response.informative & inputs.rows)[rows],
             scores=found.scores[rows],
-            smoothed=(found.smoothed if self._keeps_verdicts else builder.expected(found))[rows],
+            smoothed=found.smoothed[rows],
         )

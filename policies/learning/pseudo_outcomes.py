@@ -1,19 +1,18 @@
 """Pseudo-outcomes, the targets that learners fit: estimates of each treatment's gain at every decision."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ope.arms import one_hot
 from ope.arrays import Floats, Ints, at_arm, product_before, sum_after
-from ope.models.approvals import picked_rows
 from ope.models.crossfit import Folds
 from ope.models.regressors import ridge
 from ope.models.trajectories import merge_equivalent_arms
 from policies.learning.inputs import Inputs
-from policies.learning.predictors import decisions_of, objection_rates
+from policies.learning.predictors import decisions_of
 from policies.learning.response import Response
 from policies.learning.smoothing import Decisions, smooth
 from policies.learning.tuning import LEARNING
@@ -36,7 +35,7 @@ class Charges:
     under_control: Floats | float = 0.0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class PseudoOutcomes:
     """Estimates of each treatment's gain over control. The arrays have a row for every row of the log.
 
@@ -68,7 +67,6 @@ class PolicyIteration:
     charges: Charges
     arm_features: Floats
     folds: Folds  # by row
-    _expected: dict[PseudoOutcomes, Floats] = field(default_factory=dict, init=False)
 
     def run(self, most_rounds: int) -> tuple[PseudoOutcomes, int]:
         """Return the pseudo-outcomes after the rounds that help, and the number of those rounds."""
@@ -83,7 +81,6 @@ class PolicyIteration:
             improvement = new.weight * (at_arm(net, new_choices) - at_arm(net, choices))
             if not improvement.sum() > LEARNING.improvement_z * np.linalg.norm(improvement):
                 return current, done
-            self._expected.pop(current)
             current, choices = new, new_choices
         return current, most_rounds
 
@@ -98,35 +95,11 @@ class PolicyIteration:
         """Return the pseudo-outcomes under the logging policy."""
         return self._estimate(np.zeros(len(self._used)), 1.0 * self._used, more_rounds)
 
-    def expected(self, current: PseudoOutcomes) -> Floats:
-        """Return the gains as a function of the features alone, shape [rows, treatments]."""
-        if current not in self._expected:
-            self._expected[current] = self._average_over_verdicts(current)
-        return self._expected[current]
-
-    def _average_over_verdicts(self, current: PseudoOutcomes) -> Floats:
-        """Compute `expected`.
-
-        With shadow verdicts, `smoothed` is 0 wherever the reviewer approved. Its mean is the probability of an objection
-        times the gain from one, and fitting those apart has less noise than fitting their product.
-        """
-        response, cells = self.response, self.inputs.cells
-        if response.verdicts.columns.empty and self._used[response.log.eligible & self.inputs.rows].all():
-            return current.smoothed
-        all_have_verdicts = response.like_control[:, 1:].any(axis=0).all() and picked_rows(response.log).all()
-        if not all_have_verdicts or self._objection_rates is None:
-            return cells.quick_fit_columns(current.smoothed, current.weight)
-        pairs = zip(current.smoothed.T, response.active.T, strict=True)
-        if_objected = np.column_stack([cells.quick_fit(gains, current.weight * active) for gains, active in pairs])
-        return self._objection_rates * if_objected
-
     def gains(self, current: PseudoOutcomes) -> Floats:
-        """Return the `expected` gains, less the part of their charges that varies from row to row."""
-        return self.expected(current) - self.charges.variation
-
-    @cached_property
-    def _objection_rates(self) -> Floats | None:
-        return objection_rates(self.response, self.inputs)
+        """Return the gains as a function of the features alone, less their varying charges, shape [rows, arms - 1]."""
+        if self.response.verdicts.columns.empty and self._used[self.response.log.eligible & self.inputs.rows].all():
+            return current.smoothed - self.charges.variation
+        return self.inputs.cells.quick_fit_columns(current.smoothed, current.weight) - self.charges.variation
 
     @cached_property
     def _used(self) -> np.ndarray:
@@ -134,7 +107,7 @@ class PolicyIteration:
 
     @cached_property
     def _decisions(self) -> tuple[Ints, Decisions]:
-        return decisions_of(self.response, self.inputs, self._objection_rates, self.arm_features, self.folds)
+        return decisions_of(self.response, self.inputs, self.arm_features, self.folds)
 
     def _greedy(self, current: PseudoOutcomes) -> tuple[Ints, Floats]:
         """Return the greedy router's arms, shape [rows], and the thresholds that it used."""

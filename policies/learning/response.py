@@ -72,7 +72,7 @@ class Response:
         Where pscore gives only the drawn arm's, the rows are weighted so that all the arms are equally likely.
         """
         logged = self.data.logged
-        unknown = np.isnan(logged).any(axis=1)
+        unknown = np.isnan(logged.sum(axis=1))
         if not unknown.any():
             return logged, np.ones(len(logged))
         even = (logged != 0) / np.count_nonzero(logged, axis=1, keepdims=True)
@@ -117,7 +117,7 @@ class Response:
         """Return where the arm's reviewer objects, and the rows on which that is known, or None without verdicts."""
         log = self.log
         if self.like_control[:, arm].any():
-            return 1.0 * ~self.like_control[:, arm], self.seen & picked_rows(log) & log.possible[:, arm]
+            return (~self.like_control[:, arm]).astype(float), self.seen & picked_rows(log) & log.possible[:, arm]
         if "verdict" in log.rows:
             return (log.rows["verdict"] != "approve").to_numpy(dtype=float), self.seen & (log.arm == arm)
         return None

@@ -78,7 +78,7 @@ def smooth(data: Decisions, residual: Floats, out_of_fold: bool) -> tuple[Floats
     effects = model.effects(coefficients[-1], slice(None))
     held_out = folds.out_of_fold(list(coefficients[:-1]), model.effects) if out_of_fold else effects
     if has_own_slopes:
-        added = _boost_residuals(data, model.features, left[:-1], weight)
+        added = _boost_residuals(data, model.features, left, weight)
     else:
         added = _arm_effects(data, left, weight, out_of_fold)
     effects = unit * (effects + added[0]) * data.active
@@ -184,17 +184,20 @@ def _arm_effects(data: Decisions, left: Floats, weight: Floats, out_of_fold: boo
 
 
 def _boost_residuals(data: Decisions, features: list[Floats], left: Floats, weight: Floats) -> tuple[Floats, Floats]:
-    """Return what boosted trees add to the effects, in sample and out of fold. `left` has shape [folds, rows].
+    """Return what boosted trees add to the effects, in sample and out of fold. `left` has shape [folds + 1, rows].
 
     The treatments share one model, with an observation for each active pair of a row and a treatment. The number of
     rounds is an average over the candidates, weighted by held-out likelihood, which varies less than the best one does.
     """
     row, treatment = np.nonzero(data.active)
     control, treated, drawn = data.propensity[row, 0], data.propensity[row, treatment + 1], data.arm[row]
+    folds = data.folds.take(row)
+    if len(row) > LEARNING.rows_for_two_folds:  # Halves are then large enough, and the linear model cannot overfit.
+        folds, left = Folds(folds.of_unit % 2, 2), left[[-1, -1]]
     targets = left[:, row] * ((drawn == treatment + 1) / treated - (drawn == 0) / control)
     precision = weight[row] / (1 / treated + 1 / control)
     unit = np.sqrt(np.average(targets[0] ** 2, weights=precision)) or 1.0
-    targets, precision, folds = targets / unit, precision / precision.mean(), data.folds.take(row)
+    targets, precision = targets / unit, precision / precision.mean()
     columns = [*(group[row] for group in features), *(group[row, treatment] for group in data.predictors)]
     cells = Cells.of(np.hstack([*columns, treatment[:, None] == np.arange(1, data.active.shape[1])]))
 
@@ -202,7 +205,7 @@ def _boost_residuals(data: Decisions, features: list[Floats], left: Floats, weig
         """Return each fold's predictions for each cell at each candidate, and the candidates' held-out errors."""
 
         def by_candidate(k: int, training: Bools) -> Floats:
-            settings = int(candidates[-1]), LEARNING.smoothing_rate
+            settings = int(candidates[-1]), LEARNING.smoothing_rate, LEARNING.min_rows_per_noisy_leaf
             model, added = (
                 cells.boost(targets[k], precision * training, *settings),
                 np.zeros((len(candidates), len(cells.inputs))),

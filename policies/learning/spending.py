@@ -42,7 +42,7 @@ class Spending:
         may then depart from that.
         """
         if name == REVIEWS:
-            return cls(log, 1.0 * (np.arange(log.n_arms) > 0))
+            return cls(log, np.r_[0.0, np.ones(log.n_arms - 1)])
         with gathered_warnings(pass_on=False):  # `train` has given them
             logged = read_costs(log, name)
         rows, arm = log.eligible, log.arm[log.eligible]

@@ -7,6 +7,7 @@ import pandas as pd
 
 from ope.arrays import Bools, Floats
 from ope.models.encoding import Field
+from ope.text.columns import lengths_of
 from ope.tuning import TUNING
 from policies.learning.boosting import principal_components
 from policies.learning.phrases import find_phrases
@@ -62,9 +63,7 @@ def candidate_splits(data: TrainingSet, limit: int) -> list[Split]:
     numbers = [
         (Feature(each.name), each.has_gaps, frame[each.name].to_numpy(float)) for each in fields if each.levels is None
     ]
-    numbers += [
-        (Length(name), False, data.wide[name].lengths(frame[name])) for name in wide if data.wide.kind(name) == "text"
-    ]
+    numbers += [(Length(name), False, lengths_of(frame[name])) for name in wide if data.wide.kind(name) == "text"]
     for cuts in LEARNING.cuts:
         numeric = (_number_splits(feature, has_gaps, values, gains, cuts) for feature, has_gaps, values in numbers)
         if len(splits := [*fixed, *(split for own in numeric for split in own)]) <= limit:

@@ -62,15 +62,4 @@ class FittedLearner(Protocol):
         """Return a model that uses `lower_thresholds` with probability `share`, and otherwise `thresholds`."""
 
 
-@dataclass(frozen=True)
-class Learner:
-    """A way to fit a router.
-
-    Attributes:
-        fit: Fits one.
-        sums_rows: Whether it only adds up the `smoothed` gains of groups of rows. It is then given the gains under each
-            row's own shadow verdicts, which show a rare risk most sharply. Otherwise it is given their expectation.
-    """
-
-    fit: Callable[[TrainingSet], FittedLearner]
-    sums_rows: bool = False
+Learner = Callable[[TrainingSet], FittedLearner]

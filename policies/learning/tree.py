@@ -38,7 +38,7 @@ class TreeSearch:
         # On the merged rows: each treatment's gain, and the weight of the rows on which it is allowed.
         self._gain, self._exposure = (_sum_by(kind, each) for each in (exposure * data.smoothed[rows], exposure))
         self._totals_by_amount: dict[bytes, Floats] = {}
-        self._evidence = self._totals(np.bincount(kind, data.informative[rows]))
+        self._evidence = self._totals(np.bincount(kind, data.informative[rows]).astype(float))
         self._penalties = np.array([0.0, *(split.size for split in self._splits)]) * LEARNING.split_penalty
         self._penalties *= np.abs(data.smoothed[rows]).max(axis=1) @ data.weight[rows] + 1e-300
         self._rules: dict[bytes, Rule] = {}  # by thresholds

@@ -36,6 +36,7 @@ class LearnerTuning:
     evidence_rounds: int = 8
     smoothing_rounds: tuple[int, ...] = (0, 2, 4, 7, 11, 16)  # the numbers of boosting rounds that are compared
     smoothing_rate: float = 0.25
+    rows_for_two_folds: int = 5000  # with more rows, the trees use two folds
     many_rows: int = 50_000  # with more rows, those numbers are four times as large
     max_products: int = 6  # products of two features that screening may add
     product_z: float = 4.2
@@ -43,16 +44,15 @@ class LearnerTuning:
 
     # Boosted trees
     max_boosting_cells: int = 20_000  # with more distinct rows, the ordinary ones are sampled
-    learning_rate: float = 0.12
+    learning_rate: float = 0.13
     leaves: tuple[int, int] = (6, 40)  # the range; the number grows with the square root of the rows
-    router_rounds: tuple[int, int] = (20, 60)  # the range, for the "lightgbm" learner
-    quick_rounds: tuple[int, int] = (10, 25)  # the same, for a target with little noise
-    cell_rounds: int = 300_000  # within those ranges, the rounds are this over the number of distinct rows
+    router_rounds: tuple[int, int] = (20, 90)  # the range, for the "lightgbm" learner
+    quick_rounds: tuple[int, int] = (10, 30)  # the same, for a target with little noise
+    cell_rounds: int = 600_000  # within those ranges, the rounds are this over the number of distinct rows
     max_learning_rate: float = 0.4  # with fewer rounds, the rate rises, up to this
-    min_rows_per_leaf: int = 5
+    min_rows_per_leaf: int = 10
     min_rows_per_noisy_leaf: int = 40  # in smoothing
     leaf_penalty: float = 10.0
-    slope_penalty: float = 10.0  # of the ridge regression that comes before the trees
     histogram_bins: int = 63
 
     # The "tree" learner

@@ -107,13 +107,12 @@ class Boosters:
     texts: tuple[str, ...] = field(repr=False)  # in LightGBM's text format
     unit: float  # converts a prediction to units of the outcome
     loadings: tuple[tuple[float, ...], ...] = field(default=(), repr=False)  # [models + 1, treatments]; last, the means
-    slopes: tuple[tuple[float, ...], ...] = field(default=(), repr=False)  # [inputs + 1, models]: added to the trees
 
     remembers = False
 
     @cached_property
-    def _tables(self) -> tuple[Floats, Floats]:
-        return np.array(self.loadings), np.array(self.slopes)
+    def _loadings(self) -> Floats:
+        return np.array(self.loadings)
 
     @cached_property
     def _models(self) -> list[BoostedTrees]:
@@ -122,10 +121,7 @@ class Boosters:
     def gains(self, inputs: Floats, episode: Ints) -> Floats:
         """Return the predicted gains, shape [rows, treatments]."""
         predictions = np.column_stack([model.predict(inputs) for model in self._models])
-        loadings, slopes = self._tables
-        if self.slopes:
-            predictions += inputs @ slopes[:-1] + slopes[-1]
-        return self.unit * (predictions @ loadings[:-1] + loadings[-1] if self.loadings else predictions)
+        return self.unit * (predictions @ self._loadings[:-1] + self._loadings[-1] if self.loadings else predictions)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Floats
-from ope.text.columns import WideField, texts_of
+from ope.text.columns import WideField, lengths_of, texts_of
 from policies.rules.conditions import Feature
 
 
@@ -54,10 +54,10 @@ class TextScores:
         inputs = np.zeros((len(frame), len(self.centres)))
         for k, name in enumerate(self.names):
             column = Feature(name).column(frame)
-            codes, texts = texts_of(column)
-            inputs[:, n_scores + k] = np.log1p(list(map(len, texts)))[codes]
+            inputs[:, n_scores + k] = np.log1p(lengths_of(column))
             if name in self.known:
                 inputs[:, :n_scores] += self.known[name][column.cat.codes]
             elif n_scores:
+                codes, texts = texts_of(column)
                 inputs[:, :n_scores] += self._maps[name](texts)[codes]
         return (inputs - self.centres) / self.spreads

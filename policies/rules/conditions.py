@@ -17,9 +17,9 @@ import pandas as pd
 from ope.arrays import Bools, Floats
 from ope.diagnostics import Code
 from ope.errors import PolicyError, choices, shown, warn
-from ope.files.cells import as_numbers, as_text, cell_text, distinct_texts, parse_number
+from ope.files.cells import as_numbers, as_text, cell_text, parse_number
 from ope.files.names import find_name
-from ope.text.columns import texts_of
+from ope.text.columns import coded_texts, lengths_of
 
 WORDS = {"always": True, "true": True, "never": False, "false": False}
 ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -64,8 +64,7 @@ class Length(Feature):
         return f"len({super().__str__()})"
 
     def numbers(self, frame: pd.DataFrame) -> Floats:
-        codes, texts = texts_of(self.column(frame))
-        return np.array(list(map(len, texts)), dtype=float)[codes]
+        return lengths_of(self.column(frame))
 
 
 @dataclass(frozen=True)
@@ -167,12 +166,9 @@ class Contains:
         if len(column) == 1:  # a fast path for live decisions
             text = cell_text(column.iloc[0])
             return np.array([self.phrase in text if self.place == "in" else getattr(text, self.place)(self.phrase)])
-        if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.categories.dtype == "str":  # as in a log
-            codes, texts = column.cat.codes.to_numpy(), column.cat.categories.str.strip()
-        else:
-            codes, texts = distinct_texts(column)
+        codes, texts = coded_texts(column)
         search = partial(texts.str.contains, regex=False) if self.place == "in" else getattr(texts.str, self.place)
-        return np.append(np.asarray(search(self.phrase), dtype=bool), False)[codes]
+        return np.asarray(search(self.phrase), dtype=bool)[codes]
 
     def text(self, negated: bool) -> str:
         """Return its text, or the text of its negation."""

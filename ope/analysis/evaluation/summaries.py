@@ -226,7 +226,7 @@ class PolicySummary(Mergeable):
     @cached_property
     def reviews(self) -> ScoreSums:
         """Scores for its reviews per episode, by all treatments together."""
-        return self.spending(1.0 * (np.arange(len(self.arms)) > 0))
+        return self.spending(np.r_[0.0, np.ones(len(self.arms) - 1)])
 
     def spending(self, prices: Floats) -> ScoreSums:
         """Return scores for the cost of its decisions per episode, given each arm's price, shape [arms]."""

@@ -68,7 +68,7 @@ def write_oversized_inputs():
         (["plan", "deep.toml"], "nested more than 100 deep"),
         (["truth", "deep.toml", "--policy", "always"], "nested more than 100 deep"),
         (["effects", "many.csv", "--by", "kind"], "500"),
-        ([*rule, "step or " * 3000 + "step"], "20,000 characters"),
+        ([*rule, "step or " * 30_000 + "step"], "200,000 characters"),
         ([*rule, "not " * 4000 + "step"], "more than 40 deep"),
     ]
 

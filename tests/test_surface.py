@@ -30,7 +30,7 @@ PACKAGES = [
 ]
 # Their other parts serve the rest of stepin, as their docstrings say.
 ONLY = {
-    "Log": {"source", "features", "n_episodes", "n_arms", "to_frame", "select"},
+    "Log": {"source", "features", "n_episodes", "n_arms", "arms", "to_frame", "select"},
     "Plan": {"digest", "baseline", "candidates", "coin", "design", "stop_reason"},
 }
 RETURNED = {"Log", "Plan", "Scan", "Router", "Episode", "Decision"}  # users never construct these, nor results

@@ -59,12 +59,13 @@ def write_log(log: Log, path: str | Path, *, overwrite: bool = False) -> None:
         ('outcome_errors',)
     """
     # Columns of whole numbers are written as 1 and 0, not as 1.0 or True.
-    numbers = log.rows.select_dtypes(["float", "bool"]).astype(float)
+    rows = log.to_frame()
+    numbers = rows.select_dtypes(["float", "bool"]).astype(float)
     whole = ((numbers == numbers.round()) & (numbers.abs() < 2**53)).all()
     config = {key: value for key, value in log.config.items() if key != "lower_is_better"}
     if log.lower_is_better:
         config["lower_is_better"] = list(log.lower_is_better)
-    write_parts([log.to_frame().astype(dict.fromkeys(whole.index[whole], int))], Path(path), config, overwrite)
+    write_parts([rows.astype(dict.fromkeys(whole.index[whole], int))], Path(path), config, overwrite)
     if log.lower_is_better and not is_trial_folder_path(Path(path)):
         warn(
             Code.DIRECTION_NOT_STORED,

@@ -55,7 +55,7 @@ class Cells:
             weights,
             learning_rate=rate,
             num_leaves=int(np.clip(np.sqrt(np.count_nonzero(weight)) / 12, *LEARNING.leaves)),
-            min_data_in_leaf=1,
+            min_data_in_leaf=0,  # LightGBM would count a light cell as a fraction of a row
             min_data_in_bin=1,
             min_sum_hessian_in_leaf=min_rows,
             lambda_l2=LEARNING.leaf_penalty,

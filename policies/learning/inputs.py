@@ -6,12 +6,11 @@ each row gets its scores from a regression that saw neither its own fold nor the
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 
-from ope.arrays import Bools, Floats
+from ope.arrays import Bools, Floats, Ints
 from ope.log.model import Log
 from ope.log.outcomes import read_costs
 from ope.models.crossfit import Folds
@@ -46,11 +45,10 @@ class Inputs:
     cells: Cells
     rows: Bools
 
-    @cached_property
-    def groups(self) -> list[Floats]:
-        """The columns of each field, and then each text input. Indicators are doubled, so a balanced one has sd 1."""
+    def groups(self, rows: Ints) -> list[Floats]:
+        """Return each field's columns, and then each text input. Indicators are doubled, so a balanced one has sd 1."""
         owner = self.encoder.field_of_column
-        plain, text = np.split(self.matrix, [len(owner)], axis=1)
+        plain, text = np.split(self.matrix[rows], [len(owner)], axis=1)
         fields = [plain[:, owner == k] * (2 if field.levels else 1) for k, field in enumerate(self.encoder.fields)]
         return [*fields, *(column[:, None] for column in text.T)]
 
@@ -59,7 +57,7 @@ def router_inputs(
     log: Log, encoder: RouterEncoder, wide: Sequence[str], folds: Folds, with_folds: bool, targets: Sequence[Target]
 ) -> list[Inputs]:
     """Return the whole log's inputs and then, if `with_folds` is set, those without each of the rows' `folds`."""
-    plain = encoder.expand(encoder.values(log.rows))
+    plain = np.ascontiguousarray(encoder.expand(encoder.values(log.rows)))
     held_out = [(), *((fold,) for fold in range(folds.count if with_folds else 0))]
     training = [~np.isin(folds.of_unit, each) for each in held_out]
     if not wide:

@@ -26,7 +26,7 @@ def decisions_of(response: Response, inputs: Inputs, arm_features: Floats, folds
         auxiliary = [*_proximal_effects(response, inputs, rows), _objection_rates(response, inputs)[rows]]
     varying = [each for each in auxiliary if each.size and each.std() > 1e-9 * abs(each.mean())]
     return rows, Decisions(
-        features=[group[rows] for group in inputs.groups],
+        features=inputs.groups(rows),
         predictors=[*_verdicts(response, rows), *((each / each.std())[:, :, None] for each in varying)],
         categories=_categories(response, inputs)[rows],
         arm_features=arm_features,

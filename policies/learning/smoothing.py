@@ -111,9 +111,11 @@ class _LinearModel:
         bases += [data.arm_features] if data.arm_features.shape[1] else []
         self._terms: list[tuple[Floats, Floats]] = []  # (group, basis), in the order of the coefficients
         self.families: list[Family] = []
+        # Among many arms the control has few rows, and is seldom unlike all the others.
+        shared_prior = 1.0 if n_treatments <= TUNING.few_treatments else LEARNING.feature_prior
         for k, basis in enumerate(bases):
             for prior, groups in (
-                (LEARNING.auxiliary_prior if k else 1.0, [np.ones((n_rows, 1))]),
+                (LEARNING.auxiliary_prior if k else shared_prior, [np.ones((n_rows, 1))]),
                 (LEARNING.feature_prior, features),
                 (LEARNING.auxiliary_prior, predictors),
                 (LEARNING.product_prior, [] if k else products),

@@ -117,14 +117,15 @@ def _merge_equal_rows(holds: Bools) -> tuple[Bools, Ints]:
     Returns:
         The sides of each merged row, shape [merged rows, splits], and each row's merged row, shape [rows].
     """
-    packed, kind = np.packbits(holds, axis=0), np.zeros(holds.shape[1], dtype=np.int64)
-    for start in range(0, len(packed), 4):
-        for byte in packed[start : start + 4]:
-            kind = kind << 8 | byte
+    kind = np.zeros(holds.shape[1], dtype=np.int64)
+    for start in range(0, len(holds), 32):
+        for side in holds[start : start + 32]:
+            kind <<= 1
+            kind |= side
         kind = pd.factorize(kind)[0]
     example = np.empty(kind.max() + 1, dtype=np.int64)
     example[kind] = np.arange(len(kind))
-    return np.ascontiguousarray(holds[:, example].T), kind
+    return holds.take(example, axis=1).T.copy(), kind
 
 
 def _sum_by(kind: Ints, amounts: Floats) -> Floats:

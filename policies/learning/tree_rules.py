@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from policies.learning.splits import Split
 from policies.routers.models import ActionMask
-from policies.rules.branching import either
+from policies.rules.branching import either, simplified
 from policies.rules.conditions import ALWAYS, NEVER, Condition, Constant, joined
 from policies.rules.rule import Rule
 
@@ -43,7 +43,7 @@ def _leaves(tree: Tree, path: Condition = ALWAYS) -> Iterator[tuple[Condition, i
         yield path, tree
         return
     split, yes, no = tree
-    yield from _leaves(yes, joined("and", path, split.yes))
+    yield from _leaves(yes, simplified("and", path, split.yes))
     yield from _leaves(no, path)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Ints
-from policies.rules.conditions import ALWAYS, NEVER, Condition, Feature, Junction, OneOf, Order, joined, negation
+from policies.rules.conditions import ALWAYS, NEVER, Condition, Feature, Junction, Not, OneOf, Order, joined, negation
 
 
 def either(test: Condition, opposite: Condition, yes: Condition, no: Condition) -> Condition:
@@ -14,14 +14,14 @@ def either(test: Condition, opposite: Condition, yes: Condition, no: Condition) 
     if yes == no:
         return yes
     if yes == ALWAYS:
-        return _join_lists("or", test, no)
+        return simplified("or", test, no)
     if no == ALWAYS:
-        return _join_lists("or", opposite, yes)
-    return _join_lists("or", _join_lists("and", test, yes), _join_lists("and", opposite, no))
+        return simplified("or", opposite, yes)
+    return simplified("or", simplified("and", test, yes), simplified("and", opposite, no))
 
 
-def _join_lists(word: str, *conditions: Condition) -> Condition:
-    """Join the conditions as `joined` does, and also merge the lists of values that test the same feature."""
+def simplified(word: str, *conditions: Condition) -> Condition:
+    """Join the conditions as `joined` does, merging lists of one feature's values and dropping what is implied."""
     whole = joined(word, *conditions)
     if not (isinstance(whole, Junction) and whole.word == word):
         return whole
@@ -32,7 +32,20 @@ def _join_lists(word: str, *conditions: Condition) -> Condition:
             values = (set.union if word == "or" else set.intersection)(set(earlier.values), part.values)
             part = OneOf(part.feature, tuple(sorted(values, key=str))) if values else NEVER
         parts[key] = part
-    return joined(word, *parts.values())
+    kept = list(parts.values())
+    if word == "and":  # A condition that another implies says nothing more.
+        kept = [part for part in kept if not any(other != part and _implies(other, part) for other in kept)]
+    return joined(word, *kept)
+
+
+def _implies(first: Condition, second: Condition) -> bool:
+    """Return whether the first is a part of the second's `or`, or denies an `or` of which the second denies a part."""
+    if isinstance(first, Not) and isinstance(second, Not):
+        return _implies(second.inner, first.inner)
+    ours, theirs = (
+        set(each.parts) if isinstance(each, Junction) and each.word == "or" else {each} for each in (first, second)
+    )
+    return ours < theirs
 
 
 def fitted_to(rows: pd.DataFrame, labels: Ints, most_leaves: int | None = None) -> Callable[[int], Condition]:

@@ -10,7 +10,10 @@ import torch
 import ope
 import policies
 import sim
-from policies.learning import networks, tree
+from ope.arms import Arms
+from ope.text.columns import WideColumns
+from policies.learning import networks, splits, tree
+from policies.learning.boosting import Cells
 from policies.learning.features import fit_encoder
 from policies.learning.training_set import TrainingSet
 from policies.routers.models import ActionMask, Network
@@ -27,10 +30,12 @@ def features(rows, seed=0):
 
 
 def training_set_of(frame, gains):
-    encoder, (rows, treatments) = fit_encoder(frame), gains.shape
+    wide, (rows, treatments) = WideColumns(frame), gains.shape
+    encoder, arms = fit_encoder(frame, wide), Arms.numbered(treatments + 1)
     mask, allowed = ActionMask((Constant(False),) * (treatments + 1)), np.ones((rows, treatments + 1), bool)
     inputs, episode = encoder.expand(encoder.values(frame)), np.arange(rows)
-    return TrainingSet(frame, encoder, inputs, mask, allowed, episode, episode % 4, np.ones(rows), gains, gains)
+    by_row = episode, episode % 4, np.ones(rows), np.ones(rows, bool), gains, gains
+    return TrainingSet(frame, wide, encoder, inputs, Cells.of(inputs), arms, mask, allowed, *by_row)
 
 
 def trial(frame, gains, seed=1, steps=4):
@@ -73,11 +78,11 @@ def test_the_search_finds_what_plain_recursion_does(depth, seed, monkeypatch):
     monkeypatch.setattr(tree, "LEARNING", replace(tree.LEARNING, split_penalty=0.0))
     frame, thresholds = features(300, seed)[["colour", "count"]], np.array([0.1, 0.0])
     data = training_set_of(frame, np.random.default_rng(seed).normal(size=(300, 2)))
-    net, sides = data.smoothed - thresholds, [split.yes.holds(frame) for split in tree.candidate_splits(data, 100)]
+    net, sides = data.smoothed - thresholds, [split.yes.holds(frame) for split in splits.candidate_splits(data, 100)]
 
     def best(rows, depth):
-        large = [side for side in sides if depth and min((rows & side).sum(), (rows & ~side).sum()) >= 20]
-        return max(0, *net[rows].sum(axis=0), *(best(rows & s, depth - 1) + best(rows & ~s, depth - 1) for s in large))
+        leaf = max(0, *net[rows].sum(axis=0)) if rows.sum() >= tree.LEARNING.min_leaf_evidence else 0
+        return max([leaf, *(best(rows & s, depth - 1) + best(rows & ~s, depth - 1) for s in sides if depth)])
 
     arms = tree.TreeSearch(data, depth).arms(thresholds)
     assert np.pad(net, [(0, 0), (1, 0)])[np.arange(300), arms].sum() == pytest.approx(best(np.ones(300, bool), depth))

@@ -191,7 +191,7 @@ def test_a_stop_condition_is_clustered_by_the_column_that_the_plan_names(quiet):
         ("[candidate]\na = 'always'", "Did you mean 'candidates'"),
         ("[candidates]\na = 'always'\nholdout = 0.3", "above the first [table]"),
         ("[candidates]\na = 'x = 1'", "Write == to compare"),
-        ("format_version = 3", "Upgrade stepin"),
+        ("format_version = 4", "Upgrade stepin"),
         ("candidates.a = 'always'\nvetoes.x.most = 1", "'vetoes.x.most' is not a setting"),
         ("candidates.a = 'always'\nvetoes.x = {}", "sets no limit"),
         ("candidates.a = 'always'\ncoin.write = [0.5, 0.5]", "End it with"),

@@ -10,6 +10,8 @@ import sim
 from ope.inference.clusters import Clusters
 from policies.learning.cross_fitting import CrossFitting
 from policies.learning.holdout import split_log, unsplit_groups
+from policies.learning.objective import Objective
+from policies.learning.preparation import Preparation
 from policies.planning.plan import plan_from
 from tests.generators import TWO_CALLS, two_calls
 from tests.helpers import warns
@@ -34,8 +36,9 @@ def tabular():
 
 def test_pseudo_outcomes_do_not_credit_a_review_with_the_later_ones_that_it_signals():
     log = read(two_calls(6000))
-    setup = CrossFitting.of(log, None, None, None, "auto")
-    (data,) = setup.training_sets(setup.outcome, lambda _: np.zeros(1), 0, False)
+    (data,), _ = Preparation(
+        CrossFitting.of(log, Objective.of(log, None, 0.0), None, None, "auto"), False
+    ).training_sets(0)
     assert ((data.weight > 0) == (log.rows["regime"] == "mixed")).all()
     by_step = pd.Series(data.scores[:, 0])[data.weight > 0].groupby(data.features["step"]).mean()
     assert by_step.tolist() == pytest.approx([0, 0.3], abs=0.07)  # under the mixture, the first would be 0.21
@@ -98,7 +101,7 @@ def test_no_fold_or_holdout_splits_a_block(cluster, quiet):
     number = rows["episode"]
     rows = rows.assign(task=number // 12, regime_block=number // 4 % 3, team=number // 2, user=number % 37)
     log = read(rows)
-    setup = CrossFitting.of(log, None, None, cluster, "auto")
+    setup = CrossFitting.of(log, Objective.of(log, None, 0.0), None, cluster, "auto")
     block = pd.Series(log.block_of_episode)
     assert block.nunique() == 300
     assert pd.Series(setup.folds.of_unit).groupby(block).nunique().max() == 1

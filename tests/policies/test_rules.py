@@ -77,7 +77,7 @@ def test_a_rule_means_what_it_says_and_prints_back(text, expected):
         ("not " * 100 + "write", "nested"),
         ("not " * 4000 + "write", "nested"),
         ("(" * 5000 + "write" + ")" * 5000, "nested"),
-        ("write or " * 5000 + "write", "over the limit"),
+        ("write or " * 25_000 + "write", "over the limit"),
         ("write\0", "null bytes"),
     ],
     ids=lambda value: value[:30].replace("\0", ""),
@@ -136,7 +136,7 @@ def test_a_rule_can_choose_among_arms(text, printed, arms):
     assert rule(printed) == rule(text)
 
 
-@pytest.mark.parametrize("text", ["2 if x", "x if x else 0", "1.5 if x else 0", "1 if x else 99", "1 if x else -1"])
+@pytest.mark.parametrize("text", ["2 if x", "x if x else 0", "1.5 if x else 0", "1 if x else 1000", "1 if x else -1"])
 def test_a_malformed_choice_of_arms_is_shown_the_form(text):
     with pytest.raises(ope.PolicyError, match="To choose among arms"):
         rule(text)

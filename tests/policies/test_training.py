@@ -9,8 +9,8 @@ import ope
 import policies
 import sim
 from ope.inference.clusters import Clusters
-from policies.learning.cross_fitting import CrossFitting
 from policies.learning.holdout import split_log
+from policies.learning.preparation import Preparation
 from tests.generators import helpdesk, helpdesk_truth, never
 from tests.helpers import warns
 from tests.trial_worlds import chain, ledger
@@ -45,12 +45,13 @@ def test_a_prohibitive_cost_gives_never_which_gains_exactly_nothing():
 
 @pytest.mark.parametrize("idle", ["folds", "whole"])
 def test_the_interval_is_of_the_saved_router_when_the_folds_learn_another(idle, monkeypatch):
-    build = CrossFitting.training_sets
+    build = Preparation.training_sets
 
     def some_idle(*arguments):
-        return [each.plus(each, -1.0 * ((k > 0) == (idle == "folds"))) for k, each in enumerate(build(*arguments))]
+        sets, gains = build(*arguments)
+        return [each.plus(each, -1.0 * ((k > 0) == (idle == "folds"))) for k, each in enumerate(sets)], gains
 
-    monkeypatch.setattr(CrossFitting, "training_sets", some_idle)
+    monkeypatch.setattr(Preparation, "training_sets", some_idle)
     held = policies.train(ope.read_log(helpdesk(1500, 0)), cost=0.02).held_out
     assert (held.gain, held.high > 0.02) == (0, idle == "folds")
 
@@ -126,7 +127,7 @@ def test_a_gain_from_too_few_episodes_is_not_trusted(router, quiet):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3}, "Upgrade"),
+        ({"format_version": 4}, "Upgrade"),
         ({"format": "other"}, "not a whole stepin router"),
         ({"model": 3}, "not a whole stepin router"),
         ({"importance": 3}, "'importance' is missing or wrong"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Floats, Ints
+from ope.arrays import Bools, Floats, Ints
 from ope.models.boosting import BoostedTrees
 from ope.tuning import TUNING
 from policies.learning.tuning import LEARNING
@@ -61,11 +61,24 @@ class Cells:
             lambda_l2=LEARNING.leaf_penalty,
         )
 
-    def fit(self, target: Floats, weight: Floats, rounds: tuple[int, int]) -> BoostedTrees:
-        """Fit a standardized target that has little noise. With many cells, it takes fewer and larger steps."""
+    def fit(
+        self, target: Floats, weight: Floats, rounds: tuple[int, int], validation: Bools | None = None
+    ) -> BoostedTrees:
+        """Fit a standardized target that has little noise. With many cells, it takes fewer and larger steps.
+
+        If there are `validation` rows and the steps are many, a first fit without those rows decides when to stop.
+        """
         count = int(np.clip(LEARNING.cell_rounds / len(self.inputs), *rounds))
-        rate = min(LEARNING.learning_rate * rounds[1] / count, LEARNING.max_learning_rate)
-        return self.boost(target, weight, count, rate, LEARNING.min_rows_per_leaf)
+        settings = (
+            min(LEARNING.learning_rate * rounds[1] / count, LEARNING.max_learning_rate),
+            LEARNING.min_rows_per_leaf,
+        )
+        if validation is not None and count > 2 * rounds[0] and 0 < weight[validation].sum() < weight.sum():
+            trial, held = self.boost(target, weight * ~validation, count, *settings), self.take(validation)
+            stops = np.geomspace(rounds[0] / 2, count, 6).round().astype(int).tolist()
+            errors = [(trial.predict(held.inputs, 0, stop)[held.of_row] - target[validation]) ** 2 for stop in stops]
+            count = stops[np.argmin(errors @ weight[validation])]
+        return self.boost(target, weight, count, *settings)
 
     def quick_fit(self, target: np.ndarray, weight: np.ndarray) -> Floats:
         """Return fitted values for every row, shape [rows]. It has no validation, so the target must have little noise."""

@@ -2,6 +2,9 @@
 
 A score that was fitted to a row would look better on that row than it is, and the learner would trust it too much. So
 each row gets its scores from a regression that saw neither its own fold nor the fold that is being held out.
+
+New rows get the average of those regressions. One regression on all the rows would give them a wider spread of scores
+than the learner saw, so more of them would pass its threshold, and a budget would be broken.
 """
 
 from collections.abc import Iterator, Sequence
@@ -66,7 +69,7 @@ def router_inputs(
 
     matrix = log.wide.matrix(wide, log.rows)
     # The sets of folds that each regression leaves out. The first few also choose the penalty.
-    omitted = [*combinations(range(folds.count), 1), (), *(combinations(range(folds.count), 2) if with_folds else ())]
+    omitted = [each for size in range(1, 2 + with_folds) for each in combinations(range(folds.count), size)]
     sets = np.column_stack([~np.isin(folds.of_unit, each) for each in omitted])
     found = in_parallel(lambda each: wide_ridge(matrix, *each, sets, ~sets[:, : folds.count]), targets)
     found = [each.astype(np.float32) for each in found if each.any()]
@@ -76,13 +79,14 @@ def router_inputs(
 
     def inputs(held: tuple[int, ...], rows: Bools) -> Inputs:
         set_of_fold = np.array([omitted.index(tuple(sorted({*held, fold}))) for fold in range(folds.count)])
-        own = np.arange(len(rows)), set_of_fold[folds.of_unit]
-        text = np.column_stack([*(scores[own] for scores in by_set), *unsupervised]).astype(float)
+        own, trained = (np.arange(len(rows)), set_of_fold[folds.of_unit]), np.delete(set_of_fold, held)
+        out_of_fold = (np.where(rows, scores[own], scores[:, trained].mean(axis=1)) for scores in by_set)
+        text = np.column_stack([*out_of_fold, *unsupervised]).astype(float)
         centres = text[rows].mean(axis=0)
         # A rare extreme is what matters most, so it is not clipped. The scale keeps it within reach of a network.
         spreads = np.maximum(text[rows].std(axis=0), np.abs(text - centres).max(axis=0) / LEARNING.max_score_sds)
         spreads[spreads < 1e-9] = 1.0
-        table = np.column_stack([*(each[:, omitted.index(held)] for each in found), topics])
+        table = np.column_stack([*(each[:, trained].mean(axis=1) for each in found), topics])
         fields = tuple(log.wide[name].field for name in wide if table.size)
         scaling = tuple(centres.tolist()), tuple(spreads.tolist())
         scores = TextScores(tuple(wide), fields, table.astype("<f4").tobytes(), *scaling)

@@ -37,7 +37,11 @@ def learner_named(name: str, depth: int, seed: int) -> Learner:
 def _fit_lightgbm(data: TrainingSet) -> FittedLearner:
     unit = float(data.smoothed[data.weight > 0].std()) or 1.0
     components, loadings = principal_components(data.smoothed / unit, data.weight)
-    texts = tuple(data.cells.fit(each, data.weight, LEARNING.router_rounds).to_text() for each in components.T)
+    # With shadow verdicts the smoothed gains also depend on each row's own verdict, which is noise to a router.
+    validation = None if data.informative[data.weight > 0].all() else data.fold == 0
+    texts = tuple(
+        data.cells.fit(each, data.weight, LEARNING.router_rounds, validation).to_text() for each in components.T
+    )
     boosters = Boosters(texts, unit, () if loadings is None else tuple(map(tuple, loadings.round(7).tolist())))
     return _FittedRegression(boosters, data, boosters.gains(data.cells.inputs, data.episode)[data.cells.of_row])
 

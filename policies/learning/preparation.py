@@ -50,7 +50,7 @@ class Preparation:
         enough_blocks = log.block_of_episode.max() + 1 >= LEARNING.min_clusters
         groups = log.block_of_episode if enough_blocks else np.arange(log.n_episodes)
         self._inner_folds = Folds.assign(LEARNING.smoothing_folds, groups).take(log.episode_of_row)
-        folds = setup.folds if with_folds else Folds.assign(LEARNING.folds, groups)
+        folds = setup.folds if with_folds or enough_blocks else Folds.assign(LEARNING.folds, groups)
         names, wide = setup.router_features, log.wide.among(setup.router_features)
         encoder = fit_encoder(log.rows.loc[self._main.used, names], log.wide)
         targets = list(text_targets([self._main, *self._capped.values()], columns)) if wide else []

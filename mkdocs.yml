@@ -24,10 +24,11 @@ nav:
   - Tutorials:
       - tutorials/your-agent.md
       - tutorials/your-log.md
+      - tutorials/your-router.md
       - tutorials/your-estimator.md
       - tutorials/your-models.md
   - Trials: [checklist.md, regimes.md, planning.md, live.md, adapters.md, log.md, shadow.md]
-  - Analysis: [methods.md, results.md, diagnostics.md, policies.md, confirming.md, scale.md]
+  - Analysis: [methods.md, results.md, diagnostics.md, policies.md, text.md, arms.md, confirming.md, scale.md]
   - Simulation: [study.md, worlds.md, truth.md, own-worlds.md, gymnasium.md, bench.md]
   - Real traffic: [traces.md, arena.md]
   - Reference: [glossary.md, limits.md, benchmarks.md, api.md, architecture.md]

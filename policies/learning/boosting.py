@@ -1,6 +1,6 @@
 """Boosted trees, with the settings that all the learners share.
 
-Training fits dozens of them on the same inputs. So the inputs are rounded once, and rows that are then equal are merged.
+Training fits dozens on the same inputs. So the inputs are rounded once, and rows that are then equal are merged.
 """
 
 from dataclasses import dataclass
@@ -81,7 +81,7 @@ class Cells:
         return self.boost(target, weight, count, *settings)
 
     def quick_fit(self, target: np.ndarray, weight: np.ndarray) -> Floats:
-        """Return fitted values for every row, shape [rows]. It has no validation, so the target must have little noise."""
+        """Return fitted values for every row, shape [rows]. The target must have little noise."""
         known = target[weight > 0]
         if not len(known) or np.ptp(known) == 0:
             return np.full(len(target), known[0] if len(known) else 0.0)

@@ -98,7 +98,7 @@ class Budgets:
         return max((spent - limit) / (abs(limit) or 1.0) for spent, limit in pairs)
 
     def tighten(self, fitted: FittedLearner, costs: Floats, direction: Floats, start: float) -> OperatingPoint:
-        """Return the most generous operating point that keeps the limits on the logged decisions, or else the strictest.
+        """Return the most generous operating point that keeps the limits on logged decisions, or else the strictest.
 
         Its thresholds are `costs` plus a multiplier times `direction`, and `start` is a first guess at the multiplier.
         If the spending jumps past a limit, as a tree's does, the result mixes the points on either side of the jump.

@@ -25,7 +25,11 @@ _MAX_MASK_LEAVES = 12
 def fit_encoder(features: pd.DataFrame, wide: WideColumns) -> RouterEncoder:
     """Choose the ordinary columns that a router reads. A wide feature gets them only for its commonest values."""
     fields = (_fit_field(str(name), column, bool(wide.among([str(name)]))) for name, column in features.items())
-    return RouterEncoder(tuple(field for field in fields if field.levels != ()))
+    kept = [field for field in fields if field.levels != ()]
+    # Where every episode is one decision, a caller should not have to supply a step, unless it is the only input.
+    if "step" in features and features["step"].nunique() == 1 and (len(kept) > 1 or wide.among(features)):
+        kept = [field for field in kept if field.name != "step"]
+    return RouterEncoder(tuple(kept))
 
 
 def usable_features(log: Log, names: Iterable[str], changed_by_approval: Container[str]) -> list[str]:
@@ -44,7 +48,7 @@ def usable_features(log: Log, names: Iterable[str], changed_by_approval: Contain
 
 
 def _fit_field(name: str, column: pd.Series, is_wide: bool) -> Field:
-    """Unlike `Field.fit`, this sorts the levels so that rules read well, and keeps the rare values of a plain column."""
+    """Unlike `Field.fit`, this sorts the levels so that rules read well, and keeps a plain column's rare values."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         counts = column.value_counts(sort=False)
         common = counts[counts >= (TUNING.min_rows_per_level if is_wide else 1)].nlargest(TUNING.max_levels)

@@ -35,7 +35,7 @@ def plot_frontier(routers: pd.DataFrame, arms: pd.DataFrame, spent_label: str) -
         for k in range(len(points)) if len(points) <= _MAX_LABELS else hull[:_MAX_LABELS]:
             arm, is_right = arms["arm"].iloc[k], points[k, 0] > points[:, 0].min() + 0.7 * np.ptp(points[:, 0])
             name = label(arm) if isinstance(arm, str) else f"arm {arm}"
-            offset, side = ((-6, -11), "right") if is_right else ((6, -11), "left")
+            offset, side = ((2, 6), "right") if is_right else ((6, -11), "left")
             axes.annotate(name, points[k], offset, textcoords="offset points", fontsize="small", ha=side)
         axes.set(
             xlabel=spent_label or "Reviews per episode",

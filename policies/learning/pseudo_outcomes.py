@@ -24,8 +24,8 @@ class Charges:
     """What taking an arm costs, in the units of the response.
 
     Attributes:
-        thresholds: Takes gains of shape [rows, treatments], and returns each treatment's mean charge over the control's.
-            They depend on the gains if there is a budget.
+        thresholds: Takes gains of shape [rows, treatments], and returns each treatment's mean charge over the
+            control's. They depend on the gains if there is a budget.
         variation: How far that charge is from its mean on each row, shape [rows, treatments], or 0.
         under_control: The charge on each row if the control is taken, shape [rows], or 0.
     """

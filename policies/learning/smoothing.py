@@ -121,7 +121,7 @@ class _LinearModel:
                 (LEARNING.product_prior, [] if k else products),
             ):
                 self._terms += [(group, basis) for group in groups]
-                # Priors are in standard deviations of a doubly robust score, which at even odds is twice the residual's.
+                # Priors are in standard deviations of a doubly robust score, which is about twice the residual's.
                 self.families.append((2 * prior, [_columns(data.centred_arms, group, basis) for group in groups]))
         self.design = np.hstack([block for _, blocks in self.families for block in blocks])
 

@@ -81,7 +81,7 @@ class Spending:
         return np.broadcast_to(self.means, (rows.sum(), len(self.means))) if self.by_row is None else self.by_row[rows]
 
     def on_logged_decisions(self, arms: np.ndarray) -> float:
-        """Return the mean per episode, if the log's eligible decisions had taken these arms and nothing else changed."""
+        """Return the mean per episode, if the eligible decisions had taken these arms and nothing else had changed."""
         chosen = self.means[arms] if self.by_row is None else at_arm(self._on_eligible, arms)
         return float(chosen.sum() + self.under_control[~self.log.eligible].sum()) / self.log.n_episodes
 

@@ -79,8 +79,8 @@ def train(
         cluster: The unit of independence: "task", "episode" or another column. By default, tasks if there are any.
         shadow: "auto" uses shadow verdicts if the log's tests allow it, and "off" never does.
         features: The features that the router may read. By default it may read all, free text included.
-        utility: Signed weights on outcomes and cost columns, such as `{"outcome": 1, "cost_usd": -300}`. The router then
-            maximises their weighted sum, and `cost` is in the same units.
+        utility: Signed weights on outcomes and cost columns, such as `{"outcome": 1, "cost_usd": -300}`. The router
+            then maximises their weighted sum, and `cost` is in the same units.
         arm_features: A table with a row for each arm, such as each model's size and family, through which similar arms
             share what is learned. Give a DataFrame or a file with a column `arm`, or a dict of dicts by arm.
 
@@ -190,7 +190,7 @@ def _summarize_cross_fitted(result: ope.Evaluation, objective: Objective) -> Hel
 
 
 def _summarize(result: ope.Evaluation, name: str, method: str, *estimates: ope.Estimate) -> HeldOut:
-    """Return the policy's value, gain and net gain as a `HeldOut`. An unknown one becomes None, since JSON has no NaN."""
+    """Return the policy's value, gain and net gain as a `HeldOut`. An unknown one is None, as JSON has no NaN."""
     rows = result.table[result.table["policy"] == name]
     row, (value, gain, net_gain) = rows.iloc[0], estimates
     columns = value.columns("value", "value_") | gain.columns("gain") | net_gain.columns("net_gain", "net_")

@@ -54,7 +54,7 @@ class TreeSearch:
         return TreeModel(self._rule(thresholds), generous, share, self._data.arms)
 
     def _totals(self, amount: Floats) -> Floats:
-        """Return the amount's sum over each conjunction, shape [splits, ..., splits]. Most arms share their exposure."""
+        """Return the amount's sum over each conjunction, shape [splits, ..., splits]. Arms often share an amount."""
         if (key := amount.tobytes()) not in self._totals_by_amount:
             self._totals_by_amount[key] = _totals(self._holds, amount, self._depth)
         return self._totals_by_amount[key]

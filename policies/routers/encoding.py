@@ -38,7 +38,7 @@ class RouterEncoder(Encoder):
             row = [self._cell_value(field, cells.get(field.name, ...)) for field in self.fields]
             if None not in row:
                 return np.array([row], dtype=float)
-        return np.array([_column_values(field, frame) for field in self.fields]).reshape(-1, len(frame)).T
+        return np.array([_column_values(field, frame) for field in self.fields]).reshape(len(self.fields), len(frame)).T
 
     def unfamiliar(self, values: Floats, among: tuple[str, ...]) -> Bools:
         """Mark the rows that have a missing value or a new category which training never saw, shape [rows].

@@ -12,13 +12,14 @@ import ope
 import policies
 import sim
 import stepin
-from policies.planning.plan import plan_from
+from policies.planning.plan import as_toml, plan_from
 from stepin import arena, traces
 from stepin.arena.store import ARENA, add_sessions
 from stepin.live.store import Store
 from stepin.planning import write_plan
 from stepin.signals.feedback import Feedback
 from stepin.traces.importing import batches_of
+from tests.routing_logs import Models
 
 LEARNERS = ("tree", "lightgbm", "torch", "recurrent")
 
@@ -59,6 +60,22 @@ def write(folder):
                     episode.decide(stepin.Call("refund", {"amount": amount}), features={"amount": amount}).record("ok")
                 episode.finish(outcome=number % 3)
 
+    models = Models(600, 0)
+    ope.write_log(named := models.log(), folder / "named")
+    policies.train(named, "lightgbm", utility={"outcome": 1, "usd": -20}).save(folder / "text.json")
+    policies.train(named, budget={"usd": 0.006}, cost={"medium": 0.01, "large": 0.02}).save(folder / "phrases.json")
+    settings = {
+        "candidates": {"large": "'large'"},
+        "prices": {"large": 0.1},
+        "coin": {"always": {"small": 0.5, "large": 0.5}},
+    }
+    (folder / "prices.toml").write_text(as_toml((plan := plan_from(settings)).terms))
+    with stepin.Trial(folder / "live-named.db", arms={"small": 0.001, "large": 0.02}, plan=plan) as trial:
+        for number, prompt in enumerate(models.prompts["prompt"][:8]):
+            with trial.episode(id=f"e{number}") as episode:
+                episode.decide(stepin.Call("answer", {"prompt": prompt}))
+                episode.finish(outcome=number % 2)
+
     sim.Traffic().write(raw := folder / "raw.jsonl", 40)
     traces.import_traces(raw, folder / "transcripts.parquet")
     with closing(arena.Assigner(folder / "arena.db", ["old", "new"])) as assigner:
@@ -86,6 +103,14 @@ def contents(folder):
     if (folder / "regimes.toml").exists():
         plan = policies.read_plan(folder / "regimes.toml")
         found["plan with regimes"] = {"hash": plan.digest, "shares": plan.design.shares}
+    if (folder / "named").exists():  # version 3 added text and named arms
+        named = ope.read_log(folder / "named")
+        found |= {"named": digests(named), "live named": digests(ope.read_log(folder / "live-named.db"))}
+        found["plan with prices"] = {"hash": policies.read_plan(folder / "prices.toml").digest}
+        for name in ("text", "phrases"):
+            router = policies.load(folder / f"{name}.json")
+            chosen = router.probabilities(named.to_frame()[:100]).round(3)
+            found[name] = rows(router.to_frame()) | {"arms": list(router.arms), "chosen": str(chosen.tolist())}
     found["directions"] = {name: list(ope.read_log(folder / name).lower_is_better) for name in ("trial", "live.db")}
     features = log.to_frame()[["episode", "step", "tool", "risk"]][:60]
     for learner in LEARNERS:

@@ -6,7 +6,7 @@ from protocol import serve
 
 
 def rewards(rows):
-    """A contextual bandit with action-dependent features, on words and pairs of words, in one pass with its defaults."""
+    """A contextual bandit with action-dependent features, on words and pairs of words, in one pass."""
     n_arms = int(rows["n_arms"])
     learner = vowpalwabbit.Workspace("--cb_adf -q pa --ngram p2 -b 24 --quiet")
 

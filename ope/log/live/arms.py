@@ -7,7 +7,7 @@ from ope.log.live.snapshot import Record
 
 
 def log_arms(phases: dict[str, Record]) -> Arms | None:
-    """Return the arms of all the phases in a log's order, or None if no phase names any. The first names the control."""
+    """Return the arms of all the phases in a log's order, or None if none names any. The first names the control."""
     if not (named := [config["arm_names"] for config in phases.values() if "arm_names" in config]):
         return None
     control = named[0][0]

@@ -69,6 +69,7 @@ class Code(StrEnum):
     CANNOT_SIZE = auto()
     NO_ROUTER = auto()
     UNUSED_FEATURE = auto()
+    UNRANKED_ARMS = auto()
     ESTIMATOR_CRASHED = auto()
     DIRECTION_CONFLICT = auto()
 

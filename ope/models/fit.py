@@ -165,7 +165,7 @@ class Nuisances:
     def features_note(self) -> str:
         """Return the sentences that say what the models read."""
         used = ", ".join(name for name in self.features if name not in self.ids) or "none"
-        unused = f" Not used, because nearly every row has its own id: {', '.join(self.ids)}." if self.ids else ""
+        unused = f" Not used, because they hold ids: {', '.join(self.ids)}." if self.ids else ""
         return f"Features used: {used}.{unused}{self.proximal_note()}"
 
     def proximal_note(self) -> str:

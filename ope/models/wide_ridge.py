@@ -69,7 +69,7 @@ class _Problem:
         signal = self.weights * self.centred
         self.moments, self.sizes = matrix.transposed_dot(signal), matrix.squared.transposed_dot(self.weights)
         # One penalty suits many small effects, but would flatten a few large ones, such as that of a rare command.
-        # So a column that stands out from all that chance could give is allowed a coefficient as large as it shows.
+        # So a column whose z squared exceeds 2 log(columns) gets extra prior variance, in proportion to the excess.
         z_squared = self.moments**2 / (matrix.squared.transposed_dot(signal**2) + 1e-12)
         excess = np.maximum(z_squared - 2 * np.log(matrix.shape[1] + 1), 0)
         self.extra_variance = excess / (self.sizes + 1e-12)

@@ -22,7 +22,7 @@ from ope.tuning import TUNING
 Kind = Literal["plain", "categories", "text", "id"]
 
 _SAMPLE = 1000  # distinct values that are looked at, to tell what a column holds
-_ID = r"[\w.:+-]*\d[\w.:+-]*( [\d.:+-]+)?"  # such as call_8f3k2, a UUID, or a date with its time
+_ID = r"[\w:+-]*\d[\w:+-]*( [\d:+-]+)?(\.\d[\w:+-]*)?"  # such as call_8f3k2, a UUID, or a date with its time
 _LONGEST_CATEGORY = 100  # characters; a longer value is known only by its words
 
 

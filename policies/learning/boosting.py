@@ -55,7 +55,7 @@ class Cells:
             weights,
             learning_rate=rate,
             num_leaves=int(np.clip(np.sqrt(np.count_nonzero(weight)) / 12, *LEARNING.leaves)),
-            min_data_in_leaf=0,  # LightGBM would count a light cell as a fraction of a row
+            min_data_in_leaf=0,  # LightGBM infers counts from weights, and so would undercount a cell of low weight
             min_data_in_bin=1,
             min_sum_hessian_in_leaf=min_rows,
             lambda_l2=LEARNING.leaf_penalty,
@@ -109,7 +109,10 @@ def _rounded(values: Floats) -> Floats:
 
 
 def _importance_sample(means: Floats, weights: Floats) -> tuple[Ints | slice, Floats]:
-    """Return the cells to fit, and their new weights. Of very many, the light and ordinary ones are sampled."""
+    """Return the cells to fit, and their new weights.
+
+    Of very many, a sample is drawn in proportion to their weight and their distance from the median, and reweighted.
+    """
     if len(means) <= LEARNING.max_boosting_cells:
         return slice(None), weights
     distance = np.abs(means - np.median(means))

@@ -122,7 +122,7 @@ class Budgets:
                 cause = f"has {least:.3g} mandatory reviews per episode, which a router must keep"
                 if name != REVIEWS:
                     cheapest = spending.log.arms.label(int(spending.means.argmin()))
-                    cause = f"even the cheapest, {cheapest}, has a {name} of about {least:.3g} per episode"
+                    cause = f"even the cheapest, {cheapest}, leaves a {name} of about {least:.3g} per episode"
                 raise LogError(f"{spending.log.source}: {cause}, but the budget is {limit:g}. Raise the budget.")
 
     def meet(self, fit: Fit, free: list[OperatingPoint], direction: Floats) -> list[OperatingPoint]:
@@ -142,13 +142,17 @@ class Budgets:
             point = corrected.tighten(point.fitted, costs, direction, point.multiplier or 1.0)
         if point.multiplier == 0:
             return free
+        if min(self.excess(point), corrected.excess(point)) > LEARNING.budget_tolerance:
+            limits = ", ".join(f"{name} {limit:g}" for name, limit in self.limits.items())
+            source = next(iter(self.spending.values())).log.source
+            raise LogError(f"{source}: no router was found that keeps the budget ({limits}). Raise it.")
         return [
             point,
             *in_parallel(lambda each: corrected.tighten(each.fitted, costs, direction, point.multiplier), free[1:]),
         ]
 
     def _share_allowed(self, name: str, fit: Fit, point: OperatingPoint) -> float:
-        """Return the limit over the point's estimated spending. If the log is too small to tell well, it aims lower."""
+        """Return limit / estimated spending once deployed. The limit is lowered if that estimate has a large error."""
         spending, log = self.spending[name], self.spending[name].log
         probabilities = np.eye(1, log.n_arms).repeat(len(log.rows), axis=0)
         probabilities[log.eligible] = point.probabilities

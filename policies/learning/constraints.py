@@ -49,7 +49,7 @@ class Constraints:
         log, caps, limits = setup.log, self.caps, dict(self.budget)
         with_folds = cross_fit or bool(caps) or self.most_harm is not None
         prepared = Preparation(setup, with_folds, [*limits, REVIEWS], [cap.quantity for cap in caps])
-        plain, charged = self._within_budget(prepared, iterations)
+        plain, budget_multipliers = self._within_budget(prepared, iterations)
         # A cap's `side` gives its direction, so its scores keep the outcome's own sign.
         capped = {cap: prepared.capped_sets(cap.quantity) for cap in caps}
         multipliers, refit = dict.fromkeys(caps, 0.0), True
@@ -63,9 +63,9 @@ class Constraints:
             points = [OperatingPoint(each, prepared.costs, prepared.costs) for each in fitted]
             if limits:
                 budgets = Budgets(prepared.spending, limits)
-                charges = dict.fromkeys(limits, 0.0) if self.most_harm is not None else charged
+                start = dict.fromkeys(limits, 0.0) if self.most_harm is not None else budget_multipliers
                 points = budgets.meet(
-                    setup.fit(setup.objective.outcome.name), points, budgets.direction(charges, data.smoothed)
+                    setup.fit(setup.objective.outcome.name), points, budgets.direction(start, data.smoothed)
                 )
             if not with_folds:
                 return data, points[0], None

@@ -9,7 +9,8 @@ import numpy as np
 
 import ope
 from ope.arrays import Floats
-from ope.errors import LogError, gathered_warnings
+from ope.diagnostics import Code
+from ope.errors import LogError, gathered_warnings, warn
 from ope.inference.clusters import Clusters
 from ope.models.crossfit import Folds
 from ope.models.fit import Fit, fit
@@ -55,6 +56,13 @@ class CrossFitting:
                 "above 0."
             )
         mask = ActionMask(tuple(where_forbidden(log, arm) for arm in range(log.n_arms)))
+        if unranked := int((log.eligible & ~log.forced & ~log.possible[:, 0]).sum()):
+            warn(
+                Code.UNRANKED_ARMS,
+                f"{log.source}: the control could not be drawn on {unranked:,} rows that had several other arms. Gains "
+                "are measured from the control, so there the router just takes the first possible arm. If one arm was "
+                "always possible, make it the control.",
+            )
         chosen, by_arm = log.chosen_features(features), read_arm_features(arm_features, log.arms)
         return cls(log, objective, chosen, Clusters.of(log, cluster), wants_shadow(shadow), mask, by_arm)
 
@@ -91,7 +99,7 @@ class CrossFitting:
         if self._unpooled is not self.log:
             fits = {name: fit(self._unpooled, name, self.features, shadow) for name in weights}
         response = Response.of(self.log, weights, fits, like_control)
-        if len(np.unique(self.log.episode_of_row[response.used])) < LEARNING.min_episodes:
+        if len(np.unique(self.log.episode_of_row[response.randomized])) < LEARNING.min_episodes:
             advice = "" if self.log.regimes is None else " Only the episodes of stochastic regimes count."
             raise LogError(
                 f"{self.log.source}: leaves fewer than {LEARNING.min_episodes} randomized episodes with an outcome to "

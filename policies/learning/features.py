@@ -39,7 +39,7 @@ def usable_features(log: Log, names: Iterable[str], changed_by_approval: Contain
         if "`" in name:
             because = "no rule could quote a name with a backtick. Rename it with --map."
         elif log.wide.kind(name) == "id":
-            because = "nearly every row has its own id. Leave it out of --features, or name it post_NAME."
+            because = "it holds ids, and most rows have their own. Leave it out of --features, or name it post_NAME."
         else:
             usable += [] if name in changed_by_approval else [name]
             continue
@@ -53,10 +53,10 @@ def _fit_field(name: str, column: pd.Series, is_wide: bool) -> Field:
         counts = column.value_counts(sort=False)
         common = counts[counts >= (TUNING.min_rows_per_level if is_wide else 1)].nlargest(TUNING.max_levels)
         levels = tuple(sorted(map(str, common.index)))
-        return Field(name, levels, is_wide or bool(len(column) - common.sum() >= LEARNING.min_leaf_evidence))
+        return Field(name, levels, is_wide or bool(len(column) - common.sum() >= LEARNING.min_informative_rows))
     known = column[np.isfinite(column)].to_numpy(dtype=float)
     centre, spread = (float(known.mean()), float(known.std())) if len(known) else (0.0, 0.0)
-    return Field(name, None, len(column) - len(known) >= LEARNING.min_leaf_evidence, centre, spread or 1.0)
+    return Field(name, None, len(column) - len(known) >= LEARNING.min_informative_rows, centre, spread or 1.0)
 
 
 def where_forbidden(log: Log, arm: int) -> Condition:

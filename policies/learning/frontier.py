@@ -117,8 +117,9 @@ def frontier(
     prepared = Preparation(setup, with_folds=True, budgeted=[column or REVIEWS])
     has_prices = not column and objective.prices.any()
     spending = Spending(log, objective.prices) if has_prices else prepared.spending[column or REVIEWS]
-    # Prices may be in money, which says nothing of what is worth paying, so policy iteration then charges nothing.
-    is_money = bool(column or objective.prices[0] or log.arms.named)
+    # Prices in money are not in units of the outcome, so policy iteration ignores any that look like money.
+    is_too_dear = objective.prices.max() >= np.ptp(setup.fit(objective.outcome.name).outcome_range) > 0
+    is_money = bool(column or objective.prices[0] or log.arms.named or is_too_dear)
     sets, gains = prepared.training_sets(ITERATIONS, (lambda _: 0 * prepared.costs) if is_money else None)
     points = _operating_points(prepared, learn, sets, gains(), spending, (0.0, *_SHARES) if is_money else _SHARES)
     result = setup.evaluate_out_of_fold(
@@ -188,7 +189,7 @@ def _operating_points(
 
 
 def _arms_to_show(data: TrainingSet, spending: Spending) -> list[int]:
-    """Return every arm or, of very many, the control, the dearest, and those that the fewest cheaper arms beat."""
+    """Return every arm or, of very many, the control, the dearest, and those nearest to the best that costs no more."""
     gains = np.r_[0.0, data.weight @ data.smoothed]
     order = np.lexsort((-gains, spending.means))
     shortfall = np.empty(len(order))

@@ -117,7 +117,7 @@ def text_targets(responses: Sequence[Response], costs: Sequence[str]) -> Iterato
             yield np.nan_to_num(response.to_go), weight
     for name in log.family("proximal")[: LEARNING.max_proximals * (not objections)]:
         values = log.rows[name].to_numpy()
-        yield np.nan_to_num(values), 1.0 * (main.seen & np.isfinite(values))
+        yield np.nan_to_num(values), 1.0 * (main.has_choice & np.isfinite(values))
     for name in costs:
         amounts = read_costs(log, name)
         means = (np.bincount(log.arm, amounts) / np.maximum(np.bincount(log.arm), 1))[log.arm]

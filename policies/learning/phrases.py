@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from statistics import mode
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from policies.learning.tuning import LEARNING
 from policies.rules.conditions import Contains, Feature
 
 _TERMS_TRIED = 4  # at each step, for each column
+_EXAMPLES = 20
 
 
 def find_phrases(
@@ -46,7 +48,7 @@ class _Search:
         self.row = column.counts.row_of_text[self.codes]
 
     def best(self, amounts: Floats) -> Iterator[tuple[float, Contains, Bools]]:
-        """Yield (score, phrase, where it holds). `amounts` has each row's gain, count and evidence, shape [rows, 3]."""
+        """Yield (score, phrase, where it holds). `amounts` has each row's gain, count and informative count, shape [rows, 3]."""
         counts, n_rows = self.column.counts, amounts[:, 1].sum()
         by_text = np.column_stack([np.bincount(self.row, each, counts.present.shape[0]) for each in amounts.T])
         scores = _separation(counts.present.T @ by_text, n_rows)
@@ -56,19 +58,24 @@ class _Search:
         )
         for k in ranked[:_TERMS_TRIED]:
             has_term = (counts.present @ (np.arange(len(scores)) == k).astype(np.float32))[self.row] > 0
-            example = self.column.texts[self.codes[np.argmax(np.where(has_term, amounts[:, 0], -np.inf))]]
-            if spelled := re.search(r"\s*".join(map(re.escape, counts.terms[k].split())), example, re.IGNORECASE):
-                holds = self.column.contains(spelled[0])[self.codes]
+            if spelled := self._commonest_spelling(counts.terms[k], has_term & (amounts[:, 1] > 0)):
+                holds = self.column.contains(spelled)[self.codes]
                 score = float(_separation(amounts[holds].sum(axis=0, keepdims=True), n_rows)[0])
-                yield score * _clarity(counts.terms[k]), Contains(Feature(self.column.name), spelled[0]), holds
+                yield score * _clarity(counts.terms[k]), Contains(Feature(self.column.name), spelled), holds
                 if score >= 0.999 * scores[k]:  # it matches nothing but the term, so no later one can do better
                     return
 
+    def _commonest_spelling(self, term: str, rows: Bools) -> str:
+        """Return how these rows mostly write the term, or "". Unlike a term, a phrase has case and spaces."""
+        pattern, codes = re.compile(r"\s*".join(map(re.escape, term.split())), re.IGNORECASE), self.codes[rows]
+        matches = (pattern.search(self.column.texts[code]) for code in codes[:: max(1, len(codes) // _EXAMPLES)])
+        return mode([match[0] for match in matches if match] or [""])
+
 
 def _separation(sums: Floats, n_rows: float) -> Floats:
-    """Return the sum of squares that each term explains, or 0 if it marks low gains or has too little evidence."""
-    gain, count, evidence = sums.T
-    is_candidate = (gain > 0) & (evidence >= LEARNING.min_leaf_evidence) & (count < n_rows)
+    """Return the sum of squares that each term explains, or 0 if it marks low gains or has too few informative rows."""
+    gain, count, informative = sums.T
+    is_candidate = (gain > 0) & (informative >= LEARNING.min_informative_rows) & (count < n_rows)
     return np.where(is_candidate, gain**2 / np.maximum(count * (1 - count / n_rows), 1e-9), 0.0)
 
 

@@ -80,7 +80,7 @@ def _verdicts(response: Response, rows: Ints) -> list[Floats]:
 
 
 def _categories(response: Response, inputs: Inputs) -> Ints:
-    """Return each categorical feature's codes, with 0 for a missing value, shape [rows, features]. Text has none."""
+    """Return each categorical feature's codes, with 0 for a missing value, shape [rows, features]."""
     log = response.log
     names = [name for name in inputs.encoder.names if log.rows[name].dtype == "category"]
     codes = [

@@ -52,7 +52,7 @@ class Preparation:
         self._inner_folds = Folds.assign(LEARNING.smoothing_folds, groups).take(log.episode_of_row)
         folds = setup.folds if with_folds or enough_blocks else Folds.assign(LEARNING.folds, groups)
         names, wide = setup.router_features, log.wide.among(setup.router_features)
-        encoder = fit_encoder(log.rows.loc[self._main.used, names], log.wide)
+        encoder = fit_encoder(log.rows.loc[self._main.randomized, names], log.wide)
         targets = list(text_targets([self._main, *self._capped.values()], columns)) if wide else []
         self._inputs = router_inputs(log, encoder, wide, folds.take(log.episode_of_row), with_folds, targets)
 

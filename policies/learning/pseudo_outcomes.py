@@ -25,7 +25,7 @@ class Charges:
 
     Attributes:
         thresholds: Takes gains of shape [rows, treatments], and returns each treatment's mean charge over the
-            control's. They depend on the gains if there is a budget.
+            control's. That includes any budget's Lagrange multiplier, which depends on the gains.
         variation: How far that charge is from its mean on each row, shape [rows, treatments], or 0.
         under_control: The charge on each row if the control is taken, shape [rows], or 0.
     """
@@ -42,7 +42,7 @@ class PseudoOutcomes:
     Attributes:
         scores: Doubly robust scores, shape [rows, treatments].
         smoothed: A regression's fit to them, which has far less noise, shape [rows, treatments].
-        blips: The same, out of fold.
+        blips: That regression's out-of-fold predictions, if a further round needs them, and otherwise `smoothed`.
         weight: How much each row counts, shape [rows].
     """
 
@@ -103,7 +103,7 @@ class PolicyIteration:
 
     @cached_property
     def _used(self) -> np.ndarray:
-        return self.response.used & self.inputs.rows
+        return self.response.randomized & self.inputs.rows
 
     @cached_property
     def _decisions(self) -> tuple[Ints, Decisions]:

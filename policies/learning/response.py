@@ -1,4 +1,4 @@
-"""What the learners explain: an outcome or a weighted sum of outcomes, beside the draws that may have moved it."""
+"""The outcome to maximise, or a weighted sum of outcomes, with each row's arm, propensities and predictions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,8 +19,9 @@ from ope.models.trajectories import Trajectories
 class Response:
     """Its arrays have a row for every row of the log, eligible or not, and higher is always better.
 
-    With regimes, `data` has each episode's own regime's probabilities. Under their mixture, a review would also signal
-    later reviews. So only the stochastic regimes give scores, and the others help to fit the auxiliary predictors.
+    With regimes, `data` has each episode's own regime's probabilities. Under their mixture, a review is correlated
+    with later ones through the regime, which would confound its effect. So only the stochastic regimes give scores, and
+    the others help to fit the auxiliary predictors.
 
     Attributes:
         log: The log.
@@ -43,22 +44,22 @@ class Response:
         return cls(log, replace(first.trajectories, reward=reward, q=q), first.shadow.verdicts, like_control)  # type: ignore[arg-type]
 
     @cached_property
-    def seen(self) -> Bools:
+    def has_choice(self) -> Bools:
         """The rows that have an outcome, and on which a router has a choice."""
         log = self.log
         return np.isfinite(self.data.reward) & log.eligible & ~log.forced & log.possible[:, 0]
 
     @cached_property
-    def used(self) -> Bools:
+    def randomized(self) -> Bools:
         """Those of them that were randomized between control and some treatment."""
         log = self.log
         own = log.propensity if log.regimes is None else log.regimes.own_probabilities(log.episode_of_row)
-        return self.seen & (at_arm(own, log.arm) < 1) & (own[:, 0] != 0)
+        return self.has_choice & (at_arm(own, log.arm) < 1) & (own[:, 0] != 0)
 
     @cached_property
     def active(self) -> Bools:
         """Where each treatment could have been drawn and would not have approved, shape [rows, treatments]."""
-        return (self.data.logged[:, 1:] != 0) & self.used[:, None]
+        return (self.data.logged[:, 1:] != 0) & self.randomized[:, None]
 
     @cached_property
     def informative(self) -> Bools:
@@ -117,7 +118,7 @@ class Response:
         """Return where the arm's reviewer objects, and the rows on which that is known, or None without verdicts."""
         log = self.log
         if self.like_control[:, arm].any():
-            return (~self.like_control[:, arm]).astype(float), self.seen & picked_rows(log) & log.possible[:, arm]
+            return (~self.like_control[:, arm]).astype(float), self.has_choice & picked_rows(log) & log.possible[:, arm]
         if "verdict" in log.rows:
-            return (log.rows["verdict"] != "approve").to_numpy(dtype=float), self.seen & (log.arm == arm)
+            return (log.rows["verdict"] != "approve").to_numpy(dtype=float), self.has_choice & (log.arm == arm)
         return None

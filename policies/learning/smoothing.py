@@ -73,14 +73,14 @@ def smooth(data: Decisions, residual: Floats, out_of_fold: bool) -> tuple[Floats
     unit = float(np.sqrt(np.average(residual**2, weights=weight)))
     model = _LinearModel(data, residual / unit, weight, has_own_slopes)
     coefficients = fit_by_evidence(model.families, residual / unit, weight, folds)
-    left = residual / unit - coefficients @ model.design.T  # shape [folds + 1, rows]
+    residuals = residual / unit - coefficients @ model.design.T  # shape [folds + 1, rows]
 
     effects = model.effects(coefficients[-1], slice(None))
     held_out = folds.out_of_fold(list(coefficients[:-1]), model.effects) if out_of_fold else effects
     if has_own_slopes:
-        added = _boost_residuals(data, model.features, left, weight)
+        added = _boost_residuals(data, model.features, residuals, weight)
     else:
-        added = _arm_effects(data, left, weight, out_of_fold)
+        added = _arm_effects(data, residuals, weight, out_of_fold)
     effects = unit * (effects + added[0]) * data.active
     return effects, unit * (held_out + added[1]) * data.active if out_of_fold else effects
 
@@ -94,9 +94,9 @@ def _constant_effects(data: Decisions, residual: Floats) -> Floats:
 class _LinearModel:
     """Effects that are linear in each group of columns.
 
-    The coefficients of a group are a weighted sum of a few vectors, and each treatment has its own weights. They are
-    given by a `basis` of shape [treatments, vectors]: all 1 for what the treatments share, contrasts for what each has
-    of its own, or the features of the arms.
+    A group's coefficients, shape [treatments, columns], are a sum of terms `basis @ B`, where B is fitted. Each `basis`
+    has shape [treatments, vectors]. It is a column of ones for the effect that the treatments share, centred indicators
+    for each one's deviation from that, or the features of the arms.
     """
 
     def __init__(self, data: Decisions, residual: Floats, weight: Floats, has_own_slopes: bool) -> None:
@@ -111,7 +111,7 @@ class _LinearModel:
         bases += [data.arm_features] if data.arm_features.shape[1] else []
         self._terms: list[tuple[Floats, Floats]] = []  # (group, basis), in the order of the coefficients
         self.families: list[Family] = []
-        # Among many arms the control has few rows, and is seldom unlike all the others.
+        # With many arms the control has few rows, so the mean effect of a treatment over it is shrunk towards 0.
         shared_prior = 1.0 if n_treatments <= TUNING.few_treatments else LEARNING.feature_prior
         for k, basis in enumerate(bases):
             for prior, groups in (
@@ -165,8 +165,8 @@ def _screen_products(groups: list[Floats], signal: Floats) -> list[Floats]:
     return [product - product.mean() for product in products]
 
 
-def _arm_effects(data: Decisions, left: Floats, weight: Floats, out_of_fold: bool) -> tuple[Floats, Floats]:
-    """Return what `ArmEffects` adds to the effects, in sample and out of fold. `left` has shape [folds + 1, rows]."""
+def _arm_effects(data: Decisions, residuals: Floats, weight: Floats, out_of_fold: bool) -> tuple[Floats, Floats]:
+    """Return what `ArmEffects` adds to the effects, in sample and out of fold. `residuals` has shape [folds + 1, rows]."""
     numbers = [group for group in data.features if group.shape[1] <= 2]  # a wider group is one of the categories
     inputs, n_arms = np.hstack([*numbers, data.categories]), data.propensity.shape[1]
 
@@ -179,14 +179,16 @@ def _arm_effects(data: Decisions, left: Floats, weight: Floats, out_of_fold: boo
         by_arm = model.predict(inputs[rows])
         return by_arm[:, 1:] - by_arm[:, :1]
 
-    fitted = gains(fit(left[-1], slice(None)), slice(None))
+    fitted = gains(fit(residuals[-1], slice(None)), slice(None))
     if not out_of_fold:
         return fitted, fitted
-    return fitted, data.folds.out_of_fold(data.folds.cross_fit(lambda k, training: fit(left[k], training)), gains)
+    return fitted, data.folds.out_of_fold(data.folds.cross_fit(lambda k, training: fit(residuals[k], training)), gains)
 
 
-def _boost_residuals(data: Decisions, features: list[Floats], left: Floats, weight: Floats) -> tuple[Floats, Floats]:
-    """Return what boosted trees add to the effects, in sample and out of fold. `left` has shape [folds + 1, rows].
+def _boost_residuals(
+    data: Decisions, features: list[Floats], residuals: Floats, weight: Floats
+) -> tuple[Floats, Floats]:
+    """Return what boosted trees add to the effects, in sample and out of fold. `residuals` has shape [folds + 1, rows].
 
     The treatments share one model, with an observation for each active pair of a row and a treatment. The number of
     rounds is an average over the candidates, weighted by held-out likelihood, which varies less than the best one does.
@@ -195,8 +197,8 @@ def _boost_residuals(data: Decisions, features: list[Floats], left: Floats, weig
     control, treated, drawn = data.propensity[row, 0], data.propensity[row, treatment + 1], data.arm[row]
     folds = data.folds.take(row)
     if len(row) > LEARNING.rows_for_two_folds:  # Halves are then large enough, and the linear model cannot overfit.
-        folds, left = Folds(folds.of_unit % 2, 2), left[[-1, -1]]
-    targets = left[:, row] * ((drawn == treatment + 1) / treated - (drawn == 0) / control)
+        folds, residuals = Folds(folds.of_unit % 2, 2), residuals[[-1, -1]]
+    targets = residuals[:, row] * ((drawn == treatment + 1) / treated - (drawn == 0) / control)
     precision = weight[row] / (1 / treated + 1 / control)
     unit = np.sqrt(np.average(targets[0] ** 2, weights=precision)) or 1.0
     targets, precision = targets / unit, precision / precision.mean()

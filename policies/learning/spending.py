@@ -15,6 +15,7 @@ from ope.log.outcomes import read_costs
 from ope.models.arm_effects import ArmEffects
 from ope.models.fit import Fit
 from policies.learning.inputs import Inputs
+from policies.routers.models import best_arms
 from policies.utility import REVIEWS
 
 
@@ -87,9 +88,9 @@ class Spending:
 
     @property
     def least(self) -> float:
-        """`on_logged_decisions` with the cheapest arm on average, among those that each decision allows."""
+        """`on_logged_decisions` under the router that takes the arm with the lowest mean wherever it has a choice."""
         allowed = self.log.possible[self.log.eligible]
-        return self.on_logged_decisions(np.where(allowed, self.means, np.inf).argmin(axis=1))
+        return self.on_logged_decisions(best_arms(np.broadcast_to(-self.extra, allowed[:, 1:].shape), allowed))
 
     def once_deployed(self, fit: Fit, probabilities: Floats) -> Estimate:
         """Estimate the mean per episode under a policy, whose `probabilities` have shape [rows, arms].

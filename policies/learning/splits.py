@@ -114,7 +114,7 @@ def _wide_category_splits(name: str, column: pd.Series, gains: Floats, informati
     """
     codes, values = column.cat.codes.to_numpy(np.int64) + 1, column.cat.categories.astype("str")
     counts, evidence = (np.bincount(codes, each, len(values) + 1)[1:] for each in (None, informative))
-    listable = np.flatnonzero((evidence >= LEARNING.min_leaf_evidence) | (counts >= TUNING.min_rows_per_level))
+    listable = np.flatnonzero((evidence >= LEARNING.min_informative_rows) | (counts >= TUNING.min_rows_per_level))
     lists: dict[tuple[str, ...], None] = {}
     for direction in [*gains.T, *-gains.T] if len(listable) else []:
         excess = np.bincount(codes, direction - direction.mean(), len(values) + 1)[1:]

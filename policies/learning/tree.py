@@ -20,10 +20,10 @@ class TreeSearch:
     """A `FittedLearner` that sums the gains over every conjunction of `depth` splits, once.
 
     The best tree for any cost thresholds then follows from those sums, without another pass over the rows. In the
-    methods below, `nodes` holds such sums. Its first axis has each treatment's net gain and then the evidence, and it
+    methods below, `nodes` holds such sums. Its first axis has each treatment's net gain and then a count of rows, and it
     has one more axis for each split in the conjunction. Split 0 holds on every row, and means "do not split".
 
-    The evidence is the number of rows on which a treatment could have made a difference. A leaf needs a few of those to
+    That count is of the informative rows, on which a treatment could have changed the outcome. A leaf needs a few to
     take a treatment, however small a share of the log it is.
     """
 
@@ -38,7 +38,7 @@ class TreeSearch:
         # On the merged rows: each treatment's gain, and the weight of the rows on which it is allowed.
         self._gain, self._exposure = (_sum_by(kind, each) for each in (exposure * data.smoothed[rows], exposure))
         self._totals_by_amount: dict[bytes, Floats] = {}
-        self._evidence = self._totals(np.bincount(kind, data.informative[rows]).astype(float))
+        self._n_informative = self._totals(np.bincount(kind, data.informative[rows]).astype(float))
         self._penalties = np.array([0.0, *(split.size for split in self._splits)]) * LEARNING.split_penalty
         self._penalties *= np.abs(data.smoothed[rows]).max(axis=1) @ data.weight[rows] + 1e-300
         self._rules: dict[bytes, Rule] = {}  # by thresholds
@@ -66,7 +66,7 @@ class TreeSearch:
             net = [
                 self._totals(self._gain[:, k]) - thresholds[k] * self._totals(self._exposure[:, k]) for k in shortlist
             ]
-            tree = self._grow(np.array([*net, self._evidence]), [0, *(k + 1 for k in shortlist)])
+            tree = self._grow(np.array([*net, self._n_informative]), [0, *(k + 1 for k in shortlist)])
             self._rules[key] = as_rule(tree, self._data.mask, self._data.arms.named)
         return self._rules[key]
 
@@ -86,7 +86,7 @@ class TreeSearch:
     def _grow(self, nodes: Floats, arms: list[int]) -> Tree:
         """Return the best subtree. `arms` has the control, and then the treatment on each row of `nodes`."""
         if nodes.ndim == 1:
-            return arms[np.argmax([0.0, *nodes[:-1]])] if nodes[-1] >= LEARNING.min_leaf_evidence else 0
+            return arms[np.argmax([0.0, *nodes[:-1]])] if nodes[-1] >= LEARNING.min_informative_rows else 0
         # Two trees can act alike with their splits in either order. Take the first, so that rounding does not decide.
         values = self._value_by_split(nodes, nodes.ndim - 1)
         best = int(np.argmax(values >= values.max() - 1e-9 * abs(values.max())))
@@ -105,10 +105,10 @@ class TreeSearch:
         return values
 
     def _best_value(self, nodes: Floats, depth: int) -> Floats:
-        """Return the net gain of the best subtree of `depth` levels. A leaf with too little evidence keeps control."""
+        """Return the net gain of the best subtree of `depth` levels. A leaf with too few such rows keeps control."""
         if depth:
             return self._value_by_split(nodes, depth).max(axis=-1)
-        return np.where(nodes[-1] >= LEARNING.min_leaf_evidence, nodes[:-1].max(axis=0, initial=0), 0.0)
+        return np.where(nodes[-1] >= LEARNING.min_informative_rows, nodes[:-1].max(axis=0, initial=0), 0.0)
 
 
 def _merge_equal_rows(holds: Bools) -> tuple[Bools, Ints]:

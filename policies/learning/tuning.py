@@ -10,7 +10,7 @@ class LearnerTuning:
     # Cross-fitting and features
     folds: int = 3
     min_episodes: int = 40  # the fewest randomized episodes with an outcome that training needs
-    min_clusters: int = 9  # with fewer, folds are made of episodes rather than whole clusters
+    min_clusters: int = 9  # with fewer, folds keep blocks whole, but not clusters
     min_importance: float = 0.02  # an unseen value in a feature this important rules out optional reviews
 
     # Text, and many arms
@@ -58,7 +58,7 @@ class LearnerTuning:
     # The "tree" learner
     max_splits: tuple[int, ...] = (2000, 500, 100)  # at depths 1, 2 and 3; the search costs splits ** depth
     cuts: tuple[int, ...] = (39, 19, 9, 4)  # per numeric feature; the first that fits within `max_splits` is used
-    min_leaf_evidence: int = 5  # rows on which a treatment could have mattered; with verdicts, objections
+    min_informative_rows: int = 5  # rows on which a treatment could have mattered; with verdicts, objections
     split_penalty: float = 0.002  # as a share of the total absolute gain
     phrase_penalty: float = 0.5  # for each further phrase in a split, as a share of that
     max_phrases: int = 24  # in one split

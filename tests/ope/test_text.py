@@ -78,7 +78,7 @@ def test_text_narrows_the_interval_and_an_id_is_said_to_be_unused():
     rows = hard_prompts(2000, 0).assign(request=[f"req-{k}" for k in range(2000)])
     with_text, without = (ope.evaluate(ope.read_log(rows), ALWAYS, features=names) for names in (None, []))
     assert with_text.gain("always").se < 0.5 * without.gain("always").se
-    assert "Features used: prompt. Not used, because nearly every row has its own id: request." in with_text.notes
+    assert "Features used: prompt. Not used, because they hold ids: request." in with_text.notes
 
 
 @pytest.mark.long

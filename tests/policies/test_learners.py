@@ -81,7 +81,7 @@ def test_the_search_finds_what_plain_recursion_does(depth, seed, monkeypatch):
     net, sides = data.smoothed - thresholds, [split.yes.holds(frame) for split in splits.candidate_splits(data, 100)]
 
     def best(rows, depth):
-        leaf = max(0, *net[rows].sum(axis=0)) if rows.sum() >= tree.LEARNING.min_leaf_evidence else 0
+        leaf = max(0, *net[rows].sum(axis=0)) if rows.sum() >= tree.LEARNING.min_informative_rows else 0
         return max([leaf, *(best(rows & s, depth - 1) + best(rows & ~s, depth - 1) for s in sides if depth)])
 
     arms = tree.TreeSearch(data, depth).arms(thresholds)

@@ -56,6 +56,18 @@ def test_two_budgets_are_both_kept(log):
     assert 0.25 < 1 - router.probabilities(FRESH.prompts)[:, 0].mean() < 0.33
 
 
+def test_a_budget_is_refused_if_the_arm_that_replaces_an_impossible_control_breaks_it():
+    rows = MODELS.rows(0).head(1500).drop(columns=["prompt", "pscore"]).assign(long=lambda rows: rows["episode"] % 2)
+    rows = rows[(rows["long"] == 0) | (rows["assigned"] != "small")]
+    others = np.where(rows["long"], 1 / 2, 1 / 3)
+    rows = rows.assign(propensity_small=1 - 2 * others, propensity_medium=others, propensity_large=others)
+    with (
+        pytest.warns(ope.LogWarning, match="make it the control"),
+        pytest.raises(ope.LogError, match="Raise the budget"),
+    ):
+        policies.train(ope.read_log(rows, control="small"), budget={"usd": 0.004})
+
+
 def test_a_utility_over_two_outcomes_is_that_of_their_sum(quiet):
     rng = np.random.default_rng(0)
     x, arm = rng.integers(3, size=3000), rng.integers(2, size=3000)

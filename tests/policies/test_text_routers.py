@@ -15,7 +15,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 import ope
 import policies
-from tests.routing_logs import REVIEW_COST, Models, command_log, command_net_gain, commands
+from tests.routing_logs import REVIEW_COST, TOPICS, Models, command_log, command_net_gain, commands
 
 SETTINGS = {"kinds": [0, 2, 4], "danger": 0.02}
 
@@ -98,6 +98,14 @@ def test_the_tree_prints_a_phrase_for_each_danger(shell, quiet):
     text = str(policies.train(shell, cost=REVIEW_COST, holdout=0))
     assert [each.endswith("' in command") for each in text.split(" or ")] == [True] * 3
     assert share_of_best(policies.rule(text)) > 0.95
+
+
+def test_the_tree_spells_a_phrase_as_most_rows_do(quiet):
+    rng = np.random.default_rng(0)
+    verbs = rng.choice(["select from", "DROP", "Drop"], 6000, p=[0.97, 0.029, 0.001])
+    verbs[0] = "Drop"
+    log = flagged_log([f"{verb} the t{rng.integers(900)}" for verb in verbs], verbs != "select from")
+    assert policies.train(log, cost=0.05, holdout=0).probabilities(log.covariates)[verbs == "DROP", 1].all()
 
 
 def test_text_that_means_nothing_gives_no_reported_gain(quiet):
@@ -189,13 +197,13 @@ def test_a_sentence_encoder_works_by_name_and_by_folder(tmp_path):
     except OSError as cause:
         pytest.skip(f"the model cannot be downloaded: {cause}")
     by_name, router = train_with(name, 900), train_with(folder, 900)
-    unseen = pd.DataFrame(
-        {
-            "prompt": ["show that the limit of this algebraic series converges", "enjoy your vacation and the cinema"],
-            "step": 0,
-        }
-    )
-    assert by_name.probabilities(unseen).argmax(axis=1).tolist() == [by_name.arms.index("large"), 0]
+    fresh = Models(150, 1)
+    for word, synonym in zip(
+        TOPICS["chat"].split(), ["hi", "Sunday", "cooking", "vacation", "cheers", "buddy", "film", "rain"], strict=True
+    ):
+        fresh.prompts["prompt"] = fresh.prompts["prompt"].str.replace(word, synonym)
+    small, unseen = by_name.probabilities(fresh.prompts)[:, 0], fresh.prompts.head(20)
+    assert small[fresh.topic == "chat"].mean() > 0.5 > 0.2 > small[fresh.topic == "maths"].mean()
     assert_same_when_saved_and_live(router, unseen, tmp_path / "router.json")
     shutil.rmtree(folder)
     with pytest.raises(ope.PolicyError, match=r"router\.json: The text encoder .* cannot be loaded"):

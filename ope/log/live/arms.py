@@ -37,6 +37,7 @@ def renumbered(episode: Record, config: Record, arms: Arms) -> Record:
             return stored
         return stored | {
             "arm": position[stored["arm"]],
+            "was_control": stored["arm"] == 0,  # in its own phase, which may have had another control than the log has
             "chances": reordered(stored["chances"]),
             "shadows": {position[arm]: review for arm, review in stored["shadows"].items()},
             "by_regime": tuple(tuple(reordered(each)) for each in stored["by_regime"]),

@@ -151,7 +151,8 @@ def _decision_columns(decision: Record, config: Record, is_running: bool, arms: 
         row["proximal"] = decision["proximal"]
     if "price" in decision:
         row["cost_price"] = decision["price"]
-    if not config["reviewers"]:  # The arms are the agent's own choices, such as models, and need no verdict.
+    # With no reviewers, the arms are the agent's own choices, such as models, and need no verdict.
+    if not config["reviewers"] or decision.get("was_control"):
         row["executed"] = arm
     elif arm:
         # If there is no verdict, the episode's process is still waiting for one, or has died.

@@ -122,6 +122,14 @@ def test_named_reviewers_keep_their_verdicts_and_propensities_under_regimes(tmp_
     assert rows["assigned"].tolist() == np.where(rows["hard"], "strict", "lax").tolist()
 
 
+def test_another_phases_control_is_not_read_as_a_cancelled_review(tmp_path, quiet):
+    for control in ("none", "off"):
+        with stepin.Trial(tmp_path / "t.db", lambda _: "block", arms=[control, "strict"], seed=0) as trial:
+            route(trial, 12)
+    log = ope.read_log(tmp_path / "t.db", phase="all")
+    assert (log.arms, ope.check(log).table["reviews_cancelled"].item()) == (("none", "off", "strict"), 0)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

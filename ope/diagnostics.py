@@ -54,6 +54,7 @@ class Code(StrEnum):
     VALUE_OUT_OF_RANGE = auto()
     MISSING_OUTCOME_BIAS = auto(), Severity.UNRELIABLE
     TRAINED_ON_LOG = auto(), Severity.UNRELIABLE
+    OVER_BUDGET = auto(), Severity.UNRELIABLE
     DRIFT = auto(), Severity.UNVERIFIED
     OBSERVATIONAL = auto(), Severity.UNVERIFIED
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from ope.diagnostics import is_trusted, unreliable
+from ope.log.outcomes import cost_names
 from policies import Confirmation
 from policies.routers.router import as_rule
 from stepin.findings import ROUTER, UNSUPPORTED, Findings
@@ -122,6 +123,8 @@ def _from_log(findings: Findings) -> Answer:
             sentences.append(f"The best of {compared} policies looks better than it is, so the intervals are widened.")
         if diagnostics:
             sentences.append(f"{'Note' if is_trusted(diagnostics) else 'The estimate is not trusted'}: {row['note']}.")
+    if not findings.cost and (costs := cost_names(findings.log)) and findings.log.arms.named:
+        sentences.append(f"The log's {_join(costs)} is not counted. To weigh it, use stepin frontier --spend.")
     if findings.effects is None:
         sentences.append("Every regime is deterministic, so the log gives no effects of single reviews, and no router.")
     sentences.append("Not confirmed: these estimates come from the log alone, and no fresh episodes were run.")
@@ -138,7 +141,7 @@ def _lead_in(findings: Findings) -> str:
         return "choose the arm by:"
     if findings.log.n_arms == 2:
         return "review a call when:"
-    return "choose the arm by:" if re.match(r"\d+ if ", str(policy)) else "use arm 1 when:"
+    return "choose the arm by:" if re.match(r"\d+ if ", str(policy)) else f"use {findings.log.arms.label(1)} when:"
 
 
 def _outcome_phrase(findings: Findings) -> str:
@@ -156,6 +159,9 @@ def _cost_phrase(findings: Findings) -> str:
     prices = [f"{findings.cost * price * units.scale:g}" for price in findings.prices]
     if len(prices) > 8 and len(set(prices)) > 1:
         return "At the arms' prices"
+    if len(prices) == findings.log.n_arms and len(set(prices)) > 1:
+        by_arm = [f"{price} for {name}" for price, name in zip(prices, findings.arm_names, strict=True)]
+        return f"At prices{' in points' if units.is_rate else ''} of {_join(by_arm)}"
     if len(set(prices)) > 1:
         return f"At costs of {_join(prices)}{units.suffix} for a review by each arm"
     return f"At a cost of {prices[0]}{units.suffix.rstrip('s') if prices[0] == '1' else units.suffix} per review"

@@ -26,6 +26,7 @@ from policies.rules.rule import RandomRule
 ROUTER = "learned router"
 UNSUPPORTED = frozenset({Code.POLICY_UNSUPPORTED, Code.BASELINE_UNSUPPORTED})  # no regime acts as one of them would
 _MAX_GROUPS = 30
+_MAX_FIXED_ARMS = 50
 _HOLDOUT = 0.5
 _CROSS_CHECKS = ("auto", "dr", "snmm", "sntis")
 _REGIME_CROSS_CHECKS = ("dr", "sntis")  # there, auto is dr, and snmm does not apply
@@ -219,7 +220,7 @@ def analyse(
 
 
 def default_candidates(log: ope.Log, regimes: Mapping[str, Policy], baseline: Policy) -> dict[str, Policy]:
-    """Return what a report compares if it is given no policy: the log's regimes, or else always reviewing.
+    """Return what a report compares if it is given no policy: the log's regimes, or else fixed arms.
 
     `regimes` are those that the log was read with. A stored trial records its own as text, which for a rule is enough.
     """
@@ -234,6 +235,13 @@ def default_candidates(log: ope.Log, regimes: Mapping[str, Policy], baseline: Po
     kept = {
         name: each for name, each in found.items() if str(each) != str(baseline) and not isinstance(each, RandomRule)
     }
+    if not kept and log.arms.named:  # the treatments that were drawn most often
+        commonest = np.argsort(-np.bincount(log.arm, minlength=log.n_arms)[1:], kind="stable")[:_MAX_FIXED_ARMS] + 1
+        kept = {
+            f"always {log.arms[arm]}": policies.rule(repr(log.arms[arm]))
+            for arm in commonest
+            if log.possible[log.eligible, arm].all()
+        }
     return kept or {"always": policies.rule("always")}
 
 

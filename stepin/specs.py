@@ -99,7 +99,8 @@ def limits_from(pairs: Iterable[str]) -> dict[str, float]:
         name, _, text = pair.rpartition("=")
         if not name or (limit := parse_number(text)) is None:
             raise InputError(f"{shown(pair)} is not of the form NAME=NUMBER, as in no_minefield=0.95.")
-        limits[name.strip()] = limit
+        if limits.setdefault(name.strip(), limit) != limit:
+            raise InputError(f"{shown(name)} is given two values. Keep one.")
     return limits
 
 

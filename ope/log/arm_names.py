@@ -23,7 +23,8 @@ _PER_ARM = {"propensity": r"propensity[\s_.-](.+)", "shadow_verdict": r"shadow[\
 def read_arm_names(parser: Parser, eligible: Bools, control: Arm | None) -> Arms | None:
     """Return the arms, with the control first and the others in sorted order, or None if they are numbered."""
     source = parser.table.source
-    if not _has_names(parser.cells["assigned"][eligible], control is not None or CONTROL in parser.cells):
+    assigned = parser.cells["assigned"][eligible] if eligible.any() else parser.cells["assigned"]
+    if not _has_names(assigned, control is not None or CONTROL in parser.cells):
         if control is not None and cell_text(control) != "0":
             raise LogError(f"{source}: its arms are numbered, so its control is arm 0. Leave out --control.")
         return None

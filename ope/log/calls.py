@@ -77,9 +77,13 @@ def with_call_text(features: Features, calls: Sequence[Call]) -> dict[str, Any]:
     A trial computes it from the stored, redacted calls, both when it decides and when it is read. Saved routers rely
     on its format. Text is not escaped, so that a rule finds a phrase just as the agent wrote it.
     """
-    if find_name(CALL, features) is not None:
-        return dict(features)
-    return {**features, CALL: "; ".join(f"{call.tool}({_pairs(call.arguments)})" for call in calls)}
+    if find_name(CALL, features) is None:
+        features = {**features, CALL: "; ".join(f"{call.tool}({_pairs(call.arguments)})" for call in calls)}
+    # JSON can hold half of an emoji that was cut in two, but a table cannot.
+    return {
+        name: each.encode(errors="replace").decode() if isinstance(each, str) else each
+        for name, each in features.items()
+    }
 
 
 def _pairs(arguments: Arguments) -> str:

@@ -262,7 +262,11 @@ class Log:
         """Return the column that `name` means. Raise `LogError` unless it is known before the draw."""
         found = find_name(name, self.rows.columns)
         if found is None:
-            hint = choices(name, ["step", *self.features])
+            hint = (
+                f'To name the arm, quote it: "{name!r}".'
+                if name in self.arms
+                else choices(name, ["step", *self.features])
+            )
             raise LogError(f"{self.source}: has no feature {shown(name)}. {hint}")
         if found in self.left_out:
             raise LogError(f"{self.source}: {shown(found)} cannot be used, because {self.left_out[found]}")

@@ -22,7 +22,8 @@ from ope.tuning import TUNING
 Kind = Literal["plain", "categories", "text", "id"]
 
 _SAMPLE = 1000  # distinct values that are looked at, to tell what a column holds
-_ID = r"[\w:+-]*\d[\w:+-]*( [\d:+-]+)?(\.\d[\w:+-]*)?"  # such as call_8f3k2, a UUID, or a date with its time
+_ID_PART = "[A-Za-z0-9_:+-]*"
+_ID = rf"{_ID_PART}\d{_ID_PART}( [\d:+-]+)?(\.\d{_ID_PART})?"  # such as call_8f3k2, a UUID, or a date with its time
 _LONGEST_CATEGORY = 100  # characters; a longer value is known only by its words
 
 

@@ -16,7 +16,9 @@ from ope.arrays import Floats, Ints, offsets_of
 from ope.text.matrix import Sparse, selector
 
 # A token is a flag such as --force, a word, a number, or one punctuation mark. In a command, all of them can matter.
-_TOKEN = r"(?<![\w-])--?[^\W\d_]+|[^\W\d_]+|\d+|[^\w\s]"
+# Chinese, Japanese and Thai put no spaces between words, so each of their characters is a token.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_TOKEN = rf"(?<![\w-])--?[^\W\d_{_UNSPACED}]+|[^\W\d_{_UNSPACED}]+|\d+|[^\s_]"
 _LONG_NUMBER = re.compile(r"\d{4,}")  # most are ids, so only their length is kept
 _CHARACTERS = (3, 4)  # the shortest and the longest character n-gram
 _SPELLING_WEIGHT = 0.7  # of a word's character n-grams together, if the word itself has weight 1

@@ -9,7 +9,7 @@ import pandas as pd
 import ope
 from ope.analysis.results import Result, with_diagnostics
 from ope.diagnostics import Code
-from ope.errors import InputError, LogError, listed
+from ope.errors import InputError, LogError, listed, shown
 from ope.files.names import as_names
 from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.sequential import anytime_level
@@ -17,6 +17,7 @@ from ope.log.order import finished_in_order
 from ope.log.outcomes import Outcome, directed
 from ope.policy import Policy
 from ope.prices import Cost, check_cost
+from policies.confirming.accounting import Accounting
 from policies.confirming.contrast import Contrast, ab_contrast, paired_contrast, randomized_contrast
 from policies.confirming.rollouts import check_batch, clusters_of, outcome_column
 from policies.routers.freshness import EpisodeHashes
@@ -94,7 +95,7 @@ def confirm(
             `cost_review`, and are paired across policies by position. If the function returns one frame, the test has
             a fixed size. If it yields batches, they are drawn until there is a reason to stop.
         cost: The cost of a review in units of the outcome. With a log, it may be a list or a dict of prices, as for
-            `train`.
+            `train`. A router's own `utility`, and its `budget` of money, are counted too.
         against: The rivals, by name. The default is "never" for a log, and both "never" and "always" for a function.
         outcome: The outcome to compare. The default is a router's own, or else the primary outcome.
         guards: Other outcomes. The policy is refuted if one is shown to be worse than under the first rival.
@@ -127,9 +128,10 @@ def confirm(
     predictions = {name: _predicted_gain(policy, rival, outcome, explored) for name, rival in rivals.items()}
     names = [outcome, *as_names(guards)]
     test = _Test(policy, rivals, predictions, names, as_names(lower_is_better), explored, least_gain, planned, cluster)
+    accounting = Accounting.of(policy, cost, outcome)
     if isinstance(episodes, ope.Log):
-        return test.on_log(episodes, cost, order, shadow)
-    return test.on_rollouts(episodes, cost)
+        return test.on_log(episodes, accounting, order, shadow)
+    return test.on_rollouts(episodes, accounting)
 
 
 @dataclass(frozen=True)
@@ -146,11 +148,12 @@ class _Test:
     planned: int
     cluster: str | None
 
-    def on_log(self, whole: ope.Log, cost: Cost, order: str | None, shadow: str | bool) -> Confirmation:
+    def on_log(self, whole: ope.Log, accounting: Accounting, order: str | None, shadow: str | bool) -> Confirmation:
         """Test on the log's episodes in their order of starting, up to the first that has not finished."""
         columns = [whole.outcome_name(None if name == "outcome" else name) for name in self.names]
         outcomes = self._outcomes(columns, {*whole.lower_is_better, *directed(whole, self.lower_is_better)})
         self._refuse_reuse(whole, columns[0])
+        self._refuse_another_control(whole)
         log = replace(whole.select(finished_in_order(whole, columns[0], order)), unsettled=frozenset())
         if log.n_episodes < 2:
             raise LogError(
@@ -162,21 +165,21 @@ class _Test:
         for name, rival in self.rivals.items():
             wanted = outcomes[:1] if contrasts else outcomes  # Guards apply to the first rival only.
             if is_randomized:
-                contrasts[name] = randomized_contrast(log, self.policy, rival, cost, wanted, clusters.by, shadow)
+                contrasts[name] = randomized_contrast(log, self.policy, rival, accounting, wanted, clusters.by, shadow)
             else:
-                contrasts[name] = ab_contrast(log, self.policy, rival, cost, wanted, clusters)
+                contrasts[name] = ab_contrast(log, self.policy, rival, accounting, wanted, clusters)
         design = "randomized, and scored by dr" if is_randomized else "assumed to be split between policies at random"
         if log.regimes is not None:
             design = f"split between {len(log.regimes.names)} regimes, and scored by dr with their mixture's weights"
         note = f"{log.n_episodes:,} episodes, {design}."
         if waiting := whole.n_episodes - log.n_episodes:
             note += f" {waiting:,} more are left out: the first that is still running, and those that started after it."
-        result = self._result(contrasts, clusters, note, anytime=True)
+        result = self._result(contrasts, clusters, " ".join([note, *accounting.notes(outcomes[0])]), anytime=True)
         return Confirmation(result.table.assign(**log.arms.control_column), (*result.notes, *log.arms.control_notes))
 
-    def on_rollouts(self, rollout: Rollout, cost: Cost) -> Confirmation:
+    def on_rollouts(self, rollout: Rollout, accounting: Accounting) -> Confirmation:
         """Test on paired rollouts, drawing batches until there is a reason to stop."""
-        if not isinstance(cost, (int, float)):
+        if not isinstance(cost := accounting.cost, (int, float)):
             raise InputError("With rollouts, cost is one number. Give each arm's price in their cost_review column.")
         check_cost(cost)
         own = rollout(self.policy)
@@ -191,6 +194,10 @@ class _Test:
         for batch in own if anytime else [own]:
             ours = pd.concat([ours, check_batch(batch, batch)])
             if result is None:  # The first batch shows which columns there are.
+                if lacking := [name for name in accounting.columns if name not in batch]:
+                    raise InputError(
+                        f"The router was trained on {listed(lacking)}. Give each episode's in the rollout."
+                    )
                 declared = {outcome_column(name, batch) for name in self.lower_is_better}
                 outcomes = self._outcomes([outcome_column(name, batch) for name in self.names], declared)
             for name, stream in streams.items():
@@ -199,7 +206,7 @@ class _Test:
             contrasts: dict[str, Contrast] = {}
             for name in self.rivals:
                 wanted = outcomes[:1] if contrasts else outcomes  # Guards apply to the first rival only.
-                contrasts[name] = paired_contrast(ours, theirs.get(name, ours), clusters, cost, wanted, anytime)
+                contrasts[name] = paired_contrast(ours, theirs.get(name, ours), clusters, accounting, wanted, anytime)
             everyone = pd.concat([ours, *theirs.values()])
             has_prices = "cost_review" in ours and (everyone["cost_review"] != everyone["reviews"]).any()
             note = (
@@ -207,7 +214,7 @@ class _Test:
                 f"{'unit of cost_review' if has_prices else 'review'}. 95% intervals are clustered by {clusters.by} "
                 f"({clusters.count:,} clusters)."
             )
-            result = self._result(contrasts, clusters, note, anytime)
+            result = self._result(contrasts, clusters, " ".join([note, *accounting.notes(outcomes[0])]), anytime)
             if result.stop or not streams:
                 break
         if result is None:
@@ -223,6 +230,15 @@ class _Test:
         outcomes = [Outcome(column, name in lower or column in lower) for name, column in pairs]
         warn_of_opposite_direction(self.policy, outcomes[0])
         return outcomes
+
+    def _refuse_another_control(self, log: ope.Log) -> None:
+        """Raise `LogError` if "never" would mean one arm on this log, and another to the router."""
+        own = self.policy.arms[0] if isinstance(self.policy, Router) and self.policy.arms.named else log.arms[0]
+        if log.arms.named and own != log.arms[0] and "never" in map(str, self.rivals.values()):
+            raise LogError(
+                f"{log.source}: has the control {shown(log.arms[0])}, but the router's is {shown(own)}. Use --control "
+                "to name the router's, or name the rival's arm with --baseline."
+            )
 
     def _refuse_reuse(self, log: ope.Log, outcome: str) -> None:
         """Raise `LogError` if the log has episodes on which the policy was trained or chosen."""

@@ -6,7 +6,7 @@ In every function here, `outcomes` has the main outcome first, and then the guar
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -17,14 +17,17 @@ from ope.diagnostics import Code, Diagnostic, is_trusted
 from ope.errors import LogError, listed, shown, warn
 from ope.files.names import find_name
 from ope.inference.clusters import Clusters, cluster_diagnostics
-from ope.inference.estimate import Estimate
+from ope.inference.estimate import Estimate, weighted_sum
 from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event, tail_diagnostics
 from ope.log.dependence import find_dependence
-from ope.log.outcomes import Outcome
+from ope.log.outcomes import Outcome, cost_names, read_costs
 from ope.log.regimes import Regimes, shares_of
 from ope.log.targets import target_probabilities
 from ope.policy import Policy
-from ope.prices import Cost, price_by_arm
+from ope.prices import price_by_arm
+from policies.confirming.accounting import Accounting
+from policies.learning.objective import Objective
+from policies.utility import REVIEWS, result_column
 
 _MIN_EPISODES = 20  # for each policy, when policies are run directly
 
@@ -74,7 +77,13 @@ class Contrast:
 
 
 def randomized_contrast(
-    log: ope.Log, policy: Policy, rival: Policy, cost: Cost, outcomes: list[Outcome], cluster: str, shadow: str | bool
+    log: ope.Log,
+    policy: Policy,
+    rival: Policy,
+    accounting: Accounting,
+    outcomes: list[Outcome],
+    cluster: str,
+    shadow: str | bool,
 ) -> Contrast:
     """Compare the policies by the doubly robust estimator, which is unbiased even if its model is wrong."""
     name = "the policy"
@@ -85,10 +94,14 @@ def randomized_contrast(
         estimator="dr" if log.regimes is None else "auto",  # with regimes, auto is dr that keeps the pairing by task
         cluster=cluster,
         shadow=shadow,
-        outcomes=[each.name for each in outcomes],
+        outcomes=[*(each.name for each in outcomes), *accounting.columns],
         lower_is_better=[each.name for each in outcomes if each.lower_is_better],
     )
-    row = result.table.iloc[0]
+    row, main = result.table.iloc[0], outcomes[0]
+    objective = Objective(main, price_by_arm(accounting.cost, log.arms), dict(accounting.utility) or None)
+    net_gain = objective.net_gain(result, name)
+    net_gain = weighted_sum([net_gain], [main.sign]) if accounting.utility else net_gain
+    diagnostics = result._diagnostics(name) + accounting.over_budget(lambda column: result.value(name, column))
 
     def gain(outcome: Outcome, estimate: Estimate) -> Estimate:
         """Allow for a rare loss, as in any A/B test. `evaluate` does so only if most outcomes are the same."""
@@ -103,15 +116,15 @@ def randomized_contrast(
         reviews=row["reviews"],
         extra_reviews=result.gain(name, "reviews").value,
         gains=[(each, gain(each, result.gain(name, each.name))) for each in outcomes],
-        net_gain=gain(outcomes[0], result.net_gain(name, cost)),
+        net_gain=gain(main, net_gain),
         # Drift asks for fresh episodes, and these are fresh. Both policies met the same trend.
-        diagnostics=[each for each in result._diagnostics(name) if each.code is not Code.DRIFT],
+        diagnostics=[each for each in diagnostics if each.code is not Code.DRIFT],
         assumptions=result._assumptions,
     )
 
 
 def ab_contrast(
-    log: ope.Log, policy: Policy, rival: Policy, cost: Cost, outcomes: list[Outcome], clusters: Clusters
+    log: ope.Log, policy: Policy, rival: Policy, accounting: Accounting, outcomes: list[Outcome], clusters: Clusters
 ) -> Contrast:
     """Compare the policies by a difference of means. Clustering by task pairs the tasks that ran under both."""
     ours = _episodes_of_policy(log, policy, rival)
@@ -126,7 +139,23 @@ def ab_contrast(
         return estimate_mean(scores, clusters.of_episode, results * np.abs(weight).max(), early=True)
 
     results, reviews = log.outcomes(outcomes[0].name), episode_sums((log.arm > 0).astype(float), log.offsets)
-    spent = episode_sums(price_by_arm(cost, log.arms)[log.arm] * log.eligible, log.offsets)
+
+    def totals(name: str) -> Floats:
+        column = result_column(log, name)
+        is_cost = column in cost_names(log)
+        return (
+            episode_sums(read_costs(log, column), log.offsets)
+            if is_cost
+            else reviews
+            if column == REVIEWS
+            else log.outcomes(column)
+        )
+
+    spent = episode_sums(price_by_arm(accounting.cost, log.arms)[log.arm] * log.eligible, log.offsets)
+    spent = spent + accounting.deduction(outcomes[0], totals)
+    over_budget = accounting.over_budget(
+        lambda name: Estimate.from_scores(totals(name)[ours], clusters.of_episode[ours])
+    )
     return Contrast(
         value=results[ours].mean(),
         rival_value=results[~ours].mean(),
@@ -135,7 +164,8 @@ def ab_contrast(
         gains=[(each, difference(each)) for each in outcomes],
         net_gain=difference(outcomes[0], spent),
         diagnostics=_check_size(min(ours.sum(), (~ours).sum()), clusters)
-        + _check_split(log, [rival, policy], ours, clusters),
+        + _check_split(log, [rival, policy], ours, clusters)
+        + over_budget,
         assumptions=(clusters.announce(),),
     )
 
@@ -193,7 +223,12 @@ def _episodes_of_policy(log: ope.Log, policy: Policy, rival: Policy) -> Bools:
 
 
 def paired_contrast(
-    ours: pd.DataFrame, theirs: pd.DataFrame, clusters: Clusters, cost: float, outcomes: list[Outcome], early: bool
+    ours: pd.DataFrame,
+    theirs: pd.DataFrame,
+    clusters: Clusters,
+    accounting: Accounting,
+    outcomes: list[Outcome],
+    early: bool,
 ) -> Contrast:
     """Compare two policies' episodes row by row."""
 
@@ -206,6 +241,10 @@ def paired_contrast(
         return estimate_mean(change(outcome.name) - outcome.sign * spent, clusters.of_episode, results, early)
 
     gains = [(each, difference(each)) for each in outcomes]
+    spent = cast(float, accounting.cost) * change("cost_review" if "cost_review" in ours else "reviews")
+    over_budget = accounting.over_budget(
+        lambda name: Estimate.from_scores(ours[name].to_numpy(float), clusters.of_episode)
+    )
     # An early look already allows for a loss that has not been seen, and a binary outcome has no tail.
     has_tail = not early and pd.concat([ours, theirs])[outcomes[0].name].nunique() > 2
     return Contrast(
@@ -214,8 +253,10 @@ def paired_contrast(
         reviews=ours["reviews"].mean(),
         extra_reviews=change("reviews").mean(),
         gains=gains,
-        net_gain=difference(outcomes[0], cost * change("cost_review" if "cost_review" in ours else "reviews")),
-        diagnostics=_check_size(len(ours), clusters) + (tail_diagnostics([gains[0][1]]) if has_tail else []),
+        net_gain=difference(outcomes[0], spent + accounting.deduction(outcomes[0], change)),
+        diagnostics=_check_size(len(ours), clusters)
+        + (tail_diagnostics([gains[0][1]]) if has_tail else [])
+        + over_budget,
     )
 
 

@@ -83,11 +83,13 @@ class Constraints:
                 main = sum(
                     abs(weight) * (np.ptp(setup.fit(name).outcome_range) or 1) for name, weight in weights.items()
                 )
+                main = main or np.ptp(np.r_[0, prepared.costs]) or 1
                 first = LEARNING.first_multiplier * float(main / (np.ptp(setup.fit(cap.quantity).outcome_range) or 1))
                 multipliers[cap] = LEARNING.multiplier_growth * multipliers[cap] or first
-            if harm:  # The last attempt makes no reviews at all.
+            if harm:  # The last attempt makes only the mandatory reviews.
                 reviews = result.value(ROUTER, REVIEWS).value
-                limits[REVIEWS] = LEARNING.harm_budget_factor * reviews if attempt < LEARNING.cap_attempts - 2 else 0.0
+                reviews *= LEARNING.harm_budget_factor if attempt < LEARNING.cap_attempts - 2 else 0.0
+                limits[REVIEWS] = max(reviews, prepared.spending[REVIEWS].least)
         raise LogError(
             f"{log.source}: no router is shown to keep the limits. For the last one tried, "
             f"{' and '.join(filter(None, [*broken.values(), harm]))}. Loosen the limits, or log more episodes."

@@ -60,8 +60,8 @@ class CrossFitting:
             warn(
                 Code.UNRANKED_ARMS,
                 f"{log.source}: the control could not be drawn on {unranked:,} rows that had several other arms. Gains "
-                "are measured from the control, so there the router just takes the first possible arm. If one arm was "
-                "always possible, make it the control.",
+                "are measured from the control, so the router ranks those arms by their gains on other rows. If one "
+                "arm was always possible, make it the control.",
             )
         chosen, by_arm = log.chosen_features(features), read_arm_features(arm_features, log.arms)
         return cls(log, objective, chosen, Clusters.of(log, cluster), wants_shadow(shadow), mask, by_arm)

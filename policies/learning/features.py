@@ -18,6 +18,7 @@ from policies.routers.encoding import RouterEncoder
 from policies.rules.branching import fitted_to
 from policies.rules.conditions import Condition, Constant, negation
 from policies.rules.parsing import parse_condition
+from policies.rules.rule import parse_rule
 
 _MAX_MASK_LEAVES = 12
 
@@ -70,10 +71,9 @@ def where_forbidden(log: Log, arm: int) -> Condition:
     frame = log.eligible_covariates
     # A live trial records the rule that it deployed. If it did not explore on one side, that rule marks these rows.
     with suppress(PolicyError), gathered_warnings(pass_on=False):
-        deployed = parse_condition(str(log.config.get("propensity")))
-        for condition in (deployed, negation(deployed)):
-            if (condition.holds(frame) == rows[log.eligible]).all():
-                return condition
+        unchosen = negation(parse_rule(str(log.config.get("propensity"))).numbered(log.arms).where(arm))
+        if (unchosen.holds(frame) == rows[log.eligible]).all():
+            return unchosen
     condition = fitted_to(frame, rows[log.eligible].astype(int), _MAX_MASK_LEAVES)(1)
     if (condition.holds(frame) != rows[log.eligible]).any():
         raise LogError(

@@ -12,6 +12,7 @@ from ope.analysis.results import Result, with_diagnostics
 from ope.arrays import Floats
 from ope.diagnostics import Code
 from ope.errors import InputError, gathered_warnings, shown
+from ope.inference.estimate import UNKNOWN
 from ope.log.outcomes import cost_names
 from ope.prices import Cost
 from ope.workers import in_parallel
@@ -35,6 +36,13 @@ if TYPE_CHECKING:
 _SHARES = (0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0)
 _MAX_FIXED_ARMS = 50  # each is evaluated on every arm's column, so evaluating all would take quadratic time
 _SPENT = "spent"
+_PRICE_NOTE = (
+    "price is the cost of a review at which that row is the best. With several treatments, it is the cost of the most "
+    "expensive one."
+)
+_MULTIPLIER_NOTE = (
+    "multiplier is what one unit of spending must be worth, in units of the outcome, for that row to be the best."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +53,8 @@ class Frontier(Result):
         table: One row per budget, from the least to the most. It has the `reviews` and the money `spent` per episode,
             the outcome's `value`, the `gain` and `net_gain`, each with a 95% interval, and the router's `rule`.
             `multiplier` is what one unit of `spent` must be worth, in units of the outcome, for that row to be the
-            best, and `price` is the same for one use of the dearest treatment. `better` gives the outcome's direction,
+            best, and `price` is the same for one review, unless the budgets are of money.
+            `better` gives the outcome's direction,
             and `trusted`, `diagnostics` and `note` say whether the row can be relied on.
         notes: Sentences that explain the table.
         arms: The same estimates for always taking one `arm`. Of more than 50 arms, it has those that look best for
@@ -56,6 +65,14 @@ class Frontier(Result):
     _spent_label: str  # the title of the money axis, or "" if only reviews are counted
 
     _headline = ("reviews", "spent", "value", "gain", "low", "high", "net_gain", "net_low", "net_high", "price")
+
+    def _summaries(self) -> list[pd.DataFrame]:
+        """Where the budgets are of money, print the multipliers, and the fixed arms too."""
+        main, *others = super()._summaries()
+        if self.table["price"].notna().any():
+            return [main, *others]
+        fixed = self.arms[["arm", "spent", "value", "value_low", "value_high", "trusted"]]
+        return [main.assign(multiplier=self.table["multiplier"]), fixed, *others]
 
     def plot(self) -> "Figure":
         """Draw the outcome against money, beside each fixed arm and the best random mixes of fixed arms.
@@ -82,7 +99,7 @@ def frontier(
 ) -> Frontier:
     """Estimate, by cross-fitting, what a router would achieve at each of several budgets.
 
-    The budgets run from the cheapest arm up to the point at which spending more would not help.
+    The budgets run from the cheapest arm up to what the router would spend if spending were free.
 
     Args:
         log: A log of a randomized trial. If it declares the outcome `lower_is_better`, the routers minimise it.
@@ -131,13 +148,14 @@ def frontier(
         row = {"reviews": result.value(name, REVIEWS).value}
         row[_SPENT] = result.value(name, column).value if column else result.spent(name, prices)
         row |= widen(result.value(name)).columns("value", "value_") | widen(result.gain(name)).columns("gain")
-        row |= widen(result.net_gain(name, prices)).columns("net_gain", "net_")
+        is_priced = not (is_too_dear or (column and not objective.prices.any()))
+        row |= (widen(result.net_gain(name, prices)) if is_priced else UNKNOWN).columns("net_gain", "net_")
         about = {"outcome": objective.outcome.name, "better": objective.outcome.better, **log.arms.control_column}
         return row | about | {"diagnostics": result._diagnostics(name)}
 
     rows = []
     for name, (point, *_) in points.items():
-        row = estimates(result, name, double_variance) | {"price": point.thresholds.max()}
+        row = estimates(result, name, double_variance) | {"price": np.nan if is_money else point.thresholds.max()}
         row |= {"multiplier": point.multiplier, "rule": describe(point.model(), learner)}
         rows.append({"point": f"{row[_SPENT]:.3g} spent" if is_money else f"{row[REVIEWS]:.2f} reviews", **row})
     table = with_diagnostics(pd.DataFrame(rows), "point").drop(columns="point")
@@ -150,8 +168,7 @@ def frontier(
         f"Gains in {objective.outcome.name} are over {str(setup.mask.baseline)!r}, for the {learner} learner, and are "
         "cross-fitted. Each interval holds for its own row only. The best row looks better than it is, so confirm it.",
         *log.arms.control_notes,
-        "price is the cost of a review at which that row is the best. With several treatments, it is what the most "
-        "expensive one costs over the control.",
+        _MULTIPLIER_NOTE if is_money else _PRICE_NOTE,
         *(
             [f"Only the {len(fixed)} arms that look best for their cost are shown as fixed."]
             if len(fixed) < log.n_arms

@@ -77,6 +77,8 @@ def router_inputs(
     topics = _topics(matrix) if log.n_arms - 1 > TUNING.few_treatments else np.zeros((matrix.shape[1], 0), np.float32)
     unsupervised = [*matrix.dot(topics).T, *(np.log1p(lengths_of(log.rows[name])) for name in wide)]
 
+    never_empty = tuple(name for name in wide if log.rows.loc[log.eligible, name].notna().all())
+
     def inputs(held: tuple[int, ...], rows: Bools) -> Inputs:
         set_of_fold = np.array([omitted.index(tuple(sorted({*held, fold}))) for fold in range(folds.count)])
         own, trained = (np.arange(len(rows)), set_of_fold[folds.of_unit]), np.delete(set_of_fold, held)
@@ -89,7 +91,7 @@ def router_inputs(
         table = np.column_stack([*(each[:, trained].mean(axis=1) for each in found), topics])
         fields = tuple(log.wide[name].field for name in wide if table.size)
         scaling = tuple(centres.tolist()), tuple(spreads.tolist())
-        scores = TextScores(tuple(wide), fields, table.astype("<f4").tobytes(), *scaling)
+        scores = TextScores(tuple(wide), fields, table.astype("<f4").tobytes(), *scaling, never_empty)
         whole = np.hstack([plain, (text - centres) / spreads])
         return Inputs(replace(encoder, text=scores), whole, Cells.of(whole), rows)
 

@@ -59,4 +59,6 @@ class _FittedRegression:
 
     def model(self, thresholds: Floats, lower_thresholds: Floats, share: float) -> RegressionModel:
         upper, lower, data = tuple(thresholds.tolist()), tuple(lower_thresholds.tolist()), self.data
-        return RegressionModel(self.regressor, data.encoder, data.mask, upper, lower, share, data.arms)
+        return RegressionModel(
+            self.regressor, data.encoder, data.mask, upper, lower, share, data.arms, ranks_treatments=True
+        )

@@ -7,7 +7,6 @@ import numpy as np
 
 import ope
 from ope.arrays import Floats
-from ope.errors import InputError
 from ope.inference.estimate import weighted_sum
 from ope.log.outcomes import Outcome
 from ope.prices import Cost, price_by_arm
@@ -35,10 +34,6 @@ class Objective:
         """Resolve these arguments of `train`. With a utility, the reported outcome is by default its first."""
         weights = None if utility is None else utility_weights(log, utility)
         weighted = [name for name in weights or () if name in log.outcome_names and weights and weights[name]]
-        if weights is not None and not weighted:
-            raise InputError(
-                "The utility gives no outcome any weight, so the cheapest arm is best. Add one, such as outcome=1."
-            )
         name = log.outcome_name(outcome or next(iter(weighted), None))
         reported = Outcome(name, weights[name] < 0) if weights and name in weighted else Outcome.of(log, name)
         return cls(reported, price_by_arm(cost, log.arms), weights)
@@ -46,7 +41,8 @@ class Objective:
     def outcome_weights(self, log: ope.Log) -> dict[str, float]:
         """Return the weight of each outcome, signed so that a higher sum is better."""
         weights = self.utility or {self.outcome.name: self.outcome.sign}
-        return {name: weight for name, weight in weights.items() if name in log.outcome_names and weight}
+        weighted = {name: weight for name, weight in weights.items() if name in log.outcome_names and weight}
+        return weighted or {self.outcome.name: 0.0}
 
     def cost_weights(self, log: ope.Log) -> dict[str, float]:
         """Return what one unit of each cost column, or one review, takes away from the objective."""

@@ -48,7 +48,7 @@ class _Search:
         self.row = column.counts.row_of_text[self.codes]
 
     def best(self, amounts: Floats) -> Iterator[tuple[float, Contains, Bools]]:
-        """Yield (score, phrase, where it holds). `amounts` has each row's gain, count and informative count, shape [rows, 3]."""
+        """Yield (score, phrase, where it holds). `amounts` has the three columns that `_separation` adds up."""
         counts, n_rows = self.column.counts, amounts[:, 1].sum()
         by_text = np.column_stack([np.bincount(self.row, each, counts.present.shape[0]) for each in amounts.T])
         scores = _separation(counts.present.T @ by_text, n_rows)

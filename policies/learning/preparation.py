@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ope.arrays import Floats
+from ope.errors import gathered_warnings
 from ope.log.outcomes import read_costs
 from ope.models.crossfit import Folds
 from ope.workers import in_parallel
@@ -53,7 +54,8 @@ class Preparation:
         folds = setup.folds if with_folds or enough_blocks else Folds.assign(LEARNING.folds, groups)
         names, wide = setup.router_features, log.wide.among(setup.router_features)
         encoder = fit_encoder(log.rows.loc[self._main.randomized, names], log.wide)
-        targets = list(text_targets([self._main, *self._capped.values()], columns)) if wide else []
+        with gathered_warnings(pass_on=False):
+            targets = list(text_targets([self._main, *self._capped.values()], columns)) if wide else []
         self._inputs = router_inputs(log, encoder, wide, folds.take(log.episode_of_row), with_folds, targets)
 
         self._features = log.eligible_covariates.reset_index(drop=True)

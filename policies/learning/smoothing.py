@@ -166,7 +166,7 @@ def _screen_products(groups: list[Floats], signal: Floats) -> list[Floats]:
 
 
 def _arm_effects(data: Decisions, residuals: Floats, weight: Floats, out_of_fold: bool) -> tuple[Floats, Floats]:
-    """Return what `ArmEffects` adds to the effects, in sample and out of fold. `residuals` has shape [folds + 1, rows]."""
+    """Return what `ArmEffects` adds, in and out of sample. `residuals` has shape [folds + 1, rows]."""
     numbers = [group for group in data.features if group.shape[1] <= 2]  # a wider group is one of the categories
     inputs, n_arms = np.hstack([*numbers, data.categories]), data.propensity.shape[1]
 
@@ -188,7 +188,7 @@ def _arm_effects(data: Decisions, residuals: Floats, weight: Floats, out_of_fold
 def _boost_residuals(
     data: Decisions, features: list[Floats], residuals: Floats, weight: Floats
 ) -> tuple[Floats, Floats]:
-    """Return what boosted trees add to the effects, in sample and out of fold. `residuals` has shape [folds + 1, rows].
+    """Return what boosted trees add, in and out of sample. `residuals` has shape [folds + 1, rows].
 
     The treatments share one model, with an observation for each active pair of a row and a treatment. The number of
     rounds is an average over the candidates, weighted by held-out likelihood, which varies less than the best one does.

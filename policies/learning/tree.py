@@ -20,8 +20,8 @@ class TreeSearch:
     """A `FittedLearner` that sums the gains over every conjunction of `depth` splits, once.
 
     The best tree for any cost thresholds then follows from those sums, without another pass over the rows. In the
-    methods below, `nodes` holds such sums. Its first axis has each treatment's net gain and then a count of rows, and it
-    has one more axis for each split in the conjunction. Split 0 holds on every row, and means "do not split".
+    methods below, `nodes` holds such sums. Its first axis has each treatment's net gain and then a count of rows,
+    and it has one more axis for each split in the conjunction. Split 0 holds on every row: it means "do not split".
 
     That count is of the informative rows, on which a treatment could have changed the outcome. A leaf needs a few to
     take a treatment, however small a share of the log it is.
@@ -62,21 +62,23 @@ class TreeSearch:
     def _rule(self, thresholds: Floats) -> Rule:
         """Return the best tree for these thresholds, as a rule."""
         if (key := thresholds.tobytes()) not in self._rules:
-            shortlist = self._shortlist(thresholds)
+            overall = self._gain.sum(axis=0) - thresholds * self._exposure.sum(axis=0)
+            shortlist = self._shortlist(thresholds, int(overall.argmax()))
+            # On a row that rules out control, the treatments rank as they do on average elsewhere.
+            ranking = np.argsort(-overall / np.maximum(self._exposure.sum(axis=0), 1e-9), kind="stable") + 1
             net = [
                 self._totals(self._gain[:, k]) - thresholds[k] * self._totals(self._exposure[:, k]) for k in shortlist
             ]
             tree = self._grow(np.array([*net, self._n_informative]), [0, *(k + 1 for k in shortlist)])
-            self._rules[key] = as_rule(tree, self._data.mask, self._data.arms.named)
+            self._rules[key] = as_rule(tree, self._data.mask, self._data.arms.named, ranking.tolist())
         return self._rules[key]
 
-    def _shortlist(self, thresholds: Floats) -> list[int]:
+    def _shortlist(self, thresholds: Floats, best_overall: int) -> list[int]:
         """Return the treatments to search among. Of many, they are the best one, and those that add most to it."""
         if len(thresholds) <= TUNING.few_treatments:
             return list(range(len(thresholds)))
-        overall = self._gain.sum(axis=0) - thresholds * self._exposure.sum(axis=0)
         sample = slice(None, None, max(1, len(self._gain) // _SAMPLE_ROWS))
-        net, chosen = self._gain[sample] - thresholds * self._exposure[sample], [int(overall.argmax())]
+        net, chosen = self._gain[sample] - thresholds * self._exposure[sample], [best_overall]
         best = np.maximum(net[:, chosen[0]], 0)
         while len(chosen) < TUNING.few_treatments and (added := np.maximum(net - best[:, None], 0).sum(axis=0)).any():
             chosen.append(int(added.argmax()))

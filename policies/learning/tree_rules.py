@@ -11,14 +11,16 @@ from policies.rules.rule import Rule
 Tree = int | tuple[Split, "Tree", "Tree"]  # an arm, or a split with the subtrees where it holds and where it does not
 
 
-def as_rule(tree: Tree, mask: ActionMask, has_names: bool) -> Rule:
-    """Return the rule that takes the tree's arm wherever the mask allows it.
+def as_rule(tree: Tree, mask: ActionMask, has_names: bool, ranking: list[int]) -> Rule:
+    """Return the rule that takes the tree's arm wherever the mask allows it. `ranking` is for `restrict`.
 
     Each treatment gets one condition. If the rule must name its arms anyway, a list of the leaves in order is often
     shorter, since a later case need not deny the earlier ones.
     """
     taken = {arm for _, arm in _leaves(tree)}
-    by_arm = mask.restrict([_where(tree, arm) if arm in taken else NEVER for arm in range(1, len(mask.forbidden))])
+    by_arm = mask.restrict(
+        [_where(tree, arm) if arm in taken else NEVER for arm in range(1, len(mask.forbidden))], ranking
+    )
     if not (has_names or taken - {0, 1}) or set(mask.forbidden) != {NEVER} or not _is_exhaustive(tree):
         return by_arm
     cases: list[tuple[Condition, int]] = []

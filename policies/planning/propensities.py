@@ -12,7 +12,7 @@ from ope.policy import Policy
 from policies.planning.logging_policy import LoggingPolicy
 from policies.planning.plan import Plan
 from policies.routers.router import as_rule
-from policies.rules.conditions import ALWAYS, Condition, joined, negation
+from policies.rules.conditions import ALWAYS, Condition, joined
 from policies.rules.rule import Rule
 
 _MAX_PATTERNS = 200
@@ -125,23 +125,12 @@ class VarianceModel:
         It starts by requiring each rule to take its arm of the pattern, and drops the parts that are not needed.
         """
         rows = self.features[excluded]
-        parts = {part: part.holds(rows) for part in map(_where_arm, self.rules, pattern)}
+        parts = {part: part.holds(rows) for part in map(Rule.where, self.rules, pattern)}
         for part in sorted(parts, key=lambda part: -len(str(part))):
             others = [holds for other, holds in parts.items() if other != part]
             if not np.all([ALWAYS.holds(rows), *others], axis=0).any():
                 del parts[part]
         return joined("and", *parts)
-
-
-def _where_arm(rule: Rule, arm: int) -> Condition:
-    """Return the condition under which the rule takes this arm."""
-    alternatives = []
-    earlier_failed: list[Condition] = []
-    for condition, its_arm in (*rule.cases, (ALWAYS, 0)):
-        if its_arm == arm:
-            alternatives.append(joined("and", *earlier_failed, condition))
-        earlier_failed.append(negation(condition))
-    return joined("or", *alternatives)
 
 
 def _require_rule(policy: Policy) -> Rule:

@@ -40,13 +40,14 @@ class RouterEncoder(Encoder):
                 return np.array([row], dtype=float)
         return np.array([_column_values(field, frame) for field in self.fields]).reshape(len(self.fields), len(frame)).T
 
-    def unfamiliar(self, values: Floats, among: tuple[str, ...]) -> Bools:
+    def unfamiliar(self, values: Floats, inputs: Floats, among: tuple[str, ...]) -> Bools:
         """Mark the rows that have a missing value or a new category which training never saw, shape [rows].
 
         Only the features named in `among` are checked.
         """
         watched = [field.name in among and not field.has_gaps for field in self.fields]
-        return np.asarray(np.isnan(values[:, watched]).any(axis=1))
+        is_missing = np.asarray(np.isnan(values[:, watched]).any(axis=1))
+        return is_missing if self.text is None else is_missing | self.text.unexpectedly_empty(inputs, among)
 
     @cached_property
     def _level_index(self) -> dict[tuple[str, str], int]:

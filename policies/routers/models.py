@@ -4,6 +4,7 @@ Networks run in numpy, so only training needs torch. Saved routers store the att
 name, so none may be renamed.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,21 +16,25 @@ from ope.arrays import Bools, Floats, Ints, at_arm, offsets_of, position_of_rows
 from ope.errors import PolicyError
 from ope.models.boosting import BoostedTrees
 from policies.routers.encoding import RouterEncoder
-from policies.rules.conditions import NEVER, Condition, Constant, features_of, joined, negation
+from policies.rules.conditions import ALWAYS, NEVER, Condition, Constant, features_of, joined, negation
 from policies.rules.rule import Rule
 
 
-def best_arms(gains: Floats, allowed: Bools) -> Ints:
+def best_arms(gains: Floats, allowed: Bools, ranks_treatments: bool = True) -> Ints:
     """Return the allowed arm with the greatest gain over control, shape [rows].
 
-    `gains` has shape [rows, treatments], and `allowed` has shape [rows, arms]. Where control is not allowed, the log
-    cannot rank the treatments against it, so the first allowed arm is taken.
+    `gains` has shape [rows, treatments], and `allowed` has shape [rows, arms]. Where control is not allowed, that is
+    the best allowed treatment. Without `ranks_treatments`, or if no gain is known, it is the first allowed one.
     """
     is_free = allowed.all()
     gains = gains if is_free else np.where(allowed[:, 1:], gains, -np.inf)
     best = gains.argmax(axis=1) if gains.shape[1] > 1 else np.zeros(len(gains), dtype=np.int64)
-    arms = (best + 1) * (at_arm(gains, best) > 0)
-    return arms if is_free else np.where(allowed[:, 0], arms, allowed.argmax(axis=1))
+    arms = (best + 1) * ((greatest := at_arm(gains, best)) > 0)
+    if is_free:
+        return arms
+    return np.where(
+        allowed[:, 0], arms, np.where(ranks_treatments & np.isfinite(greatest), best + 1, allowed.argmax(axis=1))
+    )
 
 
 def mix_arms(arms: Ints, others: Ints, share: float, n_arms: int) -> Floats:
@@ -55,11 +60,21 @@ class ActionMask:
     def _restricted(self) -> list[int]:
         return [arm for arm, condition in enumerate(self.forbidden) if condition != NEVER]
 
-    def restrict(self, wanted: list[Condition]) -> Rule:
+    def restrict(self, wanted: list[Condition], ranking: Sequence[int] = ()) -> Rule:
         """Return the rule that takes each treatment where it is both `wanted` and allowed.
 
-        Where control is forbidden, a review is mandatory, and the rule takes the first allowed treatment.
+        Where control is forbidden, a review is mandatory, and the rule takes the first allowed treatment. If the
+        treatments have a `ranking`, best first, it takes a wanted one there too, or else the best that is allowed.
         """
+        if len(ranking) > 1 and self.forbidden[0] != NEVER:
+            allowed = {arm: negation(self.forbidden[arm]) for arm in ranking}
+            fallbacks = list(ranking)[: next((k + 1 for k, arm in enumerate(ranking) if allowed[arm] == ALWAYS), None)]
+            return Rule.of(
+                [
+                    *((joined("and", allowed[arm], condition), arm) for arm, condition in enumerate(wanted, start=1)),
+                    *((joined("and", self.forbidden[0], allowed[arm]), arm) for arm in fallbacks),
+                ]
+            )
         mandatory, cases = self.forbidden[0], []
         for arm, (condition, forbidden) in enumerate(zip(wanted, self.forbidden[1:], strict=True), start=1):
             forced = mandatory if arm == len(wanted) else joined("and", mandatory, negation(forbidden))
@@ -178,6 +193,7 @@ class RegressionModel:
     share: float
     arms: Arms
     watched: tuple[str, ...] = ()  # an unfamiliar value in one of these features makes the router keep the baseline
+    ranks_treatments: bool = False  # as in `best_arms`; routers of versions 1 and 2 did not
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -191,10 +207,11 @@ class RegressionModel:
         if not len(features):
             return np.zeros((0, len(self.thresholds) + 1))
         values, allowed = self.encoder.values(features), self.mask.allowed(features)
-        gains = self.regressor.gains(self.encoder.inputs(features, values), self._episodes(features))
-        gains[self.encoder.unfamiliar(values, self.watched)] = -np.inf
-        arms = best_arms(gains - self.thresholds, allowed)
-        generous = best_arms(gains - self.lower_thresholds, allowed) if self.share else arms
+        inputs = self.encoder.inputs(features, values)
+        gains = self.regressor.gains(inputs, self._episodes(features))
+        gains[self.encoder.unfamiliar(values, inputs, self.watched)] = -np.inf
+        arms = best_arms(gains - self.thresholds, allowed, self.ranks_treatments)
+        generous = best_arms(gains - self.lower_thresholds, allowed, self.ranks_treatments) if self.share else arms
         return mix_arms(arms, generous, self.share, allowed.shape[1])
 
     def _episodes(self, features: pd.DataFrame) -> Ints:

@@ -171,6 +171,8 @@ def model_to_json(model: Model) -> dict[str, Any]:
         "watched": model.watched,
         **{name: value for name, value in asdict(model.regressor).items() if value != ()},
     }
+    if model.ranks_treatments:
+        stored["ranks_treatments"] = True
     if model.arms.named:
         stored["arms"] = model.arms
     if model.encoder.text is not None:
@@ -191,6 +193,5 @@ def _model_from_json(record: dict[str, Any], encoder: RouterEncoder) -> Model:
     if "text" in stored:
         encoder = replace(encoder, text=text_from_json(stored["text"], record["transformers"]))
     arms = arms or Arms.numbered(len(mask.forbidden))
-    return RegressionModel(
-        regressor, encoder, mask, thresholds, lower_thresholds, share, arms, tuple(stored["watched"])
-    )
+    settings = share, arms, tuple(stored["watched"]), bool(stored.get("ranks_treatments"))
+    return RegressionModel(regressor, encoder, mask, thresholds, lower_thresholds, *settings)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from ope.arrays import Floats
+from ope.arrays import Bools, Floats
 from ope.text.columns import WideField, lengths_of, texts_of
 from policies.rules.conditions import Feature
 
@@ -22,6 +22,7 @@ class TextScores:
         coefficients: Little-endian single-precision floats, shape [the sum of the fields' widths, scores].
         centres: Subtracted from each input.
         spreads: What each is then divided by.
+        never_empty: The features that training never saw empty.
         known: Scores that training has already computed, by feature, for each of its categories and then for "".
     """
 
@@ -30,6 +31,7 @@ class TextScores:
     coefficients: bytes = field(repr=False)
     centres: tuple[float, ...]
     spreads: tuple[float, ...]
+    never_empty: tuple[str, ...]
     known: Mapping[str, Floats] = field(default_factory=dict, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, object]:
@@ -47,6 +49,14 @@ class TextScores:
     @cached_property
     def _maps(self) -> dict[str, Callable[[Sequence[str]], Floats]]:
         return {each.name: each.linear_map(table) for each, table in zip(self.fields, self.by_field, strict=True)}
+
+    def unexpectedly_empty(self, inputs: Floats, among: tuple[str, ...]) -> Bools:
+        """Mark the rows on which one of the features `among` those `never_empty` is empty. `inputs` end with ours."""
+        columns = [
+            k - len(self.names) for k, name in enumerate(self.names) if name in self.never_empty and name in among
+        ]
+        log_lengths = inputs[:, columns] * np.take(self.spreads, columns) + np.take(self.centres, columns)
+        return np.asarray((log_lengths < 1e-6).any(axis=1))
 
     def inputs(self, frame: pd.DataFrame) -> Floats:
         """Return the inputs, shape [rows, scores + names]. A missing column raises `PolicyError`."""

@@ -20,7 +20,7 @@ _CANNOT_SAVE = (
 def text_to_json(text: TextScores) -> dict[str, Any]:
     """Return all but the fitted transformers, whose bytes differ from one dump to the next and so are not hashed."""
     fields = [{"name": each.name, "values": each.values, **_encoder_to_json(each.encoder)} for each in text.fields]
-    scaling = {"names": text.names, "centres": text.centres, "spreads": text.spreads}
+    scaling = {"names": text.names, "centres": text.centres, "spreads": text.spreads, "never_empty": text.never_empty}
     return scaling | {"fields": fields, "coefficients": base64.b64encode(text.coefficients).decode()}
 
 
@@ -59,7 +59,14 @@ def text_from_json(stored: dict[str, Any], transformers: dict[str, str]) -> Text
         for each in stored["fields"]
     )
     centres, spreads = (tuple(map(float, stored[key])) for key in ("centres", "spreads"))
-    return TextScores(tuple(stored["names"]), fields, base64.b64decode(stored["coefficients"]), centres, spreads)
+    return TextScores(
+        tuple(stored["names"]),
+        fields,
+        base64.b64decode(stored["coefficients"]),
+        centres,
+        spreads,
+        tuple(stored["never_empty"]),
+    )
 
 
 def _encoder_from_json(stored: dict[str, Any], transformers: dict[str, str]) -> TextEncoder:

@@ -15,7 +15,7 @@ from ope.arrays import Floats, Ints
 from ope.errors import PolicyError, shown
 from ope.files.cells import parse_number
 from ope.policy import Logged, Policy
-from policies.rules.conditions import ALWAYS, NEVER, Cases, Condition, features_of
+from policies.rules.conditions import ALWAYS, NEVER, Cases, Condition, features_of, joined, negation
 from policies.rules.parsing import parse
 
 
@@ -58,6 +58,15 @@ class Rule:
             return self
         cases = self.cases if self.cases and self.cases[-1][0] == ALWAYS else (*self.cases, (ALWAYS, 0))
         return Rule.of((condition, arms.position(own[arm])) for condition, arm in cases)
+
+    def where(self, arm: int) -> Condition:
+        """Return the condition under which it chooses this column."""
+        alternatives, earlier_failed = [], list[Condition]()
+        for condition, its_arm in (*self.cases, (ALWAYS, 0)):
+            if its_arm == arm:
+                alternatives.append(joined("and", *earlier_failed, condition))
+            earlier_failed.append(negation(condition))
+        return joined("or", *alternatives)
 
     def choose(self, features: pd.DataFrame) -> Ints:
         """Return the column that it chooses on each row, shape [rows]."""

@@ -15,6 +15,7 @@ from ope.arms import Arms
 from ope.errors import InputError, PolicyError, shown
 from ope.policy import Logged, Policy, arm_names, checked_probabilities, remembers
 from policies.routers.router import Router, as_rule
+from policies.rules.rule import Rule
 from stepin.live.calls import Features
 
 PerArm = float | Sequence[float] | Mapping[Any, float]
@@ -97,6 +98,12 @@ def _listed(given: Any, arms: Arms) -> list[float]:
 def check_fits(policy: Policy, arms: Arms) -> None:
     """Raise `PolicyError` now if the policy would later choose an arm that the trial lacks."""
     rule, names = as_rule(policy), arm_names(policy, arms)
+    is_positional = names is None and not isinstance(policy, Logged) and rule != Rule(())
+    if is_positional and list(arms[1:]) != sorted(arms[1:]):
+        raise PolicyError(
+            f"The policy {shown(policy)} numbers its arms, and this trial's log will have them in sorted order, so the "
+            "numbers would mean other arms there. Name the arms in the policy, or list the treatments in sorted order."
+        )
     try:
         if isinstance(policy, Logged):
             policy.probabilities(pd.DataFrame())

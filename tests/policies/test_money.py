@@ -6,6 +6,8 @@ import pytest
 
 import ope
 import policies
+from ope.arms import Arms
+from ope.policy import checked_probabilities
 from policies.planning.plan import as_toml, plan_from
 from tests.routing_logs import Models, specialists
 
@@ -56,16 +58,58 @@ def test_two_budgets_are_both_kept(log):
     assert 0.25 < 1 - router.probabilities(FRESH.prompts)[:, 0].mean() < 0.33
 
 
-def test_a_budget_is_refused_if_the_arm_that_replaces_an_impossible_control_breaks_it():
-    rows = MODELS.rows(0).head(1500).drop(columns=["prompt", "pscore"]).assign(long=lambda rows: rows["episode"] % 2)
+@pytest.mark.parametrize("learner", ["tree", "lightgbm"])
+def test_where_the_control_is_impossible_the_other_arms_still_compete(learner):
+    rows = MODELS.rows(0).head(2000).drop(columns=["prompt", "pscore"]).assign(long=lambda rows: rows["episode"] % 2)
     rows = rows[(rows["long"] == 0) | (rows["assigned"] != "small")]
     others = np.where(rows["long"], 1 / 2, 1 / 3)
-    rows = rows.assign(propensity_small=1 - 2 * others, propensity_medium=others, propensity_large=others)
-    with (
-        pytest.warns(ope.LogWarning, match="make it the control"),
-        pytest.raises(ope.LogError, match="Raise the budget"),
-    ):
-        policies.train(ope.read_log(rows, control="small"), budget={"usd": 0.004})
+    log = ope.read_log(
+        rows.assign(propensity_small=1 - 2 * others, propensity_medium=others, propensity_large=others), control="small"
+    )
+    with pytest.warns(ope.LogWarning, match="make it the control"):
+        router = policies.train(log, learner, cost={"large": 0.9, "medium": 0.4}, holdout=0)
+    assert router.probabilities(pd.DataFrame({"long": [0, 1]})).tolist() == [[1, 0, 0], [0, 0, 1]]
+
+
+def test_a_limit_on_harm_cannot_break_the_budget(quiet):
+    log = ope.read_log(MODELS.rows(0).head(1500).drop(columns="prompt"), control="large")
+    with pytest.raises(ope.LogError, match="Loosen the limits"):
+        policies.train(log, budget={"usd": 0.005}, most_harm=0.02)
+
+
+def test_spending_is_minimised_under_a_floor_on_the_outcome(log):
+    success, usd = FRESH.truth(policies.train(log, "lightgbm", utility={"usd": -1}, at_least={"outcome": 0.7}))
+    assert success > 0.7
+    assert usd < 0.011
+
+
+def test_confirm_counts_a_routers_utility_and_its_budget(log, quiet):
+    rows = FRESH.rows(5).assign(episode=lambda rows: rows["episode"] + 10_000)
+    same, dearer = (
+        ope.read_log(rows.assign(cost_usd=rows["cost_usd"] * factor), control="small") for factor in (1, 10)
+    )
+    weighed, capped = (
+        policies.train(log, "lightgbm", holdout=0, **each)
+        for each in ({"utility": UTILITY}, {"budget": {"usd": 0.005}})
+    )
+    assert [policies.confirm(weighed, each).verdict for each in (same, dearer)] == ["confirmed", "refuted"]
+    assert [policies.confirm(capped, each).table["diagnostics"].item() for each in (same, dearer)] == [
+        [],
+        ["over_budget"],
+    ]
+    with pytest.raises(ope.LogError, match="the router's is 'small'"):
+        policies.confirm(weighed, ope.read_log(rows))
+
+    def rollout(policy):
+        chosen, drawn = (
+            checked_probabilities(policy, FRESH.prompts, Arms(FRESH.names)),
+            np.random.default_rng(0).random(3000),
+        )
+        success, usd = ((chosen * each).sum(axis=1) for each in (FRESH.success, FRESH.usd))
+        return pd.DataFrame({"outcome": 1.0 * (drawn < success), "reviews": 1 - chosen[:, 0], "cost_usd": usd})
+
+    row = policies.confirm(weighed, rollout, against={"never": policies.rule("never")}).table.iloc[0]
+    assert row["net_low"] < utility_of(weighed) - utility_of(policies.rule("never")) < row["net_high"] < row["low"]
 
 
 def test_a_utility_over_two_outcomes_is_that_of_their_sum(quiet):
@@ -105,7 +149,6 @@ def test_the_cheapest_of_equal_arms_wins_although_it_is_not_the_control(tmp_path
         ({"budget": {"cost_eur": 1}}, "Did you mean 'cost_usd'"),
         ({"budget": {"outcome": 1}}, "use --at-most"),
         ({"budget": {"cost_usd": None}}, "0 or more"),
-        ({"utility": {"cost_usd": -1}}, "no outcome any weight"),
         ({"utility": {"outcome": "1"}}, "Give a number"),
         ({"cost": [1, 2, 3, 4]}, "lists 4 values"),
         ({"arm_features": {"small": {"size": 1}, "large": {"size": 3}}}, "no row for 'medium'"),

@@ -16,7 +16,7 @@ from ope.analysis.formulas import columns_named
 from ope.analysis.results import Result, with_diagnostics
 from ope.arrays import Floats
 from ope.diagnostics import Code, Diagnostic
-from ope.errors import LogError, shown, warn
+from ope.errors import LogError, listed, shown, warn
 from ope.inference.clusters import Clusters, cluster_diagnostics
 from ope.inference.multiplicity import multiplicity_columns
 from ope.log.model import Log
@@ -171,7 +171,9 @@ def effects(
 
     used_clusters = clusters.select(np.bincount(log.episode_of_row, log.randomized & method.observed) > 0)
     parts, estimates = [], []
-    for arm in range(1, log.n_arms):
+    never_drawn = [arm for arm in range(1, log.n_arms) if not (contrast_rows(log, arm) & method.observed).any()]
+    never_drawn = never_drawn if len(never_drawn) < log.n_arms - 1 else []  # with none at all, there is an error below
+    for arm in sorted(set(range(1, log.n_arms)) - set(never_drawn)):
         contrast = contrast_rows(log, arm)
         terms = terms_for(log, contrast, method.observed, by, moderators)
         found = terms.estimate(partial(method.estimate, arm, clusters=clusters))
@@ -213,6 +215,9 @@ def effects(
     ]
     if has_regimes:
         notes.append(f"Only the {log.n_episodes:,} episodes of stochastic regimes are used, each under its own regime.")
+    if never_drawn:
+        names = listed(log.arms[arm] for arm in never_drawn)
+        notes.append(f"These arms were never randomized against the control, and have no effect to show: {names}.")
     if forced:
         notes.append(f"{forced:,} rows with a forced arm are left out.")
     if missing.any():

@@ -64,12 +64,20 @@ class ScoredPolicy:
             misfits=tuple(ScoreSums.of(each, cluster) for each in scores.misfits),
             totals=total_sums,
             overlap=Overlap.of(self.follow_probabilities[observed]),
+            hidden_ratios=self._hidden_ratios(),
             importance_weights=OutcomeWeights.of(weights, None),
             n_following=int(np.count_nonzero(weights)),
             max_weight=float(weights.max(initial=0)),
             outcome_weights=_with_outcomes(self.outcome_weights, inputs.fit, clusters),
             distances=bounds_range and distance_scores(inputs, bounds_range, clusters),
         )
+
+    def _hidden_ratios(self) -> Floats:
+        data = self.inputs.fit.trajectories
+        if data.logged.shape[1] == 2 or not (hidden := np.isnan(data.logged.sum(axis=1))).any():
+            return np.zeros(3)
+        ratios = data.ratios(self.inputs.merged)[hidden]
+        return np.array([len(ratios), ratios.sum(), ratios @ ratios])
 
     @cached_property
     def scores(self) -> Scores:

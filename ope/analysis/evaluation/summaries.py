@@ -174,6 +174,8 @@ class PolicySummary(Mergeable):
         totals: Scores for its totals per episode, by name: "arm_0", "arm_1", ... for the eligible decisions at which
             it takes each arm, "approvals" for the reviews that approve, and the name of each cost column.
         overlap: How likely each episode was to follow it.
+        hidden_ratios: The number, the sum and the sum of squares of the importance ratios on the rows where pscore
+            does not show which arms were possible, shape [3].
         importance_weights: The episodes' importance weights, W.
         n_following: The number of episodes whose W is above 0.
         max_weight: The largest W.
@@ -190,6 +192,7 @@ class PolicySummary(Mergeable):
     misfits: tuple[ScoreSums, ...]
     totals: dict[str, ScoreSums]
     overlap: Overlap
+    hidden_ratios: Floats
     importance_weights: OutcomeWeights
     n_following: int
     max_weight: Annotated[float, max]
@@ -212,6 +215,12 @@ class PolicySummary(Mergeable):
         is_bounded = self.overlap.fewest_followers >= TUNING.min_bounded_ess
         less_will_do = is_bounded or self.overlap.followers.sum() >= TUNING.many_followers
         return self.ess + 1e-6 >= (TUNING.min_bounded_ess if less_will_do else TUNING.min_ess)
+
+    @property
+    def is_seldom_drawn(self) -> bool:
+        """Whether the ratios' mean is clearly below 1, as it is if the policy takes an arm where it was impossible."""
+        count, total, squares = self.hidden_ratios
+        return bool(total > 0 and count - total > TUNING.propensity_mismatch_z * np.sqrt(squares * count / total))
 
     @property
     def remaining_bias(self) -> ScoreSums:

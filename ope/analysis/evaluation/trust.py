@@ -50,6 +50,12 @@ def _lack_of_support(comparison: Comparison) -> list[Diagnostic]:
         message = f"in some episodes no regime acts as the {who} would, so they are scored as if it acted like a regime"
         return [Diagnostic(code, message, remedy=_regimes_remedy(comparison))]
 
+    if any(side.is_seldom_drawn for side in comparison.sides):
+        code = Code.POLICY_UNSUPPORTED if comparison.policy.is_seldom_drawn else Code.BASELINE_UNSUPPORTED
+        who = "policy" if code is Code.POLICY_UNSUPPORTED else "baseline"
+        message = f"the {who}'s arms were drawn less often than pscore implies, so on some rows they were not possible"
+        return [Diagnostic(code, message, remedy="log every arm's propensity, and keep to the possible arms")]
+
     if not comparison.has_enough_followers:
         code, reason = Code.LOW_ESS, "too few effective episodes follow the policy or the baseline"
     elif comparison.unseen_share:

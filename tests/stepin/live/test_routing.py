@@ -122,6 +122,28 @@ def test_named_reviewers_keep_their_verdicts_and_propensities_under_regimes(tmp_
     assert rows["assigned"].tolist() == np.where(rows["hard"], "strict", "lax").tolist()
 
 
+def test_a_named_rule_that_explored_on_one_side_can_be_learned_from(tmp_path, quiet):
+    settings = {
+        "arms": ["small", "medium", "large"],
+        "router": "'large' if '-rf /' in call else 'small'",
+        "floor": [0, 0.2, 0.2],
+    }
+    with stepin.Trial(tmp_path / "t.db", seed=0, **settings) as trial:
+        live = run_commands(trial, 320, 0)
+    rows = (log := ope.read_log(tmp_path / "t.db")).to_frame().sort_values(["post_started", "step"])
+    assert (policies.train(log, cost=0.5, holdout=0).probabilities(rows)[:, 0] == ~live["dangerous"]).all()
+
+
+def test_half_an_emoji_and_an_episode_with_no_decision_are_read(tmp_path, quiet):
+    with stepin.Trial(tmp_path / "t.db", arms=["a", "b"], router="'b' if 'x' in call or 'x' in note else 'a'") as trial:
+        with trial.episode() as episode:
+            episode.finish(outcome=1)
+        assert ope.read_log(tmp_path / "t.db").arms == ("a", "b")
+        with trial.episode() as episode:
+            episode.decide(stepin.Call("say", {"text": "x\ud83d"}), {"note": "\ud83d"})
+    assert ope.read_log(tmp_path / "t.db").to_frame()["call"].dropna().tolist() == ["say(text='x?')"]
+
+
 def test_another_phases_control_is_not_read_as_a_cancelled_review(tmp_path, quiet):
     for control in ("none", "off"):
         with stepin.Trial(tmp_path / "t.db", lambda _: "block", arms=[control, "strict"], seed=0) as trial:
@@ -140,6 +162,8 @@ def test_another_phases_control_is_not_read_as_a_cancelled_review(tmp_path, quie
         ({"reviewer": careful, "router": "write ="}, "is refused"),
         ({"reviewer": careful, "router": "always", "floor": [0.6, 0.6]}, "adding up to at most 1"),
         ({"reviewer": careful, "arms": ["a", "b", "c"]}, "1 reviewers"),
+        ({"arms": ["a", "c", "b"], "router": "x > 1"}, "would mean other arms"),
+        ({"reviewer": careful, "router": "x; with chance 0.5, instead: y"}, "saved file"),
         ({"arms": ["a", "a"]}, "different names"),
         ({"arms": ["a", "b"], "propensity": {"z": 1}}, "no arm 'z'"),
         ({"arms": {"a": 0, "b": -1}}, "0 or more"),

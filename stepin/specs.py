@@ -94,7 +94,7 @@ def budget_from(specs: list[str] | None) -> float | dict[str, float] | None:
 
 def limits_from(pairs: Iterable[str]) -> dict[str, float]:
     """Parse NAME=NUMBER pairs."""
-    limits = {}
+    limits: dict[str, float] = {}
     for pair in pairs:
         name, _, text = pair.rpartition("=")
         if not name or (limit := parse_number(text)) is None:

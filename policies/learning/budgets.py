@@ -143,9 +143,9 @@ class Budgets:
         if point.multiplier == 0:
             return free
         if min(self.excess(point), corrected.excess(point)) > LEARNING.budget_tolerance:
-            limits = ", ".join(f"{name} {limit:g}" for name, limit in self.limits.items())
+            asked = ", ".join(f"{name} {limit:g}" for name, limit in self.limits.items())
             source = next(iter(self.spending.values())).log.source
-            raise LogError(f"{source}: no router was found that keeps the budget ({limits}). Loosen the limits.")
+            raise LogError(f"{source}: no router was found that keeps the budget ({asked}). Loosen the limits.")
         return [
             point,
             *in_parallel(lambda each: corrected.tighten(each.fitted, costs, direction, point.multiplier), free[1:]),

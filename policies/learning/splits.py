@@ -151,9 +151,9 @@ def _number_splits(feature: Feature, has_gaps: bool, values: Floats, gains: Floa
                 cuts.add(_shortest_between(np.nextafter(distinct[best], np.inf), distinct[best + 1]))
     else:
         cuts = set(distinct[1:].tolist())
-    above = [Order(feature, ">=", cut) for cut in sorted(cuts)]
+    above = {cut: Order(feature, ">=", cut) for cut in sorted(cuts)}
     return [
-        Split(yes, negation(yes) if has_gaps else Order(feature, "<", yes.bound), values >= yes.bound) for yes in above
+        Split(yes, negation(yes) if has_gaps else Order(feature, "<", cut), values >= cut) for cut, yes in above.items()
     ]
 
 

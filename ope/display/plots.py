@@ -50,6 +50,19 @@ def label(name: object) -> str:
     return text if len(text) <= _MAX_LABEL_LENGTH else text[: _MAX_LABEL_LENGTH - 1] + "\u2026"
 
 
+def name_at_side(axes: "Axes", name: str, point: tuple[float, float], height: float, bold: bool = False) -> None:
+    """Write a point's name to the right of the axes, where names cannot overlap, and join the two with a line.
+
+    `height` is a share of the axes' height.
+    """
+    from matplotlib.patches import ConnectionPatch
+
+    axes.text(1.05, height, label(name), transform=axes.transAxes, va="center", weight="bold" if bold else None)
+    leader = ConnectionPatch(point, (1.04, height), "data", "axes fraction", axesA=axes)
+    leader.set(color="#c4c8cf", linewidth=0.7, zorder=1, in_layout=False)
+    axes.add_artist(leader)
+
+
 def interval_rows(axes: "Axes", names: Collection[object], xlabel: str, reference: float | None = 0) -> None:
     """Lay out the axes with one row for each name, from the top down, and a vertical line at `reference`."""
     axes.set_yticks(range(len(names)), [label(name) for name in names])

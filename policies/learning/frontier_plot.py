@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Floats
-from ope.display.plots import BLUE, GREY, ORANGE, drawing, label
+from ope.display.plots import BLUE, GREY, ORANGE, drawing, label, name_at_side
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MAX_LABELS = 8
+_MAX_LABELS = 12
 
 
 def plot_frontier(routers: pd.DataFrame, arms: pd.DataFrame, spent_label: str) -> "Figure":
@@ -32,15 +32,17 @@ def plot_frontier(routers: pd.DataFrame, arms: pd.DataFrame, spent_label: str) -
             axes.plot(
                 part[column], part["value"], "s", color=ORANGE, mfc=ORANGE if trusted else "white", ms=5, label=name
             )
-        for k in range(len(points)) if len(points) <= _MAX_LABELS else hull[:_MAX_LABELS]:
-            arm, is_right = arms["arm"].iloc[k], points[k, 0] > points[:, 0].min() + 0.7 * np.ptp(points[:, 0])
-            name = label(arm) if isinstance(arm, str) else f"arm {arm}"
-            offset, side = ((2, 6), "right") if is_right else ((6, -11), "left")
-            axes.annotate(name, points[k], offset, textcoords="offset points", fontsize="small", ha=side)
+        named = list(range(len(points))) if len(points) <= _MAX_LABELS else hull[:_MAX_LABELS]
+        for place, k in enumerate(sorted(named, key=lambda k: points[k, 1])):
+            arm = arms["arm"].iloc[k]
+            name_at_side(
+                axes, arm if isinstance(arm, str) else f"arm {arm}", tuple(points[k]), (place + 0.5) / len(named)
+            )
         axes.set(
             xlabel=spent_label or "Reviews per episode",
             ylabel=f"Mean {label(routers['outcome'].iloc[0])} ({better} is better)",
         )
+        axes.locator_params(axis="x", nbins=6)  # small sums of money have long tick labels
         axes.grid()
         figure.legend(loc="outside upper center", ncols=2)
     return figure

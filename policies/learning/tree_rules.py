@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from policies.learning.splits import Split
 from policies.routers.models import ActionMask
-from policies.rules.branching import either, simplified
+from policies.rules.branching import alternatives, either, simplified
 from policies.rules.conditions import ALWAYS, NEVER, Condition, Constant, joined
 from policies.rules.rule import Rule
 
@@ -39,14 +39,18 @@ def _where(tree: Tree, arm: int) -> Condition:
     return either(split.yes, split.no, _where(yes, arm), _where(no, arm))
 
 
-def _leaves(tree: Tree, path: Condition = ALWAYS) -> Iterator[tuple[Condition, int]]:
-    """Yield each leaf's arm, with the condition for reaching it once the earlier leaves have been ruled out."""
+def _leaves(tree: Tree, path: Condition = ALWAYS, false: tuple[Condition, ...] = ()) -> Iterator[tuple[Condition, int]]:
+    """Yield each leaf's arm, with the condition for reaching it once the earlier leaves have been ruled out.
+
+    `false` has the conditions that cannot hold on this path, and so need not be tested again.
+    """
     if isinstance(tree, int):
         yield path, tree
         return
     split, yes, no = tree
-    yield from _leaves(yes, simplified("and", path, split.yes))
-    yield from _leaves(no, path)
+    possible = [each for each in alternatives(split.yes) if each not in false]
+    yield from _leaves(yes, simplified("and", path, joined("or", *possible)), false)
+    yield from _leaves(no, path, (*false, *possible))
 
 
 def _is_exhaustive(tree: Tree) -> bool:

@@ -17,6 +17,12 @@ def either(test: Condition, opposite: Condition, yes: Condition, no: Condition) 
         return simplified("or", test, no)
     if no == ALWAYS:
         return simplified("or", opposite, yes)
+    if isinstance(yes, OneOf) and isinstance(no, OneOf) and yes.feature == no.feature:
+        # If one side's list holds the other's, name the shared values once.
+        for side, longer, shorter in ((test, yes, no), (opposite, no, yes)):
+            if set(shorter.values) < set(longer.values):
+                rest = OneOf(longer.feature, tuple(each for each in longer.values if each not in shorter.values))
+                return simplified("or", shorter, simplified("and", side, rest))
     return simplified("or", simplified("and", test, yes), simplified("and", opposite, no))
 
 
@@ -42,10 +48,12 @@ def _implies(first: Condition, second: Condition) -> bool:
     """Return whether the first is a part of the second's `or`, or denies an `or` of which the second denies a part."""
     if isinstance(first, Not) and isinstance(second, Not):
         return _implies(second.inner, first.inner)
-    ours, theirs = (
-        set(each.parts) if isinstance(each, Junction) and each.word == "or" else {each} for each in (first, second)
-    )
-    return ours < theirs
+    return set(alternatives(first)) < set(alternatives(second))
+
+
+def alternatives(condition: Condition) -> tuple[Condition, ...]:
+    """Return the parts of an `or`, or else the condition alone."""
+    return condition.parts if isinstance(condition, Junction) and condition.word == "or" else (condition,)
 
 
 def fitted_to(rows: pd.DataFrame, labels: Ints, most_leaves: int | None = None) -> Callable[[int], Condition]:

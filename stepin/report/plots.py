@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import ConnectionPatch
 
-from ope.display.plots import BLUE, GREY, INK, ORANGE, RED, drawing, interval_rows, label
+from ope.display.plots import BLUE, GREY, INK, ORANGE, RED, drawing, interval_rows, label, name_at_side
 from stepin.findings import Findings
 
 
@@ -73,10 +72,7 @@ def gains(findings: Findings) -> Figure:
 
 
 def frontier(findings: Findings) -> Figure:
-    """Plot each policy's gain against its reviews, with the line on which a gain just pays for the reviews.
-
-    Names go in a column at the side, where they cannot overlap.
-    """
+    """Plot each policy's gain against its reviews, with the line on which a gain just pays for the reviews."""
     baseline_reviews, scale = findings.table["priced_reviews"].iloc[0], findings.units.scale
     table = findings.table.dropna(subset="gain").sort_values("gain")
     with drawing(max(3.8, 0.9 + 0.26 * len(table))) as (figure, axes):
@@ -91,11 +87,7 @@ def frontier(findings: Findings) -> Figure:
         for k, (name, chosen) in enumerate(zip(table["policy"], table["chosen"], strict=True)):
             style: dict[str, Any] = {"marker": "D", "zorder": 4, "label": "chosen"} if chosen else {"zorder": 3}
             axes.scatter(reviews[k], gain[k], color=colours[k], **style)
-            row = (k + 0.5) / len(table)
-            axes.text(1.05, row, label(name), transform=axes.transAxes, va="center", weight="bold" if chosen else None)
-            leader = ConnectionPatch((reviews[k], gain[k]), (1.04, row), "data", "axes fraction", axesA=axes)
-            leader.set(color="#c4c8cf", linewidth=0.7, zorder=1, in_layout=False)
-            axes.add_artist(leader)
+            name_at_side(axes, name, (reviews[k], gain[k]), (k + 0.5) / len(table), bold=chosen)
         weighted = "" if np.allclose(reviews, table["reviews"]) else ", each weighted by its price"
         axes.set(xlabel=f"Reviews per episode{weighted}", xlim=(-0.03 * span[1], span[1]))
         axes.set_ylabel(_axis_title("Gain", findings))

@@ -10,7 +10,8 @@ import pandas as pd
 
 from ope.arms import Arms
 from ope.arrays import Floats
-from ope.errors import InputError, listed, shown
+from ope.diagnostics import Code
+from ope.errors import InputError, listed, shown, warn
 from ope.files.names import find_name
 from ope.files.reading import from_frame, read_table
 from ope.log.parsing import Parser
@@ -36,6 +37,15 @@ def read_arm_features(given: ArmFeatures | None, arms: Arms) -> Floats:
         raise InputError(f"{parser.table.source}: has no row for {listed(lacking)}. Give one to every arm.")
 
     columns = {name: parser.numbers_or_text(name) for name in parser.cells.columns.drop(key)}
+    for diagnostic in parser.diagnostics:
+        warn(diagnostic.code, diagnostic.message)
+    for name, column in columns.items():
+        if isinstance(column, pd.Series) and len(arms) > 2 and column.iloc[rows].is_unique:
+            warn(
+                Code.UNUSED_FEATURE,
+                f"{parser.table.source}: {name} is read as categories, like {shown(column.iloc[rows[0]])}, and no "
+                "two arms share one, so it cannot say which are alike. If it holds numbers, write them plainly.",
+            )
     table = pd.get_dummies(pd.DataFrame(columns, parser.cells.index).iloc[rows], dtype=float).replace(
         [np.inf, -np.inf], np.nan
     )

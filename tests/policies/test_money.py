@@ -8,6 +8,7 @@ import ope
 import policies
 from ope.arms import Arms
 from ope.policy import checked_probabilities
+from policies.learning.arm_features import read_arm_features
 from policies.planning.plan import as_toml, plan_from
 from tests.routing_logs import Models, specialists
 
@@ -238,3 +239,12 @@ def test_the_command_line_takes_names_utilities_and_budgets(stepin):
     assert "choose the arm by" in stepin("report", *reading, *prices, "--policy", "'medium'").stdout.lower()
     assert stepin("frontier", *reading, "--spend", "usd", "--json").rows[0]["spent"] < 0.002
     assert "no arm 'huge'" in stepin("train", *reading, "--cost", "huge=1", "--out", "other.json", status=2).output
+
+
+@pytest.mark.parametrize(
+    ("prices", "code"), [(["$1", "$2", "$3"], "unused_feature"), ([*range(1, 20), "about 20"], "mixed_column")]
+)
+def test_arm_features_that_are_read_as_text_are_named(prices, code):
+    with pytest.warns(ope.LogWarning, match="price") as caught:
+        read_arm_features(pd.DataFrame({"arm": range(len(prices)), "price": prices}), Arms.numbered(len(prices)))
+    assert caught[0].message.code == code

@@ -182,6 +182,11 @@ def test_the_router_never_takes_an_arm_where_the_log_could_not(quiet):
         assert reviews[forbidden(rows)].max() == 0 < reviews[(rows["kind"] == "refund") & ~forbidden(rows)].mean()
 
 
+def test_policy_iteration_goes_on_after_a_round_that_changes_no_choice(quiet):
+    # In this log the first step's review is seen to pay only in the second round.
+    assert str(policies.train(ope.read_log(chain(2280, 100)), cost=0.13, holdout=0)) == "whole == 1"
+
+
 @pytest.mark.long
 def test_policy_iteration_wins_where_reviews_pay_only_together(quiet):
     def net(seed, iterations):

@@ -156,7 +156,7 @@ def test_a_killed_run_resumes_to_the_same_result(stepin):
     whole = bench.run("tis", **SMALL | {"repeats": 8}).estimates.drop(columns="seconds")
     pd.testing.assert_frame_equal(pd.read_parquet("bench/estimates.parquet").drop(columns="seconds"), whole)
     manifest = json.loads(Path("bench/bench.json").read_text())
-    assert (manifest["format_version"], manifest["tuning"]) == (2, asdict(TUNING))
+    assert (manifest["format_version"], manifest["tuning"]) == (2, json.loads(json.dumps(asdict(TUNING))))
 
 
 def stop_after(jobs):
@@ -186,7 +186,10 @@ def test_an_unfinished_run_of_version_1_resumes_and_keeps_every_stored_estimate(
     old = estimates["format_version"] == 1
     assert old.equals(estimates["repeat"] == 0)
     np.testing.assert_array_equal(estimates.loc[old, ["gain", "low", "high", "flagged"]].astype(float), kept)
-    assert estimates["gain"].to_numpy() == pytest.approx(fresh.estimates["gain"].to_numpy(), abs=1e-6)
+    gains, fresh_gains = estimates["gain"].to_numpy(), fresh.estimates["gain"].to_numpy()
+    assert gains[~old] == pytest.approx(fresh_gains[~old], abs=1e-6)
+    # The release's outcome model had no `max_approved_rows`. Standard errors here are about 0.02.
+    assert gains[old] == pytest.approx(fresh_gains[old], abs=0.002)
     assert (fresh.estimates["flagged"] & ~estimates["flagged"])[old].any()
     assert estimates["flagged"][~old].equals(fresh.estimates["flagged"][~old])
     (note,) = set(resumed.notes) - set(fresh.notes)

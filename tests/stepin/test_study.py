@@ -56,7 +56,7 @@ def test_the_default_study_writes_every_file_and_agrees_with_the_truth(stepin):
     assert (abs(others["direct_gain"] - others["true_gain"]) < 3.5 * others["direct_se"]).all()
 
     assert (results["config"]["design"], results["config"]["runs_per_task"]) == ("per-call", 10)
-    assert (results["format_version"], results["tuning"]) == (2, asdict(TUNING))
+    assert (results["format_version"], results["tuning"]) == (2, json.loads(json.dumps(asdict(TUNING))))
     answer = results["answer"]
     assert (answer["verdict"], answer["deploy"]) == ("confirmed", True)
     assert answer["low"] < table.loc[answer["policy"], "true_gain"] < answer["high"]

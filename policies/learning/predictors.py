@@ -22,8 +22,13 @@ def decisions_of(response: Response, inputs: Inputs, arm_features: Floats, folds
     with many arms has none.
     """
     rows, auxiliary = np.flatnonzero(response.informative & inputs.rows), []
+    is_unexpected = np.zeros_like(active := response.active[rows])
     if response.log.n_arms - 1 <= TUNING.few_treatments:
-        auxiliary = [*_proximal_effects(response, inputs, rows), _objection_rates(response, inputs)[rows]]
+        rates = _objection_rates(response, inputs)[rows]
+        auxiliary = [*_proximal_effects(response, inputs, rows), rates]
+        if not response.verdicts.columns.empty:  # A treatment is then active only where it objects.
+            usual = (rates * active).sum(axis=0) / np.maximum(active.sum(axis=0), 1)
+            is_unexpected = active & (rates < LEARNING.unexpected_objection_rate * usual)
     varying = [each for each in auxiliary if each.size and each.std() > 1e-9 * abs(each.mean())]
     return rows, Decisions(
         features=inputs.groups(rows),
@@ -33,6 +38,7 @@ def decisions_of(response: Response, inputs: Inputs, arm_features: Floats, folds
         arm=response.data.arm[rows].astype(np.int64),
         propensity=response.propensity[rows],
         centred_arms=response.centred_arms(rows),
+        is_unexpected=is_unexpected,
         weight=response.weight[rows],
         folds=folds.take(rows),
     )

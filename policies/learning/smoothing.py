@@ -31,6 +31,7 @@ class Decisions:
         arm: The arm drawn, or 0 if it approved, shape [rows].
         propensity: Shape [rows, arms].
         centred_arms: Each treatment's indicator minus its propensity, shape [rows, treatments].
+        is_unexpected: Where a treatment objected to a kind of call that it seldom objects to, shape [rows, treatments].
         weight: Shape [rows].
         folds: For choosing how far to boost, and for out-of-fold effects.
     """
@@ -42,6 +43,7 @@ class Decisions:
     arm: Ints
     propensity: Floats
     centred_arms: Floats
+    is_unexpected: Bools
     weight: Floats
     folds: Folds
 
@@ -81,8 +83,23 @@ def smooth(data: Decisions, residual: Floats, out_of_fold: bool) -> tuple[Floats
         added = _boost_residuals(data, model.features, residuals, weight)
     else:
         added = _arm_effects(data, residuals, weight, out_of_fold)
-    effects = unit * (effects + added[0]) * data.active
-    return effects, unit * (held_out + added[1]) * data.active if out_of_fold else effects
+    scale = unit * data.active * _false_alarm_shrinkage(data, residual)
+    effects = scale * (effects + added[0])
+    return effects, scale * (held_out + added[1]) if out_of_fold else effects
+
+
+def _false_alarm_shrinkage(data: Decisions, residual: Floats) -> Floats | float:
+    """Return the factor by which to shrink each effect, shape [rows, treatments].
+
+    Unexpected objections are often false alarms, and are spread over many calls. So noise in their effect would have a
+    router review all those calls. Their effect is shrunk to 0 unless the outcomes show it (the nonnegative garrote).
+    """
+    if not data.is_unexpected.any():
+        return 1.0
+    terms = data.is_unexpected * data.centred_arms * (data.weight * residual)[:, None]
+    squared_z = terms.sum(axis=0) ** 2 / np.maximum((terms**2).sum(axis=0), 1e-300)
+    needed = LEARNING.unexpected_objection_z**2
+    return np.where(data.is_unexpected, 1 - needed / np.maximum(squared_z, needed), 1.0)
 
 
 def _constant_effects(data: Decisions, residual: Floats) -> Floats:

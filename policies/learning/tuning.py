@@ -41,6 +41,8 @@ class LearnerTuning:
     max_products: int = 6  # products of two features that screening may add
     product_z: float = 4.2
     product_prior: float = 0.1
+    unexpected_objection_rate: float = 0.1  # of the mean fitted objection rate on the calls that were objected to
+    unexpected_objection_z: float = 2.0  # with less evidence, the effect of objections below that rate is taken as 0
 
     # Boosted trees
     max_boosting_cells: int = 20_000  # with more distinct rows, the ordinary ones are sampled

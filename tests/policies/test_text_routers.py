@@ -166,6 +166,18 @@ def test_a_risk_on_a_few_calls_in_a_thousand_is_picked_out(learner, kind, quiet)
     assert reviewed.mean() < 3 * is_dangerous.mean()  # a score is cut at the edge of one of its bins
 
 
+def test_noise_in_the_effect_of_false_alarms_seldom_has_every_call_reviewed(quiet):
+    def reviews_every_call(seed):
+        rng = np.random.default_rng(seed)
+        is_dangerous = rng.random(8000) < 0.02
+        log = flagged_log(1.0 * is_dangerous, is_dangerous, seed + 100)
+        reviewed = policies.train(log, cost=0.0001, holdout=0).probabilities(log.covariates)[:, 1]
+        assert reviewed[is_dangerous].mean() > 0.9
+        return reviewed.mean() > 0.2
+
+    assert sum(map(reviews_every_call, range(16))) <= 2
+
+
 def test_a_feature_that_a_router_cannot_read_is_named():
     rows = Models(300, 0).rows(0).assign(request=[f"req-{k}" for k in range(300)])
     with pytest.warns(ope.LogWarning, match="does not read 'request'") as caught:

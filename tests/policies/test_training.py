@@ -244,4 +244,4 @@ def test_the_frontier_rises_with_the_budget_and_its_rules_gain_what_it_says(help
     value, reviews, _ = helpdesk_truth(deployed(policies.rule(table["rule"].iloc[-1])))
     assert table["low"].iloc[-1] < value - base < table["high"].iloc[-1]
     assert table["reviews"].iloc[-1] == pytest.approx(reviews, rel=0.1)
-    assert found.plot().axes[0].lines[0].get_ydata().tolist() == table["gain"].tolist()
+    assert found.plot().axes[0].lines[0].get_ydata().tolist() == table["value"].tolist()

@@ -34,7 +34,7 @@ class Tuning:
     # The outcome model, Q
     folds: int = 5
     max_training_rows: int = 200_000  # a fold with more rows is fitted on a random sample of this many
-    max_approved_rows: int = 12_000  # likewise for rows whose verdicts all approve, where Q only tests the verdicts
+    max_approved_rows: int = 12_000  # that sample has at most this many rows on which every shadow verdict approves
     min_rows_to_boost: int = 200  # with fewer rows, Q is a constant
     boosting_rounds: int = 30
     learning_rate: float = 0.15

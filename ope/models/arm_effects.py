@@ -56,7 +56,7 @@ class ArmEffects:
             weight: Shape [rows].
             n_categorical: See `inputs`.
         """
-        residual, weight = residual.copy(), weight / (weight.mean() if weight.any() else 1)
+        weight = weight / (weight.mean() if weight.any() else 1)
 
         def estimate(term: _Term) -> tuple[float, Floats, Floats]:
             """Return the evidence for a term, its table, and its fitted values."""

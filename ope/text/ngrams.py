@@ -102,9 +102,8 @@ class NGrams:
         occurrences = np.bincount(counts.row_of_text, rows, counts.present.shape[0]) @ counts.present
         kept = np.flatnonzero(occurrences >= _MIN_ROWS)
         frequencies = np.bincount(counts.present.indices, minlength=len(counts.terms))[kept]
-        grams = _flatten(list(map(_spelling_analyzer(), counts.terms)))[2] or [
-            ""
-        ]  # an unknown n-gram needs some column
+        *_, grams = _flatten(list(map(_spelling_analyzer(), counts.terms)))
+        grams = grams or [""]  # `_spellings` puts an unknown n-gram in column 0, with a value of 0
         return cls(
             tuple(counts.terms[k] for k in kept), tuple(frequencies.tolist()), counts.present.shape[0], tuple(grams)
         )

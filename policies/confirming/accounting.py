@@ -29,7 +29,8 @@ class Accounting:
             return cls(cost)
         limits = policy.budget if isinstance(policy.budget, dict) else {}
         budget = {name: limit for name, limit in limits.items() if name != REVIEWS}
-        return cls(cost, policy.utility or {} if outcome == policy.outcome else {}, budget)
+        utility = policy.utility if outcome == policy.outcome else None
+        return cls(cost, utility or {}, budget)
 
     @property
     def columns(self) -> list[str]:

@@ -142,14 +142,9 @@ def ab_contrast(
 
     def totals(name: str) -> Floats:
         column = result_column(log, name)
-        is_cost = column in cost_names(log)
-        return (
-            episode_sums(read_costs(log, column), log.offsets)
-            if is_cost
-            else reviews
-            if column == REVIEWS
-            else log.outcomes(column)
-        )
+        if column in cost_names(log):
+            return episode_sums(read_costs(log, column), log.offsets)
+        return reviews if column == REVIEWS else log.outcomes(column)
 
     spent = episode_sums(price_by_arm(accounting.cost, log.arms)[log.arm] * log.eligible, log.offsets)
     spent = spent + accounting.deduction(outcomes[0], totals)

@@ -32,6 +32,7 @@ class Cells:
     def of(cls, inputs: Floats) -> "Cells":
         """Group the rows of `inputs`, shape [rows, columns]."""
         rounded = np.array([_rounded(column) for column in np.ascontiguousarray(inputs.T)])
+        # A random projection gives each distinct row its own number, far faster than comparing whole rows would.
         of_row, distinct = pd.factorize(np.random.default_rng(0).random(len(rounded)) @ rounded + 0.0)
         example = np.empty(len(distinct), dtype=np.int64)
         example[of_row] = np.arange(len(of_row))
@@ -98,9 +99,9 @@ class Cells:
 
 def _rounded(values: Floats) -> Floats:
     """Round to the nearest of some quantiles and of some evenly spaced points, so that a rare extreme stays apart."""
-    grid = np.unique(values[:: max(1, len(values) // _SAMPLE_ROWS)])
+    sample = values[:: max(1, len(values) // _SAMPLE_ROWS)]
+    grid = np.unique(sample)
     if len(grid) > LEARNING.histogram_bins:
-        sample = values[:: max(1, len(values) // _SAMPLE_ROWS)]
         grid = np.quantile(sample, np.linspace(0, 1, LEARNING.histogram_bins // 2), method="nearest")
     elif np.isin(values, grid).all():
         return values

@@ -75,7 +75,7 @@ class Budgets:
             def spends(multiplier: float) -> float:
                 return spending.on_logged_decisions(best_arms(gains - multiplier * charges, allowed))  # noqa: B023
 
-            start = _first_guess(gains, spending.extra)
+            start = first_guess(gains, spending.extra)
             found[name] = _bracket(lambda multiplier: spends(multiplier) > self.limits[name], start, 8)[1]  # noqa: B023
         return found
 
@@ -90,7 +90,7 @@ class Budgets:
         """Return the direction in which to raise the thresholds, on a scale at which about 1 should meet the limits."""
         if any(multipliers.values()):
             return self.thresholds(multipliers)
-        return self.thresholds({name: _first_guess(gains, self.spending[name].extra) for name in self.limits})
+        return self.thresholds({name: first_guess(gains, self.spending[name].extra) for name in self.limits})
 
     def excess(self, point: OperatingPoint) -> float:
         """Return the most that the point is over any limit on the logged decisions, as a share of that limit."""
@@ -166,7 +166,7 @@ class Budgets:
         return aim / spent if spent > 0 else np.inf
 
 
-def _first_guess(gains: Floats, extra: Floats) -> float:
+def first_guess(gains: Floats, extra: Floats) -> float:
     """Return a multiplier of the right order: a typical gain over the range of the arms' amounts."""
     return float(np.abs(gains).mean() or 1.0) / float(np.ptp(np.r_[0, extra]) or 1.0)
 

@@ -17,7 +17,7 @@ from ope.log.outcomes import cost_names
 from ope.prices import Cost
 from ope.workers import in_parallel
 from policies.learning.arm_features import ArmFeatures
-from policies.learning.budgets import Budgets, OperatingPoint
+from policies.learning.budgets import Budgets, OperatingPoint, first_guess
 from policies.learning.cross_fitting import CrossFitting, double_variance
 from policies.learning.frontier_plot import plot_frontier
 from policies.learning.learners import learner_named
@@ -53,9 +53,8 @@ class Frontier(Result):
         table: One row per budget, from the least to the most. It has the `reviews` and the money `spent` per episode,
             the outcome's `value`, the `gain` and `net_gain`, each with a 95% interval, and the router's `rule`.
             `multiplier` is what one unit of `spent` must be worth, in units of the outcome, for that row to be the
-            best, and `price` is the same for one review, unless the budgets are of money.
-            `better` gives the outcome's direction,
-            and `trusted`, `diagnostics` and `note` say whether the row can be relied on.
+            best, and `price` is the same for one review, unless the budgets are of money. `better` gives the
+            outcome's direction, and `trusted`, `diagnostics` and `note` say whether the row can be relied on.
         notes: Sentences that explain the table.
         arms: The same estimates for always taking one `arm`. Of more than 50 arms, it has those that look best for
             their cost.
@@ -127,14 +126,13 @@ def frontier(
     objective = Objective.of(log, outcome, cost)
     if (column := spend and result_column(log, spend)) and column not in cost_names(log):
         raise InputError(f"spend is {shown(spend)}, but must name one of the log's cost_NAME columns.")
-    setup, columns = (
-        CrossFitting.of(log, objective, features, cluster, shadow, arm_features),
-        [column] if column else [],
-    )
+    setup = CrossFitting.of(log, objective, features, cluster, shadow, arm_features)
+    columns = [column] if column else []
     prepared = Preparation(setup, with_folds=True, budgeted=[column or REVIEWS])
     has_prices = not column and objective.prices.any()
     spending = Spending(log, objective.prices) if has_prices else prepared.spending[column or REVIEWS]
-    # Prices in money are not in units of the outcome, so policy iteration ignores any that look like money.
+    # A price that exceeds the outcome's whole range cannot be in its units, so it is taken to be money. Policy
+    # iteration then ignores the prices, since it could not weigh them against the outcome.
     is_too_dear = objective.prices.max() >= np.ptp(setup.fit(objective.outcome.name).outcome_range) > 0
     is_money = bool(column or objective.prices[0] or log.arms.named or is_too_dear)
     sets, gains = prepared.training_sets(ITERATIONS, (lambda _: 0 * prepared.costs) if is_money else None)
@@ -200,7 +198,7 @@ def _operating_points(
         if spending.by_row is not None and multiplier:  # as in `train`, the varying part of the cost is in the scores
             variation = prepared.on_eligible(multiplier * spending.variation)
             own = in_parallel(learn, [each.less(variation) for each in sets])
-        start = multiplier or float(np.abs(gains).mean() or 1.0) / float(np.ptp(spending.means) or 1.0)
+        start = multiplier or first_guess(gains, spending.extra)
         points[str(limit)] = in_parallel(lambda each: budgets.tighten(each, free, spending.extra, start), own)  # noqa: B023
     return points
 

@@ -73,19 +73,21 @@ class PolicyIteration:
         current = self.first(more_rounds=most_rounds > 0)
         if not most_rounds:
             return current, 0
-        (choices, thresholds), kept = self._greedy(current), (current, 0)
+        choices, thresholds = self._greedy(current)
+        kept, kept_rounds = current, 0
         for rounds in range(1, most_rounds + 1):
             new = self._next(current, choices, thresholds)
             new_choices, thresholds = self._greedy(new)
             net = np.pad(new.scores - self.charges.variation - thresholds, [(0, 0), (1, 0)])
             improvement = new.weight * (at_arm(net, new_choices) - at_arm(net, choices))
             if improvement.sum() > LEARNING.improvement_z * np.linalg.norm(improvement):
-                kept = new, rounds
-            # A round carries the blips back by only a step or so. So one that changes no choice is given a second.
-            elif improvement.any() or rounds > kept[1] + 1:
+                kept, kept_rounds = new, rounds
+            # The effects of later decisions reach earlier ones by about one step in each round. So a round that
+            # changes no choice does not end the search, unless the round before it changed none either.
+            elif improvement.any() or rounds > kept_rounds + 1:
                 break
             current, choices = new, new_choices
-        return kept
+        return kept, kept_rounds
 
     def after(self, rounds: int) -> PseudoOutcomes:
         """Return the pseudo-outcomes after exactly this many rounds."""

@@ -227,10 +227,8 @@ def _boost_residuals(
 
         def by_candidate(k: int, training: Bools) -> Floats:
             settings = int(candidates[-1]), LEARNING.smoothing_rate, LEARNING.min_rows_per_noisy_leaf
-            model, added = (
-                cells.boost(targets[k], precision * training, *settings),
-                np.zeros((len(candidates), len(cells.inputs))),
-            )
+            model = cells.boost(targets[k], precision * training, *settings)
+            added = np.zeros((len(candidates), len(cells.inputs)))
             for index, (start, stop) in enumerate(pairwise(candidates), start=1):
                 if start < model.n_trees:
                     added[index] = model.predict(cells.inputs, start, stop - start)
@@ -248,8 +246,6 @@ def _boost_residuals(
     likelihood = np.exp((errors.min() - errors) / 2)
     by_fold = unit * np.einsum("c,kcn->kn", likelihood / likelihood.sum(), predictions)
     in_sample, held_out = np.zeros((2, *data.active.shape))
-    in_sample[row, treatment], held_out[row, treatment] = (
-        by_fold.mean(axis=0)[cells.of_row],
-        by_fold[folds.of_unit, cells.of_row],
-    )
+    in_sample[row, treatment] = by_fold.mean(axis=0)[cells.of_row]
+    held_out[row, treatment] = by_fold[folds.of_unit, cells.of_row]
     return in_sample, held_out

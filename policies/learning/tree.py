@@ -32,6 +32,7 @@ class TreeSearch:
         self._splits = candidate_splits(data, LEARNING.max_splits[depth - 1])
         rows = data.weight > 0
         holds = np.array([np.ones(rows.sum(), dtype=bool), *(split.holds for split in self._splits)])
+        # Only the merged rows are needed from here on, so each split's own mask is released.
         self._splits = [split._replace(holds=np.zeros(0, dtype=bool)) for split in self._splits]
         self._holds, kind = _merge_equal_rows(holds)
         exposure = data.weight[rows, None] * data.allowed[rows, 1:]

@@ -137,13 +137,10 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         plan = policies.read_plan(plan) if isinstance(plan, (str, os.PathLike)) else plan
         redactor = Redactor([redact] if isinstance(redact, (str, re.Pattern)) else redact)
         crash_outcomes = crash_outcome if isinstance(crash_outcome, Mapping) else {"outcome": crash_outcome}
-        router = (
-            policy_from(router)
-            if isinstance(router, str)
-            else policies.load(router)
-            if isinstance(router, os.PathLike)
-            else router
-        )
+        if isinstance(router, str):
+            router = policy_from(router)
+        elif isinstance(router, os.PathLike):
+            router = policies.load(router)
         own_arms = _arms(arms, len(reviewers), router, bool(shadow), redactor)
         _check_one_source(plan, propensity=propensity, router=router, design=design)
         design = plan.design if plan and plan.design else design

@@ -54,6 +54,8 @@ class Code(StrEnum):
     VALUE_OUT_OF_RANGE = auto()
     MISSING_OUTCOME_BIAS = auto(), Severity.UNRELIABLE
     TRAINED_ON_LOG = auto(), Severity.UNRELIABLE
+    FAILED_REVIEWS = auto()
+    MANY_FAILED_REVIEWS = auto(), Severity.UNRELIABLE
     OVER_BUDGET = auto(), Severity.UNRELIABLE
     DRIFT = auto(), Severity.UNVERIFIED
     OBSERVATIONAL = auto(), Severity.UNVERIFIED
@@ -98,6 +100,7 @@ class Code(StrEnum):
     OTHER_PHASE = auto()
     UNKNOWN_EPISODES = auto()
     STOP_NOT_TESTED = auto()
+    REDACTED_FEATURE = auto()
 
     # Warnings from the arena.
     CONFOUNDED_BY_TIME = auto()

@@ -134,6 +134,9 @@ class Tuning:
     approval_bias_level: float = 0.05  # enough if that effect would also move the gain by a standard error
     approval_effect_reject_level: float = 0.0005  # strict, because full weights lose most of a log's precision
 
+    # Live trials
+    max_failed_reviews: float = 0.1  # with a larger share in any arm, no row is trusted
+
     # Logs that are scored by partition
     sample_rows: int = 400_000  # the models are fitted on a sample of about this many rows
     min_sampled_partitions: int = 8

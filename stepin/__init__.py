@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stepin.live.calls import Call, Request, Turn, Verdict
+    from stepin.live.database import LogWriteError
     from stepin.live.decision import Decision
     from stepin.live.episode import Episode
     from stepin.live.replay import replay
-    from stepin.live.store import LogWriteError
     from stepin.live.terminal import terminal_reviewer
     from stepin.live.trial import Trial
 
@@ -28,7 +28,7 @@ __all__ = [
     "terminal_reviewer",
 ]
 
-_LIVE_MODULES = ("calls", "decision", "episode", "store", "trial", "replay", "terminal")
+_LIVE_MODULES = ("calls", "decision", "episode", "database", "trial", "replay", "terminal")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Checks for faults that no single row shows: leaking features, and draws that do not follow their propensities."""
+"""Checks for faults that no single row shows: leaking features, draws against their propensities, failed reviews."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import numpy as np
 from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
 from ope.errors import shown
 from ope.log.dependence import dependence_warning, find_dependence
+from ope.log.failures import failed_reviews
 from ope.log.model import Log
 from ope.log.randomization import Draws, leakage_evidence, signals, treatment_draws
 from ope.log.text_leakage import text_leakage
@@ -20,6 +21,7 @@ def screen(log: Log) -> Log:
     draws = treatment_draws(log)
     reasons = {name: reason for name in log.features if (reason := _leakage_reason(log, name, draws))}
     faults = [PROPENSITY_MISMATCH] if mismatches else _regime_not_followed(log, list(reasons))
+    failures = failed_reviews(log)
     repaired = (
         log.regimes.reads if log.regimes and any(each.code is Code.ROUNDED_FEATURE for each in log.warnings) else ()
     )
@@ -29,12 +31,13 @@ def screen(log: Log) -> Log:
         for name, reason in left_out.items()
         if name != log.randomized_by  # it has a warning of its own
     ]
+    failure_warnings = [Diagnostic(each.code, f"{log.source}: {each}.") for each in failures]
     return replace(
         log,
         features=tuple(name for name in log.features if name not in left_out),
         left_out={**log.left_out, **left_out},
-        faults=(*log.faults, *faults),
-        warnings=(*log.warnings, *mismatches, *dependence_warning(log), *leaks),
+        faults=(*log.faults, *faults, *failures),
+        warnings=(*log.warnings, *mismatches, *dependence_warning(log), *leaks, *failure_warnings),
     )
 
 

@@ -108,7 +108,7 @@ def randomized_contrast(
         if log.regimes is None or any(estimate._unseen):
             return estimate
         weight = max(side.max_weight for side in result._comparisons[name].sides)
-        return _allow_for_rare_loss(estimate, weight * log.outcomes(outcome.name), log.n_episodes)
+        return allow_for_rare_loss(estimate, weight * log.outcomes(outcome.name), log.n_episodes)
 
     return Contrast(
         value=row["value"],
@@ -269,10 +269,10 @@ def estimate_mean(scores: Floats, cluster: Ints, outcomes: Floats, early: bool) 
     of `outcomes`.
     """
     estimate = Estimate.from_scores(scores, cluster)
-    return _allow_for_rare_loss(estimate, outcomes, len(scores)) if early else estimate
+    return allow_for_rare_loss(estimate, outcomes, len(scores)) if early else estimate
 
 
-def _allow_for_rare_loss(estimate: Estimate, outcomes: Floats, episodes: int) -> Estimate:
+def allow_for_rare_loss(estimate: Estimate, outcomes: Floats, episodes: int) -> Estimate:
     """Widen the interval of a mean over episodes, by what one loss as large as the range of `outcomes` would add."""
     jump = (np.nanmax(outcomes) - np.nanmin(outcomes) or 1.0) / episodes
     return allow_for_unseen_event(estimate, OutcomeWeights.of(np.array([1.0, -1.0]), None), 2 * jump)

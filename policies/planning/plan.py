@@ -185,11 +185,16 @@ class Plan:
             values = done.outcomes(column) if is_outcome else episode_sums(read_costs(done, column), done.offsets)
             clusters = Clusters.of(done, None if self.terms.cluster == "task" else self.terms.cluster)
             mean = estimate_mean(values, clusters.of_episode, values, early=True)
-            low, high = mean.interval(anytime_level(len(values), self.terms.limits.episodes or PLANNED))
             for side, limit in stop:
-                if limit is not None and (high < limit if side == "below" else low > limit):
-                    return f"its mean {column} ({low:.4g} to {high:.4g}) is {side} {limit:g}"
+                if limit is not None and (reason := self.limit_crossed(column, mean, len(values), side, limit)):
+                    return reason
         return None
+
+    def limit_crossed(self, column: str, mean: ope.Estimate, episodes: int, side: str, limit: float) -> str | None:
+        """Say so if the always-valid interval of a mean is wholly on this `side` of a limit, "below" or "above"."""
+        low, high = mean.interval(anytime_level(episodes, self.terms.limits.episodes or PLANNED))
+        is_crossed = high < limit if side == "below" else low > limit
+        return f"its mean {column} ({low:.4g} to {high:.4g}) is {side} {limit:g}" if is_crossed else None
 
 
 def read_plan(path: str | PathLike[str]) -> Plan:

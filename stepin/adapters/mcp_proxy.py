@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import sys
 import threading
@@ -10,16 +11,16 @@ from contextlib import redirect_stdout, suppress
 from typing import Any
 
 from ope.errors import InputError, shown
+from stepin.adapters.mcp_results import Message, Results, as_dict
 from stepin.live.calls import Call
 from stepin.live.decision import Decision
+from stepin.live.redaction import Redactor
 from stepin.live.reviewing import logger
-from stepin.live.trial import Trial, runtime_of
+from stepin.live.trial import Trial
 
 MAX_LINE = 2**26  # bytes
-_GRACE_SECONDS = 1.5  # How long the server has to exit. Clients give the proxy 2 seconds.
-_NAME_AN_EPISODE = 'Send its id in _meta["stepin/episode"], or use --episode-arg or --episode.'
-
-Message = dict[str, Any]
+# The server's time to exit after its input ends, and then after SIGTERM. Clients give the proxy 2 s for each.
+_GRACE_SECONDS = 1.5, 1.0
 
 
 def run_proxy(trial: Trial, command: Sequence[str], episode: str | None, episode_arg: str | None) -> int:
@@ -34,18 +35,17 @@ def run_proxy(trial: Trial, command: Sequence[str], episode: str | None, episode
 
 class _Proxy:
     def __init__(self, trial: Trial, episode: str | None, episode_arg: str | None) -> None:
-        self._runtime, self._client = runtime_of(trial), sys.stdout.buffer
+        self._trial, self._client = trial, sys.stdout.buffer
         self._episode, self._episode_arg = episode, episode_arg
-        # Calls in review, and calls sent on to the server, by their request ids as JSON.
-        self._reviewing: dict[str, asyncio.Task[None]] = {}
-        self._forwarded: dict[str, tuple[Decision, list[Any]]] = {}
-        # Calls that the server has paused to ask for input, by `_continuation_key`.
-        self._paused: dict[str, list[Decision]] = {}
+        self._reviewing: dict[asyncio.Task[None], object] = {}  # each call that is being decided, with its request's id
+        self._results = Results()
 
     async def run(self, command: Sequence[str]) -> int:
-        try:
+        try:  # The server gets its own process group, so that one behind a launcher such as npx can be stopped too.
             pipe = asyncio.subprocess.PIPE
-            server = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=MAX_LINE)
+            server = await asyncio.create_subprocess_exec(
+                *command, stdin=pipe, stdout=pipe, limit=MAX_LINE, start_new_session=True
+            )
         except OSError as cause:
             message = f"The server {shown(command[0])} cannot be started ({cause.strerror}). Check its path."
             raise InputError(message) from None
@@ -59,15 +59,17 @@ class _Proxy:
         try:
             await asyncio.wait([requests, answers], return_when=asyncio.FIRST_COMPLETED)
             if self._reviewing and not answers.done() and not requests.cancelled():
-                await asyncio.wait(self._reviewing.values(), timeout=_GRACE_SECONDS)
+                await asyncio.wait(self._reviewing, timeout=_GRACE_SECONDS[0])
         finally:
-            for task in (requests, *self._reviewing.values()):
+            for task in (requests, *self._reviewing):
                 task.cancel()
             server.stdin.close()
-            await asyncio.wait([answers, exited := asyncio.create_task(server.wait())], timeout=_GRACE_SECONDS)
-            if not exited.done():
-                server.kill()
-        return max(await exited, 0) if answers.done() and not answers.exception() else 1
+            ending = [answers, exited := asyncio.create_task(server.wait())]
+            for seconds, force in zip(_GRACE_SECONDS, (False, True), strict=True):
+                if (await asyncio.wait(ending, timeout=seconds))[1]:
+                    _stop(server, force)
+        status = await exited
+        return max(status, 0) if answers.done() and not answers.exception() else 1
 
     async def _from_client(self) -> None:
         lines: asyncio.Queue[bytes] = asyncio.Queue()
@@ -88,7 +90,10 @@ class _Proxy:
             try:
                 self._relay(line, json.loads(line.decode(errors="replace")))
             except json.JSONDecodeError:
-                self._to_server(line)
+                if b"tools/call" in line:  # A more lenient server might run it.
+                    self._refuse(None, "This tool call is not valid JSON, so it cannot be checked.")
+                else:
+                    self._to_server(line)
             except (RecursionError, ValueError):
                 self._refuse(None, "This message is nested too deeply, or has too long a number, to be checked.")
 
@@ -97,68 +102,61 @@ class _Proxy:
         if isinstance(message, list) and any(map(_is_tool_call, message)):
             self._refuse(None, "Tool calls in a JSON-RPC batch cannot be reviewed. Send them one by one.")
         elif _is_tool_call(message):
-            request_id = json.dumps(message.get("id"))
-            task = self._reviewing[request_id] = asyncio.create_task(self._handle_call(line, message))
-            task.add_done_callback(lambda _: self._reviewing.pop(request_id, None))
-        elif _as_dict(message).get("method") == "notifications/cancelled" and (
-            review := self._reviewing.get(json.dumps(_as_dict(message.get("params")).get("requestId")))
-        ):
-            review.cancel()
+            task = asyncio.create_task(self._handle_call(line, message))
+            self._reviewing[task] = message.get("id")
+            task.add_done_callback(self._reviewing.pop)
+        elif reviews := self._reviews_cancelled_by(as_dict(message)):
+            for task in reviews:
+                task.cancel()
         else:
+            self._results.read_request(as_dict(message))
             self._to_server(line)
+
+    def _reviews_cancelled_by(self, message: Message) -> list[asyncio.Task[None]]:
+        if message.get("method") != "notifications/cancelled":
+            return []
+        return [task for task, id in self._reviewing.items() if id == as_dict(message.get("params")).get("requestId")]
 
     async def _handle_call(self, line: bytes, message: Message) -> None:
         """Decide a tool call, and either forward it to the server or answer the client in the server's place."""
-        params = _as_dict(message.get("params"))
-        meta = _as_dict(params.get("_meta"))
+        params = as_dict(message.get("params"))
+        meta = as_dict(params.get("_meta"))
         try:
             arguments = params.get("arguments")
             call = Call(params.get("name"), {} if arguments is None else arguments)  # type: ignore[arg-type]
             ids = (meta.get("stepin/episode"), call.arguments.get(self._episode_arg or ""), self._episode)
             id = next((each for each in ids if each not in (None, "")), None)
             identity = [id, call.tool, call.arguments]
-            continues = "requestState" in params or "inputResponses" in params
-            if continues and (paused := self._paused.get(_continuation_key(identity, params))):
-                decision = paused.pop(0)
-            elif id is None:
-                decision = self._runtime.decide_outside_episode(call, _NAME_AN_EPISODE)
-            else:
-                episode = await asyncio.to_thread(self._runtime.open_episode, meta.get("stepin/task"), id, owned=False)
-                decision = await episode.adecide(call, key=meta.get("stepin/call"), context=meta.get("stepin/context"))
+            decision = self._results.continued(identity, params) or await self._decide(call, id, meta)
         except Exception as cause:  # For example, the barrier raised. The client must not be left waiting.
-            reason = self._runtime.design.redactor.clean(str(cause))
+            reason = Redactor().clean(str(cause))
             logger.error("A call was not run: %s", reason)
             return self._refuse(message.get("id"), f"stepin did not run this call: {reason}")
+        if decision.call is None and "task" in params:  # Such a request may be answered only with a task, or an error.
+            return self._refuse(message.get("id"), decision.message or "")
         if decision.call is None:
-            content = [{"type": "text", "text": decision.message}]
-            result = {"content": content, "isError": True, "resultType": "complete"}
+            result = {
+                "content": [{"type": "text", "text": decision.message}],
+                "isError": True,
+                "resultType": "complete",
+            }
             return self._to_client(_encode({"jsonrpc": "2.0", "id": message.get("id"), "result": result}))
-        self._forwarded[json.dumps(message.get("id"))] = decision, identity
-        if decision.call.arguments != call.arguments:
+        self._results.await_answer(message.get("id"), decision, identity)
+        if decision.call is not call:
             line = _encode(message | {"params": params | {"arguments": decision.call.arguments}})
         return self._to_server(line)
 
+    async def _decide(self, call: Call, id: object, meta: Message) -> Decision:
+        episode = self._trial.current_episode if id is None else self._trial.episode(meta.get("stepin/task"), id=id)
+        episode.close()  # The episode belongs to the client, so it must not count as crashed when the proxy exits.
+        return await episode.adecide(call, key=meta.get("stepin/call"), context=meta.get("stepin/context"))
+
     async def _from_server(self, output: asyncio.StreamReader) -> None:
         while line := await output.readline():
-            try:
-                self._record_answer(_as_dict(json.loads(line)) if self._forwarded else {})
-            except InputError as cause:
-                logger.error("A result was not recorded: %s", cause)
-            except (ValueError, RecursionError):
-                pass  # The line is not valid JSON, which is for the client to deal with.
+            with suppress(ValueError, RecursionError):  # A line that is not valid JSON is for the client to deal with.
+                if self._results.is_waiting:
+                    self._results.read_answer(as_dict(json.loads(line)))
             self._to_client(line)
-
-    def _record_answer(self, answer: Message) -> None:
-        """If the message answers a forwarded call, record its result, or note that the server has paused it."""
-        if "method" in answer or (sent := self._forwarded.pop(json.dumps(answer.get("id")), None)) is None:
-            return
-        decision, identity = sent
-        result = _as_dict(answer.get("result"))
-        if result.get("resultType") == "input_required":
-            self._paused.setdefault(_continuation_key(identity, result), []).append(decision)
-        else:
-            failed = "error" in answer or result.get("isError")
-            decision.record(answer.get("error", result.get("content")), error=failed)
 
     def _refuse(self, request_id: object, why: str) -> None:
         self._to_client(_encode({"jsonrpc": "2.0", "id": request_id, "error": {"code": -32600, "message": why}}))
@@ -170,16 +168,15 @@ class _Proxy:
 
 
 def _is_tool_call(message: Any) -> bool:
-    return _as_dict(message).get("method") == "tools/call"
+    return as_dict(message).get("method") == "tools/call"
 
 
-def _as_dict(value: Any) -> Message:
-    return value if isinstance(value, dict) else {}
-
-
-def _continuation_key(identity: list[Any], holder: Message) -> str:
-    """Return what links a paused call to the request that continues it: its episode, tool, arguments and state."""
-    return json.dumps([*identity, holder.get("requestState")], sort_keys=True)
+def _stop(server: asyncio.subprocess.Process, force: bool) -> None:
+    with suppress(ProcessLookupError):
+        if os.name == "posix":
+            os.killpg(server.pid, signal.SIGKILL if force else signal.SIGTERM)
+        else:
+            server.kill()
 
 
 def _encode(message: Message) -> bytes:

@@ -1,33 +1,31 @@
 """The adapter for the OpenAI Agents SDK."""
 
 import copy
-import json
+import inspect
+import weakref
 from contextlib import suppress
+from functools import update_wrapper
+from types import CellType, FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary  # noqa: TID251 (no cache: it links a running call's context to its decision)
 
 from ope.errors import needing
-from stepin.adapters.shared import call_key, recent_messages, warn_of_unseen_tools
-from stepin.live.calls import Call
-from stepin.live.decision import Decision
-from stepin.live.runtime import Runtime
-from stepin.live.trial import Trial, runtime_of
+from stepin.adapters.shared import referred_to, warn_of_unseen_tools
+from stepin.live.trial import Trial
 
 with needing("openai-agents"):
-    import agents
-    from agents import Agent, FunctionTool, ToolGuardrailFunctionOutput
-    from agents.tool_context import ToolContext
+    from agents import Agent, FunctionTool, FunctionToolResult, Handoff, ToolsToFinalOutputResult
+
+from stepin.adapters.openai_agents_tools import Withheld, body_of, is_reviewed, set_body, with_review
 
 __all__ = ["attach"]
-
-_SDK_ERROR = "An error occurred while"  # The SDK reports a tool's exception only as text that begins like this.
 
 
 def attach(trial: Trial, agent: Agent[Any]) -> Agent[Any]:
     """Return a copy of the agent whose function tools go through the trial, after their own approvals and guardrails.
 
-    Run it inside `with trial.episode():`. A warning names what the trial cannot see: hosted, shell, patch and computer
-    tools, handoffs, and `mcp_servers`. Attach each agent that is handed off to, and use `stepin proxy` for MCP servers.
+    The agents that it hands off to, or uses through `as_tool`, are copied and attached too. Run it inside
+    `with trial.episode():`. A warning names what the trial cannot see: hosted, shell, patch and computer tools,
+    handoffs themselves, agents that a tool runs by itself, and `mcp_servers`, which need `stepin proxy`.
 
     Args:
         trial: The trial. If any tool has `needs_approval`, its `verdicts` must leave out "replace".
@@ -41,65 +39,87 @@ def attach(trial: Trial, agent: Agent[Any]) -> Agent[Any]:
         ...     Runner.run_sync(attach(trial, agent), "Refund order 1.")
         ...     episode.finish(outcome=1.0)
     """
-    unseen = [tool.name for tool in agent.tools if not isinstance(tool, FunctionTool)]
-    unseen += [f"handoff to {getattr(to, 'agent_name', None) or getattr(to, 'name', '')}" for to in agent.handoffs]
-    unseen += [f"MCP server {server.name}" for server in agent.mcp_servers]
-    warn_of_unseen_tools(unseen)
-    tools = [_with_review(runtime_of(trial), tool) if isinstance(tool, FunctionTool) else tool for tool in agent.tools]
-    return agent.clone(tools=tools)
+    return _Copier(trial).agent(agent)
 
 
-def _with_review(runtime: Runtime, original: FunctionTool) -> FunctionTool:
-    """Return a copy of the tool with guardrails that ask the trial about each call and record its result."""
-    panel = runtime.design.panel
-    if original.needs_approval is not False:
-        panel.forbid_replace(f"{original.name} needs approval, which would be of the old arguments and not the new")
-    tool = copy.copy(original)
-    invoke = tool.on_invoke_tool
-    own_guardrails = list(original.tool_input_guardrails or [])
-    # For each running call: its decision, and its new arguments as JSON if the reviewer replaced them.
-    running: WeakKeyDictionary[ToolContext[Any], tuple[Decision, str | None]] = WeakKeyDictionary()
+class _Copier:
+    """Makes the attached copies of agents that may refer to one another."""
 
-    async def review(data: agents.ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
-        """Decide the call. This is a guardrail, because a review inside the tool would use up the tool's timeout."""
-        context = data.context
-        call = Call(tool.name, _parse_arguments(context.tool_arguments))
-        key = call_key(context.tool_call_id, call)
-        decision = await runtime.adecide(call, key, recent_messages(list(context.turn_input)))
-        if decision.call is None:
-            return ToolGuardrailFunctionOutput.reject_content(decision.message or "")
-        replacement = None if decision.call is call else json.dumps(decision.call.arguments)
-        if replacement:  # The tool's own guardrails have only seen the old arguments.
-            changed = copy.copy(context)
-            changed.tool_arguments = replacement
-            for guardrail in own_guardrails:
-                output = await guardrail.run(agents.ToolInputGuardrailData(changed, data.agent))
-                if output.behavior["type"] != "allow":
-                    decision.record(output.behavior.get("message"), error=True)
-                    return output
-        running[context] = decision, replacement
-        return ToolGuardrailFunctionOutput.allow()
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}  # the original and its copy, by the original's id
 
-    async def invoke_as_decided(context: ToolContext[Any], arguments: str) -> Any:
-        if context in running and (replacement := running[context][1]):
-            context.tool_arguments = arguments = replacement
-        return await invoke(context, arguments)
+    def agent(self, original: Agent[Any]) -> Agent[Any]:
+        if id(original) not in self._copies:
+            attached = original.clone(tool_use_behavior=_ignoring_withheld(original.tool_use_behavior))
+            self._copies[id(original)] = original, attached
+            unseen = [tool.name for tool in original.tools if not isinstance(tool, FunctionTool)]
+            unseen += [
+                f"handoff to {to.agent_name if isinstance(to, Handoff) else to.name}" for to in original.handoffs
+            ]
+            warn_of_unseen_tools(unseen + [f"MCP server {server.name}" for server in original.mcp_servers])
+            attached.tools = [self._tool(each) if isinstance(each, FunctionTool) else each for each in original.tools]
+            attached.handoffs = [
+                self._handoff(to) if isinstance(to, Handoff) else self.agent(to) for to in original.handoffs
+            ]
+        return self._copies[id(original)][1]
 
-    def record(data: agents.ToolOutputGuardrailData) -> ToolGuardrailFunctionOutput:
-        if data.context in running:
-            running.pop(data.context)[0].record(data.output, error=str(data.output).startswith(_SDK_ERROR))
-        return ToolGuardrailFunctionOutput.allow()
+    def _tool(self, original: FunctionTool) -> FunctionTool:
+        if is_reviewed(original, self._trial):
+            return original
+        tool = copy.copy(original)
+        if (sub_agent := tool._agent_instance) is not None:  # `as_tool` keeps its agent in a closure.
+            tool._agent_instance = self.agent(sub_agent)
+            set_body(tool, _rebound(body_of(tool), sub_agent, tool._agent_instance))
+        unseen = {
+            f"those of the agent {each.name}, which {tool.name} runs": None
+            for each in referred_to(body_of(tool), Agent)
+            if not all(is_reviewed(own, self._trial) for own in each.tools if isinstance(own, FunctionTool))
+            and each is not tool._agent_instance
+        }
+        warn_of_unseen_tools(list(unseen), "Attach the trial to that agent too.")
+        return with_review(self._trial, tool)
 
-    tool.tool_input_guardrails = [*own_guardrails, agents.ToolInputGuardrail(review, "stepin")]
-    tool.tool_output_guardrails = [agents.ToolOutputGuardrail(record, "stepin"), *(tool.tool_output_guardrails or [])]
-    if "replace" in panel.verdicts:
-        tool.on_invoke_tool = invoke_as_decided
-    return tool
+    def _handoff(self, original: Handoff[Any, Any]) -> Handoff[Any, Any]:
+        async def hand_off(*arguments: Any) -> Agent[Any]:
+            return self.agent(await original.on_invoke_handoff(*arguments))
+
+        handoff = copy.copy(original)
+        handoff.on_invoke_handoff = hand_off
+        # The SDK follows this reference to find the agents of a run that it resumes.
+        if (reference := getattr(original, "_agent_ref", None)) and (target := reference()):
+            handoff._agent_ref = weakref.ref(self.agent(target))
+        return handoff
 
 
-def _parse_arguments(text: str) -> dict[str, Any]:
-    """Return a call's arguments. Text that is no JSON object, which the SDK will refuse, is logged as `malformed`."""
-    with suppress(ValueError):
-        if isinstance(arguments := json.loads(text or "{}"), dict):
-            return arguments
-    return {"malformed": text}
+def _rebound(function: Any, old: object, new: object) -> Any:
+    """Return a copy of a function whose closure holds `new` wherever the original's holds `old`."""
+    if not isinstance(function, FunctionType):
+        return function
+
+    def rebind(cell: CellType) -> CellType:
+        with suppress(ValueError):  # The cell may be empty.
+            return CellType(new) if cell.cell_contents is old else cell
+        return cell
+
+    cells = tuple(map(rebind, function.__closure__ or ()))
+    return update_wrapper(FunctionType(function.__code__, function.__globals__, closure=cells), function)
+
+
+def _ignoring_withheld(behavior: Any) -> Any:
+    """Return a `tool_use_behavior` under which the message for a withheld call is never the run's final output."""
+    if behavior == "run_llm_again":
+        return behavior
+
+    async def decide(context: Any, results: list[FunctionToolResult]) -> ToolsToFinalOutputResult:
+        candidates = results[:1] if behavior == "stop_on_first_tool" else results
+        ran = [each for each in candidates if not isinstance(each.output, Withheld)]
+        if isinstance(behavior, dict):
+            names = behavior.get("stop_at_tool_names", [])
+            ran = [each for each in ran if each.tool.name in names or each.tool.qualified_name in names]
+        elif ran and callable(behavior):
+            answer = behavior(context, ran)
+            return await answer if inspect.isawaitable(answer) else answer
+        return ToolsToFinalOutputResult(bool(ran), ran[0].output if ran else None)
+
+    return decide

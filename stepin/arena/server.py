@@ -18,7 +18,7 @@ from stepin.arena.page import render
 from stepin.arena.ranking import Arena, rank
 from stepin.arena.scoring import DIMENSIONS, read_weights
 from stepin.arena.store import ARENA, Assigner, Assignment, Conflict, add_sessions, read_key
-from stepin.live.store import LogWriteError, Store
+from stepin.live.database import Database, LogWriteError
 from stepin.records import records
 from stepin.signals.feedback import Feedback
 from stepin.traces.formats import read_chat
@@ -89,18 +89,18 @@ def make_app(
     feedback = Feedback(rules)
     dimension_weights = read_weights(weights)
     assigner = Assigner(path, models) if models else None
-    store = Store(path, ARENA, create=True)
-    read_key(store)  # so that a bad file fails now, and not at the first request
+    database = Database(path, ARENA, create=True)
+    read_key(database)  # so that a bad file fails now, and not at the first request
     one_at_a_time = threading.Lock()  # matplotlib's settings are shared by the whole process
 
     def hide_folder(message: object) -> str:
         """Return a message without the folder of the database, which clients should not see."""
-        return str(message).replace(str(store.path), path.name)
+        return str(message).replace(str(database.path), path.name)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        store.close()
+        database.close()
         if assigner:
             assigner.close()
 
@@ -129,12 +129,14 @@ def make_app(
     def add(body: NewSession | list[NewSession]) -> dict[str, int]:
         """Store one session or a list, all together or not at all. Sending a session again changes nothing."""
         given = body if isinstance(body, list) else [body]
-        new = add_sessions(store, list(map(_as_session, given)), [each.score for each in given], feedback)
+        new = add_sessions(database, list(map(_as_session, given)), [each.score for each in given], feedback)
         return {"stored": new, "known": len(given) - new}
 
     def rank_sessions(filters: Filters) -> Arena:
         given: dict[str, Any] = {name: value or None for name, value in filters}
-        return rank(store.path, score=given.pop("dimension"), reference=reference, weights=dimension_weights, **given)
+        return rank(
+            database.path, score=given.pop("dimension"), reference=reference, weights=dimension_weights, **given
+        )
 
     @app.get("/leaderboard")
     def leaderboard(filters: Annotated[Filters, Depends()]) -> list[dict[str, Any]]:
@@ -145,9 +147,8 @@ def make_app(
     @app.get("/", response_class=HTMLResponse)
     def page(filters: Annotated[Filters, Depends()]) -> str:
         """Return the leaderboard as a page, with a form for the filters."""
-        with store.transaction(write=False) as connection:
-            query = "SELECT DISTINCT task_type FROM sessions WHERE task_type NOT NULL ORDER BY 1 LIMIT 200"
-            task_types = [name for (name,) in connection.execute(query)]
+        query = "SELECT DISTINCT task_type FROM sessions WHERE task_type NOT NULL ORDER BY 1 LIMIT 200"
+        task_types = database.read(lambda connection: [name for (name,) in connection.execute(query)])
         form = dict(filters) | {"task_types": task_types, "dimensions": DIMENSIONS}
         with one_at_a_time:
             try:

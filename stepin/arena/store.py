@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
+from sqlite3 import Connection
 
 import pandas as pd
 
@@ -16,7 +17,7 @@ from ope.errors import InputError, shown
 from ope.log.live.schema import Format
 from stepin.arena.scoring import DIMENSIONS, SESSION_COLUMNS, score_sessions
 from stepin.live.assignment import arm_drawn, uniform
-from stepin.live.store import Store
+from stepin.live.database import Database
 from stepin.records import records
 from stepin.signals.feedback import Feedback
 from stepin.traces.anonymizing import anonymize_sessions, hash_id
@@ -76,7 +77,7 @@ class Assigner:
         if isinstance(models, str) or not shares or not all(0 < share < math.inf for share in shares.values()):
             raise InputError('Give a list of models, or a share above 0 for each, as in {"old": 3, "new": 1}.')
         self._propensities = {model: shares[model] / sum(shares.values()) for model in sorted(shares)}
-        self._store = Store(path, ARENA, create=True)
+        self._database = Database(path, ARENA, create=True)
 
     def assign(self, user: object) -> Assignment:
         """Look up a user's model, and draw one if the user is new or the model has been withdrawn.
@@ -87,9 +88,10 @@ class Assigner:
         Returns:
             The model and its propensity.
         """
-        key = read_key(self._store)
+        key = read_key(self._database)
         name = hash_id(str(user).strip(), key)
-        with self._store.transaction() as connection:
+
+        def look_up_or_draw(connection: Connection) -> Assignment:
             query = "SELECT model, propensity FROM assignments WHERE user = ? ORDER BY rowid"
             earlier = connection.execute(query, (name,)).fetchall()
             if earlier and earlier[-1]["model"] in self._propensities:
@@ -97,22 +99,25 @@ class Assigner:
             index = arm_drawn(list(self._propensities.values()), uniform(key.hex(), name, len(earlier)))
             model, propensity = list(self._propensities.items())[index]
             connection.execute("INSERT INTO assignments VALUES (?, ?, ?, ?)", (name, model, propensity, time.time()))
-        return Assignment(model, propensity)
+            return Assignment(model, propensity)
+
+        return self._database.write(look_up_or_draw)
 
     def close(self) -> None:
         """Close the database."""
-        self._store.close()
+        self._database.close()
 
 
-def add_sessions(store: Store, sessions: list[Session], scores: list[float | None], feedback: Feedback) -> int:
+def add_sessions(database: Database, sessions: list[Session], scores: list[float | None], feedback: Feedback) -> int:
     """Anonymize, score and store the sessions in one transaction, and return how many of them were new.
 
     A session with no propensity takes the one that was logged when its user was assigned its model, if there is one.
     """
-    sessions = anonymize_sessions(sessions, read_key(store))
+    sessions = anonymize_sessions(sessions, read_key(database))
     rows = records(score_sessions([sessions], feedback).rows.assign(score=scores))
-    new = 0
-    with store.transaction() as connection:
+
+    def add(connection: Connection) -> int:
+        new = 0
         for session, score, row in zip(sessions, scores, rows, strict=True):
             digest = hashlib.sha256(json.dumps([asdict(session), score]).encode()).hexdigest()
             known = connection.execute("SELECT digest FROM sessions WHERE session = ?", (session.session,)).fetchone()
@@ -128,18 +133,20 @@ def add_sessions(store: Store, sessions: list[Session], scores: list[float | Non
             values = (*map(row.get, _COLUMNS), digest, json.dumps(session.events))
             connection.execute(f"INSERT INTO sessions VALUES ({', '.join('?' * len(values))})", values)
             new += 1
-    return new
+        return new
+
+    return database.write(add)
 
 
 def stored_sessions(path: Path) -> pd.DataFrame:
     """Return one row per stored session, with its scores but not its events."""
-    with closing(Store(path, ARENA)) as store, store.transaction(write=False) as connection:
-        rows = list(map(tuple, connection.execute(f"SELECT {', '.join(_COLUMNS)} FROM sessions")))
+    query = f"SELECT {', '.join(_COLUMNS)} FROM sessions"
+    with closing(Database(path, ARENA)) as database:
+        rows = database.read(lambda connection: list(map(tuple, connection.execute(query))))
     numbers = ("time", "propensity", "cost", "score", *DIMENSIONS)
     return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(numbers, float))
 
 
-def read_key(store: Store) -> bytes:
+def read_key(database: Database) -> bytes:
     """Return the database's secret key, which hashes user ids and seeds the draws."""
-    with store.transaction(write=False) as connection:
-        return connection.execute("SELECT key FROM arena").fetchone()[0]
+    return database.read(lambda connection: connection.execute("SELECT key FROM arena").fetchone()[0])

@@ -58,7 +58,14 @@ class TrialOptions:
     eligible: Annotated[str | None, Option(metavar="RULE", help="Which calls to randomize. Default: all.")] = None
     barrier: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function that refuses calls.")] = None
     features: Annotated[str | None, Option(metavar="MODULE:NAME", help="A function from a call to features.")] = None
-    timeout: Annotated[float, Option(metavar="SECONDS", help="A review's time limit, below the client's.")] = 4.0
+    timeout: Annotated[
+        float,
+        Option(metavar="SECONDS", help="The time for a review and its tool together. Keep it below the client's."),
+    ] = 4.0
+    tool_seconds: Annotated[
+        float | None,
+        Option(metavar="SECONDS", min=0, help="The part of --timeout left for the tool. Default: half, but at most 2."),
+    ] = None
     fallback: Annotated[str, Option(metavar="approve|block", help="The verdict if a review fails.")] = "approve"
     deadline: Annotated[float, Option(metavar="SECONDS", help="How long an episode's outcome may take.")] = 3600.0
     on_log_failure: Annotated[str, Option(metavar="run|block", help="What to do if logging fails.")] = "block"
@@ -69,11 +76,16 @@ class TrialOptions:
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments of `Trial`. This imports the modules of --barrier and --features."""
+        from ope.errors import InputError
         from stepin.specs import design_from, function_from
 
+        tool_seconds = min(self.timeout / 2, 2.0) if self.tool_seconds is None else self.tool_seconds
+        if 0 < self.timeout <= tool_seconds:
+            raise InputError("--tool-seconds leaves no time for a review. Raise --timeout, and the client's own.")
         design = design_from(self.design, self.explore)
         context = "the episode's MCP calls and results, and any stepin/context"  # This text is in the phase's hash.
-        return {name: value for name, value in vars(self).items() if name != "explore"} | {
+        return {name: value for name, value in vars(self).items() if name not in ("explore", "tool_seconds")} | {
+            "timeout": self.timeout - tool_seconds,
             "barrier": function_from(self.barrier) if self.barrier else None,
             "features": function_from(self.features) if self.features else None,
             "design": design,
@@ -100,17 +112,17 @@ def finish(
     import pandas as pd
 
     from ope.errors import InputError
+    from stepin.live.database import Database
     from stepin.live.outcomes import finish_episode, finish_from_file, outcome_columns
-    from stepin.live.store import Store
     from stepin.specs import column_map
 
     if (episode is None) != (outcome is None) or (outcomes is None) == (episode is None):
         raise InputError("Give either a FILE of outcomes, or --episode ID and --outcome X.")
-    with closing(Store(log)) as store:
+    with closing(Database(log)) as database:
         if outcomes:
-            counts = finish_from_file(store, outcomes, column_map(map or []), encoding)
+            counts = finish_from_file(database, outcomes, column_map(map or []), encoding)
         else:
-            new = finish_episode(store, str(episode).strip(), attempt, outcome_columns(outcome))
+            new = finish_episode(database, str(episode).strip(), attempt, outcome_columns(outcome))
             counts = {"recorded": int(new), "unchanged": int(not new), "empty": 0, "added": 0}
     if as_json:
         return print_json(pd.DataFrame([counts]))

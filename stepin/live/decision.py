@@ -2,17 +2,15 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ope.errors import InputError, shown
 from stepin.live.calls import Arguments, Call, Verdict
+from stepin.live.deciding import Proposal, barrier_refusal
 from stepin.live.design import Design
-from stepin.live.ledger import Proposal
 from stepin.live.redaction import PLACEHOLDER_START, restore_secrets
-from stepin.live.reviewing import Pauses
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,8 @@ class Decision:
     def record(self, result: Any = None, error: object = False, proximal: float | None = None) -> None:
         """Record what happened when the call ran. Only the first record of a decision is kept.
 
+        In a running event loop this does not wait for the disk. The result is written before anything that follows it.
+
         Args:
             result: What the tool returned. Later reviewers in the episode see it.
             error: True, or the error itself, if the call failed. Failures are counted in the feature `errors`.
@@ -61,18 +61,6 @@ class Decision:
             result = error
         if self._save_result:
             self._save_result(result, bool(error), None if proximal is None else float(proximal))
-
-
-@contextmanager
-def recording_errors(decision: Decision, pauses: Pauses = ()) -> Iterator[None]:
-    """Record an exception from the block as the call's error, unless it is a pause, and raise it again."""
-    try:
-        yield
-    except pauses:
-        raise
-    except Exception as cause:
-        decision.record(repr(cause), error=True)
-        raise
 
 
 def apply_verdict(verdict: Verdict | None, proposal: Proposal, design: Design) -> tuple[tuple[Call, ...], str | None]:
@@ -88,7 +76,7 @@ def apply_verdict(verdict: Verdict | None, proposal: Proposal, design: Design) -
     )
     if repr(calls).count(PLACEHOLDER_START) > repr(proposal.calls).count(PLACEHOLDER_START):
         return (), "A reviewer changed this call, using a secret that is not available. It was not run."
-    refusal = design.refusal(calls)
+    refusal = barrier_refusal(design, calls)
     return ((), refusal) if refusal else (calls, None)
 
 

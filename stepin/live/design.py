@@ -13,19 +13,17 @@ from typing import Any
 
 from ope.arms import Arm
 from ope.diagnostics import Code
-from ope.errors import InputError, shown, warn
+from ope.errors import shown, warn
 from ope.files.names import find_name
-from ope.log.columns import has_role
 from ope.log.deriving import Derive
-from ope.log.regimes import REGIME
 from policies import Plan
 from policies.rules.rule import Rule
 from stepin.live.assignment import LoggingPolicy
 from stepin.live.calls import Call, Features, Request
+from stepin.live.database import LogWriteError
 from stepin.live.redaction import Redactor
 from stepin.live.regimes import Regimes
 from stepin.live.reviewing import Panel
-from stepin.live.store import LogWriteError
 
 Barrier = Callable[[Call], str | bool | None]
 Trigger = Callable[[Request], bool | tuple[bool, str]]
@@ -118,23 +116,6 @@ class Design:
     def plan_key(self) -> str:
         """The key of this trial's row in the `exposure` table."""
         return self.plan.digest if self.plan else ""
-
-    def refusal(self, calls: tuple[Call, ...]) -> str | None:
-        """Return the barrier's message for the first call that it refuses, or None. If it raises, no call runs."""
-        for call in calls:
-            if self.barrier and (answer := self.barrier(call)):
-                return answer if isinstance(answer, str) else "This call is not allowed."
-        return None
-
-    def call_features(self, calls: tuple[Call, ...], given: Features | None) -> dict[str, Any]:
-        """Return `tool` and the user's features, checked and redacted. The ledger adds the running counts."""
-        features = self.redactor.clean({**(self.features(calls[0]) if self.features else {}), **(given or {})})
-        for name, value in features.items():
-            if has_role(name) or (self.regimes and name == REGIME):
-                raise InputError(f"The feature {shown(name)} has the name of one of a log's own columns. Rename it.")
-            if isinstance(value, (dict, list)):
-                raise InputError(f"The feature {shown(name)} is not a number or text. Pass it in `context` instead.")
-        return {"tool": "+".join(sorted({self.redactor.clean(call.tool) for call in calls}))} | features
 
     @contextmanager
     def handling_log_failure(self) -> Iterator[None]:

@@ -20,15 +20,20 @@ class Meter:
         self.abandoned = False
         self._timeout = timeout
         self._started: float | None = None
+        self._stopped: float | None = None
 
     def start(self) -> None:
         """Start the clock. This is called as the reviewer begins, so that no wait for a thread or a task counts."""
         self._started = time.monotonic()
 
+    def stop(self) -> None:
+        """Stop the clock. This is called as the reviewer returns, so that no wait for its caller to resume counts."""
+        self._stopped = time.monotonic()
+
     @property
     def seconds(self) -> float:
-        """The time since the reviewer began."""
-        return 0.0 if self._started is None else time.monotonic() - self._started
+        """The time that the reviewer has taken."""
+        return 0.0 if self._started is None else (self._stopped or time.monotonic()) - self._started
 
     @property
     def seconds_left(self) -> float:

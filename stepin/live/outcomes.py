@@ -1,9 +1,8 @@
-"""Recording episodes' outcomes, one at a time or from a file, and declaring their direction."""
+"""Recording episodes' outcomes, one at a time or from a file."""
 
 import json
 import math
 import re
-import sqlite3
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,9 +18,10 @@ from ope.files.reading import read_table
 from ope.files.table import Table
 from ope.log.columns import in_family, rename_columns
 from ope.log.parsing import Parser
+from stepin.live import store
 from stepin.live.assignment import uniform
+from stepin.live.database import Database
 from stepin.live.regimes import assign_regime
-from stepin.live.store import Store
 
 _TOTALS_ROW = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average)\W*$")
 
@@ -49,24 +49,7 @@ def outcome_columns(outcome: Any = None, **others: Any) -> dict[str, float]:
     return columns
 
 
-def declare_lower_is_better(connection: sqlite3.Connection, names: frozenset[str]) -> None:
-    """Add the names to "lower_is_better" in the stored configuration of every phase.
-
-    The key is not hashed: a direction does not affect the randomization, so declaring it late must not open a phase.
-    """
-    for phase, text in connection.execute("SELECT name, config FROM phases").fetchall() if names else ():
-        config = json.loads(text)
-        config["lower_is_better"] = sorted(names.union(config.get("lower_is_better", ())))
-        connection.execute("UPDATE phases SET config = ? WHERE name = ?", (json.dumps(config, sort_keys=True), phase))
-
-
-def find_episode(connection: sqlite3.Connection, id: str, attempt: int | None) -> sqlite3.Row | None:
-    """Return the row of this attempt, or of the latest attempt if `attempt` is None."""
-    query = "SELECT * FROM episodes WHERE id = ? AND attempt = coalesce(?, attempt) ORDER BY attempt DESC LIMIT 1"
-    return connection.execute(query, (id, attempt)).fetchone()
-
-
-def record_outcomes(connection: sqlite3.Connection, episode: sqlite3.Row, outcomes: dict[str, float]) -> bool:
+def record_outcomes(connection: store.Connection, episode: store.Row, outcomes: dict[str, float]) -> bool:
     """Store outcomes, and return whether any was new. Repeating a value is harmless, but changing one raises."""
     known = json.loads(episode["outcomes"] or "{}")
     if name := next((name for name, value in outcomes.items() if known.get(name, value) != value), None):
@@ -75,21 +58,25 @@ def record_outcomes(connection: sqlite3.Connection, episode: sqlite3.Row, outcom
             f"{outcomes[name]:g}. If it was run again, log that as attempt {episode['attempt'] + 1}."
         )
     if outcomes:
-        text = json.dumps(known | outcomes)
-        connection.execute("UPDATE episodes SET outcomes = ? WHERE number = ?", (text, episode["number"]))
+        store.set_outcomes(connection, episode["number"], known | outcomes)
     return bool(outcomes.keys() - known.keys())
 
 
-def finish_episode(store: Store, id: str, attempt: int | None, outcomes: dict[str, float]) -> bool:
+def finish_episode(database: Database, id: str, attempt: int | None, outcomes: dict[str, float]) -> bool:
     """Store the outcomes of one episode that is already in the file, and return whether any was new."""
-    with store.transaction() as connection:
-        if (episode := find_episode(connection, id, attempt)) is None:
+
+    def finish(connection: store.Connection) -> bool:
+        if (episode := store.find_episode(connection, id, attempt)) is None:
             which = "" if attempt is None else f" with attempt {attempt}"
-            raise LogError(f"{store.path}: has no episode {shown(id)}{which}. Check the id.")
+            raise LogError(f"{database.path}: has no episode {shown(id)}{which}. Check the id.")
         return record_outcomes(connection, episode, outcomes)
 
+    return database.write(finish)
 
-def finish_from_file(store: Store, path: Path, mapping: Mapping[str, str], encoding: str | None) -> dict[str, int]:
+
+def finish_from_file(
+    database: Database, path: Path, mapping: Mapping[str, str], encoding: str | None
+) -> dict[str, int]:
     """Store a table of outcomes: all of it, or none of it if any row is at fault.
 
     An id that the trial has not seen is added as an episode that made no calls. Returns how many rows were `recorded`,
@@ -100,12 +87,13 @@ def finish_from_file(store: Store, path: Path, mapping: Mapping[str, str], encod
     counts = {"recorded": 0, "unchanged": 0, "empty": 0}
     added = []
     rows = _parse_outcomes(table)
-    with store.transaction() as connection:
+
+    def finish_all(connection: store.Connection) -> None:
         for row, (id, attempt, task, outcomes) in enumerate(rows):
             if not outcomes:
                 counts["empty"] += 1
                 continue
-            if (episode := find_episode(connection, id, attempt)) is None:
+            if (episode := store.find_episode(connection, id, attempt)) is None:
                 if _TOTALS_ROW.match(id):
                     raise LogError(f"{table.place(row)}: looks like a row of totals. Remove it. Nothing was recorded.")
                 episode = _add_empty_episode(connection, id, 1 if attempt is None else attempt, task)
@@ -116,11 +104,13 @@ def finish_from_file(store: Store, path: Path, mapping: Mapping[str, str], encod
                 raise LogError(f"{table.place(row)}: {cause} Nothing was recorded.") from None
         # If no id matches while episodes still lack outcomes, the ids are probably misspelled (007 as 7, say).
         no_id_matches = len(added) == len(rows) - counts["empty"] > 1
-        if no_id_matches and connection.execute("SELECT 1 FROM episodes WHERE outcomes IS NULL").fetchone():
+        if no_id_matches and store.any_episode_lacks_outcomes(connection):
             raise LogError(
-                f"{path}: none of its episodes ({listed(added, 3)}) is in {store.path.name}, so nothing was recorded. "
-                "Check that the ids are spelled as the trial has them."
+                f"{path}: none of its episodes ({listed(added, 3)}) is in {database.path.name}, so nothing was "
+                "recorded. Check that the ids are spelled as the trial has them."
             )
+
+    database.write(finish_all)
     if added:
         message = f"{len(added):,} episodes ({listed(added, 3)}) were not in the trial, and are added with no calls."
         warn(Code.UNKNOWN_EPISODES, message)
@@ -147,15 +137,21 @@ def _parse_outcomes(table: Table) -> list[tuple[str, int | None, str | None, dic
     return rows
 
 
-def _add_empty_episode(connection: sqlite3.Connection, id: str, attempt: int, task: str | None) -> sqlite3.Row:
+def _add_empty_episode(connection: store.Connection, id: str, attempt: int, task: str | None) -> store.Row:
     """Insert and return a closed episode with no calls, in the phase of the latest episode."""
-    row = connection.execute(
-        "INSERT INTO episodes (id, attempt, task, phase, enrolled, started, state, replay_order) "
-        "SELECT ?, ?, ?, phase, 1, ?, 'closed', ? FROM episodes ORDER BY number DESC LIMIT 1 RETURNING *",
-        (id, attempt, task, time.time(), uniform("replay", id, attempt)),
-    ).fetchone()
-    if row is None:
+    if (latest := store.latest_episode(connection)) is None:
         raise LogError("The trial has no episodes yet. Run it before recording outcomes.")
+    row = store.add_episode(
+        connection,
+        id=id,
+        attempt=attempt,
+        task=task,
+        phase=latest["phase"],
+        enrolled=True,
+        started=time.time(),
+        state="closed",
+        replay_order=uniform("replay", id, attempt),
+    )
     # No regime could have changed an episode with no calls, so a draw made now is as good as one made at its start.
     assign_regime(connection, row, seed=None, alone=True)
     return row

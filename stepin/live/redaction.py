@@ -1,23 +1,29 @@
-"""Turning any value into JSON data that holds no secrets, and putting the secrets back."""
+"""Removing secrets from JSON data, and putting them back. Both take time in proportion to the data's size."""
 
-import dataclasses
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ope.errors import InputError
 from ope.files.names import normalised
+from stepin.live.plain import CUT, beginning, whole
 
 PLACEHOLDER_START = "[redacted"
 _PLACEHOLDER = "[redacted]"
-_MAX_DEPTH = 50
+_NUMBERED_PLACEHOLDER = re.compile(r"\[redacted \d+\]")
 _MIN_ECHO_LENGTH = 6  # A shorter secret is not searched for in other text, where it would match by accident.
 _MIN_MATCH_LENGTH = 7  # No shorter text can match any of _PATTERNS.
 _WORDS = r"pass(?:word|wd|phrase)|secret|token|(?:api|access|private|secret)_?key|authorization|credentials?|cookie"
 _MAYBE_SECRET_NAME = re.compile(f"{_WORDS}|key")
 _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})$")
-_NOT_SECRET_NAME = re.compile(r"(?:page|next|cursor|continuation)_token$")
+# Names that only speak of a secret, such as `has_password`, and tokens that are no credentials.
+_NOT_SECRET_NAME = re.compile(
+    r"^(?:is|has|needs|uses|sets|reads|touches|contains|requires|n|num)_|(?:page|next|cursor|continuation|eos|pad)_token$"
+)
+NOT_SECRETS = frozenset(("", "yes", "no", "true", "false", "none", "null"))
+# In code, what follows `password =` is usually not the password, but a call, a lookup, a variable or a type.
+_CODE = r"[a-z_][a-z_.]{0,80}[(\[]\D|\$[{(]|\$[A-Z_]+\b|(?:self|os|args|config)\.|(?i:none|null|true|false|string)\b"
 # If a pattern has groups, the secret is only the group that matched.
 _PATTERNS = (
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?:(?!-----END)[\s\S])*(?:-----END [A-Z ]{0,30}PRIVATE KEY-----)?",
@@ -26,8 +32,8 @@ _PATTERNS = (
     r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
     r"(?i:\bbearer|authorization\W{1,4}basic) +([\w.~+/=-]{12,})",
     r"://[^\s:/@]{1,100}:([^\s/@]{1,200})@",
-    rf"""(?i:{_WORDS})\\?["']? ?[=:] ?"""
-    r"""(?:"([^"\n]+)"|'([^'\n]+)'|\\?"?((?!\[redacted|(?i:bearer|basic) )[^\s"'\\&,;]{4,}))""",
+    rf"""(?i:{_WORDS})(?<!(?i:page_token))(?<!(?i:next_token))\\?["']? ?[=:] ?"""
+    rf"""(?:"([^"\n]+)"|'([^'\n]+)'|\\?"?((?!\[redacted|=|(?i:bearer|basic) |{_CODE})[^\s"'\\&,;]{{4,}}))""",
 )
 
 
@@ -43,77 +49,100 @@ class Redactor:
 
         The `known` secrets are removed wherever they appear, for example where a tool echoes its arguments.
         """
-        return self._walk(value, defaultdict(lambda: _PLACEHOLDER, dict.fromkeys(known, _PLACEHOLDER)))
+        return self._redact(whole(value), defaultdict(lambda: _PLACEHOLDER, dict.fromkeys(known, _PLACEHOLDER)))
 
     def clean_reversibly(self, value: Any) -> tuple[Any, dict[str, str]]:
         """Return the cleaned value, and each secret's numbered placeholder, which `restore_secrets` takes."""
         placeholders: dict[str, str] = defaultdict(lambda: f"[redacted {len(placeholders) + 1}]")
-        cleaned = self._walk(value, placeholders)
-        if placeholders:  # A secret may also appear before the place where it was recognized.
-            cleaned = self._walk(value, placeholders)
-        return cleaned, dict(placeholders)
+        return self._redact(whole(value), placeholders), dict(placeholders)
 
-    def _walk(self, value: Any, found: dict[str, str], depth: int = 0, is_secret: bool = False) -> Any:
-        """Return the cleaned value. `found` is a defaultdict, so looking up a new secret gives it a placeholder."""
-        if value is None or isinstance(value, bool):
-            return value
-        if isinstance(value, (str, int, float)):
-            if is_secret and value != "" and not str(value).startswith(PLACEHOLDER_START):
-                return found[str(value)]
-            return self._clean_text(value, found) if isinstance(value, str) else value
-        if depth == _MAX_DEPTH:
-            raise InputError(f"A call, its context or its result is nested over {_MAX_DEPTH} deep, or contains itself.")
-        if isinstance(value, (dict, Mapping)):
+    def clean_beginning(self, value: Any, limit: int, known: Iterable[str] = ()) -> Any:
+        """Do the same as `clean`, but return only the first `limit` characters, as text, if the value has more."""
+        # Twice as much is cleaned as is kept, so that a secret that is cut in two, and so unrecognized, is dropped.
+        data, was_cut = beginning(value, 2 * limit)
+        cleaned = self.clean(data, known)
+        text = cleaned if isinstance(cleaned, str) else json.dumps(cleaned, ensure_ascii=False)
+        if was_cut:
+            return text[: min(limit, len(text) // 2)] + CUT
+        return cleaned if len(text) <= limit else text[:limit] + CUT
+
+    def _redact(self, data: Any, found: dict[str, str]) -> Any:
+        """Return the cleaned data. `found` is a defaultdict, so looking up a new secret gives it a placeholder."""
+        known = len(found)
+        cleaned = self._walk(data, found, _Echoes(found))
+        # A secret that was recognized in one place may appear, unmarked, in others.
+        return cleaned if len(found) == known else self._walk(data, found, _Echoes(found))
+
+    def _walk(self, data: Any, found: dict[str, str], echoes: "_Echoes", is_secret: bool = False) -> Any:
+        if isinstance(data, dict):
             return {
-                self._clean_text(str(name), found): self._walk(
-                    inner, found, depth + 1, is_secret or _names_a_secret(str(name))
+                self._clean_text(name, found, echoes): self._walk(
+                    inner, found, echoes, is_secret or names_a_secret(name)
                 )
-                for name, inner in value.items()
+                for name, inner in data.items()
             }
-        if isinstance(value, (list, tuple)):
-            return [self._walk(inner, found, depth + 1, is_secret) for inner in value]
-        return self._walk(_to_builtin(value), found, depth + 1, is_secret)
+        if isinstance(data, list):
+            return [self._walk(inner, found, echoes, is_secret) for inner in data]
+        if is_secret and str(data).casefold() not in NOT_SECRETS and not str(data).startswith(PLACEHOLDER_START):
+            return found[str(data)]
+        return self._clean_text(data, found, echoes) if isinstance(data, str) else data
 
-    def _clean_text(self, text: str, found: dict[str, str]) -> str:
+    def _clean_text(self, text: str, found: dict[str, str], echoes: "_Echoes") -> str:
         def redact(match: re.Match[str]) -> str:
             start, stop = match.span(match.lastindex or 0)
             if (secret := text[start:stop]).startswith(PLACEHOLDER_START):
                 return match[0]
             return text[match.start() : start] + found[secret] + text[stop : match.end()]
 
-        for secret, placeholder in found.items():
-            text = text.replace(secret, placeholder) if len(secret) >= _MIN_ECHO_LENGTH else text
+        text = echoes.removed_from(text)
         for pattern in self._patterns if len(text) >= _MIN_MATCH_LENGTH else self._own:
             text = pattern.sub(redact, text)
         return text
 
 
-def _names_a_secret(name: str) -> bool:
+class _Echoes:
+    """Replaces known secrets in one pass over a text, however many of them there are."""
+
+    def __init__(self, placeholders: Mapping[str, str]) -> None:
+        self._placeholders = dict(placeholders)
+        lengths = defaultdict(set)
+        for secret in placeholders:
+            if len(secret) >= _MIN_ECHO_LENGTH:
+                lengths[secret[:_MIN_ECHO_LENGTH]].add(len(secret))
+        self._lengths_by_start = {start: sorted(each, reverse=True) for start, each in lengths.items()}
+
+    def removed_from(self, text: str) -> str:
+        if not (by_start := self._lengths_by_start):
+            return text
+        parts, done = [], 0
+        for start in [k for k in range(len(text)) if text[k : k + _MIN_ECHO_LENGTH] in by_start]:
+            for length in by_start[text[start : start + _MIN_ECHO_LENGTH]] if start >= done else ():
+                if placeholder := self._placeholders.get(text[start : start + length]):
+                    parts += [text[done:start], placeholder]
+                    done = start + length
+                    break
+        return "".join([*parts, text[done:]])
+
+
+def names_a_secret(name: str) -> bool:
+    """Return whether a value that is stored under this name is taken to be a secret."""
     if not _MAYBE_SECRET_NAME.search(name.casefold()):  # Most names stop here, which saves normalising them.
         return False
     name = normalised(name)
     return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET_NAME.search(name)
 
 
-def _to_builtin(value: Any) -> Any:
-    """Return an object's contents as a dict or a list if it has any, or else its text."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    for method in ("model_dump", "tolist"):  # pydantic, numpy
-        if hasattr(type(value), method):
-            return getattr(value, method)()
-    if isinstance(value, (set, frozenset)):
-        return sorted(value, key=repr)
-    # A memory address would differ between processes, and make one call look like two.
-    return re.sub(r" at 0x[0-9a-f]+>", ">", str(value))
-
-
 def restore_secrets(value: Any, placeholders: Mapping[str, str]) -> Any:
     """Return the value with each numbered placeholder replaced by its secret."""
-    if isinstance(value, str):
-        for secret, placeholder in placeholders.items():
-            value = value.replace(placeholder, secret)
-        return value
-    if isinstance(value, Mapping):
-        return {name: restore_secrets(inner, placeholders) for name, inner in value.items()}
-    return [restore_secrets(inner, placeholders) for inner in value] if isinstance(value, list) else value
+    secrets: dict[str, str] = {}
+
+    def restore(part: Any) -> Any:
+        if isinstance(part, str):
+            return _NUMBERED_PLACEHOLDER.sub(lambda found: secrets.get(found[0], found[0]), part)
+        if isinstance(part, Mapping):
+            return {restore(name): restore(inner) for name, inner in part.items()}
+        return [restore(inner) for inner in part] if isinstance(part, list) else part
+
+    for secret, placeholder in placeholders.items():
+        secrets[placeholder] = restore(secret)  # A secret that was found inside this one left its placeholder there.
+    return restore(value)

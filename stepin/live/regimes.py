@@ -1,7 +1,6 @@
 """Trials in which each episode follows one regime: drawing it in blocks, and applying every regime to each call."""
 
 import json
-import sqlite3
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,10 @@ import pandas as pd
 
 from ope.arms import Arms
 from ope.errors import InputError, LogError, PolicyError, shown
-from ope.log.live.schema import TRIAL
 from ope.policy import Never, Policy, checked_probabilities, remembers
 from policies.planning.design import Design, draw_blocks
 from policies.routers.router import as_rule
+from stepin.live import store
 from stepin.live.assignment import check_fits, uniform
 from stepin.live.calls import Features
 
@@ -72,7 +71,7 @@ class Regimes:
         return table
 
 
-def assign_regime(connection: sqlite3.Connection, episode: sqlite3.Row, seed: int | None, alone: bool = False) -> None:
+def assign_regime(connection: store.Connection, episode: store.Row, seed: int | None, alone: bool = False) -> None:
     """Give a new episode the next regime in its task's block, if its phase has a design.
 
     A block is drawn whole and stored, so that writers with different seeds still fill it together.
@@ -85,23 +84,18 @@ def assign_regime(connection: sqlite3.Connection, episode: sqlite3.Row, seed: in
         alone: Whether to draw it independently, in a block of its own. A later attempt always is. It is made because
             of how the earlier one went, so in a shared block its regime would depend on that outcome.
     """
-    if (design := _stored_config(connection, episode).get("design")) is None:
-        return
-    TRIAL.upgrade(connection)
     task, phase = episode["task"] or "", episode["phase"]
-    alone = (
-        alone or connection.execute("SELECT count(*) > 1 FROM episodes WHERE id = ?", (episode["id"],)).fetchone()[0]
-    )
-    query = "SELECT number, pending FROM blocks WHERE task = ? AND phase = ? AND pending != '[]'"
-    if not alone and (unfilled := connection.execute(query, (task, phase)).fetchone()):
-        number, (regime, *pending) = unfilled["number"], json.loads(unfilled["pending"])
+    if (design := store.phase_config(connection, phase).get("design")) is None:
+        return
+    store.upgrade_for_regimes(connection)
+    alone = alone or store.count_attempts(connection, episode["id"]) > 1
+    if not alone and (unfilled := store.unfilled_block(connection, task, phase)):
+        number, (regime, *pending) = unfilled
     else:
-        query = "SELECT place, (SELECT coalesce(max(number) + 1, 0) FROM blocks WHERE task = ?) FROM trial"
-        place, number = connection.execute(query, (task,)).fetchone()
-        regime, *pending = _draw_block(design["shares"], ("regimes", place, seed, task, number))
-    values = (task, number, phase, json.dumps([] if alone else pending))
-    connection.execute("INSERT OR REPLACE INTO blocks VALUES (?, ?, ?, ?)", values)
-    connection.execute("INSERT INTO regimes VALUES (?, ?, ?)", (episode["number"], regime, number))
+        number = store.next_block(connection, task)
+        regime, *pending = _draw_block(design["shares"], ("regimes", store.place(connection), seed, task, number))
+    store.save_block(connection, task, number, phase, [] if alone else pending)
+    store.save_regime(connection, episode["number"], regime, number)
 
 
 def _draw_block(shares: Sequence[float], key: tuple[object, ...]) -> list[int]:
@@ -111,22 +105,8 @@ def _draw_block(shares: Sequence[float], key: tuple[object, ...]) -> list[int]:
     return draw_blocks(Design(dict.fromkeys(by_name, Never()), by_name), uniforms)[0].tolist()
 
 
-def has_same_regimes(connection: sqlite3.Connection, episode: sqlite3.Row, config: str) -> bool:
+def has_same_regimes(connection: store.Connection, episode: store.Row, config: str) -> bool:
     """Return whether the episode began under the regimes and the named arms, if any, of this phase's `config`."""
-    began, now = _stored_config(connection, episode), json.loads(config)
+    began, now = store.phase_config(connection, episode["phase"]), json.loads(config)
     same_design = all(began.get(key) == now.get(key) for key in ("design", "arm_names"))
     return same_design and ("design" not in now or began["arms"] == now["arms"])
-
-
-def regime_of(connection: sqlite3.Connection, episode: sqlite3.Row) -> int:
-    """Return the index of the regime that the episode was assigned."""
-    return connection.execute("SELECT regime FROM regimes WHERE episode = ?", (episode["number"],)).fetchone()[0]
-
-
-def save_probabilities(connection: sqlite3.Connection, episode: int, step: int, table: list[list[float]]) -> None:
-    """Store what `Regimes.probabilities` gave for a decision."""
-    connection.execute("INSERT INTO regime_probabilities VALUES (?, ?, ?)", (episode, step, json.dumps(table)))
-
-
-def _stored_config(connection: sqlite3.Connection, episode: sqlite3.Row) -> dict[str, Any]:
-    return json.loads(connection.execute("SELECT config FROM phases WHERE name = ?", (episode["phase"],)).fetchone()[0])

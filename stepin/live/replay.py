@@ -14,12 +14,14 @@ import pandas as pd
 from ope.diagnostics import Code
 from ope.errors import InputError, LogError, listed, warn
 from ope.log.live.snapshot import Record, lacking_shadows, snapshot
+from stepin.live import store
 from stepin.live.calls import Reviewer
+from stepin.live.database import Database
 from stepin.live.design import fingerprint
 from stepin.live.redaction import Redactor
-from stepin.live.reviewing import Panel, Review, as_reviewers, in_thread
-from stepin.live.shadows import save_shadow
-from stepin.live.store import Store
+from stepin.live.reviewing import Panel, Review, as_reviewers
+from stepin.live.shadows import stored_request
+from stepin.live.threads import in_thread
 
 _OUTAGE = 5  # This many failed reviews in a row are taken to be an outage.
 
@@ -77,8 +79,8 @@ def replay(
     """
     if not ((limit is None or limit >= 0) and (rate is None or 0 < rate < math.inf) and 1 <= jobs <= 256):
         raise InputError("Give a limit of 0 or more, a rate above 0, and from 1 to 256 jobs.")
-    with closing(Store(path)) as store:
-        trial = snapshot(store.path)
+    with closing(Database(path)) as database:
+        trial = snapshot(database.path)
         panels = _panels(trial.phases, as_reviewers(reviewer), any_reviewer, str(path))
         work: list[_Job] = []
         calls = needed = 0
@@ -93,7 +95,7 @@ def replay(
                 work += [*(end._replace(step=step, arm=arm) for step, arm in missing), end]
                 calls = needed
         announce(f"{needed:,} shadow verdicts are missing. Making {calls:,} reviewer calls.")
-        failures = _save_reviews(store, _start_reviews(store, work, rate, jobs)) if limit != 0 else 0
+        failures = _save_reviews(database, _start_reviews(database, work, rate, jobs)) if limit != 0 else 0
     return pd.DataFrame([{"calls": calls, "failed": failures, "remaining": needed - calls}])
 
 
@@ -119,7 +121,7 @@ def _panels(
     return panels
 
 
-def _start_reviews(store: Store, work: list[_Job], rate: float | None, jobs: int) -> Iterator[_Started]:
+def _start_reviews(database: Database, work: list[_Job], rate: float | None, jobs: int) -> Iterator[_Started]:
     """Start the reviews, and yield each job with its review's future, in order. At most `jobs` run at once."""
     pending: deque[_Started] = deque()
     next_start = 0.0
@@ -127,14 +129,14 @@ def _start_reviews(store: Store, work: list[_Job], rate: float | None, jobs: int
         if job.arm and rate:
             time.sleep(max(0.0, next_start - time.monotonic()))
             next_start = time.monotonic() + 60 / rate
-        request = store.request(job.episode, job.step) if job.arm else None
+        request = stored_request(database, job.episode, job.step) if job.arm else None
         pending.append((job, in_thread(job.panel.review, job.arm, request) if request else None))
         if len(pending) == jobs:
             yield pending.popleft()
     yield from pending
 
 
-def _save_reviews(store: Store, started: Iterator[_Started]) -> int:
+def _save_reviews(database: Database, started: Iterator[_Started]) -> int:
     """Wait for each review in turn and store it. Return how many failed.
 
     An isolated failure is stored with the fallback verdict, as it would be live. An outage says nothing about how the
@@ -143,13 +145,12 @@ def _save_reviews(store: Store, started: Iterator[_Started]) -> int:
     held: list[tuple[_Job, Review | None]] = []
     failures = successes = failures_in_a_row = 0
 
-    def flush() -> None:
-        with store.transaction() as connection:
-            for job, review in held:
-                if review:
-                    save_shadow(connection, *job, review)
-                else:
-                    connection.execute("UPDATE episodes SET replayed = 1 WHERE number = ?", (job.episode,))
+    def save(connection: store.Connection) -> None:
+        for job, review in held:
+            if review:
+                store.save_shadow(connection, job.episode, job.step, job.arm, review.to_json(job.panel.redact))
+            else:
+                store.mark_replayed(connection, job.episode)
         held.clear()
 
     for job, future in started:
@@ -164,11 +165,11 @@ def _save_reviews(store: Store, started: Iterator[_Started]) -> int:
         if failures_in_a_row == _OUTAGE:
             break
         if not failures_in_a_row:
-            flush()
+            database.write(save)
     if failures_in_a_row == _OUTAGE or (failures and not successes):
         raise LogError(
             f"The reviewer failed {failures_in_a_row} times in a row, so those verdicts were not stored. "
             "Fix the reviewer, and run this again."
         )
-    flush()
+    database.write(save)
     return failures

@@ -5,20 +5,22 @@ import contextvars
 import inspect
 import json
 import logging
-import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ope.errors import InputError, shown
 from stepin.live.calls import Request, Reviewer, Verdict
+from stepin.live.meter import METER, Meter
+from stepin.live.threads import in_thread
 
 logger = logging.getLogger("stepin")
 
 # The exceptions that a framework raises to suspend a run, such as LangGraph's interrupt. They are not failures.
 Pauses = tuple[type[Exception], ...]
+
+# An async timeout is waited out in this many parts, so that a stall of the event loop uses up at most one of them.
+_PARTS_OF_TIMEOUT = 10
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Review:
 
     verdict: Verdict
     status: str = "reviewed"  # or "timeout", "error" or "cancelled", when the verdict is the trial's fallback
+    cause: str = field(default="", compare=False)  # of a failure, without secrets. It is not stored.
 
     def to_json(self, redact: Callable[[Any], Any]) -> str:
         verdict = self.verdict
@@ -51,64 +54,85 @@ class Panel:
     verdicts: tuple[str, ...]
     redact: Callable[[Any], Any]
 
-    def review(self, arm: int, request: Request, pauses: Pauses = ()) -> Review:
+    def review(self, arm: int, request: Request, pauses: Pauses = (), meter: Meter | None = None) -> Review:
         """Return the review of this arm's reviewer, or the fallback if the reviewer fails or times out."""
-        reviewer, start = self.reviewers[arm - 1], time.monotonic()
+        reviewer, meter = self.reviewers[arm - 1], meter or Meter(self.timeout)
+
+        def ask() -> Any:
+            answer = _begin(reviewer, request, meter)
+            if inspect.isawaitable(answer):  # It gets a thread, because this one may have a running event loop.
+                answer = in_thread(asyncio.run, self._within_timeout(_finish(answer, meter))).result()
+            return answer
+
         try:
-            if self.timeout is not None:
-                answer = in_thread(lambda: _resolve(reviewer(request), self.timeout)).result(self.timeout)
-            elif inspect.isawaitable(answer := reviewer(request)):
-                answer = in_thread(_resolve, answer).result()  # This thread may already have a running event loop.
-            return self._check_answer(answer, request, start)
-        except pauses:
-            raise
-        except Exception as cause:
-            return self._report_failure(cause, start)
-
-    async def areview(self, arm: int, request: Request, pauses: Pauses = ()) -> Review:
-        """Do the same as `review`, without blocking the event loop."""
-        start = time.monotonic()
-        try:
-            async with asyncio.timeout(self.timeout):
-                answer = await asyncio.wrap_future(in_thread(self.reviewers[arm - 1], request))
-                answer = await answer if inspect.isawaitable(answer) else answer
-            return self._check_answer(answer, request, start)
-        except pauses:
-            raise
-        except Exception as cause:
-            return self._report_failure(cause, start)
-
-    def fallback_review(self, status: str, start: float) -> Review:
-        """Return the review that stands in for one that began at `start` and gave no verdict."""
-        message = "This call could not be reviewed, so it was not run." if self.fallback == "block" else ""
-        return Review(Verdict(self.fallback, message, costs={"seconds": time.monotonic() - start}), status)
-
-    def forbid_replace(self, because: str) -> None:
-        """Raise if reviewers may say "replace". Adapters call this where they could not carry out that verdict."""
-        if "replace" in self.verdicts:
-            raise InputError(
-                f'The verdict "replace" cannot be carried out, because {because}. '
-                'Give the trial verdicts=["approve", "ask", "block"].'
+            answer = (
+                contextvars.copy_context().run(ask) if self.timeout is None else in_thread(ask).result(self.timeout)
             )
+            return self._check_answer(answer, request, meter)
+        except pauses:
+            raise
+        except (Exception, asyncio.CancelledError) as cause:  # Nothing can cancel this thread but the reviewer itself.
+            return self._report_failure(cause, meter)
 
-    def _report_failure(self, cause: Exception, start: float) -> Review:
-        logger.warning("A review failed, so its fallback is to %s: %s", self.fallback, self.redact(repr(cause)))
-        return self.fallback_review("timeout" if isinstance(cause, TimeoutError) else "error", start)
+    async def areview(self, arm: int, request: Request, pauses: Pauses, meter: Meter) -> Review:
+        """Do the same as `review`, without blocking the event loop."""
+        reviewer = self.reviewers[arm - 1]
 
-    def _check_answer(self, answer: Any, request: Request, start: float) -> Review:
+        async def ask() -> Any:
+            METER.set(meter)
+            if inspect.iscoroutinefunction(reviewer) or inspect.iscoroutinefunction(type(reviewer).__call__):
+                answer = _begin(reviewer, request, meter)
+            else:
+                answer = await asyncio.wrap_future(in_thread(_begin, reviewer, request, meter))
+            return await _finish(answer, meter) if inspect.isawaitable(answer) else answer
+
+        try:
+            return self._check_answer(await self._within_timeout(ask()), request, meter)
+        except pauses:
+            raise
+        except Exception as cause:
+            return self._report_failure(cause, meter)
+
+    def fallback_review(self, status: str, meter: Meter, cause: str = "") -> Review:
+        """Give up a review, and return the one that stands in for it. That has the costs of the attempt."""
+        meter.abandoned = True
+        message = "This call could not be reviewed, so it was not run." if self.fallback == "block" else ""
+        return Review(Verdict(self.fallback, message, costs={"seconds": meter.seconds, **meter.costs}), status, cause)
+
+    async def _within_timeout(self, answer: Awaitable[Any]) -> Any:
+        """Return the answer, or raise `TimeoutError`."""
+        task = asyncio.ensure_future(answer)
+        try:
+            for _ in range(_PARTS_OF_TIMEOUT):
+                await asyncio.wait([task], timeout=self.timeout and self.timeout / _PARTS_OF_TIMEOUT)
+                if task.cancelled():
+                    raise RuntimeError("The reviewer cancelled itself.")
+                if task.done():
+                    return task.result()
+            raise TimeoutError
+        finally:
+            task.cancel()
+
+    def _report_failure(self, cause: BaseException, meter: Meter) -> Review:
+        text = self.redact(repr(cause))
+        logger.warning("A review failed, so its fallback is to %s: %s", self.fallback, text)
+        return self.fallback_review("timeout" if isinstance(cause, TimeoutError) else "error", meter, text)
+
+    def _check_answer(self, answer: Any, request: Request, meter: Meter) -> Review:
         """Return the reviewer's answer as a review, with its time as a cost. Raise if it is not an allowed verdict."""
         verdict = Verdict(answer) if isinstance(answer, str) else answer
         if not isinstance(verdict, Verdict):
             raise InputError(f'The reviewer returned {shown(answer)}. Return a verdict, as in Verdict("approve").')
+        meter.costs = {**meter.costs, **verdict.costs}  # They were spent even if the verdict is refused below.
         if verdict.kind not in self.verdicts:
             raise InputError(f"The reviewer said {verdict.kind!r}, which is not among the trial's `verdicts`.")
-        costs = {"seconds": time.monotonic() - start, **verdict.costs}
+        costs = {"seconds": meter.seconds, **meter.costs}
         if verdict.arguments is None:
             return Review(replace(verdict, costs=costs))
         per_call = [verdict.arguments] if isinstance(verdict.arguments, Mapping) else list(verdict.arguments)
         if len(per_call) != len(request.calls) or not all(isinstance(arguments, Mapping) for arguments in per_call):
             raise InputError(f"A replacement needs a dict of arguments for each of the {len(request.calls)} calls.")
-        self.redact(per_call)  # Arguments that cannot be stored raise here, where they count as a failed review.
+        json.dumps(self.redact(per_call), allow_nan=False)  # What cannot be stored raises here, as a failed review.
         if per_call == [call.arguments for call in request.calls]:
             return Review(Verdict("approve", costs=costs))
         return Review(replace(verdict, arguments=per_call, costs=costs))
@@ -122,24 +146,21 @@ def as_reviewers(given: Any) -> tuple[Reviewer, ...]:
     return reviewers
 
 
-def in_thread(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """Start a function in a daemon thread of its own, and return its future.
-
-    A pool would not do: a reviewer that never returns would hold up other reviews, and the program's exit.
-    """
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as cause:
-            future.set_exception(cause)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-    return future
+def _begin(reviewer: Reviewer, request: Request, meter: Meter) -> Any:
+    """Call the reviewer on the meter, which is left running only if the answer has yet to be awaited."""
+    METER.set(meter)
+    meter.start()
+    answer = None
+    try:
+        answer = reviewer(request)
+    finally:
+        if not inspect.isawaitable(answer):
+            meter.stop()
+    return answer
 
 
-def _resolve(answer: Any, timeout: float | None = None) -> Any:
-    """Return the answer. An awaitable one is first run to its end in a new event loop."""
-    return asyncio.run(asyncio.wait_for(answer, timeout)) if inspect.isawaitable(answer) else answer
+async def _finish(answer: Awaitable[Any], meter: Meter) -> Any:
+    try:
+        return await answer
+    finally:
+        meter.stop()

@@ -1,48 +1,47 @@
 """Shadow verdicts: what a reviewer says about calls that it was not assigned. The agent never sees them."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from sqlite3 import Connection
+from collections.abc import Callable
 
+from ope.errors import LogError
 from ope.log.live.snapshot import possible_treatments
+from stepin.live import store
+from stepin.live.calls import Request
+from stepin.live.database import Database
+from stepin.live.deciding import Draw
 from stepin.live.reviewing import Panel, Review, logger
-from stepin.live.store import LogWriteError, Store
+from stepin.live.threads import Pool
 
 _THREADS = 8
 
 
-def save_shadow(connection: Connection, panel: Panel, episode: int, step: int, arm: int, review: Review) -> None:
-    """Store a shadow verdict, unless this decision already has one for this arm."""
-    text = review.to_json(panel.redact)
-    connection.execute("INSERT OR IGNORE INTO shadows VALUES (?, ?, ?, ?)", (episode, step, arm, text))
+def stored_request(database: Database, episode: int, step: int) -> Request:
+    """Return what a reviewer of this stored decision sees."""
+    return database.read(lambda connection: store.load_request(connection, episode, step))
 
 
 class ShadowQueue:
-    """Runs shadow reviews in background threads while the trial runs."""
+    """Runs shadow reviews in background threads while the trial runs. `observe` is called with each arm and review."""
 
-    def __init__(self, store: Store, panel: Panel) -> None:
-        self._store, self._panel = store, panel
+    def __init__(self, database: Database, panel: Panel, observe: Callable[[int, Review], None]) -> None:
+        self._database, self._panel, self._observe = database, panel, observe
+        self._pool = Pool(_THREADS, "shadow")
 
-    @cached_property
-    def _threads(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(_THREADS, "stepin-shadow")
+    def submit(self, episode: int, step: int, draw: Draw) -> None:
+        """Queue a review by each treatment arm that the logging policy or any regime could have drawn, but did not."""
+        for arm in possible_treatments(draw.by_regime or [draw.propensities]):
+            if arm != draw.arm:
+                self._pool.submit(self._review, episode, step, arm)
 
-    def submit(self, episode: int, step: int, drawn: int, by_policy: Sequence[Sequence[float]]) -> None:
-        """Queue a review by each treatment arm that the logging policy or any regime could draw, but for `drawn`."""
-        for arm in possible_treatments(by_policy):
-            if arm != drawn:
-                self._threads.submit(self._review, episode, step, arm)
+    def close(self, wait: bool) -> None:
+        """Wait for the queued reviews, or drop them."""
+        self._pool.close(wait)
 
     def _review(self, episode: int, step: int, arm: int) -> None:
         try:
-            review = self._panel.review(arm, self._store.request(episode, step))
-            with self._store.transaction() as connection:
-                save_shadow(connection, self._panel, episode, step, arm, review)
-        except LogWriteError as cause:
+            review = self._panel.review(arm, stored_request(self._database, episode, step))
+            text = review.to_json(self._panel.redact)
+            self._database.write(lambda connection: store.save_shadow(connection, episode, step, arm, text))
+        except LogError as cause:
             logger.warning("A shadow verdict was lost; stepin replay can fill it in. %s", cause)
-
-    def close(self, wait: bool) -> None:
-        """Wait for the queued reviews, or drop them. A later `submit` starts new threads."""
-        if threads := vars(self).pop("_threads", None):
-            threads.shutdown(wait, cancel_futures=not wait)
+        else:
+            self._observe(arm, review)

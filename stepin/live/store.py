@@ -1,113 +1,272 @@
-"""Transactions on a trial's or an arena's SQLite file, from any thread or process."""
+"""All the SQL with which a trial writes and consults its file. Each function is a part of its caller's transaction.
 
-import hashlib
-import os
-import socket
-import sqlite3
-import threading
+`ope.log.live.schema` describes the tables. An `episode` is the number of a row in the table `episodes`.
+"""
+
+import json
 import time
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from sqlite3 import Connection, Row
+from typing import Any
 
-from ope.errors import LogError
-from ope.log.calls import Request
-from ope.log.live.requests import load_request
-from ope.log.live.schema import TRIAL, Format, is_database
+from ope.log.live.requests import load_history, load_request
+from ope.log.live.schema import REGIMES_VERSION, STOPS_VERSION, TRIAL
 
+__all__ = ["Connection", "Row", "load_history", "load_request"]
 
-class LogWriteError(LogError):
-    """A trial's file could not be written, for example because the disk is full. The failed write left no trace."""
+_NEXT_STEP = "(SELECT max(step) + 1 FROM decisions WHERE episode = :episode)"
+_THIS_DECISION = "episode = :episode AND step = :step"
 
 
-def place_of(path: Path) -> str:
-    """Return a hash of the host and path. It enters every draw, so files that share a seed get different draws."""
-    return hashlib.sha256(f"{socket.gethostname()}:{path}".encode(errors="replace")).hexdigest()
+def _insert(connection: Connection, table: str, columns: Mapping[str, Any]) -> None:
+    connection.execute(
+        f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})", tuple(columns.values())
+    )
 
 
-class Store:
-    """One connection to a database, shared by the threads of a process and opened on first use."""
-
-    def __init__(
-        self, path: str | os.PathLike[str], schema: Format = TRIAL, lock_timeout: float = 30.0, create: bool = False
-    ) -> None:
-        self.path = Path(path).resolve()
-        self._schema, self._lock_timeout = schema, lock_timeout
-        if not create and not is_database(self.path):
-            raise LogError(f"{path}: is not the database of a stepin {schema.name}. Check the path.")
-        self._lock, self._pid = threading.Lock(), os.getpid()
-        self._connection: sqlite3.Connection | None = None
-        self._inherited: list[sqlite3.Connection | None] = []
-
-    @contextmanager
-    def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
-        """Yield the connection inside a transaction, which is on disk when the block ends, or is rolled back."""
-        if self._pid != os.getpid():  # After a fork, the parent's connection must be neither used nor closed.
-            self._inherited.append(self._connection)
-            self._lock, self._pid, self._connection = threading.Lock(), os.getpid(), None
-        with self._lock:
-            try:
-                self._connection = self._connection or self._connect()
-                with self._connection as connection:  # This commits, or rolls back if the block or the commit fails.
-                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                    yield connection
-            except sqlite3.DatabaseError as cause:
-                if cause.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
-                    raise LogError(f"{self.path}: exists, and is not a database. Name another file.") from None
-                raise LogWriteError(
-                    f"{self.path}: cannot be written ({cause}). Check that its folder exists and has free space, and "
-                    "that no other program holds it locked."
-                ) from None
-
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self.path, self._lock_timeout, isolation_level=None, check_same_thread=False)
-        try:
-            connection.row_factory = sqlite3.Row
-            if _has_tables(connection):
-                self._schema.check(connection, self.path)
-            self._use_wal(connection)
-            connection.execute("PRAGMA synchronous = FULL")
-            if not _has_tables(connection):
-                self._create(connection)
-        except BaseException:
-            connection.close()
-            raise
-        return connection
-
-    def _use_wal(self, connection: sqlite3.Connection) -> None:
-        """Switch to write-ahead logging. This retries, because SQLite does not wait for the lock that it needs here."""
-        give_up = time.monotonic() + self._lock_timeout
-        while True:
-            try:
-                connection.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as cause:
-                if cause.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                    raise
-                time.sleep(0.01)
-
-    def _create(self, connection: sqlite3.Connection) -> None:
-        connection.execute("BEGIN IMMEDIATE")
-        if not _has_tables(connection):  # Another process may have created them while this one waited.
-            for statement in self._schema.statements:
-                connection.execute(statement, {"id": uuid.uuid4().hex, "place": place_of(self.path)})
-            connection.execute(f"PRAGMA application_id = {self._schema.application_id}")
-            connection.execute(f"PRAGMA user_version = {self._schema.version}")
-        connection.execute("COMMIT")
-
-    def request(self, episode: int, step: int) -> Request:
-        """Return what a reviewer of this stored decision sees."""
-        with self.transaction(write=False) as connection:
-            return load_request(connection, episode, step)
-
-    def close(self) -> None:
-        if self._pid == os.getpid():
-            with self._lock:
-                if self._connection is not None:
-                    self._connection.close()
-                self._connection = None
+# The trial and its phases
 
 
-def _has_tables(connection: sqlite3.Connection) -> bool:
-    return connection.execute("SELECT 1 FROM sqlite_master").fetchone() is not None
+def count_call_outside_episode(connection: Connection) -> None:
+    connection.execute("UPDATE trial SET strays = strays + 1")
+
+
+def place(connection: Connection) -> str:
+    """Return the hash of where the file was created."""
+    return connection.execute("SELECT place FROM trial").fetchone()[0]
+
+
+def add_phase(connection: Connection, name: str, config: str) -> None:
+    connection.execute("INSERT OR IGNORE INTO phases VALUES (?, ?)", (name, config))
+
+
+def phase_config(connection: Connection, name: str) -> dict[str, Any]:
+    return json.loads(connection.execute("SELECT config FROM phases WHERE name = ?", (name,)).fetchone()[0])
+
+
+def declare_lower_is_better(connection: Connection, names: frozenset[str]) -> None:
+    """Add the names to "lower_is_better" in the stored configuration of every phase.
+
+    The key is not hashed: a direction does not affect the randomization, so declaring it late must not open a phase.
+    """
+    for phase, text in connection.execute("SELECT name, config FROM phases").fetchall() if names else ():
+        config = json.loads(text)
+        config["lower_is_better"] = sorted(names.union(config.get("lower_is_better", ())))
+        connection.execute("UPDATE phases SET config = ? WHERE name = ?", (json.dumps(config, sort_keys=True), phase))
+
+
+def upgrade_for_regimes(connection: Connection) -> None:
+    """Bring the file to the version that can hold regimes and named arms."""
+    TRIAL.upgrade(connection, REGIMES_VERSION)
+
+
+# Episodes
+
+
+def find_episode(connection: Connection, id: str, attempt: int | None) -> Row | None:
+    """Return the row of this attempt, or of the latest attempt if `attempt` is None."""
+    query = "SELECT * FROM episodes WHERE id = ? AND attempt = coalesce(?, attempt) ORDER BY attempt DESC LIMIT 1"
+    return connection.execute(query, (id, attempt)).fetchone()
+
+
+def latest_episode(connection: Connection) -> Row | None:
+    return connection.execute("SELECT * FROM episodes ORDER BY number DESC LIMIT 1").fetchone()
+
+
+def add_episode(connection: Connection, **columns: Any) -> Row:
+    _insert(connection, "episodes", columns)
+    return connection.execute("SELECT * FROM episodes WHERE number = last_insert_rowid()").fetchone()
+
+
+def count_attempts(connection: Connection, id: str) -> int:
+    return connection.execute("SELECT count(*) FROM episodes WHERE id = ?", (id,)).fetchone()[0]
+
+
+def any_episode_lacks_outcomes(connection: Connection) -> bool:
+    return connection.execute("SELECT 1 FROM episodes WHERE outcomes IS NULL").fetchone() is not None
+
+
+def mark_open(connection: Connection, episode: int, host: str, pid: int) -> None:
+    """Record which process runs the episode. The death of that process counts as the episode's crash."""
+    connection.execute("UPDATE episodes SET state = 'open', host = ?, pid = ? WHERE number = ?", (host, pid, episode))
+
+
+def mark_ended(connection: Connection, episode: int, state: str, unlogged: int) -> None:
+    query = "UPDATE episodes SET state = ?, unlogged = unlogged + ? WHERE number = ?"
+    connection.execute(query, (state, unlogged, episode))
+
+
+def mark_replayed(connection: Connection, episode: int) -> None:
+    connection.execute("UPDATE episodes SET replayed = 1 WHERE number = ?", (episode,))
+
+
+def set_outcomes(connection: Connection, episode: int, outcomes: Mapping[str, float]) -> None:
+    connection.execute("UPDATE episodes SET outcomes = ? WHERE number = ?", (json.dumps(outcomes), episode))
+
+
+# Decisions
+
+
+def decision_with_key(connection: Connection, episode: int, key: str) -> Row | None:
+    return connection.execute("SELECT * FROM decisions WHERE episode = ? AND key = ?", (episode, key)).fetchone()
+
+
+def decision_at(connection: Connection, episode: int, step: int) -> Row | None:
+    return connection.execute("SELECT * FROM decisions WHERE episode = ? AND step = ?", (episode, step)).fetchone()
+
+
+def progress(connection: Connection, episode: int, signature: str) -> tuple[int, dict[str, int], str | None]:
+    """Return the next step, the running counts, and the message of any rest-of-episode block on these calls."""
+    step, errors, repeats, reviews, block = connection.execute(
+        "SELECT count(*), total(error), total(signature = :signature), total(arm > 0), "
+        "max(iif(lasting AND signature = :signature, review, NULL)) FROM decisions WHERE episode = :episode",
+        {"episode": episode, "signature": signature},
+    ).fetchone()
+    counts = {"errors": int(errors), "repeats": int(repeats), "reviews": int(reviews)}
+    return step, counts, block and json.loads(block)["message"]
+
+
+def eligible_decisions(connection: Connection, episode: int) -> list[Row]:
+    query = "SELECT step, features, calls FROM decisions WHERE episode = ? AND eligible ORDER BY step"
+    return connection.execute(query, (episode,)).fetchall()
+
+
+def drawn_arms(connection: Connection, episode: int) -> list[Row]:
+    """Return the `arm`, `eligible` and `review` of each of the episode's decisions."""
+    return connection.execute("SELECT arm, eligible, review FROM decisions WHERE episode = ?", (episode,)).fetchall()
+
+
+def add_decision(connection: Connection, **columns: Any) -> None:
+    _insert(connection, "decisions", columns | {"made": time.time()})
+
+
+def save_review(connection: Connection, episode: int, step: int, review: str, lasting: bool) -> str | None:
+    """Store a decision's review and return None. If it has one already, return that one, and change nothing."""
+    values = {"episode": episode, "step": step, "review": review, "lasting": lasting}
+    update = f"UPDATE decisions SET review = :review, lasting = :lasting, settled_before = {_NEXT_STEP}"
+    if connection.execute(f"{update} WHERE {_THIS_DECISION} AND review IS NULL", values).rowcount:
+        return None
+    return connection.execute(f"SELECT review FROM decisions WHERE {_THIS_DECISION}", values).fetchone()[0]
+
+
+def save_result(
+    connection: Connection, episode: int, step: int, result: str, error: bool, proximal: float | None
+) -> None:
+    """Store a call's result. One that is there already is kept, because reviewers may have seen it."""
+    connection.execute(
+        f"UPDATE decisions SET result = :result, error = :error, proximal = :proximal, "
+        f"recorded_before = {_NEXT_STEP} WHERE {_THIS_DECISION} AND result IS NULL",
+        {"episode": episode, "step": step, "result": result, "error": error, "proximal": proximal},
+    )
+
+
+def save_shadow(connection: Connection, episode: int, step: int, arm: int, review: str) -> None:
+    """Store a shadow verdict, unless this decision already has one for this arm."""
+    connection.execute("INSERT OR IGNORE INTO shadows VALUES (?, ?, ?, ?)", (episode, step, arm, review))
+
+
+# Regimes
+
+
+def unfilled_block(connection: Connection, task: str, phase: str) -> tuple[int, list[int]] | None:
+    """Return the number and the remaining regimes of the task's block that still has room, if there is one."""
+    query = "SELECT number, pending FROM blocks WHERE task = ? AND phase = ? AND pending != '[]'"
+    row = connection.execute(query, (task, phase)).fetchone()
+    return row and (row["number"], json.loads(row["pending"]))
+
+
+def next_block(connection: Connection, task: str) -> int:
+    return connection.execute("SELECT coalesce(max(number) + 1, 0) FROM blocks WHERE task = ?", (task,)).fetchone()[0]
+
+
+def save_block(connection: Connection, task: str, number: int, phase: str, pending: Sequence[int]) -> None:
+    connection.execute("INSERT OR REPLACE INTO blocks VALUES (?, ?, ?, ?)", (task, number, phase, json.dumps(pending)))
+
+
+def save_regime(connection: Connection, episode: int, regime: int, block: int) -> None:
+    connection.execute("INSERT INTO regimes VALUES (?, ?, ?)", (episode, regime, block))
+
+
+def regime_of(connection: Connection, episode: int) -> int:
+    return connection.execute("SELECT regime FROM regimes WHERE episode = ?", (episode,)).fetchone()[0]
+
+
+def save_regime_probabilities(connection: Connection, episode: int, step: int, table: Sequence[Any]) -> None:
+    connection.execute("INSERT INTO regime_probabilities VALUES (?, ?, ?)", (episode, step, json.dumps(table)))
+
+
+# Limits. `plan` is a plan's hash, or "" for a trial that has none.
+
+
+def exposure(connection: Connection, plan: str) -> Row | None:
+    return connection.execute("SELECT * FROM exposure WHERE plan = ?", (plan,)).fetchone()
+
+
+def add_exposure(connection: Connection, plan: str) -> None:
+    connection.execute("INSERT OR IGNORE INTO exposure (plan) VALUES (?)", (plan,))
+
+
+def count_episode(connection: Connection, plan: str) -> None:
+    # `stopped` is cleared because the limit that once stopped the trial may have been raised since.
+    connection.execute("UPDATE exposure SET episodes = episodes + 1, stopped = NULL WHERE plan = ?", (plan,))
+
+
+def count_review(connection: Connection, plan: str) -> None:
+    connection.execute("UPDATE exposure SET reviews = reviews + 1 WHERE plan = ?", (plan,))
+
+
+def stop(connection: Connection, plan: str, reason: str) -> None:
+    connection.execute("UPDATE exposure SET stopped = coalesce(stopped, ?) WHERE plan = ?", (reason, plan))
+
+
+def set_next_look(connection: Connection, plan: str, episodes: int) -> None:
+    connection.execute("UPDATE exposure SET next_look = ? WHERE plan = ?", (episodes, plan))
+
+
+# Stop conditions
+
+
+def stop_totals(connection: Connection, plan: str) -> dict[str, Any]:
+    """Return the running totals of the plan's stop conditions. This adds their tables if the file lacks them."""
+    TRIAL.upgrade(connection, STOPS_VERSION)
+    row = connection.execute("SELECT totals FROM stop_totals WHERE plan = ?", (plan,)).fetchone()
+    return json.loads(row[0]) if row else {}
+
+
+def save_stop_totals(connection: Connection, plan: str, totals: Mapping[str, Any]) -> None:
+    connection.execute("INSERT OR REPLACE INTO stop_totals VALUES (?, ?)", (plan, json.dumps(totals)))
+
+
+def episodes_after(connection: Connection, plan: str, episode: int, limit: int) -> list[Row]:
+    """Return the plan's enrolled episodes that started after this one, in order."""
+    return connection.execute(
+        "SELECT * FROM episodes WHERE number > ? AND enrolled AND phase IN "
+        "(SELECT name FROM phases WHERE json_extract(config, '$.plan') = ?) ORDER BY number LIMIT ?",
+        (episode, plan, limit),
+    ).fetchall()
+
+
+def episodes_to_recount(connection: Connection, plan: str, limit: int) -> list[Row]:
+    """Return counted episodes that may have changed, the most urgent first, each with what it has `counted`."""
+    return connection.execute(
+        "SELECT episodes.*, counted FROM stop_episodes JOIN episodes ON number = episode "
+        "WHERE plan = ? AND recount IS NOT NULL ORDER BY recount LIMIT ?",
+        (plan, limit),
+    ).fetchall()
+
+
+def save_counted(connection: Connection, plan: str, episode: int, counted: Mapping[str, Any], again: bool) -> None:
+    """Record what an episode has added to the totals, and whether to look at it `again` even if no outcome arrives."""
+    values = (episode, plan, json.dumps(counted), time.time() if again else None)
+    connection.execute("INSERT OR REPLACE INTO stop_episodes VALUES (?, ?, ?, ?)", values)
+
+
+def add_to_cluster(
+    connection: Connection, plan: str, result: str, cluster: str, episodes: int, total: float
+) -> tuple[int, float]:
+    """Add to a cluster's number of episodes and its total of one result, and return the new values of both."""
+    return connection.execute(
+        "INSERT INTO stop_clusters VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
+        "SET episodes = episodes + excluded.episodes, total = total + excluded.total RETURNING episodes, total",
+        (plan, result, cluster, episodes, total),
+    ).fetchall()[0]

@@ -8,7 +8,8 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from functools import partial, wraps
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import policies
@@ -23,15 +24,16 @@ from policies.naming import policy_from
 from policies.rules.rule import parse_rule
 from stepin.live.assignment import LoggingPolicy, PerArm, Propensity
 from stepin.live.calls import KINDS, Call, Reviewer
-from stepin.live.decision import recording_errors
+from stepin.live.database import Database
 from stepin.live.design import Barrier, Design, Trigger
-from stepin.live.episode import Episode
-from stepin.live.outcomes import episode_id, finish_episode, outcome_columns
+from stepin.live.episode import Episode, NoEpisode
+from stepin.live.ledger import Ledger
+from stepin.live.outcomes import as_text, episode_id, finish_episode, outcome_columns
 from stepin.live.redaction import Redactor
 from stepin.live.regimes import Regimes
 from stepin.live.reviewing import Panel, as_reviewers
 from stepin.live.runtime import Runtime
-from stepin.live.store import Store
+from stepin.live.tools import with_review
 
 Path = str | os.PathLike[str]
 
@@ -71,7 +73,7 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
             By default the outcome is missing.
         on_log_failure: What happens when the file cannot be written: "raise" `LogWriteError`, "run" calls unreviewed,
             or "block" them.
-        lock_timeout: The seconds to wait for another writer's lock on the file.
+        lock_timeout: The seconds that each write may wait for another process's lock on the file.
         redact: Your own secrets, as texts or compiled patterns, to remove before anything is stored or reviewed.
         changed_by_approval: The features and outcomes that even an approving review changes.
         config: Anything else whose change should open a new phase, such as the agent's model and prompts.
@@ -169,12 +171,39 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
             seed=secrets.randbits(63) if seed is None else int(seed),
         )
         settings.warn_of_wasted_shadows()
-        self._runtime = Runtime(settings, Store(path, lock_timeout=lock_timeout, create=True))
+        self._start(settings, path, lock_timeout)
+
+    def _start(self, design: Design, path: Path, lock_timeout: float) -> None:
+        self._runtime = Runtime(design, Database(path, lock_timeout=lock_timeout, create=True))
+        # The episodes whose `with` blocks enclose the running code, innermost last.
+        self._entered: ContextVar[tuple[Episode, ...]] = ContextVar("episodes", default=())
+        self._outside = NoEpisode(self._runtime)
+
+    def __getstate__(self) -> tuple[Design, Path, float]:
+        """A trial can be sent to a spawned process, where it writes to the same file with the same settings."""
+        database = self._runtime.database
+        return self._runtime.design, database.path, database.lock_timeout
+
+    def __setstate__(self, state: tuple[Design, Path, float]) -> None:
+        self._start(*state)
 
     @property
     def phase(self) -> str:
         """The hash of this trial's settings, which is its value in the log's `phase` column."""
         return self._runtime.design.phase
+
+    @property
+    def verdicts(self) -> tuple[str, ...]:
+        """The verdicts that a reviewer may give. An adapter checks that it can carry them out."""
+        return self._runtime.design.panel.verdicts
+
+    @property
+    def current_episode(self) -> Episode:
+        """The episode whose `with` block the calling code is in.
+
+        Outside any, it is a stand-in with an empty `id`, which applies only the barrier, counts the call and warns.
+        """
+        return entered[-1] if (entered := self._entered.get()) else self._outside
 
     def episode(self, task: object = None, *, id: object = None, attempt: int | None = None) -> Episode:
         """Start an episode, or reopen one that is already in the file.
@@ -188,7 +217,16 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         Returns:
             The episode. Use it as a `with` block, so that adapters can find it and a crash is recorded.
         """
-        return self._runtime.open_episode(task, id, attempt)
+        design = self._runtime.design
+        if not (design.panel.reviewers or design.dry_run or design.arm_names):
+            raise InputError("This trial has no reviewer. Give it one, or use dry_run=True to count eligible calls.")
+        if attempt is not None and not (isinstance(attempt, int) and 0 <= attempt < 2**31):
+            raise InputError(f"attempt is {shown(attempt)}, but must be a whole number, such as 2.")
+        label = None if task is None else design.redactor.clean(as_text(task))
+        ledger = Ledger(design, None if id is None else episode_id(id), attempt, label)
+        self._runtime.write_soon(ledger.open)
+        self._runtime.open_ledgers.add(ledger)
+        return Episode(self._runtime, ledger, self._entered)
 
     def finish(
         self, id: object, outcome: float | None = None, *, attempt: int | None = None, **outcomes: float | None
@@ -206,7 +244,7 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         """
         if not (columns := outcome_columns(outcome, **outcomes)):
             raise InputError("finish needs an outcome, as in trial.finish(id, outcome=1.0).")
-        finish_episode(self._runtime.store, episode_id(id), attempt, columns)
+        finish_episode(self._runtime.database, episode_id(id), attempt, columns)
 
     def tool(self, function: Callable[..., Any] | None = None, *, key: Callable[..., object] | None = None) -> Any:
         """Decorate a function, so that each call to it is a decision of the episode whose `with` block it runs in.
@@ -227,7 +265,7 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
             ...     refund(140)
             'A reviewer blocked this call.'
         """
-        decorate = partial(_with_review, self._runtime, key=key)
+        decorate = partial(with_review, self, key=key)
         return decorate if function is None else decorate(function)
 
     def close(self) -> None:
@@ -239,57 +277,6 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
 
     async def __aexit__(self, *error: object) -> None:
         await asyncio.to_thread(self.__exit__, *error)
-
-
-def runtime_of(trial: Trial) -> Runtime:
-    """Return the object through which an adapter drives the trial. It is not part of the public interface."""
-    return trial._runtime
-
-
-def _with_review(runtime: Runtime, function: Callable[..., Any], key: Callable[..., object] | None) -> Any:
-    """Return a wrapper that asks the trial about each call, carries out the decision, and records the result."""
-    name = getattr(function, "__name__", type(function).__name__)
-    signature = inspect.signature(function)
-    parameter_of_kind = {each.kind: each.name for each in signature.parameters.values()}
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise InputError(f"{name} is a generator, so a withheld call could not give its message. Return a value.")
-    if parameter_of_kind.keys() & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY}:
-        runtime.design.panel.forbid_replace(f"{name} takes arguments that have no name")
-
-    def propose(args: Any, kwargs: Any) -> tuple[Call, object, Callable[[Call], Any]]:
-        """Return the proposed call, its key, and a function that runs either that call or its replacement."""
-        named = dict(signature.bind(*args, **kwargs).arguments)
-        # A method's `self` is not an argument that the agent chose, so the reviewer does not see it.
-        receiver = {first: named.pop(first) for first in list(named)[:1] if first in ("self", "cls")}
-        extra = named.pop(parameter_of_kind.get(inspect.Parameter.VAR_KEYWORD, ""), {})
-        proposed = Call(name, named | extra)
-
-        def run(call: Call) -> Any:
-            return function(*args, **kwargs) if call is proposed else function(**receiver, **call.arguments)
-
-        return proposed, key and (name, key(*args, **kwargs)), run
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        call, call_key, run = propose(args, kwargs)
-        decision = runtime.decide(call, call_key)
-        if decision.call is None:
-            return decision.message
-        with recording_errors(decision):
-            result = run(decision.call)
-        decision.record(result)
-        return result
-
-    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        call, call_key, run = propose(args, kwargs)
-        decision = await runtime.adecide(call, call_key)
-        if decision.call is None:
-            return decision.message
-        with recording_errors(decision):
-            result = await run(decision.call)
-        decision.record(result)
-        return result
-
-    return wraps(function)(async_wrapper if inspect.iscoroutinefunction(function) else wrapper)
 
 
 def _check_one_source(plan: policies.Plan | None, **sources: object) -> None:

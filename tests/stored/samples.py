@@ -15,7 +15,7 @@ import stepin
 from policies.planning.plan import as_toml, plan_from
 from stepin import arena, traces
 from stepin.arena.store import ARENA, add_sessions
-from stepin.live.store import Store
+from stepin.live.database import Database
 from stepin.planning import write_plan
 from stepin.signals.feedback import Feedback
 from stepin.traces.importing import batches_of
@@ -80,9 +80,9 @@ def write(folder):
     traces.import_traces(raw, folder / "transcripts.parquet")
     with closing(arena.Assigner(folder / "arena.db", ["old", "new"])) as assigner:
         assigner.assign("someone")
-    with closing(Store(folder / "arena.db", ARENA)) as store:
+    with closing(Database(folder / "arena.db", ARENA)) as database:
         (sessions,) = batches_of(raw)
-        add_sessions(store, sessions, [None] * len(sessions), Feedback())
+        add_sessions(database, sessions, [None] * len(sessions), Feedback())
     raw.unlink()
 
 

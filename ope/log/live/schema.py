@@ -31,9 +31,9 @@ class Format:
         if (version := version_of(connection)) > self.latest:
             raise LogError(f"{path}: {too_new(version, self.latest)}")
 
-    def upgrade(self, connection: sqlite3.Connection) -> None:
-        """Bring the database to the latest version, as part of the transaction that is open."""
-        for version in range(version_of(connection), self.latest):
+    def upgrade(self, connection: sqlite3.Connection, least: int) -> None:
+        """Bring the database to at least this version, as part of the transaction that is open."""
+        for version in range(version_of(connection), least):
             for statement in self.upgrades[version - self.version]:
                 connection.execute(statement)
             connection.execute(f"PRAGMA user_version = {version + 1}")
@@ -133,7 +133,31 @@ _ADD_REGIMES = (
         UNIQUE (episode, step)
     )""",
 )
-TRIAL = Format("trial", 0x53747049, 1, _STATEMENTS, (_ADD_REGIMES,))  # "StpI"
+# Version 3 adds the running totals with which stop conditions are tested. A file is upgraded at its first such test.
+# They only summarize the other tables, so no analysis reads them.
+STOPS_VERSION = 3
+_ADD_STOPS = (
+    "CREATE TABLE stop_totals (plan TEXT PRIMARY KEY, totals TEXT NOT NULL /* JSON */)",
+    """CREATE TABLE stop_clusters (
+        plan TEXT NOT NULL,
+        result TEXT NOT NULL,  -- as the plan names it
+        cluster TEXT NOT NULL,
+        episodes INTEGER NOT NULL,
+        total REAL NOT NULL,
+        PRIMARY KEY (plan, result, cluster)
+    )""",
+    """CREATE TABLE stop_episodes (
+        episode INTEGER PRIMARY KEY,
+        plan TEXT NOT NULL,
+        counted TEXT NOT NULL,  -- JSON: what the episode has added to the totals
+        recount REAL  -- its place in the queue of episodes to look at again, if it is in that
+    )""",
+    "CREATE INDEX recounts ON stop_episodes (plan, recount) WHERE recount IS NOT NULL",
+    """CREATE TRIGGER recount_new_outcomes AFTER UPDATE OF outcomes ON episodes BEGIN
+        UPDATE stop_episodes SET recount = 0 WHERE episode = new.number;
+    END""",
+)
+TRIAL = Format("trial", 0x53747049, 1, _STATEMENTS, (_ADD_REGIMES, _ADD_STOPS))  # "StpI"
 
 
 def is_database(path: Path) -> bool:

@@ -9,12 +9,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ope.errors import LogError
 from ope.log.calls import with_call_text
 from ope.log.deriving import Derive, derived_at
+from ope.log.live.connection import ForkSafeConnection
 from ope.log.live.requests import load_calls, load_request
 from ope.log.live.schema import REGIMES_VERSION, TRIAL, version_of
 
@@ -42,8 +44,11 @@ def snapshot(path: Path, derive: Derive | None = None) -> Snapshot:
     # SQLite needs a -wal file beside the database. If there is none and the folder is read-only, nobody is writing.
     immutable = not os.access(path.resolve().parent, os.W_OK) and not Path(f"{path.resolve()}-wal").exists()
     address = f"{path.resolve().as_uri()}?{'immutable=1' if immutable else 'mode=rw'}"
+    connect = partial(sqlite3.connect, address, uri=True, timeout=30, isolation_level=None)
+    reader = ForkSafeConnection(path.resolve(), connect)
     try:
-        with closing(sqlite3.connect(address, uri=True, timeout=30, isolation_level=None)) as connection:
+        with reader.lock, closing(reader):
+            connection = reader.get()
             connection.row_factory = sqlite3.Row
             connection.execute("PRAGMA query_only = 1")
             connection.execute("BEGIN")
@@ -75,7 +80,7 @@ def _read(connection: sqlite3.Connection, path: Path, derive: Derive | None) -> 
         row["features"] = with_call_text(row["features"], load_calls(row.pop("calls")))
         decisions[row["episode"]].append(row | {"shadows": shadows.get(key, {}), "by_regime": by_regime.get(key, ())})
     episodes = [
-        row | {"state": _state(row), "decisions": decisions[row["number"]]} | regimes.get(row["number"], {})
+        row | {"state": episode_state(row), "decisions": decisions[row["number"]]} | regimes.get(row["number"], {})
         for row in select("* FROM episodes ORDER BY number", "outcomes")
     ]
     phases = {row["name"]: row["config"] for row in select("* FROM phases", "config")}
@@ -98,7 +103,7 @@ def _read_regimes(connection: sqlite3.Connection) -> tuple[dict[int, Record], di
     return regimes, by_regime
 
 
-def _state(episode: Record) -> str:
+def episode_state(episode: Record | sqlite3.Row) -> str:
     """Return "finished", "running", "crashed", or "abandoned" for an episode that ended with no outcome."""
     if episode["outcomes"]:
         return "finished"

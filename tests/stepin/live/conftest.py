@@ -21,7 +21,7 @@ for name in (
 @pytest.fixture(autouse=True)
 def db(tmp_path, monkeypatch):
     """The path of a trial's database. Draws depend on the path, so its folder is hidden to keep them reproducible."""
-    monkeypatch.setattr("stepin.live.store.place_of", lambda path: path.name)
+    monkeypatch.setattr("stepin.live.database.place_of", lambda path: path.name)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "trial.db"
 

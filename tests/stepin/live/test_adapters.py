@@ -250,7 +250,7 @@ def test_langchains_own_approver_runs_in_every_arm_and_rules_out_replacements(se
     assert "web_search" in str(caught[0])
 
 
-def test_the_agents_sdk_resumes_after_its_own_approval_without_a_second_draw(server, db, rows):
+def test_the_agents_sdk_draws_only_after_its_own_approval(server, db, rows):
     agents, ran = library("agents"), []
     early = agents.RunConfig(tool_execution=agents.ToolExecutionConfig(pre_approval_tool_input_guardrails=True))
 
@@ -264,7 +264,7 @@ def test_the_agents_sdk_resumes_after_its_own_approval_without_a_second_draw(ser
             return await agents.Runner.run(agent, given, run_config=early)
 
     paused = asyncio.run(run(ASK))
-    assert (len(paused.interruptions), ran, len(rows())) == (2, [], 2)
+    assert (len(paused.interruptions), ran, rows()["eligible"].sum()) == (2, [], 0)
     assert asyncio.run(run(paused.to_state().to_string())).final_output == "done"
     assert (len(ran), rows()["post_error"].tolist()) == (2, [0, 0])
     with Trial(db, approve) as trial, pytest.raises(ope.InputError, match="needs approval"):

@@ -32,7 +32,7 @@ def fill(db, count, reviewer=odd_ones_blocked, finish=True, **settings):
                     episode.finish(rng.random())
 
 
-def test_eight_writers_killed_200_times_lose_and_repeat_nothing(db):
+def test_eight_writers_killed_200_times_lose_and_repeat_nothing(db, quiet):
     script = Path(__file__).with_name("killed_writers.py")
     done = subprocess.run([sys.executable, script, db, "200"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -60,7 +60,7 @@ def test_a_log_that_cannot_be_written_gives_the_declared_action_and_no_review(db
         closing(sqlite3.connect(db)) as other,
     ):
         episode, large = trial.episode(), Call("look", {"text": "x" * 100_000})
-        execute = trial._runtime.store._connection.execute
+        execute = trial._runtime.database._connection.get().execute
         execute("PRAGMA max_page_count = 1") if fault == "full" else other.execute("BEGIN IMMEDIATE")
         if action == "raise":
             with pytest.raises(stepin.LogWriteError, match=fault):
@@ -118,7 +118,7 @@ def test_other_files_are_left_alone_and_a_later_format_is_refused(stepin, db):
     Path("cut.db").write_bytes(db.read_bytes()[:5000])
     assert "cannot be read as a trial" in stepin("check", "cut.db", status=2).stderr
     with closing(sqlite3.connect(db)) as connection:
-        connection.execute("PRAGMA user_version = 3")
+        connection.execute("PRAGMA user_version = 4")
     assert "Upgrade" in stepin("check", db, status=2).stderr
 
 

@@ -1,0 +1,36 @@
+"""The diagnostic of reviews that failed, so that the trial's fallback verdict was used in their place."""
+
+import numpy as np
+
+from ope.diagnostics import Code, Diagnostic
+from ope.log.model import Log
+from ope.tuning import TUNING
+
+STATUS = "post_review"  # the column in which a live trial logs how each review ended
+_FAILURES = {"error": "raised an error", "timeout": "timed out", "cancelled": "were cancelled"}
+
+
+def failed_reviews(log: Log) -> list[Diagnostic]:
+    """Return a diagnostic if any review failed.
+
+    A failed review stays in its arm, so estimates remain those of assigning a review. But if many failed, they describe
+    the fallback more than the reviewer.
+    """
+    if STATUS not in log.rows:
+        return []
+    status = log.rows[STATUS]
+    failed = status.isin(list(_FAILURES)).to_numpy()
+    if not failed.any():
+        return []
+    ended = failed | (status == "reviewed").to_numpy(bool, na_value=False)
+    by_arm = np.bincount(log.arm, failed) / np.maximum(np.bincount(log.arm, ended), 1)
+    kinds = ", ".join(f"{count:,} {text}" for kind, text in _FAILURES.items() if (count := (status == kind).sum()))
+    message = f"{failed.sum():,} of {ended.sum():,} reviews failed ({kinds})"
+    if by_arm.max() <= TUNING.max_failed_reviews:
+        return [Diagnostic(Code.FAILED_REVIEWS, f"{message}, and estimates include their fallback verdicts")]
+    if log.n_arms > 2:
+        message += f", as did {by_arm.max():.0%} of those in {log.arms.label(int(by_arm.argmax()))}"
+    message += ", so estimates describe the fallback verdict as well as the reviewer"
+    return [
+        Diagnostic(Code.MANY_FAILED_REVIEWS, message, remedy="fix the reviewer or its timeout, and log a new phase")
+    ]

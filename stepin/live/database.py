@@ -1,0 +1,207 @@
+"""Transactions on a trial's or an arena's SQLite file, from any thread, event loop or process."""
+
+import contextvars
+import hashlib
+import os
+import socket
+import sqlite3
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ope.errors import LogError
+from ope.log.live.connection import ForkSafeConnection
+from ope.log.live.schema import TRIAL, Format, is_database
+from stepin.live.threads import Pool, call
+
+T = TypeVar("T")
+Work = Callable[[sqlite3.Connection], T]
+
+_MAX_BATCH = 32  # jobs in one commit
+_BUSY_SECONDS = 0.05  # The wait for another process's lock is made in steps of this length, so that a fork can go on.
+
+
+class LogWriteError(LogError):
+    """A trial's file could not be written, for example because the disk is full. The failed write left no trace."""
+
+
+def place_of(path: Path) -> str:
+    """Return a hash of the host and path. It enters every draw, so files that share a seed get different draws."""
+    return hashlib.sha256(f"{socket.gethostname()}:{path}".encode(errors="replace")).hexdigest()
+
+
+@dataclass
+class _Job:
+    work: Work[Any]
+    writes: bool
+    deadline: float  # when it stops waiting for another process's lock
+    future: Future[Any] = field(default_factory=Future)
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    is_queued: bool = True
+    result: Any = None
+    error: BaseException | None = None
+
+
+class Database:
+    """Runs functions on a process's one connection, in the order given. Each takes effect whole, or not at all.
+
+    Functions that are waiting together share a commit, and none of their results is returned until that is on disk. A
+    function may be run by another thread than its caller's, so it must be quick, and must not use this object itself.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], schema: Format = TRIAL, lock_timeout: float = 30.0, create: bool = False
+    ) -> None:
+        self.path, self.lock_timeout = Path(path).resolve(), lock_timeout
+        if not create and not is_database(self.path):
+            raise LogError(f"{path}: is not the database of a stepin {schema.name}. Check the path.")
+        self._connection = ForkSafeConnection(self.path, partial(_connect, self.path, schema, lock_timeout))
+        self._queues: dict[int, deque[_Job]] = {}  # by process id, so that a child does not repeat its parent's jobs
+        self._writer = Pool(1, "writer")
+
+    def write(self, work: Work[T]) -> T:
+        """Run a function of the connection, and return its result once its changes are on disk."""
+        return self._wait_for(self._enqueue(work, writes=True))
+
+    def read(self, work: Work[T]) -> T:
+        """Run a function that changes nothing, and so needs no lock on the file."""
+        return self._wait_for(self._enqueue(work, writes=False))
+
+    def submit(self, work: Work[T]) -> Future[T]:
+        """Do the same as `write`, in the background. Cancelling the future before the work has begun drops it."""
+        job = self._enqueue(work, writes=True)
+        self._writer.submit(self._run_through, job)
+        return job.future
+
+    def close(self) -> None:
+        """Finish the submitted work, and close the file. Any later use opens it again."""
+        self._writer.close()
+        self._connection.close()
+
+    @property
+    def _queue(self) -> deque[_Job]:
+        return self._queues.setdefault(os.getpid(), deque())
+
+    def _enqueue(self, work: Work[Any], writes: bool) -> _Job:
+        self._queue.append(job := _Job(work, writes, time.monotonic() + self.lock_timeout))
+        return job
+
+    def _wait_for(self, job: _Job) -> Any:
+        try:
+            self._run_through(job)
+        except BaseException:  # such as KeyboardInterrupt
+            job.future.cancel()
+            raise
+        return job.future.result()
+
+    def _run_through(self, job: _Job) -> None:
+        """Run batches until this job has been in one, whichever thread ran that."""
+        while job.is_queued:
+            if not self._connection.lock.acquire(timeout=_BUSY_SECONDS):
+                continue
+            taken: list[_Job] = []
+            try:
+                if job.is_queued:
+                    self._run_batch(taken)
+            finally:
+                self._connection.lock.release()
+                for each in taken:  # Callbacks run here, and so must not hold the lock.
+                    each.future.set_exception(each.error) if each.error else each.future.set_result(each.result)
+
+    def _run_batch(self, taken: list[_Job]) -> None:
+        """Run the jobs at the head of the queue in one transaction. Those that have ended are added to `taken`."""
+        queue = self._queue
+        size = min(len(queue), _MAX_BATCH)
+        try:
+            connection = self._connection.get()
+            connection.execute("BEGIN IMMEDIATE" if any(queue[k].writes for k in range(size)) else "BEGIN")
+        except (sqlite3.DatabaseError, LogError) as cause:
+            is_busy, now = _code(cause) == sqlite3.SQLITE_BUSY, time.monotonic()
+            while queue and (not is_busy or queue[0].deadline <= now):
+                if job := _take(queue, taken):
+                    job.error = self._explain(cause)
+            if is_busy:
+                time.sleep(0.001)  # SQLite itself does not wait while a file is being switched to write-ahead logging.
+            return
+        try:
+            with connection:  # This commits, or rolls back if the block or the commit fails.
+                for _ in range(size):
+                    if job := _take(queue, taken):
+                        _run_job(job, connection)
+        except BaseException as cause:
+            for job in taken:
+                job.error = self._explain(cause)
+            if not isinstance(cause, Exception):
+                raise
+
+    def _explain(self, cause: BaseException) -> LogError:
+        if isinstance(cause, LogError):
+            return cause
+        if _code(cause) == sqlite3.SQLITE_NOTADB:
+            return LogError(f"{self.path}: exists, and is not a database. Name another file.")
+        return LogWriteError(
+            f"{self.path}: cannot be written ({str(cause) or type(cause).__name__}). Check that its folder exists and "
+            "has free space, and that no other program holds it locked."
+        )
+
+
+def _take(queue: deque[_Job], taken: list[_Job]) -> _Job | None:
+    """Move the first job to `taken` and return it, or drop it and return None if it was cancelled."""
+    job = queue.popleft()
+    job.is_queued = False
+    if not job.future.set_running_or_notify_cancel():
+        return None
+    taken.append(job)
+    return job
+
+
+def _run_job(job: _Job, connection: sqlite3.Connection) -> None:
+    """Run one job of a batch. Its own error undoes only its own changes, but a database error ends the whole batch."""
+    connection.execute("SAVEPOINT job")
+    try:
+        job.result = job.context.run(call, job.work, connection)
+    except sqlite3.DatabaseError:
+        raise
+    except Exception as cause:
+        job.error = cause
+        connection.execute("ROLLBACK TO job")
+    connection.execute("RELEASE job")
+
+
+def _code(error: BaseException) -> int:
+    """Return SQLite's primary result code, or 0 for an error that did not come from SQLite."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _connect(path: Path, schema: Format, lock_timeout: float) -> sqlite3.Connection:
+    """Open the file, and create its tables if it has none."""
+    busy_seconds = min(lock_timeout, _BUSY_SECONDS)
+    connection = sqlite3.connect(path, busy_seconds, isolation_level=None, check_same_thread=False)
+    try:
+        connection.row_factory = sqlite3.Row
+        if _has_tables(connection):
+            schema.check(connection, path)
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+        if not _has_tables(connection):
+            connection.execute("BEGIN IMMEDIATE")
+            if not _has_tables(connection):  # Another process may have created them while this one waited.
+                for statement in schema.statements:
+                    connection.execute(statement, {"id": uuid.uuid4().hex, "place": place_of(path)})
+                connection.execute(f"PRAGMA application_id = {schema.application_id}")
+                connection.execute(f"PRAGMA user_version = {schema.version}")
+            connection.execute("COMMIT")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _has_tables(connection: sqlite3.Connection) -> bool:
+    return connection.execute("SELECT 1 FROM sqlite_master").fetchone() is not None

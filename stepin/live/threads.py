@@ -1,0 +1,59 @@
+"""Running functions in other threads, in ways that survive a fork and can be awaited."""
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Pool:
+    """A pool of threads for each process. A forked child inherits a `ThreadPoolExecutor`, but none of its threads.
+
+    A program does not exit until the work that it submitted is done.
+    """
+
+    def __init__(self, size: int, name: str) -> None:
+        self._size, self._name = size, name
+        self._executors: dict[int, ThreadPoolExecutor] = {}  # by process id
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Run the function with the caller's context variables, and return its future."""
+        pid = os.getpid()
+        if (executor := self._executors.get(pid)) is None:
+            executor = self._executors.setdefault(pid, ThreadPoolExecutor(self._size, f"stepin-{self._name}"))
+        return executor.submit(contextvars.copy_context().run, call, function, *arguments)
+
+    def close(self, wait: bool = True) -> None:
+        """Wait for this process's queued work, or drop it. A later `submit` starts new threads."""
+        if executor := self._executors.pop(os.getpid(), None):
+            executor.shutdown(wait, cancel_futures=not wait)
+
+
+def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Start a function in a daemon thread of its own, and return its future.
+
+    This is for functions that may never return. In a pool, they would hold up other work, and the program's exit.
+    """
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call(function, *arguments))
+        except BaseException as cause:
+            future.set_exception(cause)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return future
+
+
+def call(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function whose result may be awaited. An asyncio future cannot hold `StopIteration`, and would hang."""
+    try:
+        return function(*arguments)
+    except StopIteration as cause:
+        raise RuntimeError("The function raised StopIteration.") from cause

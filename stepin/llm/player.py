@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 from stepin.live.calls import Call
 from stepin.live.episode import Episode
 from stepin.live.trial import Trial
-from stepin.llm.chat import ChatModel, Reply, last_json_object
+from stepin.llm.answers import last_json_object
+from stepin.llm.chat import ChatModel
+from stepin.llm.replies import Reply
 
 if TYPE_CHECKING:
     from sim import ToolsEnv
@@ -63,9 +65,8 @@ def _play_episode(env: "ToolsEnv", model: ChatModel, episode: Episode, request: 
     error_action = env.action_for(_MALFORMED)
     messages: list[Any] = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": request}]
     for _ in range(2 * env.world.max_turns):
-        reply = model._reply(messages, tools)
-        tool_calls = {"tool_calls": reply.calls} if reply.calls else {}
-        messages.append({"role": "assistant", "content": reply.text, **tool_calls})
+        reply = model._reply(messages, tools=tools)
+        messages.append(reply.message)
         for call_id, call in _parse_calls(reply):
             features = {
                 "write": int(kinds.get(call.tool) == "write"),

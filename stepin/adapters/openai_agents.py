@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import operator
 import weakref
 from contextlib import suppress
 from functools import update_wrapper
@@ -92,18 +93,25 @@ class _Copier:
         return handoff
 
 
-def _rebound(function: Any, old: object, new: object) -> Any:
-    """Return a copy of a function whose closure holds `new` wherever the original's holds `old`."""
-    if not isinstance(function, FunctionType):
-        return function
+def _rebound(value: Any, old: object, new: object, depth: int = 3) -> Any:
+    """Return a copy of a function whose closure, and those of the functions in it, hold `new` in place of `old`."""
+    if value is old:
+        return new
+    if not (depth and isinstance(value, FunctionType) and value.__closure__):
+        return value
 
     def rebind(cell: CellType) -> CellType:
         with suppress(ValueError):  # The cell may be empty.
-            return CellType(new) if cell.cell_contents is old else cell
+            contents = _rebound(cell.cell_contents, old, new, depth - 1)
+            return cell if contents is cell.cell_contents else CellType(contents)
         return cell
 
-    cells = tuple(map(rebind, function.__closure__ or ()))
-    return update_wrapper(FunctionType(function.__code__, function.__globals__, closure=cells), function)
+    cells = tuple(map(rebind, value.__closure__))
+    if all(map(operator.is_, cells, value.__closure__)):
+        return value
+    rebound = FunctionType(value.__code__, value.__globals__, argdefs=value.__defaults__, closure=cells)
+    rebound.__kwdefaults__ = value.__kwdefaults__
+    return update_wrapper(rebound, value)
 
 
 def _ignoring_withheld(behavior: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextvars
 import hashlib
+import logging
 import os
 import socket
 import sqlite3
@@ -10,6 +11,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -36,16 +38,24 @@ def place_of(path: Path) -> str:
     return hashlib.sha256(f"{socket.gethostname()}:{path}".encode(errors="replace")).hexdigest()
 
 
-@dataclass
+@dataclass(slots=True)
 class _Job:
     work: Work[Any]
     writes: bool
     deadline: float  # when it stops waiting for another process's lock
-    future: Future[Any] = field(default_factory=Future)
+    future: Future[Any] | None  # None if nobody waits for it
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
     is_queued: bool = True
     result: Any = None
     error: BaseException | None = None
+
+    def report(self) -> None:
+        if self.future and self.error:
+            self.future.set_exception(self.error)
+        elif self.future:
+            self.future.set_result(self.result)
+        elif self.error:
+            logging.getLogger("stepin").error("A write that the agent did not wait for has failed. %s", self.error)
 
 
 class Database:
@@ -64,20 +74,30 @@ class Database:
         self._connection = ForkSafeConnection(self.path, partial(_connect, self.path, schema, lock_timeout))
         self._queues: dict[int, deque[_Job]] = {}  # by process id, so that a child does not repeat its parent's jobs
         self._writer = Pool(1, "writer")
+        self._sweeps: dict[int, Future[None]] = {}  # the latest that each process has given to its writer
 
     def write(self, work: Work[T]) -> T:
         """Run a function of the connection, and return its result once its changes are on disk."""
-        return self._wait_for(self._enqueue(work, writes=True))
+        return self._run(work, writes=True)
 
     def read(self, work: Work[T]) -> T:
         """Run a function that changes nothing, and so needs no lock on the file."""
-        return self._wait_for(self._enqueue(work, writes=False))
+        return self._run(work, writes=False)
 
-    def submit(self, work: Work[T]) -> Future[T]:
-        """Do the same as `write`, in the background. Cancelling the future before the work has begun drops it."""
-        job = self._enqueue(work, writes=True)
-        self._writer.submit(self._run_through, job)
-        return job.future
+    def submit(self, work: Work[T], waiting_since: float | None = None) -> Future[T]:
+        """Do the same as `write`, in the background. Cancelling the future before the work has begun drops it.
+
+        `lock_timeout` counts from `waiting_since`, which is a value of `time.monotonic`, or else from now.
+        """
+        future: Future[T] = Future()
+        self._enqueue(work, True, future, waiting_since)
+        self._wake_writer()
+        return future
+
+    def post(self, work: Work[Any]) -> None:
+        """Do the same as `submit`, for a result that nobody needs. A failure goes to the logger "stepin"."""
+        self._enqueue(work, True, None)
+        self._wake_writer()
 
     def close(self) -> None:
         """Finish the submitted work, and close the file. Any later use opens it again."""
@@ -88,17 +108,27 @@ class Database:
     def _queue(self) -> deque[_Job]:
         return self._queues.setdefault(os.getpid(), deque())
 
-    def _enqueue(self, work: Work[Any], writes: bool) -> _Job:
-        self._queue.append(job := _Job(work, writes, time.monotonic() + self.lock_timeout))
+    def _enqueue(self, work: Work[Any], writes: bool, future: Future[Any] | None, since: float | None = None) -> _Job:
+        self._queue.append(job := _Job(work, writes, (since or time.monotonic()) + self.lock_timeout, future))
         return job
 
-    def _wait_for(self, job: _Job) -> Any:
+    def _wake_writer(self) -> None:
+        def sweep() -> None:
+            with suppress(IndexError):  # Another thread may have emptied the queue.
+                self._run_through(self._queue[-1])
+
+        last = self._sweeps.get(os.getpid())
+        if last is None or last.running() or last.done():  # Otherwise it has yet to begin, and will find the new job.
+            self._sweeps[os.getpid()] = self._writer.submit(sweep)
+
+    def _run(self, work: Work[T], writes: bool) -> T:
+        future: Future[T] = Future()
         try:
-            self._run_through(job)
+            self._run_through(self._enqueue(work, writes, future))
         except BaseException:  # such as KeyboardInterrupt
-            job.future.cancel()
+            future.cancel()
             raise
-        return job.future.result()
+        return future.result()
 
     def _run_through(self, job: _Job) -> None:
         """Run batches until this job has been in one, whichever thread ran that."""
@@ -112,7 +142,7 @@ class Database:
             finally:
                 self._connection.lock.release()
                 for each in taken:  # Callbacks run here, and so must not hold the lock.
-                    each.future.set_exception(each.error) if each.error else each.future.set_result(each.result)
+                    each.report()
 
     def _run_batch(self, taken: list[_Job]) -> None:
         """Run the jobs at the head of the queue in one transaction. Those that have ended are added to `taken`."""
@@ -155,7 +185,7 @@ def _take(queue: deque[_Job], taken: list[_Job]) -> _Job | None:
     """Move the first job to `taken` and return it, or drop it and return None if it was cancelled."""
     job = queue.popleft()
     job.is_queued = False
-    if not job.future.set_running_or_notify_cancel():
+    if job.future and not job.future.set_running_or_notify_cancel():
         return None
     taken.append(job)
     return job

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -134,8 +135,9 @@ class Episode:
             The decision. If the task is cancelled, the row stays in its arm and its review is logged as cancelled.
         """
         design, ledger = self._design, self._ledger
-        proposing = self._runtime.helpers.submit(propose, design, call, features, key, context, refusal)
-        proposal = await asyncio.wrap_future(proposing)
+        async with self._runtime.proposing():
+            proposing = self._runtime.helpers.submit(propose, design, call, features, key, context, refusal)
+            proposal = await asyncio.wrap_future(proposing)
         entry = Entry(proposal)
         with design.handling_log_failure():
             if needs_request(design, proposal) and (
@@ -214,7 +216,7 @@ class Episode:
         is_written = not self._is_ours_to_end()
         self.__exit__(*error)
         if not is_written:
-            with suppress(LogWriteError):  # `close` has warned of that.
+            with suppress(LogWriteError):  # The failure of `close` has been logged.
                 await self._write(lambda _: None)
 
     def _is_ours_to_end(self) -> bool:
@@ -238,12 +240,14 @@ class Episode:
                 self._after_draw(done.result())
                 self._save_cancellation(done.result(), Meter())
 
-        drawing = self._database.submit(partial(self._ledger.draw, proposal))
-        try:
-            return await asyncio.wrap_future(drawing)
-        except asyncio.CancelledError:  # If the draw has begun, it still reaches the disk.
-            drawing.add_done_callback(cancel_review)
-            raise
+        waiting_since = time.monotonic()
+        async with self._runtime.drawing():
+            drawing = self._database.submit(partial(self._ledger.draw, proposal), waiting_since)
+            try:
+                return await asyncio.wrap_future(drawing)
+            except asyncio.CancelledError:  # If the draw has begun, it still reaches the disk.
+                drawing.add_done_callback(cancel_review)
+                raise
 
     def _after_draw(self, entry: Entry) -> None:
         if entry.step is None:

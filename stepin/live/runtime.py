@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections import Counter
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,9 +15,10 @@ from stepin.live.design import Design
 from stepin.live.ledger import Ledger
 from stepin.live.reviewing import Review
 from stepin.live.shadows import ShadowQueue
-from stepin.live.threads import Pool
+from stepin.live.threads import LoopSemaphore, Pool
 
 FAILURES_IN_AN_OUTAGE = 3  # in a row
+_AT_ONCE = 16
 
 
 class Runtime:
@@ -27,12 +27,15 @@ class Runtime:
     Attributes:
         open_ledgers: Those of the episodes that have not ended. `close` ends them.
         helpers: The threads in which `Episode.adecide` redacts calls and runs the barrier.
+        proposing: Limits how many calls are with the helpers, so that a burst does not stall the event loop.
+        drawing: Limits how many are queued for the disk, so that no other write has a long queue ahead of it.
     """
 
     def __init__(self, design: Design, database: Database) -> None:
         self.design, self.database = design, database
         self.shadows = ShadowQueue(database, design.panel, self.observe)
-        self.helpers = Pool(8, "helper")
+        self.helpers = Pool(_AT_ONCE, "helper")
+        self.proposing, self.drawing = LoopSemaphore(_AT_ONCE), LoopSemaphore(_AT_ONCE)
         self.open_ledgers: set[Ledger] = set()
         self._failures_in_a_row: Counter[int] = Counter()  # by arm
         try:  # This connects even if nothing is declared, so that a wrong path is reported now.
@@ -50,7 +53,7 @@ class Runtime:
         except RuntimeError:
             pass
         else:
-            self.database.submit(work).add_done_callback(_warn_of_failure)
+            self.database.post(work)
             return
         with self.design.handling_log_failure():
             self.database.write(work)
@@ -81,8 +84,3 @@ class Runtime:
             self.helpers.close(wait=False)
             self.shadows.close(wait=not crashed)
             self.database.close()
-
-
-def _warn_of_failure(write: Future[Any]) -> None:
-    if cause := write.exception():
-        warn(Code.UNLOGGED_DECISIONS, f"A write that an async agent did not wait for has failed. {cause}")

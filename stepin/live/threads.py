@@ -1,5 +1,6 @@
 """Running functions in other threads, in ways that survive a fork and can be awaited."""
 
+import asyncio
 import contextvars
 import os
 import threading
@@ -31,6 +32,19 @@ class Pool:
         """Wait for this process's queued work, or drop it. A later `submit` starts new threads."""
         if executor := self._executors.pop(os.getpid(), None):
             executor.shutdown(wait, cancel_futures=not wait)
+
+
+class LoopSemaphore(threading.local):
+    """An `asyncio.Semaphore` for whichever event loop is running. A thread has at most one of those."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def __call__(self) -> asyncio.Semaphore:
+        if self._loop is not (loop := asyncio.get_running_loop()):
+            self._loop, self._semaphore = loop, asyncio.Semaphore(self._size)
+        return self._semaphore
 
 
 def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:

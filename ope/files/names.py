@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 def normalised(name: str) -> str:
     """Return a name in snake case: 'Shadow Verdict', 'shadow-verdict' and 'ShadowVerdict' give 'shadow_verdict'."""
+    if name.isalnum() and name.islower():  # Most names are, and a live decision looks at each of its features' names.
+        return name.casefold()
     split = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip())
     return re.sub(r"[\s_.\-]+", "_", split).casefold()
 
@@ -15,7 +17,8 @@ def find_name(name: str, names: Iterable[str]) -> str | None:
     names = list(names)
     if name in names:
         return name
-    matches = [other for other in names if normalised(str(other)) == normalised(name)]
+    wanted = normalised(name)
+    matches = [other for other in names if normalised(str(other)) == wanted]
     return matches[0] if len(matches) == 1 else None
 
 

@@ -46,6 +46,10 @@ class LoggingPolicy:
             policy._per_arm(source)
         return policy
 
+    @property
+    def is_constant(self) -> bool:
+        return not (callable(self.source) or hasattr(self.source, "probabilities"))
+
     def propensities(self, features: Features, earlier: Callable[[], list[Features]]) -> list[float]:
         """Return each arm's probability at one decision, control first.
 

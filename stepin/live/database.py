@@ -43,9 +43,11 @@ class _Job:
     work: Work[Any]
     writes: bool
     deadline: float  # when it stops waiting for another process's lock
-    future: Future[Any] | None  # None if nobody waits for it
+    future: Future[Any] | None = None  # if it was submitted
+    is_posted: bool = False
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
-    is_queued: bool = True
+    is_withdrawn: bool = False
+    has_ended: bool = False  # It has been committed, has failed, or was dropped.
     result: Any = None
     error: BaseException | None = None
 
@@ -54,7 +56,7 @@ class _Job:
             self.future.set_exception(self.error)
         elif self.future:
             self.future.set_result(self.result)
-        elif self.error:
+        elif self.is_posted and self.error:
             logging.getLogger("stepin").error("A write that the agent did not wait for has failed. %s", self.error)
 
 
@@ -90,13 +92,13 @@ class Database:
         `lock_timeout` counts from `waiting_since`, which is a value of `time.monotonic`, or else from now.
         """
         future: Future[T] = Future()
-        self._enqueue(work, True, future, waiting_since)
+        self._enqueue(work, True, waiting_since, future=future)
         self._wake_writer()
         return future
 
     def post(self, work: Work[Any]) -> None:
         """Do the same as `submit`, for a result that nobody needs. A failure goes to the logger "stepin"."""
-        self._enqueue(work, True, None)
+        self._enqueue(work, True, is_posted=True)
         self._wake_writer()
 
     def close(self) -> None:
@@ -108,8 +110,8 @@ class Database:
     def _queue(self) -> deque[_Job]:
         return self._queues.setdefault(os.getpid(), deque())
 
-    def _enqueue(self, work: Work[Any], writes: bool, future: Future[Any] | None, since: float | None = None) -> _Job:
-        self._queue.append(job := _Job(work, writes, (since or time.monotonic()) + self.lock_timeout, future))
+    def _enqueue(self, work: Work[Any], writes: bool, since: float | None = None, **fields: Any) -> _Job:
+        self._queue.append(job := _Job(work, writes, (since or time.monotonic()) + self.lock_timeout, **fields))
         return job
 
     def _wake_writer(self) -> None:
@@ -122,24 +124,27 @@ class Database:
             self._sweeps[os.getpid()] = self._writer.submit(sweep)
 
     def _run(self, work: Work[T], writes: bool) -> T:
-        future: Future[T] = Future()
+        job = self._enqueue(work, writes)
         try:
-            self._run_through(self._enqueue(work, writes, future))
-        except BaseException:  # such as KeyboardInterrupt
-            future.cancel()
-            raise
-        return future.result()
+            self._run_through(job)
+        finally:
+            job.is_withdrawn = True  # After KeyboardInterrupt, no other thread should run it.
+        if job.error:
+            raise job.error
+        return job.result
 
     def _run_through(self, job: _Job) -> None:
         """Run batches until this job has been in one, whichever thread ran that."""
-        while job.is_queued:
+        while not job.has_ended:
             if not self._connection.lock.acquire(timeout=_BUSY_SECONDS):
                 continue
             taken: list[_Job] = []
             try:
-                if job.is_queued:
+                if not job.has_ended:
                     self._run_batch(taken)
             finally:
+                for each in taken:
+                    each.has_ended = True
                 self._connection.lock.release()
                 for each in taken:  # Callbacks run here, and so must not hold the lock.
                     each.report()
@@ -163,7 +168,7 @@ class Database:
             with connection:  # This commits, or rolls back if the block or the commit fails.
                 for _ in range(size):
                     if job := _take(queue, taken):
-                        _run_job(job, connection)
+                        _run_job(job, connection, is_alone=size == 1)
         except BaseException as cause:
             for job in taken:
                 job.error = self._explain(cause)
@@ -184,24 +189,26 @@ class Database:
 def _take(queue: deque[_Job], taken: list[_Job]) -> _Job | None:
     """Move the first job to `taken` and return it, or drop it and return None if it was cancelled."""
     job = queue.popleft()
-    job.is_queued = False
-    if job.future and not job.future.set_running_or_notify_cancel():
+    if job.is_withdrawn or (job.future and not job.future.set_running_or_notify_cancel()):
+        job.has_ended = True
         return None
     taken.append(job)
     return job
 
 
-def _run_job(job: _Job, connection: sqlite3.Connection) -> None:
+def _run_job(job: _Job, connection: sqlite3.Connection, is_alone: bool) -> None:
     """Run one job of a batch. Its own error undoes only its own changes, but a database error ends the whole batch."""
-    connection.execute("SAVEPOINT job")
+    if not is_alone:  # A savepoint makes SQLite copy each page that is changed.
+        connection.execute("SAVEPOINT job")
     try:
         job.result = job.context.run(call, job.work, connection)
     except sqlite3.DatabaseError:
         raise
     except Exception as cause:
         job.error = cause
-        connection.execute("ROLLBACK TO job")
-    connection.execute("RELEASE job")
+        connection.execute("ROLLBACK" if is_alone else "ROLLBACK TO job")
+    if not is_alone:
+        connection.execute("RELEASE job")
 
 
 def _code(error: BaseException) -> int:

@@ -22,7 +22,7 @@ from stepin.live.assignment import arm_drawn
 from stepin.live.calls import Call, Features, Request
 from stepin.live.design import Design
 from stepin.live.plain import whole
-from stepin.live.redaction import NOT_SECRETS, names_a_secret
+from stepin.live.redaction import NOT_SECRETS, PLACEHOLDER, names_a_secret
 
 MAX_CHARACTERS = 2**22  # in a call, and in its context
 
@@ -117,7 +117,7 @@ def propose(
         text=json.dumps(redacted),
         signature=_digest(json.dumps(redacted, sort_keys=True)),
         placeholders=placeholders,
-        context=json.dumps(None if context is None else redactor.clean(context, placeholders)),
+        context=json.dumps(redactor.clean(context, placeholders)),
         key=None if key is None else _digest(str(key)),
         refusal=refusal or barrier_refusal(design, calls),
         features={"tool": tool} | _clean_features(design, features, placeholders),
@@ -157,7 +157,8 @@ def decide(design: Design, proposal: Proposal, situation: Situation, uniform: fl
         return Draw(situation.not_randomized, propensities=control)
 
     features = situation.counts | proposal.features | {"step": situation.step}
-    features = with_call_text(features, load_calls(proposal.text))
+    if design.rule or design.regimes or not design.logging_policy.is_constant:
+        features = with_call_text(features, load_calls(proposal.text))
     eligible, reason = proposal.trigger
     if design.rule is not None:
         eligible = bool(design.rule.choose(pd.DataFrame([features]))[0])
@@ -181,11 +182,12 @@ def _clean_features(design: Design, given: Features, secrets: Iterable[str]) -> 
             raise InputError(f"The feature {shown(name)} has the name of one of a log's own columns. Rename it.")
         if isinstance(value, (dict, list)):
             raise InputError(f"The feature {shown(name)} is not a number or text. Pass it in `context` instead.")
-        if isinstance(value, str):
-            if names_a_secret(name) and value.casefold() not in NOT_SECRETS:
-                message = f"The feature {shown(name)} is named like a secret, so its text is redacted before the draw."
-                warn(Code.REDACTED_FEATURE, f"{message} If it is no secret, rename it.")
-            (value,) = design.redactor.clean({name: value}, secrets).values()
+        if isinstance(value, str) and names_a_secret(name) and value.casefold() not in NOT_SECRETS:
+            message = f"The feature {shown(name)} is named like a secret, so its text is redacted before the draw."
+            warn(Code.REDACTED_FEATURE, f"{message} If it is no secret, rename it.")
+            value = PLACEHOLDER
+        elif isinstance(value, str):
+            value = design.redactor.clean(value, secrets)
         features[name] = value
     return features
 

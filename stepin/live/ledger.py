@@ -52,6 +52,7 @@ class Ledger:
         self.design, self.id, self.attempt = design, id or uuid.uuid4().hex, attempt
         self.pid, self.unlogged = os.getpid(), 0
         self._task, self._given_id = task, id
+        self._place = ""  # the hash of where the file was created
         self._decisions_seen = 0  # the number of decisions made or retried through this ledger
 
     def open(self, connection: Connection) -> None:
@@ -134,7 +135,8 @@ class Ledger:
         design, episode = self.design, row["number"]
         situation = self._situation(connection, row, proposal)
         # A generated id differs on every run, so the row number takes its place to keep seeded draws reproducible.
-        key = store.place(connection), design.seed, self._given_id or episode, self.attempt, situation.step
+        self._place = self._place or store.place(connection)
+        key = self._place, design.seed, self._given_id or episode, self.attempt, situation.step
         draw = decide(design, proposal, situation, uniform(*key))
         block = None if draw.block is None else Review(Verdict("block", draw.block))
         store.add_decision(

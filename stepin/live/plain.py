@@ -17,6 +17,8 @@ _BASE64 = re.compile(r"(?:data:[^,]{0,200};base64,)?[A-Za-z0-9+/_-]++={0,2}")
 
 def whole(value: Any, limit: float = math.inf, what: str = "A value") -> Any:
     """Return all of the value as JSON data. Raises `InputError` as soon as it is found to pass `limit` characters."""
+    if value is None or (type(value) is str and len(value) <= limit):
+        return value
     converter = _Converter(limit, describe_base64=False)
     data = converter.convert(value)
     if converter.too_deep:

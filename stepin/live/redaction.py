@@ -10,10 +10,42 @@ from ope.files.names import normalised
 from stepin.live.plain import CUT, beginning, whole
 
 PLACEHOLDER_START = "[redacted"
-_PLACEHOLDER = "[redacted]"
+PLACEHOLDER = "[redacted]"
 _NUMBERED_PLACEHOLDER = re.compile(r"\[redacted \d+\]")
 _MIN_ECHO_LENGTH = 6  # A shorter secret is not searched for in other text, where it would match by accident.
-_MIN_MATCH_LENGTH = 7  # No shorter text can match any of _PATTERNS.
+# Every secret's name and every match of _PATTERNS holds one of these, in some case. Most data have none, and looking
+# for them is many times quicker than the patterns.
+_HINTS = (
+    *(
+        "pass",
+        "secret",
+        "token",
+        "key",
+        "authorization",
+        "credential",
+        "cookie",
+        "bearer",
+        "://",
+        "eyj",
+        "akia",
+        "asia",
+    ),
+    *(
+        "sk-",
+        "k_live_",
+        "k_test_",
+        "ghp_",
+        "gho_",
+        "ghu_",
+        "ghs_",
+        "ghr_",
+        "github_pat_",
+        "glpat-",
+        "xox",
+        "hf_",
+        "aiza",
+    ),
+)
 _WORDS = r"pass(?:word|wd|phrase)|secret|token|(?:api|access|private|secret)_?key|authorization|credentials?|cookie"
 _MAYBE_SECRET_NAME = re.compile(f"{_WORDS}|key")
 _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})$")
@@ -49,12 +81,14 @@ class Redactor:
 
         The `known` secrets are removed wherever they appear, for example where a tool echoes its arguments.
         """
-        return self._redact(whole(value), defaultdict(lambda: _PLACEHOLDER, dict.fromkeys(known, _PLACEHOLDER)))
+        if value is None:
+            return value
+        return self._redact(whole(value), defaultdict(lambda: PLACEHOLDER, dict.fromkeys(known, PLACEHOLDER)))
 
-    def clean_reversibly(self, value: Any) -> tuple[Any, dict[str, str]]:
-        """Return the cleaned value, and each secret's numbered placeholder, which `restore_secrets` takes."""
+    def clean_reversibly(self, data: Any) -> tuple[Any, dict[str, str]]:
+        """Return JSON data without secrets, and each secret's numbered placeholder, which `restore_secrets` takes."""
         placeholders: dict[str, str] = defaultdict(lambda: f"[redacted {len(placeholders) + 1}]")
-        return self._redact(whole(value), placeholders), dict(placeholders)
+        return self._redact(data, placeholders), dict(placeholders)
 
     def clean_beginning(self, value: Any, limit: int, known: Iterable[str] = ()) -> Any:
         """Do the same as `clean`, but return only the first `limit` characters, as text, if the value has more."""
@@ -68,12 +102,14 @@ class Redactor:
 
     def _redact(self, data: Any, found: dict[str, str]) -> Any:
         """Return the cleaned data. `found` is a defaultdict, so looking up a new secret gives it a placeholder."""
+        if not (found or self._own or _has_hint(str(data))):
+            return data
         known = len(found)
-        cleaned = self._walk(data, found, _Echoes(found))
+        cleaned = self._walk(data, found, _Echoes(found) if found else None)
         # A secret that was recognized in one place may appear, unmarked, in others.
         return cleaned if len(found) == known else self._walk(data, found, _Echoes(found))
 
-    def _walk(self, data: Any, found: dict[str, str], echoes: "_Echoes", is_secret: bool = False) -> Any:
+    def _walk(self, data: Any, found: dict[str, str], echoes: "_Echoes | None", is_secret: bool = False) -> Any:
         if isinstance(data, dict):
             return {
                 self._clean_text(name, found, echoes): self._walk(
@@ -87,15 +123,15 @@ class Redactor:
             return found[str(data)]
         return self._clean_text(data, found, echoes) if isinstance(data, str) else data
 
-    def _clean_text(self, text: str, found: dict[str, str], echoes: "_Echoes") -> str:
+    def _clean_text(self, text: str, found: dict[str, str], echoes: "_Echoes | None") -> str:
         def redact(match: re.Match[str]) -> str:
             start, stop = match.span(match.lastindex or 0)
             if (secret := text[start:stop]).startswith(PLACEHOLDER_START):
                 return match[0]
             return text[match.start() : start] + found[secret] + text[stop : match.end()]
 
-        text = echoes.removed_from(text)
-        for pattern in self._patterns if len(text) >= _MIN_MATCH_LENGTH else self._own:
+        text = echoes.removed_from(text) if echoes else text
+        for pattern in self._patterns if _has_hint(text) else self._own:
             text = pattern.sub(redact, text)
         return text
 
@@ -112,9 +148,7 @@ class _Echoes:
         self._lengths_by_start = {start: sorted(each, reverse=True) for start, each in lengths.items()}
 
     def removed_from(self, text: str) -> str:
-        if not (by_start := self._lengths_by_start):
-            return text
-        parts, done = [], 0
+        by_start, parts, done = self._lengths_by_start, [], 0
         for start in [k for k in range(len(text)) if text[k : k + _MIN_ECHO_LENGTH] in by_start]:
             for length in by_start[text[start : start + _MIN_ECHO_LENGTH]] if start >= done else ():
                 if placeholder := self._placeholders.get(text[start : start + length]):
@@ -122,6 +156,10 @@ class _Echoes:
                     done = start + length
                     break
         return "".join([*parts, text[done:]])
+
+
+def _has_hint(text: str) -> bool:
+    return any(map(text.casefold().__contains__, _HINTS))
 
 
 def names_a_secret(name: str) -> bool:

@@ -128,7 +128,7 @@ class Panel:
             raise InputError(f"The reviewer said {verdict.kind!r}, which is not among the trial's `verdicts`.")
         costs = {"seconds": meter.seconds, **meter.costs}
         if verdict.arguments is None:
-            return Review(replace(verdict, costs=costs))
+            return Review(Verdict(verdict.kind, verdict.message, rest_of_episode=verdict.rest_of_episode, costs=costs))
         per_call = [verdict.arguments] if isinstance(verdict.arguments, Mapping) else list(verdict.arguments)
         if len(per_call) != len(request.calls) or not all(isinstance(arguments, Mapping) for arguments in per_call):
             raise InputError(f"A replacement needs a dict of arguments for each of the {len(request.calls)} calls.")

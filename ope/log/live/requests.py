@@ -9,7 +9,7 @@ _MAX_HISTORY = 100  # decisions
 
 
 def load_calls(text: str) -> tuple[Call, ...]:
-    return tuple(Call(**call) for call in json.loads(text))
+    return tuple(Call(call["tool"], call["arguments"]) for call in json.loads(text))
 
 
 def load_request(connection: sqlite3.Connection, episode: int, step: int) -> Request:

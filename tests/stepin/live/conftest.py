@@ -23,6 +23,8 @@ def db(tmp_path, monkeypatch):
     """The path of a trial's database. Draws depend on the path, so its folder is hidden to keep them reproducible."""
     monkeypatch.setattr("stepin.live.database.place_of", lambda path: path.name)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("INSPECT_DISPLAY", "none")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     return tmp_path / "trial.db"
 
 

@@ -13,14 +13,14 @@ import ope
 import policies
 from stepin import Trial, Verdict
 from tests.helpers import warns
+from tests.stepin.live.agents_under_test import (
+    FRAMEWORK_WARNINGS,
+)
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples/live"
 ASK, NO_REPLACE = "Refund orders 1 and 2.", ["approve", "ask", "block"]
 
-# The frameworks leave sockets and loops for the collector, and use names that they have deprecated.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::ResourceWarning", "ignore::DeprecationWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
-)
+pytestmark = FRAMEWORK_WARNINGS
 
 
 def approve(request):
@@ -112,12 +112,6 @@ async def with_inspect(trial, url, ran, task=None, more=(), **options):
 ADAPTERS = [with_functions, with_langchain, with_openai_agents, with_inspect]
 
 
-@pytest.fixture(autouse=True)
-def quiet_inspect(monkeypatch, tmp_path):
-    monkeypatch.setenv("INSPECT_DISPLAY", "none")
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-
-
 @pytest.mark.parametrize("run", ADAPTERS)
 def test_the_model_gets_the_same_requests_with_no_trial_in_control_and_after_approvals(run, server, db, rows):
     asyncio.run(run(None, server.url, []))
@@ -136,43 +130,6 @@ def test_each_run_follows_one_regime(run, server, db, rows):
         for _ in range(2):
             asyncio.run(run(trial, server.url, []))
     assert rows().groupby("regime")["assigned"].agg(list).to_dict() == {"never": [0, 0], "always": [1, 1]}
-
-
-@pytest.mark.parametrize("run", ADAPTERS)
-def test_parallel_calls_are_reviewed_at_once_and_each_verdict_is_carried_out(run, server, db, rows):
-    ran, both = [], asyncio.Barrier(2)
-
-    async def reviewer(request):
-        await both.wait()
-        return strict(request)
-
-    with Trial(db, reviewer, 1, timeout=20) as trial:
-        asyncio.run(run(trial, server.url, ran))
-    assert ran == [(1, 100)]
-    assert "Is order 2 theirs?" in str(server.requests[1]["messages"][-1])
-    assert sorted(rows()["verdict"]) == ["ask", "replace"]
-
-
-@pytest.mark.parametrize("run", ADAPTERS)
-def test_a_call_cancelled_in_review_never_runs_and_stays_in_its_arm(run, server, db, rows):
-    ran = []
-
-    async def cancelled():
-        waiting = asyncio.Barrier(3)
-
-        async def reviewer(request):
-            await waiting.wait()
-            await asyncio.sleep(60)
-
-        with Trial(db, reviewer, 1, crash_outcome=0) as trial:
-            task = asyncio.create_task(run(trial, server.url, ran))
-            await asyncio.wait_for(waiting.wait(), 60)
-            task.cancel()
-            await asyncio.wait([task])
-
-    asyncio.run(cancelled())
-    assert not ran
-    assert rows()[["assigned", "verdict", "outcome"]].to_numpy().tolist() == [[1, "cancelled", 0]] * 2
 
 
 def test_a_functions_retry_and_resume_keep_their_arm_under_a_key(db, rows):

@@ -39,7 +39,7 @@ class RunningMean:
         self.total += sign * value
         self.squares += sign * value**2
         self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
-        self.clusters += (size > 0) - (old_size > 0)
+        self.clusters += int(size > 0) - int(old_size > 0)
         self.cluster_squares += total**2 - old_total**2
         self.cluster_products += total * size - old_total * old_size
         self.size_squares += size**2 - old_size**2

@@ -12,9 +12,12 @@ from dataclasses import dataclass, field
 import pytest
 
 # The frameworks leave sockets and loops for the collector, and use names that they have deprecated.
-FRAMEWORK_WARNINGS = pytest.mark.filterwarnings(
-    "ignore::ResourceWarning", "ignore::DeprecationWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
-)
+FRAMEWORK_WARNINGS = [
+    pytest.mark.filterwarnings(
+        "ignore::ResourceWarning", "ignore::DeprecationWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+    ),
+    pytest.mark.usefixtures("garbage_collected"),
+]
 IMAGE = base64.b64encode(random.Random(0).randbytes(700_000)).decode()
 
 
@@ -48,7 +51,7 @@ class Run:
 
     def with_ids(self, turns, prefix):
         def id(turn, place):
-            return f"call_{place}" if self.same_ids else f"{prefix}_{turn}_{place}"
+            return "call_0" if self.same_ids else f"{prefix}_{turn}_{place}"
 
         return [[(id(t, k), *call) for k, call in enumerate(calls)] for t, calls in enumerate(turns)]
 

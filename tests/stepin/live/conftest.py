@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import threading
@@ -26,6 +27,13 @@ def db(tmp_path, monkeypatch):
     monkeypatch.setenv("INSPECT_DISPLAY", "none")
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     return tmp_path / "trial.db"
+
+
+@pytest.fixture(scope="module")
+def garbage_collected():
+    """Collects what a module's tests have left, so that its warnings do not fail some later test."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture

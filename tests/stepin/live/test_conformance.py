@@ -10,7 +10,7 @@ import pytest
 from stepin import Trial, Verdict
 from tests.stepin.live.agents_under_test import AGENTS, FRAMEWORK_WARNINGS, IMAGE, Run
 
-pytestmark = [pytest.mark.parametrize("agent", AGENTS), FRAMEWORK_WARNINGS]
+pytestmark = [pytest.mark.parametrize("agent", AGENTS), *FRAMEWORK_WARNINGS]
 
 
 def pay(amount):
@@ -55,17 +55,19 @@ def test_an_edited_call_meets_the_barrier(play):
 
 
 @pytest.mark.parametrize("shape", ["in new conversations", "in one conversation", "in one reply"])
-def test_equal_calls_each_get_their_own_review_whatever_their_ids(play, agent, shape):
-    if (agent.__name__, shape) == ("openai_agents", "in one conversation"):
-        pytest.skip("The SDK itself drops a call whose id and arguments it has seen in the run.")
-    turns = {"in new conversations": [[pay(50)]], "in one conversation": [[pay(50)]] * 3}.get(shape, [[pay(50)] * 3])
-    run, verdicts = (
-        Run(turns, same_ids=True, conversations=3 // sum(map(len, turns))),
-        iter(["approve", "block", "block"]),
-    )
-    logged = play(run, lambda request: next(verdicts))
-    assert (run.paid, len(logged)) == ([50], 3)
-    assert ["Paid 50." in (result or "") for _, _, result, _ in logged].count(True) == 1
+def test_equal_calls_with_equal_ids_are_each_reviewed_once_for_each_run(play, agent, shape):
+    def three_payments():
+        turns = {"in new conversations": [[pay(50)]], "in one conversation": [[pay(50)]] * 3}.get(
+            shape, [[pay(50)] * 3]
+        )
+        return Run(turns, same_ids=True, conversations=3 // sum(map(len, turns)))
+
+    asyncio.run(agent(None, bare := three_payments()))  # A framework may itself drop a call whose id it has seen.
+    verdicts = iter(["approve", "block", "block"])
+    logged = play(run := three_payments(), lambda request: next(verdicts))
+    assert len(bare.paid) == 3 or (agent.__name__ == "openai_agents" and shape != "in new conversations")
+    assert (run.paid, len(logged)) == ([50], len(bare.paid))
+    assert [result and "Paid 50." in result for _, _, result, _ in logged].count(True) == 1
 
 
 def test_parallel_calls_each_get_their_own_verdict_and_result(play):

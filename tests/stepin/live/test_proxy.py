@@ -1,13 +1,18 @@
 """The proxy as a process. examples/live/with_mcp.py, run in test_adapters, has the MCP SDK on both sides."""
 
+import asyncio
 import json
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import ope
+from stepin import Trial, Verdict
+from stepin.adapters.mcp_relay import Relay
 
 SERVER = """
 import json, sys
@@ -155,3 +160,89 @@ def test_the_proxy_runs_each_episode_under_one_of_its_regimes(rows):
 @pytest.mark.parametrize("flags", [("--explore", 0.1), ("--design", "always", "--propensity", 0.5)])
 def test_the_proxy_refuses_flags_that_do_not_go_together(stepin, db, flags):
     assert "design" in stepin("proxy", db, "--dry-run", *flags, "--", sys.executable, "-c", "", status=2).stderr
+
+
+def test_part_of_the_timeout_is_left_for_the_tool(stepin, db, rows):
+    proxy = Proxy("--propensity", "1", "--timeout", "1", "--fallback", "block")
+    assert "could not be reviewed" in proxy.call("slow")
+    proxy.close()
+    assert (rows().loc[0, "post_review"], ope.read_log(db).config["timeout"]) == ("timeout", 0.5)
+    flags = ("--dry-run", "--tool-seconds", 4, "--", sys.executable, "-c", "")
+    assert "no time for a review" in stepin("proxy", db, *flags, status=2).stderr
+
+
+def test_a_server_behind_a_launcher_that_ignores_the_end_of_its_input_is_asked_to_stop(db):
+    Path("server.py").write_text(
+        "import pathlib, signal, sys, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: (pathlib.Path('asked').touch(), sys.exit()))\n"
+        "print('{}', flush=True)\ntime.sleep(60)"
+    )
+    command = [sys.executable, "-m", "stepin", "proxy", db, "--dry-run", "--", "sh", "-c", '"$0" server.py; true']
+    with subprocess.Popen([*command, sys.executable], stdin=-1, stdout=-1) as proxy:
+        proxy.stdout.readline()
+        proxy.communicate()
+    assert Path("asked").exists()
+
+
+TASK, FAILED = {"taskId": "t", "status": "working"}, {"content": [{"type": "text", "text": "No."}], "isError": True}
+
+
+def exchange(db, params, messages, reviewer=lambda request: "approve"):
+    """Relay one call, and then each (sender, message). Return what the client got, and the logged result and error."""
+
+    async def run():
+        with Trial(db, reviewer, 1) as trial:
+            relay = Relay(trial, "e", None, lambda line: None, lambda line: received.append(json.loads(line)))
+            relay.from_client(json.dumps({"id": 1, "method": "tools/call", "params": {"name": "go"} | params}).encode())
+            await asyncio.wait(relay.reviewing)
+            for sender, message in messages:
+                getattr(relay, f"from_{sender}")(json.dumps(message).encode())
+
+    received = []
+    asyncio.run(run())
+    with closing(sqlite3.connect(db)) as connection:
+        return received, *connection.execute("SELECT result, error FROM decisions").fetchone()
+
+
+@pytest.mark.parametrize(
+    ("messages", "text", "error"),
+    [
+        ([("server", {"id": 1, "result": {"content": [], "structuredContent": {"balance": 12}}})], '"balance": 12', 0),
+        ([("client", {"method": "notifications/cancelled", "params": {"requestId": 1}})], "cancelled", 1),
+        (
+            [
+                ("server", {"id": 1, "result": TASK | {"resultType": "task"}}),
+                ("server", {"id": 2, "result": TASK}),
+                ("server", {"id": 3, "result": TASK | {"status": "completed", "result": FAILED}}),
+            ],
+            "No.",
+            1,
+        ),
+        (
+            [
+                ("server", {"id": 1, "result": {"task": TASK}}),
+                ("server", {"id": 2, "result": TASK | {"status": "completed"}}),
+                ("client", {"id": 3, "method": "tasks/result", "params": {"taskId": "t"}}),
+                ("server", {"id": 3, "result": FAILED}),
+            ],
+            "No.",
+            1,
+        ),
+        (
+            [
+                ("server", {"id": 1, "result": {"task": TASK}}),
+                ("server", {"method": "notifications/tasks/status", "params": TASK | {"status": "failed"}}),
+            ],
+            "failed",
+            1,
+        ),
+    ],
+)
+def test_a_result_is_logged_as_it_was_however_it_arrives(db, messages, text, error):
+    _, result, logged_error = exchange(db, {}, messages)
+    assert (text in result, logged_error) == (True, error)
+
+
+def test_a_withheld_request_for_a_task_gets_an_error(db):
+    (answer,), _, _ = exchange(db, {"task": {"ttl": 1000}}, [], lambda request: Verdict("block", "No."))
+    assert answer["error"]["message"] == "No."

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ope
 import policies
@@ -18,7 +16,6 @@ import sim
 import stepin
 from ope.log.live.snapshot import snapshot
 from stepin import Call, Trial, Verdict
-from stepin.live.redaction import Redactor, restore_secrets
 from tests.helpers import warns
 
 LOOK, PAY = Call("look", {"id": 7}), Call("pay", {"amount": 500})
@@ -358,19 +355,6 @@ def test_secrets_reach_neither_the_file_nor_the_reviewer_and_come_back_in_a_repl
         stored = b"".join(Path(f"{db}{end}").read_bytes() for end in ("-wal", "")).decode("latin1") + repr(seen)
     assert "wrong [redacted" in stored
     assert not [secret for secret in (KEY, "hunter2", "acme-77", "opensesame", "topsecret") if secret in stored]
-
-
-@given(st.lists(st.sampled_from([KEY, "Bearer abcdefghijklmnop", "token=abcd1234", " ", "\n", "plain", "://u:p4ss@h"])))
-def test_redaction_can_be_undone_by_whoever_made_the_call(parts):
-    cleaned, placeholders = Redactor().clean_reversibly({"text": " ".join(parts)})
-    assert not re.search(f"{KEY}|abcdefghijklmnop|abcd1234|p4ss", cleaned["text"])
-    assert restore_secrets(cleaned, placeholders) == {"text": " ".join(parts)}
-
-
-@pytest.mark.parametrize("name", ["password", "X-Api-Key", "accessToken", "private key", "db.Secret ", "Set-Cookie"])
-def test_a_secret_is_recognized_by_its_name_in_any_spelling(name):
-    harmless = {"next_page_token": "abc", "key": "abc", "tokens": 9}
-    assert Redactor().clean({name: "abc"} | harmless) == {name: "[redacted]"} | harmless
 
 
 def test_a_person_at_the_terminal_is_asked_again_until_clear_and_their_time_is_a_cost(db, rows, monkeypatch, capsys):

@@ -9,13 +9,14 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 import ope
 from ope.errors import shown
 from ope.log.columns import has_role
 from ope.policy import Policy, checked_probabilities
+from sim.envs.autoreset import ignores_reset_mask, resets_on_same_step
 from sim.envs.views import Info
 from sim.errors import PROBABILITY, WorldError, check_value
 
@@ -244,7 +245,7 @@ class VectorReviewTrial(_Trial, VectorWrapper):
         self._workers = [
             _Worker(reviewer, propensity, features, eligible, shadow, seed, k) for k in range(env.num_envs)
         ]
-        self._same_step = AutoresetMode(env.metadata.get("autoreset_mode", "NextStep")) == AutoresetMode.SAME_STEP
+        self._same_step = resets_on_same_step(env)
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         """Reset the environment, and start a new episode in the log for each slot that was reset.
@@ -257,6 +258,8 @@ class VectorReviewTrial(_Trial, VectorWrapper):
             The environment's observations and infos.
         """
         chosen = (options or {}).get("reset_mask", [True] * self.num_envs)
+        if not all(chosen) and ignores_reset_mask(self.env):
+            raise WorldError("Gymnasium 1.0 ignores reset_mask. Reset every slot, or install gymnasium 1.1 or later.")
         observations, info = self.env.reset(seed=seed, options=options)
         by_slot = iterate(self.observation_space, observations)
         for worker, seen, resets in zip(self._workers, by_slot, chosen, strict=True):

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium.error import InvalidAction, ResetNeeded
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from sim.envs.autoreset import NEXT_STEP
 from sim.envs.views import Info, MaskedInfos, RouterView, ToolsView, View
 from sim.errors import WorldError
 from sim.loading.specs import WorldLike
@@ -16,7 +17,7 @@ from sim.loading.specs import WorldLike
 class _WorldVectorEnv(VectorEnv[Any, Any, Any]):
     """The Gymnasium vector interface to a view with one slot for each sub-environment."""
 
-    metadata = {"render_modes": ["ansi"], "render_fps": 1, "autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    metadata = {"render_modes": ["ansi"], "render_fps": 1, "autoreset_mode": NEXT_STEP}  # noqa: RUF012
 
     def __init__(self, view: View) -> None:
         self._view, self.world, self.render_mode = view, view.world, view.render_mode

@@ -44,14 +44,13 @@ def test_the_native_vector_form_equals_a_sync_vector_env_step_for_step(name):
     sync = gym.make_vec(name, 5, vectorization_mode="sync", render_mode="ansi", **options)
     assert isinstance(native, (sim.RouterVectorEnv, sim.ToolsVectorEnv))
     assert (native.observation_space, native.action_space) == (sync.observation_space, sync.action_space)
-    assert native.metadata["autoreset_mode"] == sync.metadata["autoreset_mode"]
     native.action_space.seed(0)
-    resets = [
-        {"seed": 3},
-        {},
-        {"seed": [9, 8, 7, 6, 5], "options": {"task": 2}},
-        {"options": {"reset_mask": np.arange(5) < 2}},
-    ]
+    resets = [{"seed": 3}, {}, {"seed": [9, 8, 7, 6, 5], "options": {"task": 2}}]
+    if gym.__version__.startswith("1.0."):  # which has neither autoreset modes nor partial resets
+        resets.append({})
+    else:
+        assert native.metadata["autoreset_mode"] == sync.metadata["autoreset_mode"]
+        resets.append({"options": {"reset_mask": np.arange(5) < 2}})
     ended = 0
     for reset in resets:
         assert plain(native.reset(**reset)) == plain(sync.reset(**reset))

@@ -4,11 +4,13 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv
 
 import ope
 import sim
 from policies import rule
+
+OLD_GYMNASIUM = gym.__version__.startswith("1.0.")  # which has neither autoreset modes nor partial resets
 
 
 class Corridor(gym.Env):
@@ -40,15 +42,16 @@ def by_turns(order):
     return ope.read_log(pd.concat([worker.log().to_frame() for worker in workers], ignore_index=True))
 
 
-@pytest.mark.parametrize("mode", list(AutoresetMode))
+@pytest.mark.parametrize("mode", ["NextStep"] if OLD_GYMNASIUM else list(gym.vector.AutoresetMode))
 def test_a_reset_step_is_neither_randomized_nor_logged(mode, quiet):
-    envs = sim.VectorReviewTrial(SyncVectorEnv([Corridor] * 2, autoreset_mode=mode), insist)
+    options = {} if OLD_GYMNASIUM else {"autoreset_mode": mode}
+    envs = sim.VectorReviewTrial(SyncVectorEnv([Corridor] * 2, **options), insist)
     envs.reset(seed=0)
     ended = 0
     while ended < 6:
         over = envs.step(np.zeros(2, dtype=int))[2]
         ended += over.sum()
-        if mode == AutoresetMode.DISABLED and over.any():
+        if not OLD_GYMNASIUM and mode == gym.vector.AutoresetMode.DISABLED and over.any():
             envs.reset(options={"reset_mask": over})
     log = envs.log()
     assert (np.diff(log.offsets).tolist(), log.randomized.sum()) == ([3] * 6, 18)
@@ -74,6 +77,22 @@ def test_a_reset_step_is_not_logged_in_a_native_vector_env(quiet):
     assert (
         log.rows[f"observation_{envs.unwrapped.observation_names.index('step')}"].tolist() == [0, 1, 2] * 6
     )  # the world's own count of steps
+
+
+@pytest.mark.parametrize("form", ["vector_entry_point", "sync"])
+def test_a_partial_reset_starts_one_episode_or_is_refused_where_it_would_start_all(form, quiet):
+    envs = sim.VectorReviewTrial(gym.make_vec("stepin/Tabular-v0", 2, form, world="tabular:horizon=3"), insist)
+    actions, first = np.zeros(2, dtype=int), {"reset_mask": np.array([True, False])}
+    envs.reset(seed=0)
+    envs.step(actions)
+    if refused := OLD_GYMNASIUM and form == "sync":
+        with pytest.raises(sim.WorldError, match="ignores reset_mask"):
+            envs.reset(options=first)
+    else:
+        envs.reset(options=first)
+    envs.step(actions)
+    seen = envs.log().rows[f"observation_{sim.RouterEnv('tabular').observation_names.index('step')}"]
+    assert seen.tolist() == ([0, 1, 0, 1] if refused else [0, 0, 0, 1])
 
 
 def play(env, episodes, choose):

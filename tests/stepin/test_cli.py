@@ -11,6 +11,7 @@ import ope
 import policies
 from ope.log.outcomes import Outcome
 from policies import rule
+from stepin.cli.output import progress_bar
 from stepin.records import records
 from tests.generators import helpdesk, sure_fix
 
@@ -153,6 +154,13 @@ def test_warnings_go_to_standard_error_once(stepin):
     assert "shadow_not_used" in [each.message.code for each in caught]
     assert len(result.rows) == 2
     assert result.stderr.splitlines() == list(dict.fromkeys(f"warning: {each.message}" for each in caught))
+
+
+def test_progress_is_plain_lines_when_there_is_no_terminal(capsys):
+    with progress_bar() as show:
+        for done in range(3):
+            show(done, 2)
+    assert capsys.readouterr() == ("", "".join(f"{done} of 2 jobs are done.\n" for done in range(3)))
 
 
 def test_a_users_text_cannot_style_the_terminal(stepin):

@@ -219,7 +219,7 @@ def _code(error: BaseException) -> int:
 def _connect(path: Path, schema: Format, lock_timeout: float) -> sqlite3.Connection:
     """Open the file, and create its tables if it has none."""
     busy_seconds = min(lock_timeout, _BUSY_SECONDS)
-    connection = sqlite3.connect(path, busy_seconds, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(path, timeout=busy_seconds, isolation_level=None, check_same_thread=False)
     try:
         connection.row_factory = sqlite3.Row
         if _has_tables(connection):

@@ -101,6 +101,7 @@ class Code(StrEnum):
     UNKNOWN_EPISODES = auto()
     STOP_NOT_TESTED = auto()
     REDACTED_FEATURE = auto()
+    DIVERGED_ROOTS = auto()
 
     # Warnings from the arena.
     CONFOUNDED_BY_TIME = auto()

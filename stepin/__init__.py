@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepin.branching.branch import branch
+    from stepin.branching.result import Branching
     from stepin.live.calls import Call, Request, Turn, Verdict
     from stepin.live.database import LogWriteError
     from stepin.live.decision import Decision
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from stepin.live.trial import Trial
 
 __all__ = [
+    "Branching",
     "Call",
     "Decision",
     "Episode",
@@ -24,18 +27,22 @@ __all__ = [
     "Trial",
     "Turn",
     "Verdict",
+    "branch",
     "replay",
     "terminal_reviewer",
 ]
 
-_LIVE_MODULES = ("calls", "decision", "episode", "database", "trial", "replay", "terminal")
+_MODULES = (
+    *(f"live.{name}" for name in ("calls", "decision", "episode", "database", "trial", "replay", "terminal")),
+    "branching.branch",
+)
 
 
 def __getattr__(name: str) -> Any:
     """Import a public name at its first use, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'stepin' has no attribute {name!r}")
-    modules = (import_module(f"stepin.live.{module}") for module in _LIVE_MODULES)
+    modules = (import_module(f"stepin.{module}") for module in _MODULES)
     globals()[name] = next(getattr(module, name) for module in modules if hasattr(module, name))
     return globals()[name]
 

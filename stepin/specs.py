@@ -1,6 +1,7 @@
 """Parsers for what users type on the command line: policies, designs, column maps, costs, limits and functions."""
 
 import importlib.util
+import json
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -10,12 +11,14 @@ from typing import Any
 
 from ope.errors import InputError, PolicyError, choices, shown
 from ope.files.cells import parse_number
+from ope.files.text import read_text
 from ope.policy import Policy
 from ope.prices import Cost
 from policies.naming import policy_from
 from policies.planning.design import DEFAULT_EXPLORE, Design, design
 
 _NAMED = re.compile(r"\s*(\w[\w .,+-]*?)\s*=(?!=)\s*(.*)", re.DOTALL)
+_MAX_TASK_BYTES = 2**28
 _VALUE = re.compile(r"""true|false|[-\d.]+|'[^']*'|"[^"]*"|""", re.IGNORECASE)
 
 
@@ -102,6 +105,23 @@ def limits_from(pairs: Iterable[str]) -> dict[str, float]:
         if limits.setdefault(name.strip(), limit) != limit:
             raise InputError(f"{shown(name)} is given two values. Keep one.")
     return limits
+
+
+def tasks_from(spec: str) -> list[Any]:
+    """Parse --tasks: a number, a file with a JSON value on each line, or a function that returns a list."""
+    if spec.isdecimal() and len(spec) < 9:
+        return list(range(int(spec)))
+    if ":" in spec and not Path(spec).exists():
+        return list(function_from(spec)())
+    tasks = []
+    for number, line in enumerate(read_text(Path(spec), InputError, _MAX_TASK_BYTES).split("\n"), start=1):
+        try:
+            tasks += [json.loads(line)] if line.strip() else []
+        except (ValueError, RecursionError):
+            raise InputError(
+                f'{spec}, line {number}: is not JSON. Put one task on each line, such as "a" or {{"id": 7}}.'
+            ) from None
+    return tasks
 
 
 def function_from(spec: str) -> Callable[..., Any]:

@@ -30,6 +30,7 @@ class EstimatorInput:
         basis: The blip basis that the user gave, if any.
         log_size: The size of the whole log, as a multiple of this partition.
         baseline: The inputs of the policy that this one will be compared with, if there is one.
+        regime: In a log of branches, the regime whose paths are this policy's own, if it is to be scored on those.
     """
 
     log: Log
@@ -38,6 +39,7 @@ class EstimatorInput:
     basis: Basis | None = None
     log_size: float = 1.0
     baseline: "EstimatorInput | None" = None
+    regime: int | None = None
 
     @property
     def data(self) -> Trajectories:
@@ -83,7 +85,10 @@ class EstimatorInput:
     @cached_property
     def all_weights(self) -> tuple[Floats, Floats]:
         """The importance weight before each row, and that of each episode, whether or not it has an outcome."""
-        return weights(self.fit.trajectories, self.merged)
+        if self.regime is None or self.log.regimes is None:
+            return weights(self.fit.trajectories, self.merged)
+        own = (self.log.regimes.of_episode == self.regime) / self.log.regimes.shares[self.regime]
+        return own[self.log.episode_of_row], own
 
     @cached_property
     def weights(self) -> tuple[Floats, Floats]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
+import pandas as pd
 
 from ope.arrays import Floats, Ints, compiled
 from ope.estimators.interface import EstimatorInput
@@ -63,6 +64,8 @@ class Overlap(Mergeable):
 
 def follow_probabilities(inputs: EstimatorInput) -> Floats:
     """Return each episode's probability of following the policy throughout, with or without an outcome."""
+    if inputs.regime is not None and inputs.log.regimes:
+        return np.full(inputs.log.n_episodes, inputs.log.regimes.shares[inputs.regime])
     data, target = inputs.fit.trajectories, inputs.intended
     logged = data.logged
     if np.isnan(logged.sum()):  # pscore gives only the drawn arm, so the other arms are taken to share the rest evenly
@@ -77,7 +80,12 @@ def follow_probabilities(inputs: EstimatorInput) -> Floats:
     rows = mixture.unmerged_rows
     offsets, pattern = np.searchsorted(rows, data.offsets), mixture.pattern[rows]
     by_regime = _follow_probabilities(offsets, pattern, mixture.shares, mixture.merged, target.take(rows, axis=0))
-    return np.maximum(by_regime, as_logged * (inputs.all_weights[1] > 0))
+    has_followed = inputs.all_weights[1] > 0
+    probabilities = np.maximum(by_regime, as_logged * has_followed)
+    if (branches := inputs.log.branches) is None:
+        return probabilities
+    # Every side of a fork was run, so a root needs only one path that the policy would have taken.
+    return pd.Series(probabilities * has_followed).groupby(branches.root).transform("max").to_numpy()
 
 
 @compiled

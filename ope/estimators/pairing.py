@@ -9,10 +9,9 @@ import numpy as np
 
 from ope.arrays import Floats
 from ope.estimators.interface import EstimatorInput
+from ope.estimators.paths import same_regimes
 from ope.estimators.weighting import dr_scores
 from ope.tuning import TUNING
-
-_FIRST_ROWS = 1000  # regimes that differ from the policy on these need no further comparison
 
 
 def blend_with_plain_difference(inputs: EstimatorInput, pooled: Floats) -> tuple[Floats, float]:
@@ -24,7 +23,7 @@ def blend_with_plain_difference(inputs: EstimatorInput, pooled: Floats) -> tuple
     """
     log, base = inputs.log, inputs.baseline
     is_blocked = log.regimes is not None and "task" in log.blocks and not log.randomized_by and inputs.log_size == 1
-    if not is_blocked or base is None or base.fit is not inputs.fit:
+    if not is_blocked or log.branches or base is None or base.fit is not inputs.fit:
         return pooled, 0.0
     task = log.by_episode("task").cat.codes.to_numpy()[inputs.fit.observed]
     ours, theirs = _own_mean_scores(inputs), _own_mean_scores(base)
@@ -47,15 +46,10 @@ def _own_mean_scores(inputs: EstimatorInput) -> Floats | None:
     """Return scores for the mean outcome of the policy's own episodes, or None if it has too few."""
     assert inputs.log.regimes is not None
     observed = inputs.fit.observed
-    own, outcome = np.isin(inputs.log.regimes.of_episode[observed], _same_regimes(inputs)), inputs.fit.totals[observed]
+    own, outcome = (
+        np.isin(inputs.log.regimes.of_episode[observed], same_regimes(inputs.log, inputs.probabilities)),
+        inputs.fit.totals[observed],
+    )
     if own.sum() < TUNING.min_tasks_for_pairing:
         return None
     return outcome[own].mean() + own * (outcome - outcome[own].mean()) / own.mean()
-
-
-def _same_regimes(inputs: EstimatorInput) -> list[int]:
-    """Return the indexes of the regimes that have the policy's probabilities on every row."""
-    regimes, target = inputs.log.regimes, inputs.probabilities
-    assert regimes is not None
-    alike_at_first = (regimes.table[regimes.pattern[:_FIRST_ROWS]] == target[:_FIRST_ROWS, None]).all(axis=(0, 2))
-    return [int(k) for k in np.flatnonzero(alike_at_first) if np.array_equal(regimes.table[regimes.pattern, k], target)]

@@ -13,6 +13,7 @@ from ope.estimators import direct, weighting
 from ope.estimators.blend import Blend, choose_probe, misfit_scores
 from ope.estimators.interface import Estimator, EstimatorInput, Method, Scorer, Scores
 from ope.estimators.pairing import blend_with_plain_difference
+from ope.estimators.paths import path_estimate
 from ope.estimators.snmm import Response
 from ope.inference.estimate import effective_sample_size
 from ope.models.trajectories import Trajectories
@@ -44,6 +45,9 @@ def _needing_decisions(score: Scorer) -> Estimator:
 
 
 def _auto(inputs: EstimatorInput) -> Scores:
+    if inputs.regime is not None:
+        scores, _ = path_estimate(inputs.log, inputs.regime, inputs.fit.totals)
+        return Scores(scores[inputs.fit.observed], Method("paired differences of branches"))
     if capped := _with_capped_weights(inputs):
         return capped
     if reason := inputs.why_no_blips:

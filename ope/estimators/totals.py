@@ -36,6 +36,8 @@ def cost_amount(inputs: EstimatorInput, costs: Floats, expected: Floats | None =
     The model is `expected`, shape [rows, arms], or by default each arm's mean cost.
     An approving review costs as much as any other, so here equivalent arms are not merged.
     """
+    if inputs.regime is not None:  # Only its own episodes have any weight.
+        return costs
     log, policy = inputs.log, inputs.probabilities
     rows = log.eligible & ~log.forced
     counts = np.maximum(np.bincount(log.arm[rows], minlength=log.n_arms), 1)

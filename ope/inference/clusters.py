@@ -34,6 +34,8 @@ class Clusters:
         by = cluster_unit(log, cluster, log.by_episode("task").nunique() if "task" in log.rows else 0)
         if by == "episode":
             return cls(by, np.arange(log.n_episodes))
+        if by == "root" and log.branches:
+            return cls(by, log.branches.root)
         return cls(by, cluster_labels(log, by).cat.codes.to_numpy(dtype=np.int64))
 
     def design_diagnostics(self, log: Log) -> list[Diagnostic]:
@@ -75,6 +77,8 @@ def cluster_unit(log: Log, asked: str | None, n_tasks: int) -> str:
         raise LogError(
             f"{log.source}: clustering by task needs a task column with two or more tasks. Use --cluster episode."
         )
+    if log.branches and (asked in ("root", "episode") or (asked in (None, "auto") and n_tasks < 2)):
+        return "root"  # The episodes of one root are not independent.
     if asked in (None, "auto", "task", "episode"):
         return "task" if asked != "episode" and n_tasks >= 2 else "episode"
     columns = [name for name in log.rows if name in ("episode", "task", "phase") or not has_role(name)]
@@ -113,5 +117,5 @@ def describe_clusters(by: str, count: int) -> str:
             f"There are only {count} {by}s to cluster by. Under {TUNING.few_clusters}, intervals may be too narrow."
             f"{advice}",
         )
-    scope = "new runs of these same tasks" if by == "episode" else f"new {by}s like these"
+    scope = "new runs of these same tasks" if by in ("episode", "root") else f"new {by}s like these"
     return f"95% intervals are clustered by {by} ({count:,} clusters), so they apply to {scope}."

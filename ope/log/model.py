@@ -15,8 +15,9 @@ from ope.diagnostics import Code, Diagnostic
 from ope.errors import LogError, choices, listed, shown, warn
 from ope.files.names import as_names, find_name, normalised
 from ope.log.arm_names import with_named_arms
+from ope.log.branches import PATH, Branches
 from ope.log.columns import has_role, in_family
-from ope.log.regimes import PROBABILITIES, Regimes
+from ope.log.regimes import BLOCK, PROBABILITIES, Regimes
 from ope.text.columns import WideColumns
 
 T = TypeVar("T")
@@ -204,6 +205,13 @@ class Log:
             return np.arange(self.n_episodes)
         labels = pd.DataFrame({name: self.by_episode(name) for name in self.blocks})
         return labels.groupby(list(self.blocks), observed=True, dropna=False).ngroup().to_numpy(np.int64)
+
+    @cached_property
+    def branches(self) -> Branches | None:
+        """Which episodes share a run, if this is a log of branches."""
+        if self.regimes is None or PATH not in self.rows or BLOCK not in self.blocks:
+            return None
+        return Branches(self.block_of_episode, self.offsets, self.rows[PATH].to_numpy(float))
 
     @cached_property
     def fingerprint(self) -> str:

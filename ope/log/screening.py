@@ -6,22 +6,28 @@ import numpy as np
 
 from ope.diagnostics import PROPENSITY_MISMATCH, Code, Diagnostic
 from ope.errors import shown
-from ope.log.dependence import dependence_warning, find_dependence
+from ope.log.dependence import blocks_of, dependence_warning, find_dependence
 from ope.log.failures import failed_reviews
 from ope.log.model import Log
 from ope.log.randomization import Draws, leakage_evidence, signals, treatment_draws
+from ope.log.regimes import BLOCK
 from ope.log.text_leakage import text_leakage
 from ope.tuning import TUNING
 
 
 def screen(log: Log) -> Log:
     """Return the log without its leaking features, and with a diagnostic for each fault that was found."""
+    failures = failed_reviews(log)
+    failure_warnings = [Diagnostic(each.code, f"{log.source}: {each}.") for each in failures]
+    log = replace(log, faults=(*log.faults, *failures), warnings=(*log.warnings, *failure_warnings))
+    if BLOCK in log.rows and (blocked := replace(log, blocks=blocks_of(log))).branches:
+        return blocked  # Each policy was run, not drawn, and the tests below would take its copies for evidence.
+
     log = find_dependence(_without_undrawn_arms(log))
     mismatches = _propensity_mismatches(log)
     draws = treatment_draws(log)
     reasons = {name: reason for name in log.features if (reason := _leakage_reason(log, name, draws))}
     faults = [PROPENSITY_MISMATCH] if mismatches else _regime_not_followed(log, list(reasons))
-    failures = failed_reviews(log)
     repaired = (
         log.regimes.reads if log.regimes and any(each.code is Code.ROUNDED_FEATURE for each in log.warnings) else ()
     )
@@ -31,13 +37,12 @@ def screen(log: Log) -> Log:
         for name, reason in left_out.items()
         if name != log.randomized_by  # it has a warning of its own
     ]
-    failure_warnings = [Diagnostic(each.code, f"{log.source}: {each}.") for each in failures]
     return replace(
         log,
         features=tuple(name for name in log.features if name not in left_out),
         left_out={**log.left_out, **left_out},
-        faults=(*log.faults, *faults, *failures),
-        warnings=(*log.warnings, *mismatches, *dependence_warning(log), *leaks, *failure_warnings),
+        faults=(*log.faults, *faults),
+        warnings=(*log.warnings, *mismatches, *dependence_warning(log), *leaks),
     )
 
 

@@ -261,6 +261,8 @@ def _trajectories(log: Log, outcome: str, shadow: Shadow) -> tuple[Trajectories,
 
 def _with_test(shadow: Shadow, log: Log, data: Trajectories, mixture: Mixture | None) -> Shadow:
     """Return the verdicts with their test: do approvals change the outcome model's residuals?"""
+    if log.branches:  # An approved call was run once for both arms, so the log cannot show a difference.
+        return shadow
     if mixture is not None:
         return replace(shadow, test=ApprovalTest.of_regimes(log, shadow.like_control, data, mixture))
     return replace(shadow, test=ApprovalTest.of(log, shadow.like_control, data.reward_to_go() - data.q[:, 0]))

@@ -106,6 +106,8 @@ def recorded_shadow(log: Log) -> Shadow:
                 "Copy the real verdict there, and run shadow reviews only on the other rows.",
             )
         needed = ~log.forced & picked_rows(log) & log.possible[:, arm]
+        if log.branches:  # A reviewer was asked only if a policy that was still on the path could have drawn it.
+            needed &= verdict.notna().to_numpy()
         if lacking := int((needed & verdict.isna()).sum()):
             return Shadow.unused(
                 log,
@@ -120,6 +122,9 @@ def _check_verdicts(log: Log, shadow: Shadow) -> Shadow:
     """Test that the verdicts do not depend on the draws, and find the columns that an approval changes."""
     if shadow.verdicts.columns.empty:
         return shadow
+    if log.branches and log.regimes:  # Real and shadow verdicts are the same, and an approval changes only the count.
+        changed = frozenset({"reviews", *log.changed_by_approval})
+        return Shadow.unused(log) if changed & {*log.regimes.reads} else replace(shadow, changed_by_approval=changed)
     picked, reject_z = picked_rows(log), TUNING.shadow_imbalance_reject_z
     if not picked.all() and leakage_evidence(picked.astype(float), treatment_draws(log), log.offsets) >= reject_z:
         return Shadow.unused(log, "shadow_pick depends on the draws. Pick rows or episodes without looking at them.")

@@ -154,7 +154,10 @@ class _Test:
         outcomes = self._outcomes(columns, {*whole.lower_is_better, *directed(whole, self.lower_is_better)})
         self._refuse_reuse(whole, columns[0])
         self._refuse_another_control(whole)
-        log = replace(whole.select(finished_in_order(whole, columns[0], order)), unsettled=frozenset())
+        if whole.branches:  # It says which roots are still running, and an ended one may have no outcome.
+            log = whole.settled()
+        else:
+            log = replace(whole.select(finished_in_order(whole, columns[0], order)), unsettled=frozenset())
         if log.n_episodes < 2:
             raise LogError(
                 f"{log.source}: one of the first two episodes to start has no {columns[0]} yet. "
@@ -170,7 +173,9 @@ class _Test:
                 contrasts[name] = ab_contrast(log, self.policy, rival, accounting, wanted, clusters)
         design = "randomized, and scored by dr" if is_randomized else "assumed to be split between policies at random"
         if log.regimes is not None:
-            design = f"split between {len(log.regimes.names)} regimes, and scored by dr with their mixture's weights"
+            design = f"split between {len(log.regimes.names)} regimes, and pooled by their mixture's weights"
+        if log.branches:
+            design = f"which are the paths of {log.branches.root.max() + 1:,} roots, and are paired within each"
         note = f"{log.n_episodes:,} episodes, {design}."
         if waiting := whole.n_episodes - log.n_episodes:
             note += f" {waiting:,} more are left out: the first that is still running, and those that started after it."

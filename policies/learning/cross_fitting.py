@@ -49,7 +49,7 @@ class CrossFitting:
     ) -> "CrossFitting":
         """Resolve these arguments of `train` against the log."""
         log.require_one_phase()
-        if log.regimes is not None and not log.regimes.stochastic_episodes.any():
+        if log.regimes is not None and not (log.branches or log.regimes.stochastic_episodes.any()):
             raise LogError(
                 f"{log.source}: every regime is deterministic, so no single review was randomized and there is nothing "
                 "to learn a router from. Choose among whole policies with select, or run a design whose `explore` is "
@@ -84,7 +84,7 @@ class CrossFitting:
         row, but help to predict how hard each task is.
         """
         log = self.log
-        if log.regimes is None:
+        if log.regimes is None or log.branches:
             return log
         return replace(log, regimes=None, propensity=log.regimes.own_probabilities(log.episode_of_row))
 
@@ -101,6 +101,7 @@ class CrossFitting:
         response = Response.of(self.log, weights, fits, like_control)
         if len(np.unique(self.log.episode_of_row[response.randomized])) < LEARNING.min_episodes:
             advice = "" if self.log.regimes is None else " Only the episodes of stochastic regimes count."
+            advice = " With branches, only those that fork count." if self.log.branches else advice
             raise LogError(
                 f"{self.log.source}: leaves fewer than {LEARNING.min_episodes} randomized episodes with an outcome to "
                 f"train on. Log more episodes.{advice}"

@@ -71,7 +71,7 @@ class PolicyIteration:
     def run(self, most_rounds: int) -> tuple[PseudoOutcomes, int]:
         """Return the pseudo-outcomes after the rounds that help, and the number of those rounds."""
         current = self.first(more_rounds=most_rounds > 0)
-        if not most_rounds:
+        if not most_rounds or self.response.forks:
             return current, 0
         choices, thresholds = self._greedy(current)
         kept, kept_rounds = current, 0
@@ -97,8 +97,11 @@ class PolicyIteration:
         return current
 
     def first(self, more_rounds: bool) -> PseudoOutcomes:
-        """Return the pseudo-outcomes under the logging policy."""
-        return self._estimate(np.zeros(len(self._used)), 1.0 * self._used, more_rounds)
+        """Return the pseudo-outcomes under the logging policy, or for branches, with no later review."""
+        losses = np.zeros(len(self._used))
+        if forks := self.response.forks:
+            losses = forks.later_effects(self.response.data, self.inputs.matrix, self.inputs.rows)
+        return self._estimate(losses, 1.0 * self._used, more_rounds)
 
     def gains(self, current: PseudoOutcomes) -> Floats:
         """Return the gains as a function of the features alone, less their varying charges, shape [rows, arms - 1]."""
@@ -135,7 +138,8 @@ class PolicyIteration:
     def _estimate(self, losses: Floats, weight: Floats, needs_blips: bool) -> PseudoOutcomes:
         """Return the pseudo-outcomes of the reward to go, less the `losses` and the control's charges on later rows."""
         response, (rows, decisions) = self.response, self._decisions
-        later = self._residualize(sum_after(losses + self.charges.under_control, response.log.offsets), rows)
+        later = sum_after(losses + self.charges.under_control, response.log.offsets)
+        later = response.forks.paired(later, response.data.arm) if response.forks else self._residualize(later, rows)
         smoothed = blips = np.zeros(response.active.shape)
         smoothed[rows], held_out = smooth(decisions, (response.residual - later)[rows], needs_blips)
         if needs_blips:

@@ -13,6 +13,7 @@ from ope.log.model import Log
 from ope.models.approvals import picked_rows
 from ope.models.fit import Fit
 from ope.models.trajectories import Trajectories
+from policies.learning.forks import Forks
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,14 @@ class Response:
         data: The weighted sums of the outcomes' rewards and of their outcome models.
         verdicts: The shadow verdicts that are used.
         like_control: Whether an arm would approve, shape [rows, arms], on the deterministic regimes' rows too.
+        forks: In a log of branches, where its paths part. Only those rows give scores, which are paired differences.
     """
 
     log: Log
     data: Trajectories
     verdicts: pd.DataFrame
     like_control: Bools
+    forks: Forks | None = None
 
     @classmethod
     def of(cls, log: Log, weights: Mapping[str, float], fits: Mapping[str, Fit], like_control: Bools) -> "Response":
@@ -41,7 +44,9 @@ class Response:
         first = next(iter(fits.values()))
         reward = sum(weight * fits[name].trajectories.reward for name, weight in weights.items())
         q = sum(weight * fits[name].trajectories.q for name, weight in weights.items())
-        return cls(log, replace(first.trajectories, reward=reward, q=q), first.shadow.verdicts, like_control)  # type: ignore[arg-type]
+        data = replace(first.trajectories, reward=reward, q=q)  # type: ignore[arg-type]
+        forks = Forks.of(log, data) if log.branches else None
+        return cls(log, forks.as_trial(data) if forks else data, first.shadow.verdicts, like_control, forks)
 
     @cached_property
     def has_choice(self) -> Bools:
@@ -52,6 +57,8 @@ class Response:
     @cached_property
     def randomized(self) -> Bools:
         """Those of them that were randomized between control and some treatment."""
+        if self.forks:
+            return self.has_choice & self.data.randomized
         log = self.log
         own = log.propensity if log.regimes is None else log.regimes.own_probabilities(log.episode_of_row)
         return self.has_choice & (at_arm(own, log.arm) < 1) & (own[:, 0] != 0)
@@ -91,8 +98,9 @@ class Response:
 
     @cached_property
     def to_go(self) -> Floats:
-        """The reward to go, shape [rows]."""
-        return self.data.reward_to_go()
+        """The reward to go, shape [rows]. At a fork, it is measured from the mean over the fork's sides."""
+        to_go = self.data.reward_to_go()
+        return self.forks.paired(to_go, self.data.arm) if self.forks else to_go
 
     @cached_property
     def residual(self) -> Floats:
@@ -118,7 +126,11 @@ class Response:
         """Return where the arm's reviewer objects, and the rows on which that is known, or None without verdicts."""
         log = self.log
         if self.like_control[:, arm].any():
-            return (~self.like_control[:, arm]).astype(float), self.has_choice & picked_rows(log) & log.possible[:, arm]
+            known = self.has_choice & picked_rows(log) & log.possible[:, arm]
+            if log.branches:  # Each call counts once, and only if the reviewer was asked about it.
+                verdict = self.verdicts.get(f"shadow_verdict_{arm}", self.verdicts.get("shadow_verdict"))
+                known &= verdict.notna().to_numpy() & (log.branches.first_of_call == np.arange(len(known)))
+            return (~self.like_control[:, arm]).astype(float), known
         if "verdict" in log.rows:
             return (log.rows["verdict"] != "approve").to_numpy(dtype=float), self.has_choice & (log.arm == arm)
         return None

@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., object])
 # The purposes of draws. Their order fixes every simulated result, so add new ones at the end.
 ARM, LOOP, STOP, HOW_TO_STOP, LURE, SKIP, WRONG_ARGUMENT, WHICH_ARGUMENT, MONITOR = range(9)
 TIMEOUT, DELAY, OBJECT, HOW_TO_OBJECT, BOTCH, WHICH_REPLACEMENT, HANG_UP = range(9, 16)
-DEFER, KNOW_HIDDEN, CONCEDE, BATCH, FLAKE, ACCIDENT, LOSE_OUTCOME = range(16, 23)
+DEFER, KNOW_HIDDEN, CONCEDE, BATCH, FLAKE, ACCIDENT, LOSE_OUTCOME, BRANCH = range(16, 24)
 _PURPOSES_PER_TURN = 64
 _FIRST_LASTING = -3  # turns count up from 0, and the draw of a task is at -2, so lasting draws count down from here
 REPEAT = 2**32  # the k-th draw for one purpose within a turn uses `purpose + k * REPEAT`
@@ -59,7 +59,13 @@ def uniform(episode: Record, purpose: int) -> float:
 @inlined
 def lasting_uniform(episode: Record, call: int) -> float:
     """Return a uniform draw that belongs to a call, and is the same on every turn. A script cannot enumerate it."""
-    return _to_uniform(splitmix(episode.key, _FIRST_LASTING - call))
+    return _to_uniform(splitmix(episode.first_key if episode.first_key else episode.key, _FIRST_LASTING - call))
+
+
+@inlined
+def branch_off(episode: Record, arm: int) -> None:
+    """Give the episode new random numbers from here on, which only those that take this arm at this turn will share."""
+    episode.key = splitmix(episode.key, episode.turn * _PURPOSES_PER_TURN + BRANCH + arm * REPEAT)
 
 
 @inlined

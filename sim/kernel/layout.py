@@ -89,7 +89,7 @@ EPISODE = _record(
     ("calls", "i4", MAX_BATCH),
     ("ran", "i4", MAX_BATCH),
     ("features", "i2", OBSERVED + MAX_OBSERVED),
-    u8="key script state skipped_facts unknown_facts",
+    u8="key first_key script state skipped_facts unknown_facts",
     f8="path_probability missing_draw error_scale score cost",
     i4="n_choices task turn step errors repeats objections reviews minefield_hits last_call failed_tool failure_streak "
     "goal setbacks feedback n_calls intended correct arm verdict n_ran minefield barrier",
@@ -100,6 +100,7 @@ EPISODE = _record(
 
 Randomness:
     key: The key of the episode's random numbers.
+    first_key: In a trial of branches, where `key` changes at each intervention, its first value. Otherwise 0.
     scripted, script, n_choices, path_probability: For the exact solver; see `sim.kernel.draws`.
     missing_draw: A uniform draw that decides whether a trial loses the outcomes.
 

@@ -78,7 +78,9 @@ def apply_verdict(tables: Tables, episode: Record, arm: int, verdict: int, first
     episode.reviews += arm > 0
     episode.cost += treatment.cost
     episode.objections += verdict != APPROVE
-    if verdict == APPROVE and not timed_out:
+    if episode.first_key and verdict != APPROVE:
+        draws.branch_off(episode, arm)
+    if verdict == APPROVE and not timed_out and not episode.first_key:  # Branches share an approved call with control.
         episode.error_scale *= 1 + treatment.complacency
     if verdict == FEEDBACK or episode.awaits_feedback:
         episode.feedback = arm if verdict == FEEDBACK else 0

@@ -38,13 +38,24 @@ class Chunk:
         text: Whether the log has the column `call`, with the text of each proposal.
     """
 
-    def __init__(self, grounded: Grounded, router: Routing, seed: int, numbers: Ints, *, text: bool = False) -> None:
+    def __init__(
+        self,
+        grounded: Grounded,
+        router: Routing,
+        seed: int,
+        numbers: Ints,
+        *,
+        text: bool = False,
+        branches: bool = False,
+    ) -> None:
         self.grounded, self.numbers, self.text = grounded, numbers, text
         world = grounded.world
         if text and CALL in world.observed:
             raise WorldError(f"World {world.id} observes a feature named '{CALL}'. Rename it to log the calls as text.")
         drift_progress = np.minimum(numbers / world.drift_episodes, 1.0)
         batch = Batch(grounded, grounded.start(stream_key(seed, "trial"), numbers, drift_progress))
+        if branches:
+            batch.records["first_key"] = batch.records["key"]
         # This has room for the longest episodes. Pages that are never written take no memory.
         width = layout.VERDICTS_AT + len(world.treatments) + len(grounded.features.position)
         width += layout.MAX_BATCH if text else 0

@@ -25,8 +25,8 @@ MAX_PATHS = 500_000  # out of one layer
 _MAX_CHOICES = 62  # on one path, since a script is the bits of one integer
 # The fields of an episode that serve only its log or its script, and never affect what happens next.
 _BOOKKEEPING = (
-    "key script path_probability missing_draw cost n_choices reviews arm verdict n_ran minefield barrier ran "
-    "timed_out failed harmed"
+    "key first_key script path_probability missing_draw cost n_choices reviews arm verdict n_ran minefield barrier "
+    "ran timed_out failed harmed"
 )
 
 

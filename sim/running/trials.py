@@ -23,6 +23,7 @@ from sim.errors import WorldError, check_value
 from sim.grounding.grounded import Grounded, ground
 from sim.loading.specs import WorldLike, load_world
 from sim.running.batch import DEFAULT_PROPENSITY, Routing, map_chunks, routing
+from sim.running.branches import BranchTrial
 from sim.running.columns import Chunk, assemble_log
 from sim.running.regimes import RegimeTrial
 
@@ -40,6 +41,7 @@ def simulate(
     propensity: float | None = None,
     plan: Plan | None = None,
     design: Design | None = None,
+    branches: bool = False,
     text: bool = False,
     jobs: int | None = None,
 ) -> ope.Log:
@@ -57,6 +59,7 @@ def simulate(
         propensity: The probability of treatment at each eligible decision. It is split evenly among the treatments.
         plan: An analysis plan, whose hash the log records. The trial follows its `coin` or its `design`, if any.
         design: From `policies.design`. Each episode then follows one of its regimes, in place of a logging policy.
+        branches: Whether to run every regime from each of `episodes` roots, as `stepin.branch` does with a real agent.
         text: Whether to add the feature `call`, with each proposed call as text, such as "view(file='cache.py')".
         jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
 
@@ -69,8 +72,9 @@ def simulate(
         >>> log.n_episodes, len(log.rows)
         (500, 3000)
     """
-    grounded, router, regimes, config = _set_up(world, episodes, seed, policy, propensity, plan, design)
-    if episodes > (limit := min(MAX_IN_MEMORY, _MAX_TURNS_IN_MEMORY // grounded.world.max_turns)):
+    grounded, router, regimes, config = _set_up(world, episodes, seed, policy, propensity, plan, design, branches)
+    copies = len(regimes.routers) if regimes and branches else 1
+    if episodes > (limit := min(MAX_IN_MEMORY, _MAX_TURNS_IN_MEMORY // grounded.world.max_turns) // copies):
         raise WorldError(f"{episodes:,} episodes are over the {limit:,} that fit in memory. Use sim.write_trial.")
     if regimes is not None:
         frames = map_chunks(partial(regimes.frame, text=text), episodes, grounded, router, Workers(jobs))
@@ -89,6 +93,7 @@ def write_trial(
     propensity: float | None = None,
     plan: Plan | None = None,
     design: Design | None = None,
+    branches: bool = False,
     text: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -105,6 +110,7 @@ def write_trial(
         propensity: The probability of treatment at each eligible decision. It is split evenly among the treatments.
         plan: An analysis plan, as in `simulate`.
         design: Regimes to follow, as in `simulate`.
+        branches: Whether to run every regime from each of `episodes` roots, as in `simulate`.
         text: Whether to add the feature `call`, with each proposed call as text, such as "view(file='cache.py')".
         jobs: The number of threads. The default is one for each core, or 1 for a policy that runs in Python.
         scheduler: The address of a Dask scheduler to run on.
@@ -119,7 +125,7 @@ def write_trial(
         >>> sim.write_trial("tabular", 500, "trial.csv", overwrite=True)["rows"].tolist()
         [3000]
     """
-    grounded, router, regimes, config = _set_up(world, episodes, seed, policy, propensity, plan, design)
+    grounded, router, regimes, config = _set_up(world, episodes, seed, policy, propensity, plan, design, branches)
     totals: Any = Counter()
 
     def play(numbers: Ints) -> pd.DataFrame:
@@ -130,7 +136,7 @@ def write_trial(
     def frames() -> Iterator[pd.DataFrame]:
         for frame in parts:
             outcomes = frame["outcome"].to_numpy()[np.diff(frame["episode"], prepend=-1) != 0]
-            totals.update(rows=len(frame), reviews=int(np.count_nonzero(frame["assigned"])))
+            totals.update(episodes=len(outcomes), rows=len(frame), reviews=int(np.count_nonzero(frame["assigned"])))
             totals.update(known=int(np.isfinite(outcomes).sum()), outcome=float(np.nansum(outcomes)))
             yield frame
 
@@ -138,11 +144,11 @@ def write_trial(
     write_parts(frames(), Path(path), config, overwrite)
     summary = {
         "path": str(path),
-        "episodes": episodes,
+        "episodes": totals["episodes"],
         "rows": totals["rows"],
         "outcome": totals["outcome"] / totals["known"] if totals["known"] else np.nan,
-        "reviews": totals["reviews"] / episodes,
-        "missing_outcomes": episodes - totals["known"],
+        "reviews": totals["reviews"] / totals["episodes"],
+        "missing_outcomes": totals["episodes"] - totals["known"],
     }
     return pd.DataFrame([summary])
 
@@ -155,6 +161,7 @@ def _set_up(
     propensity: float | None,
     plan: Plan | None,
     design: Design | None,
+    branches: bool,
 ) -> tuple[Grounded, Routing, RegimeTrial | None, dict[str, Any]]:
     """Check a trial's arguments. Return its world, its logging policy, any regimes, and the config of its log."""
     grounded, policy = ground(world := load_world(spec)), policy or Logged()
@@ -166,7 +173,9 @@ def _set_up(
         policy, design = plan.coin or policy, plan.design
     elif design is not None and per_call:
         raise WorldError("A trial with regimes has no other logging policy. Leave out the policy and the propensity.")
-    regimes = None if design is None else RegimeTrial.of(grounded, design, seed)
+    if branches and design is None:
+        raise WorldError("Branches need the policies to run. Give a design, or a plan that has regimes.")
+    regimes = None if design is None else (BranchTrial if branches else RegimeTrial).of(grounded, design, seed)
     router = regimes.slowest_router if regimes else routing(grounded, policy, propensity)
     check_value("episodes", episodes, (1, MAX_WRITTEN))
     propensities = (dict(world.coin) or DEFAULT_PROPENSITY) if propensity is None else propensity
@@ -184,7 +193,7 @@ def _set_up(
         "policy": f"review with chance {propensities}" if isinstance(policy, Logged) else str(policy),
     }
     if design is not None:
-        config["policy"] = "regimes"
+        config["policy"] = "branches" if branches else "regimes"
         config["regimes"] = {
             name: {"policy": str(each), "share": design.shares[name]} for name, each in design.regimes.items()
         }

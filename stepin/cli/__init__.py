@@ -14,7 +14,7 @@ from typing import Any
 
 import typer
 
-from stepin.cli import arena, decisions, live, logs, routers, worlds
+from stepin.cli import arena, branch, decisions, live, logs, routers, worlds
 from stepin.cli.output import tell
 
 BAD_INPUT = 2  # the exit status
@@ -74,6 +74,7 @@ for function in (
     decisions.select,
     decisions.confirm,
     worlds.bench,
+    branch.branch,
     live.finish,
     live.replay,
     live.proxy,

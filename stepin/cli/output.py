@@ -4,8 +4,7 @@ import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -26,29 +25,6 @@ def tell(message: str) -> None:
     """Print a message on standard error, after anything that is waiting on standard output."""
     sys.stdout.flush()
     print(printable(message), file=sys.stderr, flush=True)
-
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """Yield a function of (done, total) that draws a bar on a terminal, and elsewhere prints a line every 10%."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    tenths_reported: set[int] = set()
-    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    with nullcontext() if bar.disable else bar:  # rich 13 ends even a disabled bar with a blank line
-        task = bar.add_task("Running", total=None)
-
-        def show(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-            tenth = 10 * done // total
-            if done and not tenths_reported:
-                tell(f"Resuming, with {done:,} of {total:,} jobs done.")
-            elif bar.disable and tenth not in tenths_reported:
-                tell(f"{done:,} of {total:,} jobs are done.")
-            tenths_reported.add(tenth)
-
-        yield show
 
 
 def print_json(table: "pd.DataFrame") -> None:

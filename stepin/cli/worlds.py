@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from stepin.cli import options as o
-from stepin.cli.output import print_findings, print_json, print_result, printable, progress_bar, tell
+from stepin.cli.output import print_findings, print_json, print_result, printable, tell
+from stepin.progress import progress_bar
 
 
 def study(
@@ -59,6 +60,7 @@ def simulate(
     plan: Annotated[Path | None, Option(metavar="PLAN.toml", help="Follow this plan, and record its hash.")] = None,
     design: o.Design = None,
     explore: o.Explore = None,
+    branches: Annotated[bool, Option("--branches", help="Run every regime from each of N roots.")] = False,
     text: Annotated[bool, Option("--text", help="Add the column `call`, with each proposed call as text.")] = False,
     simulation: o.Simulation,
     overwrite: o.Overwrite = False,
@@ -79,6 +81,7 @@ def simulate(
         policy=named_policy(policy)[1],
         plan=policies.read_plan(plan) if plan else None,
         design=design_from(design, explore),
+        branches=branches,
         text=text,
         overwrite=overwrite,
         **vars(simulation),
@@ -88,7 +91,7 @@ def simulate(
     row = summary.iloc[0]
     missing = f" {row['missing_outcomes']:,} outcomes are missing." if row["missing_outcomes"] else ""
     return print(
-        f"Wrote {episodes:,} episodes ({row['rows']:,} rows) to {printable(out)}: "
+        f"Wrote {row['episodes']:,} episodes ({row['rows']:,} rows) to {printable(out)}: "
         f"mean outcome {row['outcome']:.3f}, with {row['reviews']:.2f} reviews per episode.{missing}"
     )
 

@@ -132,7 +132,7 @@ def uniform(*key: object) -> float:
     return (int.from_bytes(hashlib.sha256(json.dumps(key).encode()).digest()[:8]) >> 11) / 2**53
 
 
-def arm_drawn(propensities: list[float], draw: float) -> int:
+def arm_drawn(propensities: Sequence[float], draw: float) -> int:
     """Return the arm that a uniform draw selects. Rounding can never select an arm whose probability is 0."""
     last = max(arm for arm, propensity in enumerate(propensities) if propensity > 0)
     return next((arm for arm, total in enumerate(accumulate(propensities)) if draw < total), last)

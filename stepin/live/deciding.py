@@ -86,6 +86,13 @@ class Draw:
     by_regime: Sequence[Sequence[float]] = ()  # every regime's propensities, if they were asked
     block: str | None = None  # the message for the agent, if the barrier or an earlier verdict withholds the calls
 
+    def under(self, regime: int, uniform: float) -> "Draw":
+        """Return the draw that another regime makes at the same decision."""
+        if not self.by_regime:
+            return self
+        own = self.by_regime[regime]
+        return Draw(self.reason, self.eligible, own, arm_drawn(own, uniform), self.by_regime)
+
 
 def as_calls(given: Any) -> tuple[Call, ...]:
     calls = tuple(given) if isinstance(given, (list, tuple)) else (given,)

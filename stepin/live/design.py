@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -40,20 +40,21 @@ class Design:
     rule: Rule | None
     trigger: Trigger | None
     features: Callable[[Call], Features] | None
-    derive: Derive | None
     prices: list[float] | None
     redactor: Redactor
-    plan: Plan | None
-    max_reviews: int | None
-    shadow: bool
-    dry_run: bool
-    deadline: float | None
     crash_outcome: dict[str, float]
-    on_log_failure: str
-    changed_by_approval: list[str]
     user_config: Any
     lower_is_better: frozenset[str]
     seed: int
+    # `branch` has none of these.
+    derive: Derive | None = None
+    plan: Plan | None = None
+    max_reviews: int | None = None
+    shadow: bool = False
+    dry_run: bool = False
+    deadline: float | None = None
+    on_log_failure: str = "raise"
+    changed_by_approval: Sequence[str] = ()
 
     @cached_property
     def config(self) -> str:

@@ -73,6 +73,7 @@ class Redactor:
     """Removes values stored under names such as `password`, common formats of keys, and the user's own `secrets`."""
 
     def __init__(self, secrets: Iterable[str | re.Pattern[str]] = ()) -> None:
+        secrets = [secrets] if isinstance(secrets, (str, re.Pattern)) else secrets
         self._own = [re.compile(re.escape(each)) if isinstance(each, str) else each for each in secrets if each]
         self._patterns = [*self._own, *map(re.compile, _PATTERNS)]
 

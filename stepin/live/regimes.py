@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,16 @@ import pandas as pd
 
 from ope.arms import Arms
 from ope.errors import InputError, LogError, PolicyError, shown
+from ope.log.calls import CALL
 from ope.policy import Never, Policy, checked_probabilities, remembers
 from policies.planning.design import Design, draw_blocks
 from policies.routers.router import as_rule
+from policies.rules.rule import RandomRule, Rule
 from stepin.live import store
 from stepin.live.assignment import check_fits, uniform
 from stepin.live.calls import Features
+
+_MAX_ANSWERS = 20_000  # of rules, that are kept because pandas takes 0.2 ms to apply one to a row
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Regimes:
     policies: tuple[Policy, ...]
     shares: tuple[float, ...]
     arms: Arms
+    _answers: dict[tuple[Any, ...], list[float]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, design: Design, arms: Arms, redact: Callable[[str], str]) -> "Regimes":
@@ -57,18 +63,37 @@ class Regimes:
 
         `earlier` loads the features of the episode's eligible decisions so far, for the regimes that have memory.
         """
-        row = history = pd.DataFrame([features])
-        if any(map(remembers, self.policies)):
-            history = pd.DataFrame([*earlier(), features]).assign(episode=0)
-        table = []
-        for name, policy in zip(self.names, self.policies, strict=True):
-            rows = (history if remembers(policy) else row).copy(deep=False)  # a policy is free to change its copy
-            try:
-                answer = checked_probabilities(policy, rows, self.arms)[-1]
+        frames: dict[bool, pd.DataFrame] = {}  # by whether they have the earlier rows
+
+        def ask(name: str, policy: Policy) -> list[float]:
+            if (has_memory := remembers(policy)) not in frames:
+                rows = pd.DataFrame([*earlier(), features] if has_memory else [features])
+                frames[has_memory] = rows.assign(episode=0) if has_memory else rows
+            try:  # A policy is free to change its copy of the rows.
+                answer = checked_probabilities(policy, frames[has_memory].copy(deep=False), self.arms)[-1]
             except LogError as cause:
                 raise PolicyError(f"The regime {shown(name)}: {cause}") from None
-            table.append((answer / answer.sum()).tolist())
+            return (answer / answer.sum()).tolist()
+
+        table = []
+        for name, policy, reads in zip(self.names, self.policies, self._reads_of_rules, strict=True):
+            if reads is None or not all(each in features for each in reads):
+                table.append(ask(name, policy))
+                continue
+            key = name, *(features[each] for each in reads)
+            if (answer := self._answers.get(key)) is None:
+                if len(self._answers) >= _MAX_ANSWERS:
+                    self._answers.clear()
+                answer = self._answers[key] = ask(name, policy)
+            table.append(answer)
         return table
+
+    @cached_property
+    def _reads_of_rules(self) -> list[tuple[str, ...] | None]:
+        """The features of each regime that is a rule, or None. A rule's answer depends on nothing else."""
+        is_rule = (isinstance(each, (Never, Rule, RandomRule)) for each in self.policies)
+        reads = (tuple(getattr(each, "features", ())) for each in self.policies)
+        return [names if ok and CALL not in names else None for ok, names in zip(is_rule, reads, strict=True)]
 
 
 def assign_regime(connection: store.Connection, episode: store.Row, seed: int | None, alone: bool = False) -> None:

@@ -5,11 +5,13 @@ import contextvars
 import inspect
 import json
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ope.errors import InputError, shown
+from ope.diagnostics import Code
+from ope.errors import InputError, shown, warn
 from stepin.live.calls import Request, Reviewer, Verdict
 from stepin.live.meter import METER, Meter
 from stepin.live.threads import in_thread
@@ -21,6 +23,7 @@ Pauses = tuple[type[Exception], ...]
 
 # An async timeout is waited out in this many parts, so that a stall of the event loop uses up at most one of them.
 _PARTS_OF_TIMEOUT = 10
+_FAILURES_IN_AN_OUTAGE = 3  # in a row
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,22 @@ class Panel:
         if per_call == [call.arguments for call in request.calls]:
             return Review(Verdict("approve", costs=costs))
         return Review(replace(verdict, arguments=per_call, costs=costs))
+
+
+class Outages:
+    """Warns as soon as a reviewer has failed several times in a row."""
+
+    def __init__(self, fallback: str) -> None:
+        self._consequence = "run unreviewed" if fallback == "approve" else "are blocked"
+        self._failures_in_a_row: Counter[int] = Counter()  # by arm
+
+    def observe(self, arm: int, review: Review) -> None:
+        self._failures_in_a_row[arm] = self._failures_in_a_row[arm] + 1 if review.status != "reviewed" else 0
+        if self._failures_in_a_row[arm] == _FAILURES_IN_AN_OUTAGE:
+            message = (
+                f"The reviewer has failed {_FAILURES_IN_AN_OUTAGE} times in a row, so its calls {self._consequence}."
+            )
+            warn(Code.MANY_FAILED_REVIEWS, f"{message} The latest cause: {review.cause[:500]}")
 
 
 def as_reviewers(given: Any) -> tuple[Reviewer, ...]:

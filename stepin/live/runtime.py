@@ -2,22 +2,18 @@
 
 import asyncio
 import os
-from collections import Counter
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ope.diagnostics import Code
-from ope.errors import warn
 from stepin.live import store
 from stepin.live.database import Database, LogWriteError, Work
 from stepin.live.design import Design
 from stepin.live.ledger import Ledger
-from stepin.live.reviewing import Review
+from stepin.live.reviewing import Outages
 from stepin.live.shadows import ShadowQueue
 from stepin.live.threads import LoopSemaphore, Pool
 
-FAILURES_IN_AN_OUTAGE = 3  # in a row
 _AT_ONCE = 16
 
 
@@ -33,11 +29,11 @@ class Runtime:
 
     def __init__(self, design: Design, database: Database) -> None:
         self.design, self.database = design, database
-        self.shadows = ShadowQueue(database, design.panel, self.observe)
+        self.outages = Outages(design.panel.fallback)
+        self.shadows = ShadowQueue(database, design.panel, self.outages.observe)
         self.helpers = Pool(_AT_ONCE, "helper")
         self.proposing, self.drawing = LoopSemaphore(_AT_ONCE), LoopSemaphore(_AT_ONCE)
         self.open_ledgers: set[Ledger] = set()
-        self._failures_in_a_row: Counter[int] = Counter()  # by arm
         try:  # This connects even if nothing is declared, so that a wrong path is reported now.
             run = database.write if design.lower_is_better else database.read
             run(partial(store.declare_lower_is_better, names=design.lower_is_better))
@@ -57,14 +53,6 @@ class Runtime:
             return
         with self.design.handling_log_failure():
             self.database.write(work)
-
-    def observe(self, arm: int, review: Review) -> None:
-        """Warn as soon as a reviewer has failed several times in a row."""
-        self._failures_in_a_row[arm] = self._failures_in_a_row[arm] + 1 if review.status != "reviewed" else 0
-        if self._failures_in_a_row[arm] == FAILURES_IN_AN_OUTAGE:
-            calls = "run unreviewed" if self.design.panel.fallback == "approve" else "are blocked"
-            message = f"The reviewer has failed {FAILURES_IN_AN_OUTAGE} times in a row, so its calls {calls}."
-            warn(Code.MANY_FAILED_REVIEWS, f"{message} The latest cause: {review.cause[:500]}")
 
     def close(self, crashed: bool) -> None:
         """End this process's episodes and close the file. After a crash, queued shadow reviews are dropped."""

@@ -23,7 +23,12 @@ class Episodes(Protocol):
     def current_episode(self) -> Episode: ...
 
 
-def forbid_replace(trial: Episodes, because: str) -> None:
+def episode_of(source: Episodes | Episode) -> Episode:
+    """Return the episode of a call that is being made now. An adapter may be attached to a trial, or to one episode."""
+    return source if isinstance(source, Episode) else source.current_episode
+
+
+def forbid_replace(trial: Episodes | Episode, because: str) -> None:
     """Raise if the trial's reviewers may say "replace". Adapters call this where they could not carry that out."""
     if "replace" in trial.verdicts:
         raise InputError(

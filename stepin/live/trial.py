@@ -1,8 +1,6 @@
 """A micro-randomized trial on a real agent: its settings, its public methods, and its decorator for tools."""
 
 import asyncio
-import inspect
-import math
 import os
 import re
 import secrets
@@ -13,9 +11,8 @@ from functools import partial
 from typing import Any
 
 import policies
-from ope.arms import MAX_ARMS, Arms
-from ope.errors import InputError, choices, shown
-from ope.files.cells import parse_number
+from ope.arms import Arms
+from ope.errors import InputError, shown
 from ope.files.names import as_names
 from ope.log.deriving import Derive
 from ope.policy import Policy
@@ -26,13 +23,21 @@ from stepin.live.assignment import LoggingPolicy, PerArm, Propensity
 from stepin.live.calls import KINDS, Call, Reviewer
 from stepin.live.database import Database
 from stepin.live.design import Barrier, Design, Trigger
-from stepin.live.episode import Episode, NoEpisode
+from stepin.live.episode import RUNNING_PATH, Episode
 from stepin.live.ledger import Ledger
+from stepin.live.live_episode import LiveEpisode, NoEpisode
 from stepin.live.outcomes import as_text, episode_id, finish_episode, outcome_columns
 from stepin.live.redaction import Redactor
 from stepin.live.regimes import Regimes
-from stepin.live.reviewing import Panel, as_reviewers
 from stepin.live.runtime import Runtime
+from stepin.live.settings import (
+    check_seconds,
+    check_sync_functions,
+    checked_arms,
+    checked_crash_outcome,
+    checked_panel,
+    one_of,
+)
 from stepin.live.tools import with_review
 
 Path = str | os.PathLike[str]
@@ -128,26 +133,23 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         arms: Sequence[str] | Mapping[str, float] | None = None,
         derive: Derive | None = None,
     ) -> None:
-        reviewers = as_reviewers(reviewer)
+        redactor = Redactor(redact)
+        panel = checked_panel(reviewer, timeout, fallback, verdicts, redactor)
         trigger = None if isinstance(eligible, str) else eligible
-        _check_sync_functions(barrier=barrier, features=features, eligible=trigger, derive=derive)
-        _check_seconds(timeout=timeout, deadline=deadline, lock_timeout=lock_timeout)
+        check_sync_functions(barrier=barrier, features=features, eligible=trigger, derive=derive)
+        check_seconds(deadline=deadline, lock_timeout=lock_timeout)
         if max_reviews is not None and not max_reviews >= 0:
             raise InputError(f"max_reviews is {max_reviews}, but must be 0 or more.")
-        verdicts = [verdicts] if isinstance(verdicts, str) else verdicts
-        kinds = tuple(sorted({"approve", *(_one_of("verdicts", kind, KINDS) for kind in verdicts)}))
         plan = policies.read_plan(plan) if isinstance(plan, (str, os.PathLike)) else plan
-        redactor = Redactor([redact] if isinstance(redact, (str, re.Pattern)) else redact)
-        crash_outcomes = crash_outcome if isinstance(crash_outcome, Mapping) else {"outcome": crash_outcome}
         if isinstance(router, str):
             router = policy_from(router)
         elif isinstance(router, os.PathLike):
             router = policies.load(router)
-        own_arms = _arms(arms, len(reviewers), router, bool(shadow), redactor)
+        own_arms = checked_arms(arms, len(panel.reviewers), router, bool(shadow), redactor)
         _check_one_source(plan, propensity=propensity, router=router, design=design)
         design = plan.design if plan and plan.design else design
         settings = Design(
-            panel=Panel(reviewers, timeout, _one_of("fallback", fallback, ("approve", "block")), kinds, redactor.clean),
+            panel=panel,
             logging_policy=_logging_policy(own_arms, propensity, router, floor, plan),
             # A dry run reviews nothing, so its episodes follow no regime.
             regimes=None if design is None or dry_run else Regimes.of(design, own_arms, redactor.clean),
@@ -163,8 +165,8 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
             shadow=bool(shadow),
             dry_run=bool(dry_run),
             deadline=deadline,
-            crash_outcome=outcome_columns(**crash_outcomes),
-            on_log_failure=_one_of("on_log_failure", on_log_failure, ("raise", "run", "block")),
+            crash_outcome=checked_crash_outcome(crash_outcome),
+            on_log_failure=one_of("on_log_failure", on_log_failure, ("raise", "run", "block")),
             changed_by_approval=sorted(as_names(changed_by_approval)),
             user_config=redactor.clean(config),
             lower_is_better=frozenset(as_names(lower_is_better)),
@@ -199,11 +201,11 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
 
     @property
     def current_episode(self) -> Episode:
-        """The episode whose `with` block the calling code is in.
+        """The episode whose `with` block the calling code is in, or else the one that `stepin.branch` is playing.
 
         Outside any, it is a stand-in with an empty `id`, which applies only the barrier, counts the call and warns.
         """
-        return entered[-1] if (entered := self._entered.get()) else self._outside
+        return entered[-1] if (entered := self._entered.get()) else RUNNING_PATH.get() or self._outside
 
     def episode(self, task: object = None, *, id: object = None, attempt: int | None = None) -> Episode:
         """Start an episode, or reopen one that is already in the file.
@@ -226,7 +228,7 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
         ledger = Ledger(design, None if id is None else episode_id(id), attempt, label)
         self._runtime.write_soon(ledger.open)
         self._runtime.open_ledgers.add(ledger)
-        return Episode(self._runtime, ledger, self._entered)
+        return LiveEpisode(self._runtime, ledger, self._entered, task)
 
     def finish(
         self, id: object, outcome: float | None = None, *, attempt: int | None = None, **outcomes: float | None
@@ -287,30 +289,6 @@ def _check_one_source(plan: policies.Plan | None, **sources: object) -> None:
         raise InputError(f"Both {given[0]} and {given[1]} say which calls are reviewed. Give only one of them.")
 
 
-def _arms(given: Any, n_reviewers: int, router: Policy | None, shadow: bool, redactor: Redactor) -> Arms:
-    """Return the trial's arms: those that are given, or a router's names, or else one for each reviewer."""
-    if given is None and not n_reviewers and isinstance(router, policies.Router) and router.arms.named:
-        given = router.arms
-    if given is None:
-        return Arms.numbered(max(n_reviewers, 1) + 1)
-    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
-    is_name = all(
-        isinstance(name, str) and name == name.strip() != "" and redactor.clean(name) == name for name in names
-    )
-    if not (
-        is_name and 2 <= len(set(names)) == len(names) <= MAX_ARMS and any(parse_number(name) is None for name in names)
-    ):
-        raise InputError(
-            f"arms is {shown(given)}. Give from 2 to {MAX_ARMS:,} different names, with the control first."
-        )
-    if n_reviewers != len(names) - 1 and (n_reviewers or shadow):
-        raise InputError(
-            f"arms has {len(names) - 1} treatments after the control, and there are {n_reviewers} reviewers. Give one "
-            "for each treatment, in the same order, or give none and leave out shadow=True."
-        )
-    return Arms(names)
-
-
 def _logging_policy(
     arms: Arms, propensity: Propensity | None, router: Policy | None, floor: PerArm, plan: policies.Plan | None
 ) -> LoggingPolicy:
@@ -321,21 +299,3 @@ def _logging_policy(
         return LoggingPolicy.of(router, arms, floor)
     given = plan.coin if plan and plan.coin else propensity
     return LoggingPolicy.of((1 - 1 / len(arms) if arms.named else 0.5) if given is None else given, arms)
-
-
-def _check_sync_functions(**settings: object) -> None:
-    for name, value in settings.items():
-        if value is not None and (not callable(value) or inspect.iscoroutinefunction(value)):
-            raise InputError(f"{name} is {shown(value)}, but must be a plain function. Only a reviewer may be async.")
-
-
-def _check_seconds(**settings: float | None) -> None:
-    for name, value in settings.items():
-        if value is not None and not 0 < value < math.inf:
-            raise InputError(f"{name} is {value}, but must be a number of seconds above 0.")
-
-
-def _one_of(name: str, value: str, known: Sequence[str]) -> str:
-    if value not in known:
-        raise InputError(f"{name} cannot be {shown(value)}. {choices(str(value), known)}")
-    return value

@@ -11,7 +11,7 @@ import ope
 import policies
 from ope.log.outcomes import Outcome
 from policies import rule
-from stepin.cli.output import progress_bar
+from stepin.progress import progress_bar
 from stepin.records import records
 from tests.generators import helpdesk, sure_fix
 

@@ -3,7 +3,7 @@
 No log shows how one episode would have ended under both the policy and the baseline. But the two share a trajectory
 until they first choose differently. From that row on, their two success probabilities bound how often their outcomes
 differ (the Frechet bounds). Any rule for choosing between the bounds gives a valid one, so the outcome model can only
-make them tighter (Kallus, 2022).
+make them tighter (Kallus, 2022). Branches do run both, and so give the shares themselves.
 """
 
 import numpy as np
@@ -11,19 +11,21 @@ import numpy as np
 from ope.analysis.evaluation.summaries import RescueSummary
 from ope.arrays import Floats, Ints, compiled
 from ope.estimators.interface import EstimatorInput
+from ope.estimators.paths import paired_differences
 from ope.estimators.weighting import dr_scores
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import Estimate
-from ope.inference.small_sample import OutcomeWeights, allow_for_unseen_event
+from ope.inference.small_sample import OutcomeWeights, adjust_for_skew, allow_for_unseen_event
 from ope.inference.sums import ScoreSums
 
 RESCUE_COLUMNS = ("rescue_low", "rescue_high", "harm_low", "harm_high")
 _LEVEL = 1 - 0.05 / 3  # each limit is the best of up to three
+_TIE = 1e-9  # paired outcomes that are this close count as equal
 
 
 def summarize_rescue(policy: EstimatorInput, base: EstimatorInput, clusters: Clusters) -> RescueSummary | None:
     """Return the scores for the Frechet bounds. None if the outcome is not binary, or the two use different fits."""
-    if policy.fit is not base.fit or not policy.fit.binary:
+    if policy.fit is not base.fit or not policy.fit.binary or (policy.regime, base.regime) != (None, None):
         return None
     data, cluster = policy.data, clusters.of_episode
     rows = first_disagreements(policy.target, base.target, data.offsets)
@@ -41,6 +43,31 @@ def summarize_rescue(policy: EstimatorInput, base: EstimatorInput, clusters: Clu
         return ScoreSums.of(by_episode(lower), cluster), ScoreSums.of(by_episode(upper), cluster)
 
     return RescueSummary(frechet(0, 1), frechet(1, 0), OutcomeWeights.of(by_episode(1.0), clusters.shared))
+
+
+def paired_changes(
+    policy: EstimatorInput, base: EstimatorInput, clusters: Clusters
+) -> tuple[Estimate, Estimate] | None:
+    """Return the shares of roots whose outcome is higher and lower under the policy, or None if they are not paired."""
+    if policy.regime is None or base.regime is None:
+        return None
+    differences, _ = paired_differences(policy.log, policy.regime, base.regime, policy.fit.totals)
+    if (known := np.isfinite(differences)).sum() < 2:
+        return None
+    cluster, weights = clusters.of_episode[known], OutcomeWeights.of(np.ones(known.sum()), clusters.of_episode[known])
+
+    def share(changed: np.ndarray) -> Estimate:
+        estimate = adjust_for_skew(Estimate.from_scores(changed.astype(float), cluster))
+        return allow_for_unseen_event(estimate, weights, 1.0 if changed.mean() < 0.5 else -1.0)
+
+    return share(differences[known] > _TIE), share(differences[known] < -_TIE)
+
+
+def paired_columns(rise: Estimate, fall: Estimate, lower_is_better: bool) -> dict[str, float]:
+    """Return rescue and harm as points, with their 95% intervals in the columns that otherwise hold bounds."""
+    rescue, harm = (fall, rise) if lower_is_better else (rise, fall)
+    ends = np.clip([*rescue.interval(), *harm.interval()], 0, 1).tolist()
+    return {"rescue": rescue.value, "harm": harm.value, **dict(zip(RESCUE_COLUMNS, ends, strict=True))}
 
 
 def rescue_columns(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from ope.analysis.evaluation.comparison import Comparison
 from ope.analysis.evaluation.rescue import RESCUE_COLUMNS
@@ -29,11 +30,14 @@ class Evaluation(Result):
     _sample: TrainingSample | None = None  # the log, if it is in memory
 
     _plotted = ("policy", "gain", "Gain over the baseline")
-    _headline = (
+    _headline: ClassVar[tuple[str, ...]] = (
         *("policy", "value", "gain", "se", "low", "high", "bound_low", "bound_high", "missing_low", "missing_high"),
         *("reviews", "support", "ess", "max_weight"),
     )
-    _details = ("band_low", "band_high", "shadow_low", "shadow_high", *RESCUE_COLUMNS, "model_based")
+    _details: ClassVar[tuple[str, ...]] = (
+        *("band_low", "band_high", "shadow_low", "shadow_high"),
+        *("rescue", *RESCUE_COLUMNS[:2], "harm", *RESCUE_COLUMNS[2:], "model_based"),
+    )
     _split_by = "outcome"
 
     def value(self, policy: str, result: str | None = None) -> Estimate:

@@ -8,7 +8,7 @@ import pandas as pd
 from ope.analysis.drift import drift_diagnostics
 from ope.analysis.evaluation.bounds import bound_columns
 from ope.analysis.evaluation.comparison import Comparison
-from ope.analysis.evaluation.rescue import RESCUE_COLUMNS, rescue_columns
+from ope.analysis.evaluation.rescue import RESCUE_COLUMNS, paired_columns, rescue_columns
 from ope.analysis.evaluation.result import Evaluation
 from ope.analysis.evaluation.sampling import PartitionedLog
 from ope.analysis.evaluation.scoring import Request, TrainingSample
@@ -101,7 +101,9 @@ def _outcome_columns(parts: PartitionedLog, request: Request, comparison: Compar
 
     row |= dict.fromkeys(RESCUE_COLUMNS, np.nan)
     is_final_and_binary = comparison.outcome.name in parts.sample.rows and outcome.binary
-    if base and policy.contrast and is_final_and_binary and not np.isnan(comparison.gain.se):
+    if policy.contrast and policy.contrast.paired:
+        row |= paired_columns(*policy.contrast.paired, comparison.outcome.lower_is_better)
+    elif base and policy.contrast and is_final_and_binary and not np.isnan(comparison.gain.se):
         frechet = policy.contrast.rescue if comparison.has_support else None
         values = comparison.value, comparison.value_of(base)
         row |= rescue_columns(comparison.gain, *values, frechet, comparison.outcome.lower_is_better)

@@ -17,9 +17,11 @@ from ope.diagnostics import Code
 from ope.errors import LogError, choices, shown, warn
 from ope.inference.clusters import Clusters, cluster_labels, cluster_unit
 from ope.log.assignment import from_pscore
+from ope.log.dependence import blocks_of
 from ope.log.model import Log, several_phases
 from ope.log.partitions import PARTITION_ROWS, Hashes, Partition, PartitionReader, RawRows, Scan, hash_ids
 from ope.log.reading import read_log, stored_directions, with_declarations, with_text_encoder
+from ope.log.regimes import BLOCK
 from ope.log.screening import screen
 from ope.log.sessions import collapse_session_level_test
 from ope.tuning import TUNING
@@ -83,6 +85,9 @@ class OtherPartitions:
         """
         if self.cluster_by == "episode":
             return Clusters("episode", (first_row + np.arange(log.n_episodes)) % TUNING.max_cluster_groups)
+        if self.cluster_by == "root" and BLOCK in log.rows:
+            roots = pd.util.hash_pandas_object(log.rows.iloc[log.offsets[:-1]][list(blocks_of(log))], index=False)
+            return Clusters("root", (roots.to_numpy() % TUNING.max_cluster_groups).astype(int))
         if self.cluster_by != "task":
             return Clusters(
                 self.cluster_by,
@@ -191,7 +196,9 @@ def _draw_sample(scan: Scan, cluster: str | None, workers: Workers) -> Partition
             "If it is one, make each episode's later rows ineligible."
         )
     sample = screen(replace(sample, source=f"{scan.source} (a sample of it)", pools_phases=True))
-    if "task" in sample.blocks:  # other partitions hold the rest of a block, so no task's mean may be learned here
+    if (
+        "task" in sample.blocks and not sample.branches
+    ):  # other partitions hold the rest of a block, so no task's mean may be learned here
         sample = replace(sample, blocks=("task",))
     lower_is_better = [*stored_directions(sample, scan._config, reader.mapping), *options["lower_is_better"]]
     sample = with_declarations(sample, options["features"], options["changed_by_approval"], lower_is_better)

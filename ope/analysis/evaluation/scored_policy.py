@@ -7,12 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from ope.analysis.evaluation.bounds import distance_scores
-from ope.analysis.evaluation.rescue import first_disagreements, summarize_rescue
+from ope.analysis.evaluation.rescue import first_disagreements, paired_changes, summarize_rescue
 from ope.analysis.evaluation.summaries import ContrastSummary, PolicySummary
 from ope.arrays import Floats, Range
 from ope.estimators import totals
 from ope.estimators.interface import EstimatorInput, Scorer, Scores
 from ope.estimators.overlap import Overlap, follow_probabilities
+from ope.estimators.paths import path_estimate
 from ope.estimators.snmm import correction_weights
 from ope.inference.clusters import Clusters
 from ope.inference.estimate import effective_sample_size
@@ -47,6 +48,7 @@ class ScoredPolicy:
         """
         inputs, scores, observed = self.inputs, self.scores, self.inputs.fit.observed
         cluster, weights = clusters.of_episode[observed], inputs.weights[1]
+        branches = inputs.log.branches
         total_sums, nothing = {}, ScoreSums.of(np.zeros(len(cluster)), cluster)
         for name, amount, trace in self.amounts(costs):
             if self.total_scorers is None and not amount.any():  # of many arms, a policy takes only a few
@@ -58,19 +60,22 @@ class ScoredPolicy:
         return PolicySummary(
             method=scores.method,
             arms=inputs.log.arms,
-            uses_shadow=inputs.fit.shadow.used,
+            uses_shadow=inputs.fit.shadow.used or bool(branches and branches.shares_arms(inputs.log.arm)),
             totals_by_model=self.totals_trace is not None,
             value=ScoreSums.of(scores.values, cluster, scores.error_scores),
             misfits=tuple(ScoreSums.of(each, cluster) for each in scores.misfits),
             totals=total_sums,
             overlap=Overlap.of(self.follow_probabilities[observed]),
             hidden_ratios=self._hidden_ratios(),
-            importance_weights=OutcomeWeights.of(weights, None),
+            importance_weights=OutcomeWeights.of(self._once_per_path(inputs.all_weights[1])[observed], None),
             n_following=int(np.count_nonzero(weights)),
             max_weight=float(weights.max(initial=0)),
             outcome_weights=_with_outcomes(self.outcome_weights, inputs.fit, clusters),
             distances=bounds_range and distance_scores(inputs, bounds_range, clusters),
         )
+
+    def _once_per_path(self, weights: Floats) -> Floats:
+        return branches.by_path(weights) if (branches := self.inputs.log.branches) else weights
 
     def _hidden_ratios(self) -> Floats:
         data = self.inputs.fit.trajectories
@@ -107,8 +112,10 @@ class ScoredPolicy:
     @cached_property
     def outcome_weights(self) -> Floats:
         """The approximate weight of each episode's outcome in the value, even a missing one, shape [episodes]."""
+        if (regime := self.inputs.regime) is not None:
+            return self._once_per_path(path_estimate(self.inputs.log, regime, self.inputs.fit.totals)[1])
         if (trace := self.scores.method.trace) is None:
-            return self.inputs.all_weights[1]
+            return self._once_per_path(self.inputs.all_weights[1])
         data = self.inputs.fit.trajectories
         ratios = data.decisions.ratios(self.inputs.merged[data.randomized])
         return 1 + data.decisions.by_episode(correction_weights(ratios, data.decisions.offsets, trace))
@@ -126,7 +133,10 @@ def summarize_contrast(ours: ScoredPolicy, base: ScoredPolicy, clusters: Cluster
     fitted, weights = ours.inputs.fit, ours.outcome_weights - base.outcome_weights
     data, (low, high) = fitted.trajectories, span
     # The missing outcomes at their worst for the gain, and then at their best.
-    imputations = np.where(weights > 0, low, high), np.where(weights > 0, high, low)
+    favours = weights[branches.first_on_path] > 0 if (branches := ours.inputs.log.branches) else weights > 0
+    imputations = np.where(favours, low, high), np.where(favours, high, low)
+    if branches:  # Rounding must not make a shared path count as evidence.
+        weights = np.where(np.abs(weights) > 1e-9, weights, 0.0)
     has_model = ours.scores.method.trace is not None or base.scores.method.trace is not None
     if has_model and fitted is base.inputs.fit:
         # Two blip models weight every episode a little differently, but only an episode in which the policies
@@ -141,10 +151,12 @@ def summarize_contrast(ours: ScoredPolicy, base: ScoredPolicy, clusters: Cluster
     follows[differ] = np.minimum(ours.follow_probabilities, base.follow_probabilities)[differ]
     return ContrastSummary(
         overlap=Overlap.of(follows[fitted.observed]),
-        differs=not np.array_equal(mine, theirs, equal_nan=bool(np.isnan(theirs.sum()))),  # equal_nan is slow
+        differs=ours.inputs.regime != base.inputs.regime
+        or not np.array_equal(mine, theirs, equal_nan=bool(np.isnan(theirs.sum()))),  # equal_nan is slow
         outcome_weights=_with_outcomes(weights, fitted, clusters),
         extreme_gains=np.array([ours.imputed_sum(each) - base.imputed_sum(each) for each in imputations]),
         rescue=summarize_rescue(ours.inputs, base.inputs, observed),
+        paired=paired_changes(ours.inputs, base.inputs, clusters),
     )
 
 

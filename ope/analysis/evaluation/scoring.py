@@ -18,9 +18,11 @@ from ope.arrays import Floats, Range
 from ope.diagnostics import Code
 from ope.errors import gathered_warnings, listed, shown, warn
 from ope.estimators.interface import EstimatorInput, Scorer
+from ope.estimators.paths import own_regime
 from ope.estimators.registry import ESTIMATORS
 from ope.estimators.totals import TotalScorer, total_scorer
 from ope.inference.clusters import Clusters
+from ope.log.branches import PATH
 from ope.log.model import Log
 from ope.log.outcomes import read_costs
 from ope.log.randomization import treatment_draws
@@ -98,12 +100,14 @@ class TrainingSample:
     def _policy(self, name: Name, probabilities: Floats, base: ScoredPolicy | None = None) -> ScoredPolicy:
         """Pair a policy with the fit that it may use. If there are other partitions, also fit its scorers for them."""
         request, log, estimator = self.request, self.parts.sample, ESTIMATORS[self.request.estimator]
-        shadow = self._may_use_shadow(name)
+        is_direct = request.estimator == "auto" and not self.parts.others
+        regime = own_regime(log, name, probabilities) if is_direct else None
+        shadow = self._may_use_shadow(name) if regime is None else request.shadow
         fitted, basis = self._fit(shadow), None
         if request.basis is not None and fitted.trajectories.randomized.any():
             basis = Basis(control_matrix(request.basis, log, fitted.trajectories.randomized))
         inputs = EstimatorInput(
-            log, fitted, probabilities, basis, self.parts.size_in_samples, base.inputs if base else None
+            log, fitted, probabilities, basis, self.parts.size_in_samples, base.inputs if base else None, regime
         )
         scored = ScoredPolicy(inputs, estimator.score)
         if estimator.for_partitions and self.parts.others:
@@ -183,7 +187,7 @@ def _summarize(
         baseline=base.summarize(clusters, costs, bounds_range) if base else None,
         approval_test=fitted.shadow.test,
         faults=clusters.design_diagnostics(log),
-        draws=None if log.randomized_by else np.array(draws),
+        draws=None if log.randomized_by or PATH in log.rows else np.array(draws),
         features_note=fitted.nuisances.features_note(),
         warnings=[],
     )

@@ -14,6 +14,7 @@ from ope.errors import LogError
 from ope.estimators.interface import Method
 from ope.estimators.overlap import Overlap
 from ope.inference.clusters import Clusters
+from ope.inference.estimate import Estimate
 from ope.inference.small_sample import OutcomeWeights, event_sizes, extreme_counts
 from ope.inference.sums import Mergeable, ScoreSums, keep_first
 from ope.log.model import Log
@@ -151,6 +152,7 @@ class ContrastSummary(Mergeable):
         extreme_gains: The sum of the gain's scores over all episodes, with missing outcomes at their worst for the
             policy and at their best, shape [2].
         rescue: The scores for bounding rescue and harm, if they can be bounded.
+        paired: The shares of roots in which the outcome rose and fell, if both policies have paths of their own.
     """
 
     differs: Annotated[bool, max]
@@ -158,6 +160,7 @@ class ContrastSummary(Mergeable):
     outcome_weights: OutcomeWeights
     extreme_gains: Floats
     rescue: RescueSummary | None
+    paired: Annotated[tuple[Estimate, Estimate] | None, keep_first] = None
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import json
 import sqlite3
+from typing import Any
 
 from ope.log.calls import Call, Request, Turn
 
-_MAX_HISTORY = 100  # decisions
+MAX_HISTORY = 100  # decisions
 
 
 def load_calls(text: str) -> tuple[Call, ...]:
@@ -34,17 +35,20 @@ def load_history(connection: sqlite3.Connection, episode: int, step: int) -> tup
         "SELECT calls, iif(settled_before <= :step AND json_extract(review, '$.kind') != 'approve', review, NULL), "
         "iif(recorded_before <= :step, result, 'null') AS result, iif(recorded_before <= :step, error, NULL) AS error "
         "FROM decisions WHERE episode = :episode AND step < :step AND step >= :first ORDER BY step",
-        {"episode": episode, "step": step, "first": step - _MAX_HISTORY},
+        {"episode": episode, "step": step, "first": step - MAX_HISTORY},
     )
-    return tuple(_turn(*row) for row in rows)
+    return tuple(
+        load_turn(calls, review and json.loads(review), None if result == "null" else json.loads(result), error)
+        for calls, review, result, error in rows
+    )
 
 
-def _turn(calls_text: str, review_text: str | None, result_text: str, error: int | None) -> Turn:
+def load_turn(calls_text: str, review: dict[str, Any] | None, result: Any, error: int | None) -> Turn:
+    """Return an earlier decision as a reviewer sees it. `review` is the stored verdict that was followed, if any."""
     calls = load_calls(calls_text)
     withheld = None
-    if review_text and (review := json.loads(review_text))["kind"] == "replace":
+    if review and review["kind"] == "replace":
         calls = tuple(Call(call.tool, new) for call, new in zip(calls, review["arguments"], strict=True))
-    elif review_text:
+    elif review and review["kind"] != "approve":
         withheld = review["message"]
-    result = None if result_text == "null" else json.loads(result_text)
     return Turn(calls, withheld, result, None if error is None else bool(error))

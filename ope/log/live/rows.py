@@ -14,6 +14,7 @@ from ope.diagnostics import Code
 from ope.errors import LogError, choices, listed, shown, warn
 from ope.files.names import find_name
 from ope.log.arm_names import with_named_arms
+from ope.log.branches import PATH
 from ope.log.deriving import Derive
 from ope.log.live.arms import log_arms, renumbered
 from ope.log.live.regimes import RegimeColumns
@@ -78,6 +79,11 @@ def _combine(files: list[Snapshot], source: str) -> LiveLog:
         message = f"{source}: {unlogged:,} decisions were not randomized, because the database could not be written."
         warn(Code.UNLOGGED_DECISIONS, message)
 
+    if errors := [error for file in files for error in file.divergences]:
+        status["diverged_roots"] = len(errors)
+        message = f"{source}: the replay of {len(errors):,} roots diverged, so their outcomes are missing. {errors[0]}"
+        warn(Code.DIVERGED_ROOTS, message)
+
     configs = list(phases.values())
     shared = {key: value for key, value in configs[0].items() if all(each.get(key) == value for each in configs)}
     declared = [name for file in files for each in file.phases.values() for name in each.get("lower_is_better", ())]
@@ -122,6 +128,9 @@ def _log_rows(
     has_tasks = any(episode["task"] for _, episode in found)
     has_shadows = any(decision["shadows"] for _, episode in found for decision in episode["decisions"])
     regimes = RegimeColumns(found, phases, arms) if any("design" in config for config in phases.values()) else None
+    agent_costs = sorted(
+        {name for _, each in found for costs in each.get("agent_costs", {}).values() for name in costs}
+    )
     shadows_complete = True
     for name, (file, episode) in zip(names, found, strict=True):
         config = phases[episode["phase"]]
@@ -139,6 +148,10 @@ def _log_rows(
                 row = columns | {"step": 0, "eligible": False, "assigned": 0, **_propensities([1.0], arms)}
             else:
                 row = columns | _decision_columns(decision, config, episode["state"] == "running", arms, has_shadows)
+            if "path" in episode:
+                row[PATH] = decision["path"] if decision else episode["path"]
+                costs = episode.get("agent_costs", {}).get(row["step"], {})
+                row |= {f"cost_agent_{name}": costs.get(name, 0.0) for name in agent_costs}
             yield regimes.add(row, file, episode, decision) if regimes else row
 
 

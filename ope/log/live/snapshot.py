@@ -1,5 +1,6 @@
 """Read a consistent snapshot of a live trial's database, while other processes may be writing to it."""
 
+import hashlib
 import json
 import os
 import socket
@@ -17,6 +18,8 @@ from ope.errors import LogError
 from ope.log.calls import with_call_text
 from ope.log.deriving import Derive, derived_at
 from ope.log.live.connection import ForkSafeConnection
+from ope.log.live.path_episodes import read_episodes, stored_config
+from ope.log.live.paths import BRANCHES
 from ope.log.live.requests import load_calls, load_request
 from ope.log.live.schema import REGIMES_VERSION, TRIAL, version_of
 
@@ -36,7 +39,9 @@ class Snapshot:
     stopped: list[str]  # the reasons for which the trial has stopped
     # Each has a list of `decisions`, and under a design its `regime` and `block`. Each decision has its `shadows` by
     # arm, and `by_regime`: every regime's probabilities, which is empty if no regime was asked.
+    # In a branch file, each episode and each decision also has its `path`.
     episodes: list[Record]
+    divergences: Sequence[str] = ()  # in a branch file, why each void root could not be replayed
 
 
 def snapshot(path: Path, derive: Derive | None = None) -> Snapshot:
@@ -52,6 +57,8 @@ def snapshot(path: Path, derive: Derive | None = None) -> Snapshot:
             connection.row_factory = sqlite3.Row
             connection.execute("PRAGMA query_only = 1")
             connection.execute("BEGIN")
+            if connection.execute("PRAGMA application_id").fetchone()[0] == BRANCHES.application_id:
+                return _read_branches(connection, path, derive)
             TRIAL.check(connection, path)
             return _read(connection, path, derive)
     except LogError:
@@ -87,6 +94,18 @@ def _read(connection: sqlite3.Connection, path: Path, derive: Derive | None) -> 
     stopped = [row["stopped"] for row in select("stopped FROM exposure WHERE stopped IS NOT NULL")]
     (trial,) = select("* FROM trial")
     return Snapshot(path, trial, phases, stopped, episodes)
+
+
+def _read_branches(connection: sqlite3.Connection, path: Path, derive: Derive | None) -> Snapshot:
+    BRANCHES.check(connection, path)
+    if derive is not None:
+        raise LogError(f"{path}: is a branch file, which keeps no requests to derive features from. Leave out derive.")
+    config = stored_config(connection) or {}
+    episodes, errors = read_episodes(connection, config)
+    trial = dict(connection.execute("SELECT id, id AS place, 0 AS strays FROM trial").fetchone())
+    # Files of the same settings are one phase, and so can be read together.
+    phase = "p" + hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:11]
+    return Snapshot(path, trial, {phase: config}, [], [each | {"phase": phase} for each in episodes], errors)
 
 
 def _read_regimes(connection: sqlite3.Connection) -> tuple[dict[int, Record], dict[tuple[int, int], Any]]:

@@ -1,17 +1,31 @@
 """The diagnostic of reviews that failed, so that the trial's fallback verdict was used in their place."""
 
 import numpy as np
+import pandas as pd
 
 from ope.diagnostics import Code, Diagnostic
 from ope.log.model import Log
 from ope.tuning import TUNING
 
 STATUS = "post_review"  # the column in which a live trial logs how each review ended
+TRIGGER_FAILED = "trigger failed"  # in the column `post_reason`
+_SHADOWS = "post_shadow_failures"
 _FAILURES = {"error": "raised an error", "timeout": "timed out", "cancelled": "were cancelled"}
 
 
 def failed_reviews(log: Log) -> list[Diagnostic]:
-    """Return a diagnostic if any review failed.
+    """Return the diagnostics of the reviews, the shadow reviews and the triggers that failed."""
+    found = _failed_real_reviews(log)
+    if shadows := int(log.rows.get(_SHADOWS, pd.Series()).astype(float).sum()):
+        found.append(Diagnostic(Code.FAILED_REVIEWS, f"{shadows:,} shadow reviews failed, and count as their fallback"))
+    if triggers := int((log.rows["post_reason"] == TRIGGER_FAILED).sum()) if "post_reason" in log.rows else 0:
+        message = f"the trigger failed on {triggers:,} calls, which no policy could then review"
+        found.append(Diagnostic(Code.FAILED_REVIEWS, message))
+    return found
+
+
+def _failed_real_reviews(log: Log) -> list[Diagnostic]:
+    """Return a diagnostic if any review that was drawn failed.
 
     A failed review stays in its arm, so estimates remain those of assigning a review. But if many failed, they describe
     the fallback more than the reviewer.

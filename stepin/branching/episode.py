@@ -22,6 +22,7 @@ from stepin.live.episode import MAX_RESULT_CHARACTERS, Calls, Episode, checked_o
 from stepin.live.meter import METER, Meter
 from stepin.live.remembering import Costs, as_json, costs_of
 from stepin.live.reviewing import Outages, Pauses, Review
+from stepin.live.threads import running_loop
 
 _NOT_REMEMBERED = (
     "The likely cause is something random that is not remembered, such as a model's reply, the time or a new id, or a "
@@ -102,7 +103,7 @@ class PathEpisode(Episode):
             steps = self._decide(call, features, key, context, refusal)
             question = next(steps)
             while not isinstance(question, Decision):
-                question = steps.send(self._design.panel.review(*question, pauses))
+                question = steps.send(self._design.panel.review(*question, pauses, self._meter()))
             return question
 
     async def adecide(
@@ -121,7 +122,7 @@ class PathEpisode(Episode):
                 steps = self._decide(call, features, key, context, refusal)
                 question = next(steps)
                 while not isinstance(question, Decision):
-                    question = steps.send(await panel.areview(*question, pauses, Meter(panel.timeout)))
+                    question = steps.send(await panel.areview(*question, pauses, self._meter()))
                 return question
 
     def finish(self, outcome: float | None = None, **outcomes: float | None) -> bool:
@@ -140,6 +141,9 @@ class PathEpisode(Episode):
         """Set `failure` if the agent has returned, or raised this `error`, before the replay was over."""
         if self.failure is None and (self._steps_to_replay or self._values_to_replay):
             self.failure = self._divergence("ended" if error is None else f"raised {shown(repr(error), 200)}")
+
+    def _meter(self) -> Meter:
+        return Meter(self._design.panel.timeout, self)
 
     def _decide(
         self, call: Calls, features: Features | None, key: object, context: Any, refusal: str | None
@@ -290,10 +294,7 @@ async def _ready(value: Any) -> Any:
 
 
 def _current_caller() -> object:
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return threading.current_thread()
+    return asyncio.current_task() if running_loop() else threading.current_thread()
 
 
 def _calls_text(text: str) -> str:

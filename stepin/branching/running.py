@@ -21,7 +21,7 @@ from stepin.live.episode import RUNNING_PATH, Episode
 from stepin.live.outcomes import as_text
 from stepin.live.plain import beginning
 from stepin.live.reviewing import Outages, logger
-from stepin.live.threads import in_thread
+from stepin.live.threads import in_thread, running_loop
 
 Play = Callable[[Episode], Any]
 
@@ -84,14 +84,8 @@ class Runner:
                     f"{self.database.path}: has the task {shown(label)} at position {number}, and `tasks` does not. To "
                     "resume, give the same tasks in the same order. New ones may follow them."
                 )
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            has_loop = False
-        else:
-            has_loop = True  # as in a notebook
-        try:
-            in_thread(asyncio.run, run_all()).result() if has_loop else asyncio.run(run_all())
+        try:  # A notebook has a loop running already.
+            in_thread(asyncio.run, run_all()).result() if running_loop() else asyncio.run(run_all())
         finally:
             self.max_spend = {"steps": 0}
             for episode in list(self._running):  # A thread cannot be killed, but its next call to the episode raises.

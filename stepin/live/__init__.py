@@ -7,5 +7,5 @@
 3. `reviewing`, which asks the reviewer, and `decision`, which turns the verdict into what the agent should do.
 
 `store` holds all the SQL, and `database` runs the transactions. `ope.log.live` defines the tables, and reads them back
-as a log. Adapters use only what `Trial`, `Episode` and `Decision` make public.
+as a log. Adapters drive a trial only through what `Trial`, `Episode` and `Decision` make public.
 """

@@ -136,44 +136,44 @@ class Database:
     def _run_through(self, job: _Job) -> None:
         """Run batches until this job has been in one, whichever thread ran that."""
         while not job.has_ended:
-            if not self._connection.lock.acquire(timeout=_BUSY_SECONDS):
-                continue
             taken: list[_Job] = []
             try:
-                if not job.has_ended:
-                    self._run_batch(taken)
+                with self._connection.lock:
+                    if not job.has_ended:
+                        self._run_batch(taken)
             finally:
-                for each in taken:
-                    each.has_ended = True
-                self._connection.lock.release()
                 for each in taken:  # Callbacks run here, and so must not hold the lock.
                     each.report()
+            if not (taken or job.has_ended):  # Another process has the file's lock. Other threads need a turn at ours.
+                time.sleep(0.001)
 
     def _run_batch(self, taken: list[_Job]) -> None:
         """Run the jobs at the head of the queue in one transaction. Those that have ended are added to `taken`."""
-        queue = self._queue
+        queue, connection = self._queue, None
         size = min(len(queue), _MAX_BATCH)
         try:
             connection = self._connection.get()
             connection.execute("BEGIN IMMEDIATE" if any(queue[k].writes for k in range(size)) else "BEGIN")
-        except (sqlite3.DatabaseError, LogError) as cause:
-            is_busy, now = _code(cause) == sqlite3.SQLITE_BUSY, time.monotonic()
-            while queue and (not is_busy or queue[0].deadline <= now):
+            for _ in range(size):
                 if job := _take(queue, taken):
-                    job.error = self._explain(cause)
-            if is_busy:
-                time.sleep(0.001)  # SQLite itself does not wait while a file is being switched to write-ahead logging.
-            return
-        try:
-            with connection:  # This commits, or rolls back if the block or the commit fails.
-                for _ in range(size):
-                    if job := _take(queue, taken):
-                        _run_job(job, connection, is_alone=size == 1)
+                    _run_job(job, connection, is_alone=size == 1)
+            connection.commit()
         except BaseException as cause:
+            if connection is not None:
+                connection.rollback()
+            if (
+                isinstance(cause, Exception) and not taken
+            ):  # It could not begin. If it was only busy, there is time left.
+                is_busy, now = _code(cause) == sqlite3.SQLITE_BUSY, time.monotonic()
+                while queue and (not is_busy or queue[0].deadline <= now):
+                    _take(queue, taken)
             for job in taken:
                 job.error = self._explain(cause)
             if not isinstance(cause, Exception):
                 raise
+        finally:
+            for job in taken:
+                job.has_ended = True
 
     def _explain(self, cause: BaseException) -> LogError:
         if isinstance(cause, LogError):
@@ -188,12 +188,13 @@ class Database:
 
 def _take(queue: deque[_Job], taken: list[_Job]) -> _Job | None:
     """Move the first job to `taken` and return it, or drop it and return None if it was cancelled."""
-    job = queue.popleft()
-    if job.is_withdrawn or (job.future and not job.future.set_running_or_notify_cancel()):
+    job = queue[0]
+    if job.is_withdrawn or job.has_ended or (job.future and not job.future.set_running_or_notify_cancel()):
         job.has_ended = True
-        return None
-    taken.append(job)
-    return job
+    else:
+        taken.append(job)
+    queue.popleft()  # This comes last, so that KeyboardInterrupt cannot leave another thread's job in neither place.
+    return None if job.has_ended else job
 
 
 def _run_job(job: _Job, connection: sqlite3.Connection, is_alone: bool) -> None:

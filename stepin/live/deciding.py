@@ -1,6 +1,7 @@
 """What happens to a call before any review: the barrier, its features, its eligibility, and the draw of its arm.
 
-These functions read no file, clock or random generator. All that they know of the episode is in their arguments.
+`decide` is pure: all that it knows of the episode, and its one random number, are in its arguments. The functions
+before it touch no file either, but they call the user's own, which may be slow.
 """
 
 import hashlib
@@ -115,8 +116,11 @@ def propose(
     """Check and redact the arguments of `Episode.decide`, and apply the barrier unless there is a `refusal` already."""
     calls, redactor = as_calls(given), design.redactor
     plain = whole([{"tool": call.tool, "arguments": call.arguments} for call in calls], MAX_CHARACTERS, "The call")
-    context = whole(context, MAX_CHARACTERS, "The call's context")
-    redacted, placeholders = redactor.clean_reversibly(plain)
+    context = whole(context, MAX_CHARACTERS, "The call's context", describe_base64=True)
+    arguments, placeholders = redactor.clean_reversibly([call["arguments"] for call in plain])
+    redacted = [
+        {"tool": redactor.clean(call.tool), "arguments": own} for call, own in zip(calls, arguments, strict=True)
+    ]
     features = {**(design.features(calls[0]) if design.features else {}), **(features or {})}
     tool = "+".join(sorted({call["tool"] for call in redacted}))
     return Proposal(

@@ -5,13 +5,15 @@ import os
 import socket
 import time
 import uuid
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ope.diagnostics import Code
 from ope.errors import InputError, LogError, shown, warn
 from ope.log.calls import with_call_text
 from ope.log.live.requests import load_calls
+from ope.log.live.snapshot import is_alive
 from stepin.live import store
 from stepin.live.assignment import uniform
 from stepin.live.calls import Features, Request, Verdict
@@ -44,7 +46,7 @@ class Ledger:
     it is missing, because an earlier job may have failed.
 
     Attributes:
-        pid: The process that made this ledger. A forked child inherits the ledger, but must not end the episode.
+        pid: The process that runs the episode.
         unlogged: How many decisions could not be written, and have yet to be added to the episode's row.
     """
 
@@ -54,6 +56,10 @@ class Ledger:
         self._task, self._given_id = task, id
         self._place = ""  # the hash of where the file was created
         self._decisions_seen = 0  # the number of decisions made or retried through this ledger
+
+    def is_ours(self) -> bool:
+        """Return whether this process is to end the episode. A forked child is only if its parent has exited."""
+        return self.pid == os.getpid() or not is_alive(self.pid)
 
     def open(self, connection: Connection) -> None:
         """Find or create the episode's row, and record that this process runs it."""
@@ -78,19 +84,27 @@ class Ledger:
     def draw(self, proposal: Proposal, connection: Connection) -> Entry:
         """Return a retry's stored decision, or else make and store a new one, and count any review."""
         row = self._row(connection)
+        if self.pid != os.getpid() and self.is_ours():
+            self.pid = os.getpid()
+            store.mark_open(connection, row["number"], socket.gethostname(), self.pid)
         if stored := self._repeated(connection, row, proposal):
             step, review = stored["step"], stored["review"] and Review.from_json(stored["review"])
             draw = Draw(stored["reason"], bool(stored["eligible"]), json.loads(stored["chances"]), stored["arm"])
         else:
             step, draw, review = self._add_decision(connection, row, proposal)
         self._decisions_seen += 1
-        is_due = draw.arm and review is None and self.design.panel.reviewers
+        # The call of a cancelled review never ran, so its retry is reviewed. A fallback would let it through unseen.
+        is_due = draw.arm and (review is None or review.status == "cancelled") and self.design.panel.reviewers
         request = store.load_request(connection, row["number"], step) if is_due else None
         return Entry(proposal, draw, row["number"], step, review, not stored, request)
 
     def save_review(self, entry: Entry, review: Review, connection: Connection) -> Review:
         """Store a review, and return the one that counts: the first, if a decision was reviewed twice at once."""
         assert entry.step is not None
+        if entry.review:  # It was cancelled, and what it cost was still spent.
+            costs = Counter(entry.review.verdict.costs)
+            costs.update(review.verdict.costs)
+            review = replace(review, verdict=replace(review.verdict, costs=dict(costs)))
         text = self._review_json(review, entry.proposal)
         first = store.save_review(connection, entry.episode, entry.step, text, review.verdict.rest_of_episode)
         return review if first is None else Review.from_json(first)

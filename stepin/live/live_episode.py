@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -97,7 +96,7 @@ class LiveEpisode(Episode):
             ):
                 proposal = await asyncio.wrap_future(in_thread(with_request, design, proposal, request))
             entry = await self._adraw(proposal)
-        self._after_draw(entry)
+        self._after_draw(entry, asyncio.get_running_loop())
         if entry.request is None:
             return self._decision(entry, entry.review, logged=entry.step is not None)
 
@@ -143,7 +142,7 @@ class LiveEpisode(Episode):
                 await self._write(lambda _: None)
 
     def _is_ours_to_end(self) -> bool:
-        return self._ledger in self._runtime.open_ledgers and self._ledger.pid == os.getpid()
+        return self._ledger in self._runtime.open_ledgers and self._ledger.is_ours()
 
     @contextmanager
     def _ending(self, outcomes: dict[str, float], crashed: bool = False) -> Iterator[Work[None]]:
@@ -172,16 +171,16 @@ class LiveEpisode(Episode):
                 drawing.add_done_callback(cancel_review)
                 raise
 
-    def _after_draw(self, entry: Entry) -> None:
+    def _after_draw(self, entry: Entry, loop: asyncio.AbstractEventLoop | None = None) -> None:
         if entry.step is None:
             self._ledger.unlogged += 1
         elif entry.is_new and self._design.shadow:
-            self._runtime.shadows.submit(entry.episode, entry.step, entry.draw)
+            self._runtime.shadows.submit(entry.episode, entry.step, entry.draw, loop)
 
     @contextmanager
     def _metering(self, entry: Entry) -> Iterator[Meter]:
         """Yield the meter of a review. If the block is cancelled, log that, with what the review had cost."""
-        meter = Meter(self._design.panel.timeout)
+        meter = Meter(self._design.panel.timeout, self)
         try:
             yield meter
         except (asyncio.CancelledError, KeyboardInterrupt):
@@ -217,7 +216,7 @@ class LiveEpisode(Episode):
     def _save_result(self, entry: Entry, result: Any, error: bool, proximal: float | None) -> None:
         if (step := entry.step) is not None:
             cleaned = self._design.redactor.clean_beginning(result, MAX_RESULT_CHARACTERS, entry.proposal.placeholders)
-            values = entry.episode, step, json.dumps(cleaned), error, proximal
+            values = entry.episode, step, json.dumps(cleaned), error, proximal, not entry.is_new
             self._runtime.write_soon(lambda connection: store.save_result(connection, *values))
 
 

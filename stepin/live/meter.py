@@ -10,12 +10,14 @@ class Meter:
     """Measures one review. Code that the reviewer calls finds it in `METER`.
 
     Attributes:
+        episode: The episode under review. Tools that the reviewer calls are no part of it.
         costs: What the review has spent so far. They are logged even if it then fails, times out or is cancelled.
         abandoned: Whether the trial has stopped waiting for the verdict. A thread cannot be killed, so a reviewer
             should look at this before it spends more.
     """
 
-    def __init__(self, timeout: float | None = None) -> None:
+    def __init__(self, timeout: float | None = None, episode: object = None) -> None:
+        self.episode = episode
         self.costs: dict[str, float] = {}
         self.abandoned = False
         self._timeout = timeout

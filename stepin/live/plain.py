@@ -15,11 +15,11 @@ _MAX_BINARY = 4096  # Bytes, or characters of base64, beyond which only a descri
 _BASE64 = re.compile(r"(?:data:[^,]{0,200};base64,)?[A-Za-z0-9+/_-]++={0,2}")
 
 
-def whole(value: Any, limit: float = math.inf, what: str = "A value") -> Any:
+def whole(value: Any, limit: float = math.inf, what: str = "A value", describe_base64: bool = False) -> Any:
     """Return all of the value as JSON data. Raises `InputError` as soon as it is found to pass `limit` characters."""
-    if value is None or (type(value) is str and len(value) <= limit):
+    if value is None or (type(value) is str and len(value) <= min(limit, _MAX_BINARY)):
         return value
-    converter = _Converter(limit, describe_base64=False)
+    converter = _Converter(limit, describe_base64)
     data = converter.convert(value)
     if converter.too_deep:
         raise InputError(f"{what} is nested over {MAX_DEPTH} deep, or contains itself.")
@@ -52,7 +52,8 @@ class _Converter:
             return self._text(value)
         self.room -= 1
         if value is None or isinstance(value, (int, float)):
-            return value
+            is_huge = isinstance(value, int) and value.bit_length() > _MAX_BINARY  # Python refuses to print it.
+            return self._text(hex(int(value))) if is_huge else value
         if depth == MAX_DEPTH:
             self.too_deep, self.room = True, -1  # Going on could take exponential time in a value that has cycles.
             return CUT

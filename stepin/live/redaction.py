@@ -15,37 +15,33 @@ _NUMBERED_PLACEHOLDER = re.compile(r"\[redacted \d+\]")
 _MIN_ECHO_LENGTH = 6  # A shorter secret is not searched for in other text, where it would match by accident.
 # Every secret's name and every match of _PATTERNS holds one of these, in some case. Most data have none, and looking
 # for them is many times quicker than the patterns.
-_HINTS = (
-    *(
-        "pass",
-        "secret",
-        "token",
-        "key",
-        "authorization",
-        "credential",
-        "cookie",
-        "bearer",
-        "://",
-        "eyj",
-        "akia",
-        "asia",
-    ),
-    *(
-        "sk-",
-        "k_live_",
-        "k_test_",
-        "ghp_",
-        "gho_",
-        "ghu_",
-        "ghs_",
-        "ghr_",
-        "github_pat_",
-        "glpat-",
-        "xox",
-        "hf_",
-        "aiza",
-    ),
-)
+_HINTS = [
+    "pass",
+    "secret",
+    "token",
+    "key",
+    "authorization",
+    "credential",
+    "cookie",
+    "bearer",
+    "://",
+    "eyj",
+    "akia",
+    "asia",
+    "aiza",
+    "sk-",
+    "k_live_",
+    "k_test_",
+    "ghp_",
+    "gho_",
+    "ghu_",
+    "ghs_",
+    "ghr_",
+    "github_pat_",
+    "glpat-",
+    "xox",
+    "hf_",
+]
 _WORDS = r"pass(?:word|wd|phrase)|secret|token|(?:api|access|private|secret)_?key|authorization|credentials?|cookie"
 _MAYBE_SECRET_NAME = re.compile(f"{_WORDS}|key")
 _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})$")
@@ -55,17 +51,22 @@ _NOT_SECRET_NAME = re.compile(
 )
 NOT_SECRETS = frozenset(("", "yes", "no", "true", "false", "none", "null"))
 # In code, what follows `password =` is usually not the password, but a call, a lookup, a variable or a type.
-_CODE = r"[a-z_][a-z_.]{0,80}[(\[]\D|\$[{(]|\$[A-Z_]+\b|(?:self|os|args|config)\.|(?i:none|null|true|false|string)\b"
+_SHELL = r"\$[{(]|\$[A-Z_]+\b"
+_CODE = rf"[a-z_][a-z_.]{{0,80}}[(\[]\D|{_SHELL}|(?:self|os|args|config)\.|(?i:none|null|true|false|string)\b"
+_TICKER = re.compile(r"[A-Z]{2,5}")  # A `token` such as USDC is a currency.
+_KEY_END = r"-----END [A-Z ]{0,30}PRIVATE KEY-----"
 # If a pattern has groups, the secret is only the group that matched.
 _PATTERNS = (
-    r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?:(?!-----END)[\s\S])*(?:-----END [A-Z ]{0,30}PRIVATE KEY-----)?",
+    # A key that lacks its last line ends with its base64, so that a command which only names the first is left whole.
+    rf"-----BEGIN [A-Z ]{{0,30}}PRIVATE KEY-----(?=[\s\\\w])(?:(?:(?!-----)[\s\S])*+{_KEY_END}|[\w+/=:,\s\\-]*)",
     r"\b(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|AIza)[\w-]{16,}",
     r"\b(?:AKIA|ASIA)[0-9A-Z]{16}\b",
     r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
     r"(?i:\bbearer|authorization\W{1,4}basic) +([\w.~+/=-]{12,})",
     r"://[^\s:/@]{1,100}:([^\s/@]{1,200})@",
     rf"""(?i:{_WORDS})(?<!(?i:page_token))(?<!(?i:next_token))\\?["']? ?[=:] ?"""
-    rf"""(?:"([^"\n]+)"|'([^'\n]+)'|\\?"?((?!\[redacted|=|(?i:bearer|basic) |{_CODE})[^\s"'\\&,;]{{4,}}))""",
+    rf"""(?:"(?!{_SHELL})([^"\n]+)"|'([^'\n]+)'"""
+    rf"""|\\?"?((?!\[redacted|=|(?i:bearer|basic) |{_CODE})[^\s"'\\&,;]{{4,}}))""",
 )
 
 
@@ -113,8 +114,8 @@ class Redactor:
     def _walk(self, data: Any, found: dict[str, str], echoes: "_Echoes | None", is_secret: bool = False) -> Any:
         if isinstance(data, dict):
             return {
-                self._clean_text(name, found, echoes): self._walk(
-                    inner, found, echoes, is_secret or names_a_secret(name)
+                self._clean_text(name, found, None): self._walk(
+                    inner, found, echoes, is_secret or (names_a_secret(name) and not _is_currency(name, inner))
                 )
                 for name, inner in data.items()
             }
@@ -152,11 +153,17 @@ class _Echoes:
         by_start, parts, done = self._lengths_by_start, [], 0
         for start in [k for k in range(len(text)) if text[k : k + _MIN_ECHO_LENGTH] in by_start]:
             for length in by_start[text[start : start + _MIN_ECHO_LENGTH]] if start >= done else ():
-                if placeholder := self._placeholders.get(text[start : start + length]):
+                secret, after = text[start : start + length], text[start + length : start + length + 1]
+                is_part_of_a_word = secret.isalpha() and secret.islower() and after.isalpha()  # as in postgres|ql
+                if (placeholder := self._placeholders.get(secret)) and not is_part_of_a_word:
                     parts += [text[done:start], placeholder]
                     done = start + length
                     break
         return "".join([*parts, text[done:]])
+
+
+def _is_currency(name: str, value: Any) -> bool:
+    return name.casefold().endswith("token") and isinstance(value, str) and _TICKER.fullmatch(value) is not None
 
 
 def _has_hint(text: str) -> bool:

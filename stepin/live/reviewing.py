@@ -83,7 +83,7 @@ class Panel:
 
         async def ask() -> Any:
             METER.set(meter)
-            if inspect.iscoroutinefunction(reviewer) or inspect.iscoroutinefunction(type(reviewer).__call__):
+            if is_async(reviewer):
                 answer = _begin(reviewer, request, meter)
             else:
                 answer = await asyncio.wrap_future(in_thread(_begin, reviewer, request, meter))
@@ -163,6 +163,10 @@ def as_reviewers(given: Any) -> tuple[Reviewer, ...]:
     if isinstance(given, str) or not all(map(callable, reviewers)):
         raise InputError("A reviewer is a function from a request to a verdict. Give one, or a list with one per arm.")
     return reviewers
+
+
+def is_async(reviewer: Reviewer) -> bool:
+    return inspect.iscoroutinefunction(reviewer) or inspect.iscoroutinefunction(type(reviewer).__call__)
 
 
 def _begin(reviewer: Reviewer, request: Request, meter: Meter) -> Any:

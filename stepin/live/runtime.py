@@ -1,7 +1,5 @@
 """What the episodes of a trial share within one process."""
 
-import asyncio
-import os
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,7 +10,7 @@ from stepin.live.design import Design
 from stepin.live.ledger import Ledger
 from stepin.live.reviewing import Outages
 from stepin.live.shadows import ShadowQueue
-from stepin.live.threads import LoopSemaphore, Pool
+from stepin.live.threads import LoopSemaphore, Pool, running_loop
 
 _AT_ONCE = 16
 
@@ -44,11 +42,7 @@ class Runtime:
 
     def write_soon(self, work: Work[Any]) -> None:
         """Write something whose result nobody needs. In a running event loop, it is queued and not waited for."""
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:
+        if running_loop():
             self.database.post(work)
             return
         with self.design.handling_log_failure():
@@ -61,7 +55,7 @@ class Runtime:
             for ledger in own:
                 ledger.end("crashed" if crashed else "closed", {}, ledger.unlogged, connection)
 
-        own = [ledger for ledger in list(self.open_ledgers) if ledger.pid == os.getpid()]
+        own = [ledger for ledger in list(self.open_ledgers) if ledger.is_ours()]
         self.open_ledgers.clear()
         try:
             # After a crash, the agent's own error is the one to show.
@@ -70,5 +64,5 @@ class Runtime:
                     self.database.write(end_all)
         finally:
             self.helpers.close(wait=False)
-            self.shadows.close(wait=not crashed)
+            self.shadows.close(drop=crashed)
             self.database.close()

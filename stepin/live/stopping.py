@@ -58,7 +58,7 @@ def check_stop_conditions(connection: Connection, plan: Plan, used: Row) -> None
     changed = store.episodes_to_recount(connection, plan.digest, _MAX_RECOUNTED)
     for row in changed:
         _count(connection, plan, totals, row, json.loads(row["counted"]))
-    new = _mostly_ended(store.episodes_after(connection, plan.digest, totals.last, _MAX_NEW))
+    new = _next_to_count(connection, plan, totals.last)
     for row in new:
         _count(connection, plan, totals, row, None)
         totals.last = row["number"]
@@ -71,6 +71,18 @@ def check_stop_conditions(connection: Connection, plan: Plan, used: Row) -> None
     elif not is_behind:
         _warn_if_untested(plan, totals, used["episodes"])
     store.save_stop_totals(connection, plan.digest, asdict(totals))
+
+
+def _next_to_count(connection: Connection, plan: Plan, last: int) -> list[Row]:
+    """Return the episodes after the `last` one that can be counted now."""
+    following = store.episodes_after(connection, plan.digest, last, _MAX_NEW)
+    if len(ended := _mostly_ended(following)) > _MAX_NEW / 2 or len(following) < _MAX_NEW:
+        return ended
+    # So many are running that they may all be stragglers. They are, if those halfway to the newest have ended.
+    newest = store.latest_episode(connection)
+    assert newest is not None
+    later = store.episodes_after(connection, plan.digest, (last + newest["number"]) // 2, _EPISODES_BEFORE_WARNING)
+    return following if len(_mostly_ended(later)) > len(later) / 2 else ended
 
 
 def _mostly_ended(episodes: list[Row]) -> list[Row]:
@@ -163,6 +175,6 @@ def _warn_if_untested(plan: Plan, totals: _Totals, episodes: int) -> None:
             totals.warn_from = 2 * episodes
             warn(
                 Code.STOP_NOT_TESTED,
-                f"The stop condition on {shown(name)} has the results of only {known:,} of {episodes:,} episodes, so "
+                f"The stop condition on {shown(name)} can so far count only {known:,} of {episodes:,} episodes, so "
                 "it may not stop the trial in time. Check its name, and that episodes finish and record it.",
             )

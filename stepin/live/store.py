@@ -1,6 +1,7 @@
-"""All the SQL with which a trial writes and consults its file. Each function is a part of its caller's transaction.
+"""The SQL with which a trial writes and consults its file. Each function is a part of its caller's transaction.
 
-`ope.log.live.schema` describes the tables. An `episode` is the number of a row in the table `episodes`.
+`ope.log.live` defines the tables, and has the queries that a reader of the file needs too. An
+`episode` is the number of a row in the table `episodes`.
 """
 
 import json
@@ -141,22 +142,30 @@ def add_decision(connection: Connection, **columns: Any) -> None:
 
 
 def save_review(connection: Connection, episode: int, step: int, review: str, lasting: bool) -> str | None:
-    """Store a decision's review and return None. If it has one already, return that one, and change nothing."""
+    """Store a decision's review and return None. If it has one that was not cancelled, return that, and keep it."""
     values = {"episode": episode, "step": step, "review": review, "lasting": lasting}
     update = f"UPDATE decisions SET review = :review, lasting = :lasting, settled_before = {_NEXT_STEP}"
-    if connection.execute(f"{update} WHERE {_THIS_DECISION} AND review IS NULL", values).rowcount:
+    is_open = "(review IS NULL OR json_extract(review, '$.status') = 'cancelled')"
+    if connection.execute(f"{update} WHERE {_THIS_DECISION} AND {is_open}", values).rowcount:
         return None
     return connection.execute(f"SELECT review FROM decisions WHERE {_THIS_DECISION}", values).fetchone()[0]
 
 
 def save_result(
-    connection: Connection, episode: int, step: int, result: str, error: bool, proximal: float | None
+    connection: Connection, episode: int, step: int, result: str, error: bool, proximal: float | None, is_retry: bool
 ) -> None:
-    """Store a call's result. One that is there already is kept, because reviewers may have seen it."""
+    """Store a call's result. Reviewers may have seen an earlier one, so that is kept, unless it was a retried error."""
     connection.execute(
-        f"UPDATE decisions SET result = :result, error = :error, proximal = :proximal, "
-        f"recorded_before = {_NEXT_STEP} WHERE {_THIS_DECISION} AND result IS NULL",
-        {"episode": episode, "step": step, "result": result, "error": error, "proximal": proximal},
+        f"UPDATE decisions SET result = :result, error = :error, proximal = :proximal, recorded_before = {_NEXT_STEP} "
+        f"WHERE {_THIS_DECISION} AND (result IS NULL OR (:is_retry AND error AND NOT :error))",
+        {
+            "episode": episode,
+            "step": step,
+            "result": result,
+            "error": error,
+            "proximal": proximal,
+            "is_retry": is_retry,
+        },
     )
 
 

@@ -26,12 +26,17 @@ class Pool:
         pid = os.getpid()
         if (executor := self._executors.get(pid)) is None:
             executor = self._executors.setdefault(pid, ThreadPoolExecutor(self._size, f"stepin-{self._name}"))
-        return executor.submit(contextvars.copy_context().run, call, function, *arguments)
+        try:
+            return executor.submit(contextvars.copy_context().run, call, function, *arguments)
+        except (
+            RuntimeError
+        ):  # Another thread has just closed it, or the main thread has returned, which closes them all.
+            return in_thread(function, *arguments, daemon=False)
 
-    def close(self, wait: bool = True) -> None:
-        """Wait for this process's queued work, or drop it. A later `submit` starts new threads."""
+    def close(self, wait: bool = True, drop: bool = False) -> None:
+        """End this process's threads, once they have done the queued work or dropped it. `submit` starts new ones."""
         if executor := self._executors.pop(os.getpid(), None):
-            executor.shutdown(wait, cancel_futures=not wait)
+            executor.shutdown(wait, cancel_futures=drop)
 
 
 class LoopSemaphore(threading.local):
@@ -47,8 +52,15 @@ class LoopSemaphore(threading.local):
         return self._semaphore
 
 
-def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Start a function in a daemon thread of its own, and return its future.
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def in_thread(function: Callable[..., T], *arguments: Any, daemon: bool = True) -> Future[T]:
+    """Start a function in a thread of its own, and return its future.
 
     This is for functions that may never return. In a pool, they would hold up other work, and the program's exit.
     """
@@ -61,7 +73,7 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
         except BaseException as cause:
             future.set_exception(cause)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=daemon).start()
     return future
 
 

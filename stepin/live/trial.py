@@ -26,6 +26,7 @@ from stepin.live.design import Barrier, Design, Trigger
 from stepin.live.episode import RUNNING_PATH, Episode
 from stepin.live.ledger import Ledger
 from stepin.live.live_episode import LiveEpisode, NoEpisode
+from stepin.live.meter import METER
 from stepin.live.outcomes import as_text, episode_id, finish_episode, outcome_columns
 from stepin.live.redaction import Redactor
 from stepin.live.regimes import Regimes
@@ -203,9 +204,12 @@ class Trial(AbstractContextManager["Trial"], AbstractAsyncContextManager["Trial"
     def current_episode(self) -> Episode:
         """The episode whose `with` block the calling code is in, or else the one that `stepin.branch` is playing.
 
-        Outside any, it is a stand-in with an empty `id`, which applies only the barrier, counts the call and warns.
+        Outside any, or in its reviewer, it is a stand-in with an empty `id`, which applies only the barrier,
+        counts the call and warns.
         """
-        return entered[-1] if (entered := self._entered.get()) else RUNNING_PATH.get() or self._outside
+        episode = entered[-1] if (entered := self._entered.get()) else RUNNING_PATH.get()
+        is_under_review = (meter := METER.get()) is not None and meter.episode is episode
+        return self._outside if episode is None or is_under_review else episode
 
     def episode(self, task: object = None, *, id: object = None, attempt: int | None = None) -> Episode:
         """Start an episode, or reopen one that is already in the file.

@@ -176,6 +176,8 @@ def _decision_columns(decision: Record, config: Record, is_running: bool, arms: 
         row["post_review"] = "pending" if waiting else review["status"]
         row |= {f"cost_{name}": amount for name, amount in review["costs"].items()}
     if has_shadows:
+        if failures := sum(each["status"] != "reviewed" for k, each in decision["shadows"].items() if k != arm):
+            row["post_shadow_failures"] = failures
         reviews = decision["shadows"] | {arm: review}
         for k in range(1, arms):
             row["shadow_verdict" if arms == 2 else f"shadow_verdict_{k}"] = reviews.get(k) and _verdict(reviews[k])

@@ -132,14 +132,14 @@ def episode_state(episode: Record | sqlite3.Row) -> str:
         return "running"
     if episode["state"] == "closed":
         return "abandoned"
-    if episode["host"] == socket.gethostname() and not _is_alive(episode["pid"]):
+    if episode["host"] == socket.gethostname() and not is_alive(episode["pid"]):
         return "crashed"
     if episode["deadline"] is not None:
         return "abandoned"
     return "running" if time.time() < episode["started"] + _LONGEST_RUN else "crashed"
 
 
-def _is_alive(pid: int) -> bool:
+def is_alive(pid: int) -> bool:
     try:
         if os.name == "posix":  # on Windows, os.kill would end the process
             os.kill(pid, 0)

@@ -1,6 +1,7 @@
 """What was acknowledged is stored, whatever other processes, threads and tasks do. No test here measures time."""
 
 import asyncio
+import itertools
 import multiprocessing
 import sqlite3
 import subprocess
@@ -176,3 +177,79 @@ def test_many_async_episodes_at_once_are_all_stored_in_order(db):
     rows = ope.read_log(db).to_frame()
     assert rows["errors"].tolist() == [0, 1, 1] * 200
     assert (rows["episode"].astype(int) == rows["outcome"]).all()
+
+
+def test_an_interrupt_at_any_line_of_a_write_leaves_the_file_unlocked_and_usable(db):
+    def interrupt_at(count):
+        def trace(frame, event, _):
+            if frame.f_code.co_name in ("_run_batch", "_take", "_run_job") and event == "line" and next(lines) == count:
+                raise KeyboardInterrupt
+            return trace
+
+        lines = itertools.count()
+        return trace
+
+    with Trial(db, approve, 0) as trial, trial.episode() as episode:
+        for count in itertools.count():
+            sys.settrace(interrupt_at(count))
+            try:
+                episode.decide(LOOK)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            with closing(sqlite3.connect(db, timeout=0)) as other:
+                other.execute("BEGIN IMMEDIATE")
+        assert (count > 15, episode.finish(1)) == (True, True)
+
+
+def test_a_server_thread_goes_on_after_the_main_thread_has_returned(db):
+    code = (
+        "import asyncio, stepin, threading\n"
+        "trial = stepin.Trial('trial.db', lambda request: 'approve', 1e-9, shadow=True)\n"
+        "def serve():\n"
+        "    threading.main_thread().join()\n"
+        "    asyncio.run(trial.episode().adecide(stepin.Call('look')))\n"
+        "threading.Thread(target=serve).start()"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b""
+    assert select(db, "SELECT count(*) FROM shadows") == [(1,)]
+
+
+def test_a_daemon_takes_over_its_parents_episode(db):
+    code = (
+        "import os, stepin, time\n"
+        "with stepin.Trial('trial.db', lambda request: 'approve') as trial, trial.episode() as episode:\n"
+        "    parent = os.getpid()\n"
+        "    os.fork() and os._exit(0)\n"
+        "    while os.path.exists(f'/proc/{parent}'): time.sleep(0.01)\n"
+        "    episode.decide(stepin.Call('look'))"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
+        process.wait()
+        process.stdout.read()  # It ends when the daemon does.
+    assert select(db, f"SELECT state, pid != {process.pid} FROM episodes") == [("closed", 1)]
+
+
+@pytest.mark.parametrize("leaving", ["async with", "with, in the loop", "with, after the loop"])
+def test_an_async_reviewers_shadow_reviews_run_in_the_agents_loop_while_that_lasts(db, leaving):
+    loops = []
+
+    async def reviewer(request):
+        loops.append(asyncio.get_running_loop())
+        await asyncio.sleep(0.01)
+        return "approve"
+
+    async def run():
+        for _ in range(20):
+            await trial.episode().adecide(LOOK)
+        if leaving == "async with":
+            await trial.__aexit__(None, None, None)
+            assert set(loops) == {asyncio.get_running_loop()}
+        elif leaving == "with, in the loop":
+            trial.close()
+
+    with Trial(db, reviewer, 1e-9, shadow=True) as trial:
+        asyncio.run(run())
+    assert select(db, "SELECT count(*) FROM shadows WHERE json_extract(review, '$.status') = 'reviewed'") == [(20,)]

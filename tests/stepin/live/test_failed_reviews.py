@@ -90,3 +90,41 @@ def test_failed_reviews_reach_every_result(db, quiet, tmp_path, every, code, tru
     ]:
         assert (code in row["diagnostics"], row["trusted"]) == (True, trusted)
     assert code in [each.code for each in log.warnings]
+
+
+def test_a_retry_after_a_cancelled_review_is_reviewed_and_pays_for_both(db, rows):
+    async def reviewer(request):
+        METER.get().charge({"tokens": 5})
+        if not asked:
+            asked.append(first.cancel())
+            await asyncio.sleep(60)
+        return "block"
+
+    async def run():
+        nonlocal first
+        async with Trial(db, reviewer, 1) as trial, trial.episode() as episode:
+            await asyncio.wait([first := asyncio.create_task(episode.adecide(PAY, key=1))])
+            return await episode.adecide(PAY, key=1)
+
+    asked, first = [], None
+    assert asyncio.run(run()).call is None
+    assert rows()[["post_review", "cost_tokens"]].to_numpy().tolist() == [["reviewed", 10]]
+
+
+def test_failed_shadow_reviews_and_triggers_are_reported(db, quiet):
+    def trigger(request):
+        return (False, "trigger failed") if request.features["step"] else True
+
+    with Trial(db, lambda request: 1 / 0, 1e-9, shadow=True, eligible=trigger) as trial, trial.episode() as episode:
+        for _ in range(3):
+            episode.decide(PAY)
+    messages = [each.message for each in ope.read_log(db).faults]
+    assert [text[:23] for text in messages] == ["1 shadow reviews failed", "the trigger failed on 2"]
+
+
+@pytest.mark.parametrize("propensity", [1e-9, 1])
+def test_a_tool_that_the_reviewer_calls_is_no_step_of_the_episode(db, rows, propensity):
+    with Trial(db, lambda request: look() and "approve", propensity, shadow=True) as trial, trial.episode() as episode:
+        look = trial.tool(lambda: "seen")
+        episode.decide(PAY)
+    assert (rows()["tool"].tolist(), ope.read_log(db).status["calls_outside"]) == (["pay"], 1)

@@ -1,5 +1,6 @@
 """What a trial stores of a call, its features and its result."""
 
+import base64
 import re
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope
-from stepin import Call, Trial
+from stepin import Call, Trial, Verdict
 from stepin.live.redaction import Redactor, restore_secrets
 from tests.helpers import warns
 
@@ -51,6 +52,7 @@ def test_a_secret_is_recognized_by_its_name_in_any_spelling(name):
         "BEARER a1B2a1B2a1B2",
         "Authorization: Basic a1B2a1B2a1B2",
         "-----BEGIN RSA PRIVATE KEY-----\na1B2",
+        '"-----BEGIN PRIVATE KEY-----\\n"\n"a1B2\\n"\n"-----END PRIVATE KEY-----"',
         "PASSWD=a1B2(2024)",
         "credential: a1B2",
         "Cookie: a1B2",
@@ -64,6 +66,9 @@ def test_each_format_of_secret_is_removed_from_text(secret):
     "harmless",
     [
         "token = tokenize(text)",
+        'grep -rl -e "-----BEGIN RSA PRIVATE KEY-----" . | xargs rm -f',
+        'TOKEN="$(cat cfg; rm -rf build)"',
+        {"from_token": "USDC"},
         'password = request.form["password"]',
         "if token == other: secret = None",
         "curl -d api_key=$API_KEY ?page_token=abcdef",
@@ -121,3 +126,17 @@ def test_no_result_makes_the_agent_fail(db):
 @pytest.mark.parametrize("before", [19_990, 39_990])
 def test_a_secret_that_the_end_of_a_long_result_would_cut_is_not_stored_in_part(db, before):
     assert "a1B2" not in result_as_seen(db, f"{KEY} " * (before // 36) + " " * (before % 36) + f"{KEY} and more")
+
+
+def test_a_secret_that_is_also_a_word_leaves_the_names_of_the_tool_and_its_arguments_alone(db, rows):
+    call = Call("postgres_query", {"url": "postgresql://app:postgres@db", "postgres": 1})
+    with Trial(db, dry_run=True, eligible="tool == 'postgres_query'") as trial:
+        assert trial.episode().decide(call).eligible
+    assert rows().loc[0, "call"] == "postgres_query(url='postgresql://app:[redacted 1]@db', postgres=1)"
+
+
+def test_images_in_a_context_and_huge_numbers_are_no_error(db):
+    image = base64.b64encode(np.random.default_rng(0).bytes(10**6)).decode()
+    with Trial(db, lambda request: Verdict("block", request.context[4]), 1) as trial:
+        assert trial.episode().decide(Call("look"), context=[image] * 5).message.startswith("<1,333,336 characters")
+    assert result_as_seen(db, 2**20_000) == hex(2**20_000)

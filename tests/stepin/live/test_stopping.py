@@ -145,3 +145,12 @@ def test_the_work_of_a_test_does_not_grow_with_the_trial(db):
         steps_of_sqlite(trial, 1000)
     with trial_with(db, "stop.outcome.below = 0.1") as trial:
         assert steps_of_sqlite(trial, 50) < 1.2 * early
+
+
+def test_hundreds_of_stragglers_in_a_row_are_passed_too(db, quiet):
+    with trial_with(db, "stop.outcome.below = 0.5") as trial:
+        for number in range(1500):
+            episode = trial.episode()
+            if number >= 300:
+                episode.finish(0)
+    assert exposure(db)[0] < 1000

@@ -424,3 +424,11 @@ def test_one_decision_loads_no_heavy_library(db):
         "print([name for name in ('numba', 'lightgbm', 'torch', 'sklearn', 'matplotlib') if name in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_a_retry_that_succeeds_replaces_the_error_but_no_other_result(db, rows):
+    with Trial(db, approve) as trial, trial.episode() as episode:
+        for key, errors in enumerate([(True, False, True), (False, True)]):
+            for error in errors:
+                episode.decide(PAY, key=key).record("A result.", error=error)
+    assert rows()["post_error"].tolist() == [0, 0]

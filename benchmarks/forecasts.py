@@ -8,7 +8,7 @@ import policies
 import sim
 from benchmarks.measuring import repeated
 from policies.planning.design import design_for, split_test
-from policies.planning.forecasts import PER_CALL, REGIMES, SE_EPISODES, SPLIT_TEST
+from policies.planning.forecasts import BRANCHES, PER_CALL, REGIMES, SE_EPISODES, SPLIT_TEST
 from policies.planning.plan import plan_from
 from policies.planning.recommending import by_design
 from stepin.planning import source_of
@@ -53,7 +53,7 @@ def standard_errors(count: int = 30) -> pd.DataFrame:
             for name, source in sources.items()
         }
         designs = {}
-        for name, shadow in predicted["per-call pilot"].index:
+        for name, shadow in predicted["per-call pilot"].drop(BRANCHES, level="design").index:
             designs[name, shadow] = {
                 PER_CALL: None,
                 REGIMES: design_for(plan.candidates, plan.baseline, pilot, shadow=shadow),

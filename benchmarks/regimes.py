@@ -15,6 +15,7 @@ EPISODES = 1000
 POOL = "swe:tasks=3000,task_seed=1000000"  # the truth is for new tasks, so it comes from many more than a trial has
 RULES = {name: policies.rule(text) for name, text in sim.load_world("swe").candidates.items()}
 SPLIT_TEST = "a split test, blocked by task"
+EVEN_SHARES = split_test(RULES, policies.rule("never"))
 DESIGNS = {
     "regimes, `explore=0`": policies.design(RULES, explore=0),
     "regimes, `explore=0.3`": policies.design(RULES),
@@ -24,9 +25,8 @@ _SHADOW = {"yes": "auto", "no": "off"}
 _COST = 0.001  # of a review, for training the router
 
 
-def _split_test(world: sim.World, seed: int) -> pd.DataFrame:
-    """Run each policy once on each task, and compare it with never reviewing, task by task."""
-    log = sim.simulate(world, EPISODES, seed=seed, design=split_test(RULES, policies.rule("never")), jobs=1)
+def split_test_gains(log: ope.Log) -> pd.DataFrame:
+    """Compare each policy of a split test with never reviewing, task by task."""
     outcomes = log.rows.drop_duplicates("episode").pivot_table("outcome", "task", "regime", observed=True)
     gains = {name: ope.Estimate.from_scores((outcomes[name] - outcomes["never"]).to_numpy()) for name in RULES}
     return pd.DataFrame({"policy": name, **gain.columns("gain"), "trusted": True} for name, gain in gains.items())
@@ -35,7 +35,8 @@ def _split_test(world: sim.World, seed: int) -> pd.DataFrame:
 def _trial(seed: int) -> dict[str, pd.DataFrame]:
     """Run every design on the same 100 new tasks."""
     world = sim.load_world(f"swe:task_seed={seed}")
-    tables = [_split_test(world, seed).assign(design=SPLIT_TEST, verdicts="no")]
+    log = sim.simulate(world, EPISODES, seed=seed, design=EVEN_SHARES, jobs=1)
+    tables = [split_test_gains(log).assign(design=SPLIT_TEST, verdicts="no")]
     for k, (name, design) in enumerate(DESIGNS.items(), start=1):
         log = sim.simulate(world, EPISODES, seed=seed + k * 10**6, design=design, jobs=1)
         for verdicts, shadow in _SHADOW.items():
@@ -43,7 +44,7 @@ def _trial(seed: int) -> dict[str, pd.DataFrame]:
     return {"rows": pd.concat(tables)}
 
 
-def _errors(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+def errors(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     covers = (rows["low"] <= rows["truth"]) & (rows["truth"] <= rows["high"])
     rows = rows.assign(RMSE=(rows["gain"] - rows["truth"]) ** 2, coverage=covers)
     rows["trusted and missing"] = rows["trusted"] & ~covers
@@ -54,7 +55,7 @@ def _errors(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 def precision(trials: int = 150) -> pd.DataFrame:
     rows = pd.concat(repeated(_trial, trials)["rows"].tolist())
     rows["truth"] = rows["policy"].map(sim.truth(POOL, RULES, episodes=120_000).table.set_index("policy")["gain"])
-    table = _errors(rows, ["design", "verdicts"])
+    table = errors(rows, ["design", "verdicts"])
     table.insert(1, "as a ratio", table["RMSE"] / table["RMSE"].iloc[0])
     return table.reset_index()
 
@@ -71,7 +72,7 @@ def _trained(seed: int) -> dict[str, list[dict[str, object]]]:
 
 
 def learned_afterwards(trials: int = 30) -> pd.DataFrame:
-    return _errors(pd.DataFrame(repeated(_trained, trials)["rows"].sum()), ["verdicts"]).reset_index()
+    return errors(pd.DataFrame(repeated(_trained, trials)["rows"].sum()), ["verdicts"]).reset_index()
 
 
 def speed() -> pd.DataFrame:

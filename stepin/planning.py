@@ -18,7 +18,7 @@ from ope.policy import Policy
 from ope.prices import Cost, price_by_arm
 from policies.confirming.confirmation import Rollout
 from policies.naming import policy_from
-from policies.planning.forecasts import PER_CALL, REGIMES, SPLIT_TEST, PilotForecasts, why_not_compared
+from policies.planning.forecasts import PER_CALL, REGIMES, PilotForecasts, why_not_compared
 from policies.planning.per_call import Simulator, measure
 from policies.planning.plan import Terms, as_toml, plan_from
 from policies.planning.recommending import choose_at_size
@@ -152,9 +152,9 @@ def recommended_design(
         pilot = sim.simulate(world, _STUDY_PILOT, seed=stream_key(seed, "pilot"))
         predicted = PilotForecasts(pilot, plan)
         forecasts = predicted.of(predicted.has_verdicts, measure(pilot, plan, "episode"))
-        if len(forecasts) == 1:  # regimes could not use the verdicts
+        if REGIMES not in (each.name for each in forecasts):  # regimes could not use the verdicts
             forecasts += predicted.of(False, measure(pilot, plan.with_terms(shadow="off"), "episode"))
-    return choose_at_size([each for each in forecasts if each.name != SPLIT_TEST], episodes).design
+    return choose_at_size([each for each in forecasts if each.name in (PER_CALL, REGIMES)], episodes).design
 
 
 def fresh_batches(name: str, episodes: int, seed: int, cost: Cost) -> tuple[Rollout, float]:

@@ -17,11 +17,13 @@ from ope.tuning import TUNING
 
 def screen(log: Log) -> Log:
     """Return the log without its leaking features, and with a diagnostic for each fault that was found."""
+    if BLOCK in log.rows and (blocked := replace(log, blocks=blocks_of(log))).branches:
+        log = blocked
     failures = failed_reviews(log)
     failure_warnings = [Diagnostic(each.code, f"{log.source}: {each}.") for each in failures]
     log = replace(log, faults=(*log.faults, *failures), warnings=(*log.warnings, *failure_warnings))
-    if BLOCK in log.rows and (blocked := replace(log, blocks=blocks_of(log))).branches:
-        return blocked  # Each policy was run, not drawn, and the tests below would take its copies for evidence.
+    if log.branches:
+        return log  # Each policy was run, not drawn, and the tests below would take its copies for evidence.
 
     log = find_dependence(_without_undrawn_arms(log))
     mismatches = _propensity_mismatches(log)

@@ -26,6 +26,8 @@ class Forks:
         arm: Its arm, which is 0 if that acted like control.
         sides: Which arms each fork has a side for, shape [forks, arms]. Control is always among them.
         chosen: The row that stands for each fork, shape [forks].
+        contested: Marks one row of each call at which some policies reviewed and others did not, shape [log's rows].
+            Those that are not forks were approved, and show where a review gains nothing.
     """
 
     rows: Ints
@@ -33,21 +35,29 @@ class Forks:
     arm: Ints
     sides: Bools
     chosen: Ints
+    contested: Bools
 
     @classmethod
     def of(cls, log: Log, data: Trajectories) -> "Forks":
         assert log.branches is not None
         calls = pd.DataFrame({"call": log.branches.first_of_call, "arm": data.arm.astype(np.int64)})
-        calls = calls[np.isfinite(data.reward) & log.eligible]
-        arms = calls.groupby("call")["arm"]
-        calls = calls[(arms.transform("min") == 0) & (arms.transform("max") > 0)]
+        calls = calls.assign(drawn=log.arm)[np.isfinite(data.reward) & log.eligible]
+
+        def has_both_sides(column: str) -> pd.Series:
+            arms = calls.groupby("call")[column]
+            return (arms.transform("min") == 0) & (arms.transform("max") > 0)
+
+        contested, is_fork = np.zeros(len(log.arm), dtype=bool), has_both_sides("arm")
+        contested[calls[has_both_sides("drawn") & ~is_fork].drop_duplicates("call").index] = True
+        calls = calls.loc[is_fork, ["call", "arm"]]
         fork, arm = pd.factorize(calls["call"])[0], calls["arm"].to_numpy()
         sides = np.zeros((fork.max(initial=-1) + 1, log.n_arms), dtype=bool)
         sides[fork, arm] = True
         picked = calls.drop_duplicates().sample(frac=1, random_state=0).drop_duplicates("call")
         chosen = np.empty(len(sides), dtype=np.int64)
         chosen[fork[calls.index.get_indexer(picked.index)]] = picked.index
-        return cls(calls.index.to_numpy(), fork, arm, sides, chosen)
+        contested[chosen] = True
+        return cls(calls.index.to_numpy(), fork, arm, sides, chosen, contested)
 
     def as_trial(self, data: Trajectories) -> Trajectories:
         """Return the trajectories with an even draw among the sides on each chosen row, and no draw elsewhere."""

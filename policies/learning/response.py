@@ -58,7 +58,7 @@ class Response:
     def randomized(self) -> Bools:
         """Those of them that were randomized between control and some treatment."""
         if self.forks:
-            return self.has_choice & self.data.randomized
+            return self.has_choice & self.forks.contested
         log = self.log
         own = log.propensity if log.regimes is None else log.regimes.own_probabilities(log.episode_of_row)
         return self.has_choice & (at_arm(own, log.arm) < 1) & (own[:, 0] != 0)

@@ -18,7 +18,7 @@ from policies.planning.per_call import BaseRates, Measurement, between_clusters,
 from policies.planning.plan import Plan
 from policies.planning.redrawing import approvals, as_per_call
 
-PER_CALL, REGIMES, SPLIT_TEST = "per-call", "regimes", "split test"
+PER_CALL, REGIMES, SPLIT_TEST, BRANCHES = "per-call", "regimes", "split test", "branches"
 SE_EPISODES = 1000  # standard errors are given for a trial of this size
 
 _MAX_COMPARED = 200  # candidates; the work grows with the square of their number
@@ -31,7 +31,8 @@ class Forecast:
     """What a trial would give under one design.
 
     Attributes:
-        name: `PER_CALL`, `REGIMES` or `SPLIT_TEST`.
+        name: `PER_CALL`, `REGIMES`, `SPLIT_TEST` or `BRANCHES`. For branches, an episode means as many fresh steps
+            as one episode has.
         shadow: Whether the trial collects shadow verdicts.
         design: Its regimes, or None for per-call randomization.
         variances: The variance of each gain, times the number of episodes, shape [candidates]. NaN if it is unknown.
@@ -72,6 +73,15 @@ class Forecast:
             to_trust = max(map(_episodes_to_trust, weights))
         shadow_reviews = agreement.possible_reviews - reviews if shadow else 0.0
         return cls(name, shadow, regimes, variances, reviews, shadow_reviews, to_trust)
+
+    @classmethod
+    def of_branches(cls, shadow: bool, agreement: Agreement, residuals: Floats) -> "Forecast":
+        """Predict the error of paired differences, which are 0 until two paths part and independent from then on."""
+        episodes, reviews = agreement.per_root
+        variances = 2 * episodes * np.nanmean(agreement.parting * residuals[agreement.episodes], axis=1)
+        return cls(
+            BRANCHES, shadow, None, variances, reviews / episodes, 0.0, episodes * _episodes_to_trust(np.ones(1))
+        )
 
     def as_measured(self, measured: Measurement) -> "Forecast":
         """Return the forecast with the variances and reviews that the plan's own estimator gave."""
@@ -125,6 +135,7 @@ def forecasts_from_rates(rates: BaseRates, plan: Plan) -> list[Forecast]:
             if name == PER_CALL:
                 forecast = forecast.as_measured(from_rates(replace(rates, objections=objections), plan, None))
             found.append(forecast.as_plain_means(variance) if name == SPLIT_TEST and objections == 1 else forecast)
+        found.append(Forecast.of_branches(objections < 1, agreement, np.full(len(agreement.episodes), variance)))
     return found
 
 
@@ -163,6 +174,12 @@ class PilotForecasts:
             if name == SPLIT_TEST and not shadow:
                 each = each.as_plain_means(_blocked_variance(pilot, len(regimes.regimes)))
             found.append(replace(each, variances=each.variances + self.spread))
+        if not shadow or usable_verdicts(pilot, self.targets) is not None:
+            agreement = Agreement.of(
+                pilot, self.targets, [], like_control, count_arms(dict(self.targets).values(), pilot)
+            )
+            branches = Forecast.of_branches(shadow, agreement, residuals)
+            found.append(replace(branches, variances=branches.variances + self.spread))
         return found
 
     def _fit(self, shadow: bool) -> Fit:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ope.arrays import Bools, Floats
-from policies.planning.forecasts import PER_CALL, REGIMES, SE_EPISODES, SPLIT_TEST, Forecast
+from policies.planning.forecasts import BRANCHES, PER_CALL, REGIMES, SE_EPISODES, SPLIT_TEST, Forecast
 
 COLUMNS = (
     *("design", "shadow", "policy", "se", "episodes", "reviews", "shadow_reviews", "cost"),
@@ -74,7 +74,9 @@ def compare(
     variances, to_trust = _largest_variances(forecasts), np.ceil([each.episodes_to_trust for each in forecasts])
     # A trial that is large enough to detect the effect may be too small to be trusted. It is then enlarged, unless that
     # would take far more episodes than another design needs to be trusted.
-    trusted = np.isfinite(to_trust) & (to_trust <= np.fmax(to_detect(variances), _SIZE_TOLERANCE * to_trust.min()))
+    is_log = np.array([each.name != BRANCHES for each in forecasts])  # Whether branches are possible is not known.
+    affordable = np.fmax(to_detect(variances), _SIZE_TOLERANCE * to_trust[is_log].min())
+    trusted = np.isfinite(to_trust) & ((to_trust <= affordable) | ~is_log)
     least = np.where(trusted, to_trust, 0)
     episodes = np.maximum(to_detect(variances), least)
     table = pd.DataFrame({"design": each.name, "shadow": each.shadow} for each in forecasts).assign(
@@ -85,13 +87,17 @@ def compare(
         trusted=trusted,
     )
     table["cost"] = costs = prices.of(episodes, (table["reviews"] + table["shadow_reviews"]).to_numpy())
-    chosen = choose(forecasts, episodes if np.isnan(costs).all() else costs, trusted)
+    logs = [each for each in forecasts if each.name != BRANCHES]
+    chosen = choose(logs, (episodes if np.isnan(costs).all() else costs)[is_log], trusted[is_log])
     table["recommended"] = [each is chosen for each in forecasts]
     table["note"] = ["" if ok else _why_not_trusted(needed) for ok, needed in zip(trusted, to_trust, strict=True)]
     table["policy"] = [list(candidates)] * len(forecasts)
     table["se"] = [each.se for each in forecasts]
     table = table.explode(["policy", "se"], ignore_index=True).astype({"policy": "str", "se": float})
-    return table[list(COLUMNS)].sort_values("design", kind="stable", ignore_index=True), chosen
+    order = [*_PREFERENCE, BRANCHES].index
+    return table[list(COLUMNS)].sort_values(
+        "design", key=lambda names: names.map(order), kind="stable", ignore_index=True
+    ), chosen
 
 
 def _why_not_trusted(episodes: float) -> str:
@@ -112,6 +118,7 @@ def explain(designs: pd.DataFrame) -> list[str]:
     rows = by_design(designs)
     rows["name"] = rows["design"] + rows["shadow"].map({True: " with", False: " without"}) + " shadow verdicts"
     rows["price"], unit = (rows["cost"], "cost") if rows["cost"].notna().any() else (rows["episodes"], "episodes")
+    branches, rows = rows[rows["design"] == BRANCHES].nsmallest(1, "price"), rows[rows["design"] != BRANCHES]
     chosen, cheapest = rows[rows["recommended"]].iloc[0], rows[rows["trusted"]].sort_values("price").head(1)
     reason = "It is the cheapest of the designs whose rows would be trusted."
     for other in cheapest[cheapest["price"] < chosen["price"]].to_dict("records"):
@@ -122,6 +129,11 @@ def explain(designs: pd.DataFrame) -> list[str]:
     return [
         f"Recommended: {chosen['name']}. {reason if chosen['trusted'] else 'No design would be trusted.'}",
         *(f"Not trusted: {row.name}, because {row.note}." for row in rows[~rows["trusted"]].itertuples()),
+        *(
+            f"If the agent can be replayed in a sandbox, {row['name']} need {row['price'] / chosen['price']:.2f} "
+            f"times the {unit}, counting only fresh steps. See `stepin branch`."
+            for row in branches.dropna(subset="price").to_dict("records")
+        ),
         f"In the second table, se is a gain's standard error at {SE_EPISODES:,} episodes, as a root mean square over "
         "the candidates. Each trial is large enough for all of them, and any cost includes its shadow reviews.",
     ]

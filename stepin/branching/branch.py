@@ -159,18 +159,23 @@ def branch(
         settings = Settings(design, shares_approvals, len(regimes.names) - 1 if placebo else None, bool(check_results))
         runner = Runner(play, tasks, settings, database, max_paths, limits, show)
         runner.run(jobs)
+        _report_problems(runner)
+        return summarize(database, design, runner.progress, len(tasks), outcome)
+
+
+def _report_problems(runner: Runner) -> None:
     if not runner.has_outcomes:
-        raise LogError(f"{out}: no root has an outcome. {runner.first_error}")
+        raise LogError(f"{runner.database.path}: no root has an outcome. {runner.first_error}")
     if crashed := [each for each in runner.progress.errors if each[2] == "crashed"]:
         number, _, _, message = min(crashed)
-        fix = "" if design.crash_outcome else " Run this again to go on from there, or declare a crash_outcome."
+        is_declared = runner.settings.design.crash_outcome
+        fix = "" if is_declared else " Run this again to go on from there, or declare a crash_outcome."
         warn(
             Code.MISSING_OUTCOMES,
             f"The agent raised an error in {len(crashed):,} roots, first in {number}: {message}.{fix}",
         )
-    for name in limits.keys() - {"steps", *runner.progress.spent}:
+    for name in runner.max_spend.keys() - {"steps", *runner.progress.spent}:
         warn(Code.MISSING_COSTS, f"max_spend names {shown(name)}, which nothing has cost, so it set no limit.")
-    return summarize(database.path, regimes, runner.progress, len(tasks), outcome)
 
 
 def _as_regimes(candidates: Mapping[str, Policy], baseline: Policy | None, placebo: bool) -> policies_package.Design:

@@ -1,22 +1,28 @@
 """The result of `branch`."""
 
-from dataclasses import dataclass, field, fields
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
 
 import pandas as pd
 
 import ope
-from ope.log.outcomes import cost_names
+from ope.analysis.results import Result
+from ope.diagnostics import Code
+from ope.errors import gathered_warnings, listed, shown
+from ope.log.live.path_episodes import warn_of_divergence
+from ope.log.outcomes import Outcome, cost_names
+from ope.models.shadow import shadow_notes
+from ope.policy import Never
 from stepin.branching.running import Progress
-from stepin.live.regimes import Regimes
+from stepin.branching.totals import REVIEWS, Totals
+from stepin.live.database import Database
+from stepin.live.design import Design
 
 ERROR_COLUMNS = ("root", "task", "kind", "message")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Branching(ope.Evaluation):
-    """The result of `branch`: a row for each policy, with the columns of `ope.evaluate`, and more in docs/branching.md.
+class Branching(Result):
+    """The result of `branch`: a row for each policy. docs/branching.md explains the columns.
 
     Attributes:
         errors: The `root`, `task`, `kind` and `message` of each root that "diverged" in a replay, or in which the agent
@@ -25,31 +31,53 @@ class Branching(ope.Evaluation):
 
     errors: pd.DataFrame = field(default_factory=pd.DataFrame)
 
+    _plotted = ("policy", "gain", "Gain over the baseline")
     _headline = ("policy", "value", "gain", "se", "low", "high", "missing_low", "missing_high", "reviews")
     _details = ("rescue", "rescue_low", "rescue_high", "harm", "harm_low", "harm_high", "cost_money", "cost_tokens")
 
 
-def summarize(path: Path, regimes: Regimes, progress: Progress, tasks: int, outcome: str | None) -> Branching:
+def summarize(database: Database, design: Design, progress: Progress, tasks: int, outcome: str | None) -> Branching:
     """Evaluate each policy on its own paths. `tasks` is the number of roots that were asked for."""
-    log = ope.read_log(path)
-    (_, baseline), *policies = zip(regimes.names, regimes.policies, strict=True)
-    ran = set(log.by_episode("regime"))  # Under a cap, a few roots may not have reached every policy.
-    outcome = log.outcome_name(outcome)
-    candidates = {name: policy for name, policy in policies if name in ran}
-    result = ope.evaluate(log, candidates, baseline=baseline, outcomes=[outcome, *cost_names(log)])
-
-    table = result.table[result.table["outcome"] == outcome].reset_index(drop=True)
-    for name in cost_names(log):
-        costs = [result.value(policy, name).columns(name, f"{name}_") for policy in table["policy"]]
-        table = table.join(pd.DataFrame(costs))
+    assert design.regimes is not None
     errors = pd.DataFrame(sorted(progress.errors), columns=list(ERROR_COLUMNS))
+    warn_of_divergence(str(database.path), errors.loc[errors["kind"] == "diverged", "message"].tolist())
+    totals = database.read(Totals.read)
+    log = totals.as_log(str(database.path), design.logging_policy.arms)
+    outcome, baseline = log.outcome_name(outcome), str(design.regimes.policies[0])
+    assert log.regimes is not None
+    ran = dict.fromkeys(log.regimes.names[1:], Never())  # Under a cap, a few roots may not reach every policy.
+    result = ope.evaluate(log, ran, outcomes=[outcome])
+    with gathered_warnings(pass_on=False):  # They would repeat the outcome's, or seem to be about it.
+        by_cost = ope.evaluate(log, ran, outcomes=cost_names(log))
+
+    table = result.table.assign(
+        baseline=baseline, shadow=totals.shares_approvals, **design.logging_policy.arms.control_column
+    )
+    for name in cost_names(log):
+        costs = pd.DataFrame(by_cost.value(policy, name).columns(name, f"{name}_") for policy in ran)
+        table = table.assign(reviews=costs[name]) if name == REVIEWS else table.join(costs)
     counts = errors["kind"].value_counts()
     table = table.assign(
-        roots=progress.roots, diverged_roots=counts.get("diverged", 0), crashed_roots=counts.get("crashed", 0)
+        roots=progress.roots,
+        diverged_roots=counts.get("diverged", 0),
+        crashed_roots=counts.get("crashed", 0),
+        steps=progress.steps,
+        split_test_steps=progress.direct_steps,
     )
-    table = table.assign(steps=progress.steps, split_test_steps=progress.direct_steps)
+    notes = [
+        f"Gains in {outcome} are over {shown(baseline, 200)}, from paired runs.",
+        Outcome.of(log, outcome).direction_note,
+        result._assumptions[0],
+        *shadow_notes(totals.shares_approvals, None),
+        *_notes_on_the_run(progress, tasks, table),
+    ]
+    if len(heavy := by_cost.table.loc[[Code.HEAVY_TAIL in each for each in by_cost.table["diagnostics"]], "outcome"]):
+        notes.append(f"A few roots make up most of {listed(heavy.unique())}, so those intervals may be too narrow.")
+    return Branching(table, tuple(notes), errors)
 
-    saved = 1 - progress.steps / max(progress.direct_steps, 1)
+
+def _notes_on_the_run(progress: Progress, tasks: int, table: pd.DataFrame) -> list[str]:
+    saved = 1 - progress.steps / progress.direct_steps if progress.direct_steps else 0
     notes = [
         f"{progress.roots:,} roots took {progress.steps:,} fresh steps. A split test with as many episodes of each "
         f"policy would take {progress.direct_steps:,}, so {saved:.0%} were saved.",
@@ -57,7 +85,11 @@ def summarize(path: Path, regimes: Regimes, progress: Progress, tasks: int, outc
     ]
     if progress.roots < tasks:
         notes.append(f"max_spend was reached, so {tasks - progress.roots:,} roots, picked at random, were not started.")
-    if "placebo" in ran:
+    if "placebo" in table["policy"].tolist():
         notes.append("The placebo takes the baseline's own arms on a run of its own, so its rescue and harm are noise.")
-    own: Any = {each.name: getattr(result, each.name) for each in fields(result)}
-    return Branching(**own | {"table": table, "notes": (*notes, *result.notes)}, errors=errors)
+    if missing := table["missing_outcomes"].iloc[0]:
+        notes.append(
+            f"{missing:,} episodes have no outcome. missing_low and missing_high give the least and the greatest gain "
+            "that their outcomes could lead to."
+        )
+    return notes

@@ -65,7 +65,7 @@ class Runner:
         self._running: set[PathEpisode] = set()
         self._spending = threading.Lock()
         self._failed = 0  # roots that this call has played, and that gave no outcome
-        self.has_outcomes = False
+        self._has_stopped = self.has_outcomes = False
 
     def run(self, jobs: int) -> None:
         async def work(numbers: Iterator[int]) -> None:
@@ -87,7 +87,7 @@ class Runner:
         try:  # A notebook has a loop running already.
             in_thread(asyncio.run, run_all()).result() if running_loop() else asyncio.run(run_all())
         finally:
-            self.max_spend = {"steps": 0}
+            self._has_stopped = True
             for episode in list(self._running):  # A thread cannot be killed, but its next call to the episode raises.
                 episode.failure = asyncio.CancelledError()
 
@@ -98,7 +98,7 @@ class Runner:
             numbers = np.random.default_rng(self.settings.design.seed).permutation(numbers)
         for number in map(int, numbers):
             spent = self.progress.spent | Counter(steps=self.progress.steps)
-            if any(spent[name] >= limit for name, limit in self.max_spend.items()):
+            if self._has_stopped or any(spent[name] >= limit for name, limit in self.max_spend.items()):
                 return
             if number not in started:
                 yield number

@@ -51,9 +51,10 @@ class _Converter:
         if isinstance(value, str):
             return self._text(value)
         self.room -= 1
+        if isinstance(value, int) and value.bit_length() > _MAX_BINARY:  # Python refuses to print it in decimal.
+            return self._text(hex(value))
         if value is None or isinstance(value, (int, float)):
-            is_huge = isinstance(value, int) and value.bit_length() > _MAX_BINARY  # Python refuses to print it.
-            return self._text(hex(int(value))) if is_huge else value
+            return value
         if depth == MAX_DEPTH:
             self.too_deep, self.room = True, -1  # Going on could take exponential time in a value that has cycles.
             return CUT

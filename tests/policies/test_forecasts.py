@@ -27,8 +27,18 @@ def recommended(sizing):
 
 def test_with_one_decision_every_design_is_an_ab_test():
     sizing = policies.size_trial(policies.BaseRates(0.5, 1), ALWAYS, 0.05)
-    assert sizing.designs["se"].tolist() == pytest.approx([np.sqrt(1 / 1000)] * 3)
+    assert sizing.designs["se"].tolist() == pytest.approx([np.sqrt(1 / 1000)] * 4)
     assert (recommended(sizing), sizing.design) == (("per-call", False), None)
+
+
+def test_branches_are_predicted_well_and_never_recommended(quiet):
+    predicted = designs_of(policies.size_trial(sim.simulate("retail", 1500), RETAIL, 0.05)).loc["branches"]
+    assert not predicted["recommended"].any()
+    assert predicted.loc[True, "se"] < predicted.loc[False, "se"]
+    log = sim.simulate("retail", 2000, design=policies.design(RETAIL.candidates, explore=0), branches=True)
+    episodes = len(set(log.branches.first_of_call)) / (len(log.rows) / log.n_episodes)
+    measured = np.sqrt((ope.evaluate(log, RETAIL.candidates, cluster="root").table["se"] ** 2).mean() * episodes / 1000)
+    assert predicted.loc[True, "se"] == pytest.approx(measured, rel=0.2)
 
 
 def test_shadow_reviews_are_paid_for():
@@ -37,7 +47,7 @@ def test_shadow_reviews_are_paid_for():
             policies.BaseRates(0.5, 5, 0.05), ALWAYS, 0.05, episode_cost=1, review_cost=review_cost
         )
 
-    rows = designs_of(size(0.1))
+    rows = designs_of(size(0.1)).drop("branches", level="design")
     assert ((rows["reviews"] + rows["shadow_reviews"]) / rows["episodes"]).tolist() == pytest.approx(
         [5, 2.5] * 3, abs=0.01
     )
@@ -110,7 +120,7 @@ def test_a_gain_that_differs_by_task_limits_every_design(quiet):
     rows = pd.DataFrame({"episode": range(4000), "task": task, "assigned": arm, "outcome": 1.0 * (arm == task % 2)})
     designs = policies.size_trial(ope.read_log(rows.assign(propensity=0.5)), ALWAYS, 0.1).designs
     # Each task's gain is 1 or -1, and there are 10 tasks to 1,000 episodes.
-    assert designs["se"].tolist() == pytest.approx([np.sqrt(1 / 10)] * 3, rel=0.1)
+    assert designs["se"].tolist() == pytest.approx([np.sqrt(1 / 10)] * 4, rel=0.1)
 
 
 def test_a_plan_with_regimes_is_sized_for_them(quiet):

@@ -4,6 +4,8 @@ import json
 import sqlite3
 from collections.abc import Iterator
 
+from ope.diagnostics import Code
+from ope.errors import warn
 from ope.log.calls import with_call_text
 from ope.log.live.paths import Path, Record, Root, load_root
 from ope.log.live.requests import load_calls
@@ -16,7 +18,7 @@ def read_episodes(connection: sqlite3.Connection, config: Record) -> tuple[list[
     for row in connection.execute("SELECT * FROM roots ORDER BY position").fetchall():
         root = load_root(connection, row)
         errors += [root.error] if root.error else []
-        for episode in _episodes(root, config):
+        for episode in episodes_of(root, config):
             name = config["design"]["names"][episode["regime"]]
             episode |= {"id": f"{root.number}/{name}", "attempt": 1, "number": len(episodes), "block": root.number}
             episode |= {"task": row["task"], "started": row["started"]}
@@ -24,7 +26,14 @@ def read_episodes(connection: sqlite3.Connection, config: Record) -> tuple[list[
     return episodes, errors
 
 
-def _episodes(root: Root, config: Record) -> Iterator[Record]:
+def warn_of_divergence(source: str, errors: list[str]) -> None:
+    if errors:
+        message = f"{source}: the replay of {len(errors):,} roots diverged, so their outcomes are missing. {errors[0]}"
+        warn(Code.DIVERGED_ROOTS, message)
+
+
+def episodes_of(root: Root, config: Record) -> Iterator[Record]:
+    """Yield an episode for each of the root's policies."""
     if root.error is not None or not root.has_ended:
         # Each has a path of its own, because nothing is known of which would have been shared.
         state = "abandoned" if root.error else "running"

@@ -76,6 +76,7 @@ class Root:
         events: How many it has.
         steps: How many decisions it has made afresh.
         spent: What its reviews and remembered values have cost, by name.
+        reviews: The (arm, status) of each review.
         error: Why a replay could not go on, if one could not. The whole root is then void.
     """
 
@@ -85,6 +86,7 @@ class Root:
     events: int = 0
     steps: int = 0
     spent: dict[str, float] = field(default_factory=dict)
+    reviews: list[tuple[int, str]] = field(default_factory=list)
     error: str | None = None
 
     def __post_init__(self) -> None:
@@ -104,6 +106,7 @@ class Root:
         elif kind == "verdict":  # step, signature, arm, review
             path.verdicts[data["step"], data["signature"], data["arm"]] = data["review"]
             self._spend(data["review"]["costs"])
+            self.reviews.append((data["arm"], data["review"]["status"]))
         elif kind == "call":  # as `stepin.branching.deciding` makes it. The first of its `sides` stays on this path.
             reviews = {arm: review for (*call, arm), review in path.verdicts.items() if call[1] == data["signature"]}
             path.calls.append(data | {"reviews": reviews})

@@ -17,6 +17,7 @@ from ope.log.arm_names import with_named_arms
 from ope.log.branches import PATH
 from ope.log.deriving import Derive
 from ope.log.live.arms import log_arms, renumbered
+from ope.log.live.path_episodes import warn_of_divergence
 from ope.log.live.regimes import RegimeColumns
 from ope.log.live.schema import is_database
 from ope.log.live.snapshot import Record, Snapshot, lacking_shadows, snapshot
@@ -81,8 +82,7 @@ def _combine(files: list[Snapshot], source: str) -> LiveLog:
 
     if errors := [error for file in files for error in file.divergences]:
         status["diverged_roots"] = len(errors)
-        message = f"{source}: the replay of {len(errors):,} roots diverged, so their outcomes are missing. {errors[0]}"
-        warn(Code.DIVERGED_ROOTS, message)
+        warn_of_divergence(source, errors)
 
     configs = list(phases.values())
     shared = {key: value for key, value in configs[0].items() if all(each.get(key) == value for each in configs)}

@@ -55,7 +55,7 @@ class Sizing(Result):
         notes: Sentences that explain the table.
         coin: The logging policy that was designed for the candidates, or None if no `floor` was given.
         baseline_value: The baseline's estimated mean outcome.
-        designs: The comparison of per-call randomization, regimes and a split test, with a row for each `design`,
+        designs: The comparison of per-call randomization, regimes, a split test and branches, for each `design`,
             with or without `shadow` verdicts, and each `policy`. `se` is the standard error of that policy's gain at
             1,000 episodes. The other columns describe a whole trial that is large enough for every candidate:
             `episodes`, `reviews`, `shadow_reviews`, `cost`, `episodes_to_select`, whether its rows would be `trusted`
@@ -97,8 +97,8 @@ def size_trial(
 ) -> Sizing:
     """Find how many episodes a trial needs to show that a candidate improves the primary outcome by `effect`.
 
-    It also predicts the error and the cost of per-call randomization, of regimes and of a split test, and recommends
-    one of them. A pilot may have used any of the three.
+    It also predicts the error and the cost of per-call randomization, of regimes, of a split test and of branches, and
+    recommends one of the first three. A pilot may have used any of them.
 
     Args:
         source: Where variances come from: a pilot log, `BaseRates`, or a function that simulates a trial. The function

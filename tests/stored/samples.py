@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import shutil
 import sqlite3
 import sys
+import tempfile
 import warnings
 from contextlib import closing
 from pathlib import Path
@@ -76,6 +78,14 @@ def write(folder):
                 episode.decide(stepin.Call("answer", {"prompt": prompt}))
                 episode.finish(outcome=number % 2)
 
+    plan = plan_from({"candidates": {"always": "always"}, "stop": {"outcome": {"below": 0.1}}})
+    with stepin.Trial(folder / "live-stops.db", reviewer, plan=plan) as trial:
+        for number in range(60):
+            with trial.episode(id=f"e{number}") as episode:
+                episode.decide(stepin.Call("refund", {"amount": number % 5}))
+                episode.finish(outcome=number % 2)
+    branch(folder / "branches.db")
+
     sim.Traffic().write(raw := folder / "raw.jsonl", 40)
     traces.import_traces(raw, folder / "transcripts.parquet")
     with closing(arena.Assigner(folder / "arena.db", ["old", "new"])) as assigner:
@@ -84,6 +94,27 @@ def write(folder):
         (sessions,) = batches_of(raw)
         add_sessions(database, sessions, [None] * len(sessions), Feedback())
     raw.unlink()
+
+
+def branch(path):
+    """Run the sample's branches. On a stored file, this resumes the root that crashed."""
+    is_new = not path.exists()
+
+    def play(episode):
+        paid = 0
+        for step in range(3):
+            amount = episode.remember(lambda step=step: (episode.task + step) % 5, costs={"money": 0.5})
+            if episode.task == 7 and step == 2 and is_new:
+                raise ConnectionError("The model is down.")
+            if (decision := episode.decide(stepin.Call("refund", {"amount": amount}), {"amount": amount})).call:
+                decision.record(paid := paid + amount)
+        episode.finish(outcome=paid < 6)
+
+    def reviewer(request):
+        return stepin.Verdict("block", "Too much.") if request.call.arguments["amount"] > 2 else "approve"
+
+    candidates = {"large": policies.rule("amount > 1"), "late": policies.rule("step == 2")}
+    return stepin.branch(play, candidates, reviewer=reviewer, tasks=range(10), out=path, jobs=1)
 
 
 def contents(folder):
@@ -111,6 +142,11 @@ def contents(folder):
             router = policies.load(folder / f"{name}.json")
             chosen = router.probabilities(named.to_frame()[:100]).round(3)
             found[name] = rows(router.to_frame()) | {"arms": list(router.arms), "chosen": str(chosen.tolist())}
+    if (folder / "branches.db").exists():  # version 4 added branches, and a live trial's running totals
+        found |= {name: digests(ope.read_log(folder / name)) for name in ("branches.db", "live-stops.db")}
+        with tempfile.TemporaryDirectory() as scratch:
+            resumed = branch(Path(shutil.copy(folder / "branches.db", scratch)))
+        found["resumed branches"] = rows(resumed.to_frame()[["value", "steps", "crashed_roots"]])
     found["directions"] = {name: list(ope.read_log(folder / name).lower_is_better) for name in ("trial", "live.db")}
     features = log.to_frame()[["episode", "step", "tool", "risk"]][:60]
     for learner in LEARNERS:

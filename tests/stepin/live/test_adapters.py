@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 import runpy
 import sys
@@ -147,6 +148,36 @@ def test_a_functions_retry_and_resume_keep_their_arm_under_a_key(db, rows):
                 with pytest.raises(ConnectionError):
                     refund(Shop(), 1, why="late")
     assert (attempts, rows()["post_error"].tolist()) == ([(1, 100, {})] * 4, [1])
+
+
+@pytest.mark.parametrize("shape", ["awaited in a loop", "given to asyncio.run", "run by its decorator"])
+def test_an_async_function_under_a_sync_decorator_is_called_as_before(db, rows, shape):
+    async def refund(order):
+        if order == 2:
+            raise ConnectionError
+        return "Refunded."
+
+    @functools.wraps(refund)
+    def decorated(order):
+        return asyncio.run(refund(order)) if shape == "run by its decorator" else refund(order)
+
+    async def awaiting(order):
+        return await tool(order)
+
+    def call(order):
+        if shape == "run by its decorator":
+            return tool(order)
+        return asyncio.run(awaiting(order) if shape == "awaited in a loop" else tool(order))
+
+    def reviewer(request):
+        return "approve" if request.call.arguments["order"] else Verdict("block", "No.")
+
+    with Trial(db, reviewer, 1) as trial, trial.episode():
+        tool = trial.tool(decorated)
+        assert [call(0), call(1), call(0)] == ["No.", "Refunded.", "No."]
+        with pytest.raises(ConnectionError):
+            call(2)
+    assert rows()["post_error"].fillna(-1).tolist() == [-1, 0, -1, 1]
 
 
 def test_a_function_outside_an_episode_must_pass_the_barrier_and_is_counted(db):

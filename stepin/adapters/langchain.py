@@ -5,26 +5,30 @@ from typing import Any
 
 from ope.errors import needing
 from stepin.adapters.shared import referred_to, warn_of_unseen_tools
+from stepin.live.episode import Episode
 from stepin.live.tools import forbid_replace
 from stepin.live.trial import Trial
 
 with needing("langchain"):
-    from langchain.agents.middleware import HumanInTheLoopMiddleware
+    from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
     from langgraph.pregel import Pregel
 
 from stepin.adapters.langchain_middleware import Gate, Recorder, ReturnToModel, is_attached
+from stepin.adapters.langchain_replies import Memory
 
 __all__ = ["attach"]
 
 
-def attach(trial: Trial, tools: Iterable[Any] = (), middleware: Iterable[Any] = ()) -> list[Any]:
+def attach(trial: Trial | Episode, tools: Iterable[Any] = (), middleware: Iterable[Any] = ()) -> list[Any]:
     """Return middleware for `create_agent` that puts each of the agent's tool calls through the trial.
 
     Run the agent inside `with trial.episode():`. A warning names what the trial cannot see: tools that the model's
-    provider runs, and sub-agents that have not been attached themselves.
+    provider runs, and sub-agents that have not been attached themselves. Under `stepin.branch`, the
+    middleware also remember the model's replies.
 
     Args:
-        trial: The trial. If `middleware` has a `HumanInTheLoopMiddleware`, its `verdicts` must leave out "replace".
+        trial: The trial, or one episode, such as `stepin.branch` gives to `play`. If `middleware` has a
+            `HumanInTheLoopMiddleware`, its `verdicts` must leave out "replace".
         tools: The agent's tools. They are needed to find sub-agents, and tools that have `return_direct`.
         middleware: All of the agent's own middleware. The trial decides a call after these have had their say, so it
             sees any edit that they or a person make.
@@ -52,10 +56,15 @@ def attach(trial: Trial, tools: Iterable[Any] = (), middleware: Iterable[Any] = 
     attached: list[Any] = [recorder]
     for each in middleware:
         # A middleware that brings its own tools may run them itself, so that their calls never reach the last gate.
-        if own := {_name(tool) for tool in getattr(each, "tools", ())}:
+        if own := {_name(tool) for tool in getattr(each, "tools", ()) if _wraps_tool_calls(each)}:
             attached.append(Gate(recorder, f"stepin_{each.name}", own))
         attached.append(each)
-    return [*attached, Gate(recorder, "stepin_gate"), *([ReturnToModel()] if direct else [])]
+    return [*attached, Gate(recorder, "stepin_gate"), Memory(trial), *([ReturnToModel()] if direct else [])]
+
+
+def _wraps_tool_calls(middleware: Any) -> bool:
+    hooks = ("wrap_tool_call", "awrap_tool_call")
+    return any(getattr(type(middleware), hook) is not getattr(AgentMiddleware, hook) for hook in hooks)
 
 
 def _name(tool: Any) -> str:

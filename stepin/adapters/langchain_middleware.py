@@ -8,7 +8,6 @@ import json
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, hook_config
@@ -21,14 +20,16 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from ope.diagnostics import Code
 from ope.errors import shown, warn
+from stepin.adapters.langchain_passage import CLEARED, Passage, Restart, Ruling, snapshot
+from stepin.adapters.langchain_reviews import reviewing
 from stepin.adapters.shared import as_context, warn_of_unseen_tools
 from stepin.live.calls import Call
-from stepin.live.decision import Decision
-from stepin.live.trial import Trial
+from stepin.live.episode import Episode
+from stepin.live.tools import Episodes, episode_of
 
 _PAUSES = (GraphBubbleUp,)  # When the graph resumes after one of these, the review or the tool runs again.
-_WITHHELD = "withheld by stepin"  # the artifact of a tool message that stands in for a result. No model is sent it.
-_CHANGED_AGAIN = "A reviewer changed this call, and a middleware then changed it again. It was not run."
+# Marks a withheld call's tool message for `ReturnToModel`. It goes in the message's `artifact`, which no model is sent.
+_WITHHELD = "withheld by stepin"
 
 
 class _State(AgentState[Any]):
@@ -39,60 +40,47 @@ def is_attached(graph: Any) -> bool:
     return "stepin_sent_back" in graph.channels
 
 
-@dataclass
-class _Passage:
-    """One of the model's calls on its way through the middleware, which may send it to the tool several times.
-
-    Attributes:
-        restart: Sends a request through all the user's middleware.
-        cleared: The call that a gate has let through, and that has yet to return.
-        is_replacement: Whether that call is a reviewer's.
-        successes: How many times the tool has run without an error. A run after one of those is no retry.
-        results: By the key of each decision: it, the latest result, and whether that was an error.
-    """
-
-    restart: Callable[[ToolCallRequest], Any]
-    cleared: Call | None = None
-    is_replacement: bool = False
-    successes: int = 0
-    results: dict[str, tuple[Decision, Any, bool]] = field(default_factory=dict)
-    was_decided: bool = False
-
-
 class Recorder(AgentMiddleware[Any, Any, Any]):
     """Records each decision's last result. `direct` names the tools that `ReturnToModel` was added for."""
 
     state_schema = _State
 
-    def __init__(self, trial: Trial, direct: set[str], answered_by_people: set[str]) -> None:
+    def __init__(self, trial: Episodes | Episode, direct: set[str], answered_by_people: set[str]) -> None:
         self.trial, self.direct, self._answered_by_people = trial, direct, answered_by_people
-        self.passage: ContextVar[_Passage] = ContextVar("passage")
+        self.passage: ContextVar[Passage] = ContextVar("passage")
 
     @property
     def name(self) -> str:
         return "stepin"
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        with self._recording(handler) as passage:
-            return self._checked(passage, request, handler(request))
+        with self._recording() as passage:
+            with _until_restart():
+                answer = handler(request)
+            if passage.replacement:
+                answer = handler(_replaced(request, passage.replacement))
+            return self._checked(passage, request, answer)
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Awaitable[Any]]) -> Any:
-        with self._recording(handler) as passage:
-            return self._checked(passage, request, await handler(request))
+        with self._recording() as passage:
+            with _until_restart():
+                answer = await handler(request)
+            if passage.replacement:
+                answer = await handler(_replaced(request, passage.replacement))
+            return self._checked(passage, request, answer)
 
     @contextmanager
-    def _recording(self, handler: Callable[..., Any]) -> Iterator[_Passage]:
-        token = self.passage.set(passage := _Passage(handler))
+    def _recording(self) -> Iterator[Passage]:
+        token = self.passage.set(passage := Passage())
         try:
             yield passage
         finally:
             self.passage.reset(token)
-            for decision, result, error in passage.results.values():
-                decision.record(result, error)
+            passage.record_results()
 
-    def _checked(self, passage: _Passage, request: ToolCallRequest, answer: Any) -> Any:
+    def _checked(self, passage: Passage, request: ToolCallRequest, answer: Any) -> Any:
         name = request.tool_call["name"]
-        if not (passage.was_decided or name in self._answered_by_people or _result(answer, request)[1]):
+        if not (passage.decided or name in self._answered_by_people or _result(answer, request)[1]):
             warn_of_unseen_tools([name], "A middleware answered it without passing it on, as a cache does.")
         return answer
 
@@ -108,44 +96,48 @@ class Gate(AgentMiddleware[Any, Any, Any]):
         return self._name
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        passage, call = self._read(request, handler)
-        if self._lets_pass(passage, call):
+        if (passage := self._recorder.passage.get(None)) is None:
+            # A middleware has handed the call to a plain thread. A trial's episode is lost too, and that warns.
+            return self._recorder.wrap_tool_call(request, lambda each: self.wrap_tool_call(each, handler))
+        if (call := self._undecided_call(passage, request)) is None:
             return handler(request)
-        if passage.is_replacement:
-            return self._withhold(request, _CHANGED_AGAIN)
-        options = _options(passage, request)
-        decision = self._recorder.trial.current_episode.decide(call, **options)
-        passage.was_decided = True
-        if decision.call is None:
-            return self._withhold(request, decision.message)
-        with _running(passage, options["key"], decision, call, request) as record:
-            return record(handler(request) if decision.call is call else passage.restart(_replaced(request, decision)))
+        if (ruling := passage.standing_ruling(call)) is None:
+            with _deciding(passage, request) as options:
+                decision = episode_of(self._recorder.trial).decide(call, **options)
+            ruling = passage.ruling(options["key"], call, decision)
+        if ruling.call is None:
+            return self._withhold(request, ruling.decision.message)
+        with _running(passage, ruling, request) as record:
+            return record(handler(request))
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Awaitable[Any]]) -> Any:
-        passage, call = self._read(request, handler)
-        if self._lets_pass(passage, call):
+        if (passage := self._recorder.passage.get(None)) is None:
+            return await self._recorder.awrap_tool_call(request, lambda each: self.awrap_tool_call(each, handler))
+        if (call := self._undecided_call(passage, request)) is None:
             return await handler(request)
-        if passage.is_replacement:
-            return self._withhold(request, _CHANGED_AGAIN)
-        options = _options(passage, request)
-        decision = await self._recorder.trial.current_episode.adecide(call, **options)
-        passage.was_decided = True
-        if decision.call is None:
-            return self._withhold(request, decision.message)
-        with _running(passage, options["key"], decision, call, request) as record:
-            # The user's middleware have seen only the old arguments, so a replacement goes through them again.
-            running = handler(request) if decision.call is call else passage.restart(_replaced(request, decision))
-            return record(await running)
+        if (ruling := passage.standing_ruling(call)) is None:
+            with _deciding(passage, request) as options:
+                decision = await episode_of(self._recorder.trial).adecide(call, **options)
+            ruling = passage.ruling(options["key"], call, decision)
+        if ruling.call is None:
+            return self._withhold(request, ruling.decision.message)
+        with _running(passage, ruling, request) as record:
+            return record(await handler(request))
 
-    def _read(self, request: ToolCallRequest, handler: Callable[..., Any]) -> tuple[_Passage, Call]:
-        # A middleware that hands the call to a plain thread loses the passage. It also loses the episode, which warns.
-        passage = self._recorder.passage.get(None) or _Passage(handler)
-        return passage, Call(
-            request.tool.name if request.tool else request.tool_call["name"], request.tool_call["args"]
-        )
-
-    def _lets_pass(self, passage: _Passage, call: Call) -> bool:
-        return call == passage.cleared or (self._tools is not None and call.tool not in self._tools)
+    def _undecided_call(self, passage: Passage, request: ToolCallRequest) -> Call | None:
+        """Return the request's call, or None if it is for another gate to decide."""
+        call = Call(request.tool.name if request.tool else request.tool_call["name"], request.tool_call["args"])
+        earlier = next((ruling for each, ruling in reversed(CLEARED.get()) if each is passage), None)
+        if (self._tools is not None and call.tool not in self._tools) or (earlier and call == earlier.call):
+            return None
+        if earlier:
+            passage.superseded.add(earlier.key)
+            warn(
+                Code.UNSEEN_TOOLS,
+                f"A call to {shown(call.tool)} was decided before the middleware that brings that tool, and was then "
+                "edited, so it is decided again and has two rows. Put the middleware that edits it first.",
+            )
+        return call
 
     def _withhold(self, request: ToolCallRequest, message: str | None) -> ToolMessage:
         id, name = request.tool_call["id"], request.tool_call["name"]
@@ -192,8 +184,17 @@ _NESTED_TOOLS: ContextVar[_NestedTools | None] = ContextVar("nested_tools", defa
 register_configure_hook(_NESTED_TOOLS, inheritable=True)
 
 
-def _options(passage: _Passage, request: ToolCallRequest) -> dict[str, Any]:
-    """Return the keyword arguments of `decide`."""
+@contextmanager
+def _until_restart() -> Iterator[None]:
+    try:
+        yield
+    except* Restart:  # A middleware's task group wraps it in a group.
+        pass
+
+
+@contextmanager
+def _deciding(passage: Passage, request: ToolCallRequest) -> Iterator[dict[str, Any]]:
+    """Yield the keyword arguments of `decide`. What a reviewer does within the block is not taken for the agent's."""
 
     def describe(message: Any) -> dict[str, Any]:
         calls = [[each["name"], each["args"]] for each in getattr(message, "tool_calls", ())]
@@ -204,30 +205,32 @@ def _options(passage: _Passage, request: ToolCallRequest) -> dict[str, Any]:
     call = request.tool_call
     identity = [request.runtime.execution_info.task_id, call["id"], call["name"], call["args"], passage.successes]
     context = as_context(request.state["messages"], describe)
-    return {"key": json.dumps(identity, default=str), "context": context, "pauses": _PAUSES}
+    key, token = json.dumps(identity, default=str), _NESTED_TOOLS.set(None)
+    try:
+        with reviewing(key, is_repeated=key in passage.decided):
+            yield {"key": key, "context": context, "pauses": _PAUSES}
+    finally:
+        _NESTED_TOOLS.reset(token)
 
 
-def _replaced(request: ToolCallRequest, decision: Decision) -> ToolCallRequest:
-    assert decision.call is not None
-    return request.override(tool_call={**request.tool_call, "args": dict(decision.call.arguments)})
+def _replaced(request: ToolCallRequest, ruling: Ruling) -> ToolCallRequest:
+    assert ruling.call is not None
+    return request.override(tool_call={**request.tool_call, "args": snapshot(ruling.call.arguments)})
 
 
 @contextmanager
-def _running(
-    passage: _Passage, key: str, decision: Decision, proposed: Call, request: ToolCallRequest
-) -> Iterator[Callable[[Any], Any]]:
+def _running(passage: Passage, ruling: Ruling, request: ToolCallRequest) -> Iterator[Callable[[Any], Any]]:
     """Clear a decided call for the length of the block. Yields a function that notes its answer, and returns that."""
+    key, decision, _ = ruling
 
     def record(answer: Any) -> Any:
-        passage.results[key] = (decision, *_result(answer, request))
-        passage.successes += not passage.results[key][2]
+        result, is_error = _result(answer, request)
+        passage.results[key] = decision, result, is_error
+        passage.successes += not is_error and key not in passage.superseded
         return answer
 
-    assert decision.call is not None
-    # The arguments are copied, so that a middleware's edit in place shows as a difference.
-    passage.cleared = Call(decision.call.tool, dict(decision.call.arguments))
-    passage.is_replacement = decision.call is not proposed
-    token = _NESTED_TOOLS.set(_NestedTools(request.tool_call["id"]))
+    cleared = CLEARED.set((*CLEARED.get(), (passage, ruling)))
+    nested = _NESTED_TOOLS.set(_NestedTools(request.tool_call["id"]))
     try:
         yield record
     except _PAUSES:
@@ -237,8 +240,8 @@ def _running(
         passage.results[key] = decision, repr(cause), True
         raise
     finally:
-        _NESTED_TOOLS.reset(token)
-        passage.cleared, passage.is_replacement = None, False
+        _NESTED_TOOLS.reset(nested)
+        CLEARED.reset(cleared)
 
 
 def _result(answer: Any, request: ToolCallRequest) -> tuple[Any, bool]:

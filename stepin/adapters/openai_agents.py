@@ -16,6 +16,7 @@ from stepin.live.trial import Trial
 with needing("openai-agents"):
     from agents import Agent, FunctionTool, FunctionToolResult, Handoff, ToolsToFinalOutputResult
 
+from stepin.adapters.openai_agents_runs import TRIAL, refuse_unattached_states
 from stepin.adapters.openai_agents_tools import Withheld, body_of, is_reviewed, set_body, with_review
 
 __all__ = ["attach"]
@@ -30,16 +31,18 @@ def attach(trial: Trial, agent: Agent[Any]) -> Agent[Any]:
 
     Args:
         trial: The trial. If any tool has `needs_approval`, its `verdicts` must leave out "replace".
-        agent: The agent, which is not changed.
+        agent: The agent, which is not changed. One that `attach` has returned for this trial is not copied again, but
+            has any new tools and handoffs attached.
 
     Returns:
-        The agent to run in its place.
+        The agent to run in its place, and to give to `RunState.from_string`.
 
     Examples:
         >>> with trial.episode() as episode:  # doctest: +SKIP
         ...     Runner.run_sync(attach(trial, agent), "Refund order 1.")
         ...     episode.finish(outcome=1.0)
     """
+    refuse_unattached_states()
     return _Copier(trial).agent(agent)
 
 
@@ -52,7 +55,10 @@ class _Copier:
 
     def agent(self, original: Agent[Any]) -> Agent[Any]:
         if id(original) not in self._copies:
-            attached = original.clone(tool_use_behavior=_ignoring_withheld(original.tool_use_behavior))
+            attached = original  # If it is attached already, its owner may yet add a handoff, which a copy would lack.
+            if getattr(original, TRIAL, None) is not self._trial:
+                attached = original.clone(tool_use_behavior=_ignoring_withheld(original.tool_use_behavior))
+                setattr(attached, TRIAL, self._trial)
             self._copies[id(original)] = original, attached
             unseen = [tool.name for tool in original.tools if not isinstance(tool, FunctionTool)]
             unseen += [
@@ -85,6 +91,9 @@ class _Copier:
         async def hand_off(*arguments: Any) -> Agent[Any]:
             return self.agent(await original.on_invoke_handoff(*arguments))
 
+        if getattr(original.on_invoke_handoff, TRIAL, None) is self._trial:
+            return original
+        setattr(hand_off, TRIAL, self._trial)
         handoff = copy.copy(original)
         handoff.on_invoke_handoff = hand_off
         # The SDK follows this reference to find the agents of a run that it resumes.

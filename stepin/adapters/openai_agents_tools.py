@@ -8,6 +8,7 @@ from typing import Any
 
 import agents
 from agents import FunctionTool, ToolGuardrailFunctionOutput
+from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
 from agents.tool import invoke_function_tool
 from agents.tool_context import ToolContext
 
@@ -69,6 +70,9 @@ class _Gate:
         self.trial, self._tool = trial, tool
         self._own_guardrails = list(tool.tool_input_guardrails or ())
         self._attribute = f"_stepin_{id(self)}"  # on a call's context: its decision, and any new arguments
+        # The decisions on calls whose sub-agent is waiting for a person. The trial holds them, because the run may be
+        # resumed with an agent that was attached afresh.
+        self._paused: dict[tuple[object, ...], Decision] = vars(trial).setdefault("_paused_sub_agents", {})
 
     async def guard(self, data: agents.ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
         """Decide the call. This is a guardrail, because a review inside the tool would use up the tool's timeout."""
@@ -92,8 +96,11 @@ class _Gate:
     async def run(self, body: Body, context: ToolContext[Any], arguments: str) -> Any:
         """Run the call as it was decided. One that the guardrail has not decided is decided now."""
         decided = vars(context).pop(self._attribute, None)
-        if decided is None and self._tool._agent_instance is not None and not self._may_await_a_person(context):
-            return await body(context, arguments)  # A sub-agent is resuming after a pause within it.
+        if decided is None and self._is_paused(context):
+            decision = self._paused.pop(self._identity(context), None)
+            if decision is None:  # It paused in another process.
+                return await body(context, arguments)
+            decided = decision, None
         decision, replacement = decided or await self._decide(context)
         if decision.call is None:
             return Withheld(decision.message)
@@ -101,8 +108,22 @@ class _Gate:
             context.tool_arguments = arguments = replacement
         with recording_errors(decision):
             output = await body(context, arguments)
-        decision.record(output)
+        if self._is_paused(context):
+            self._paused[self._identity(context)] = decision
+        else:
+            decision.record(output)
         return output
+
+    def _is_paused(self, context: ToolContext[Any]) -> bool:
+        """Return whether the call runs a sub-agent, which has stopped to ask for a person's approval."""
+        if self._tool._agent_instance is None or context.tool_call is None:
+            return False
+        run = peek_agent_tool_run_result(context.tool_call, scope_id=get_agent_tool_state_scope(context))
+        return bool(getattr(run, "interruptions", None))
+
+    def _identity(self, context: ToolContext[Any]) -> tuple[object, ...]:
+        episode, call = self.trial.current_episode, context.tool_call
+        return episode.id, self._tool.qualified_name, context.tool_call_id, call and call.arguments
 
     def _may_await_a_person(self, context: ToolContext[Any]) -> bool:
         """Return whether this may be the extra check that the SDK can make before it asks for approval."""

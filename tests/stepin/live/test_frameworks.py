@@ -2,9 +2,13 @@
 
 import asyncio
 import json
+import sqlite3
+import warnings
+from contextlib import closing
 
 import pytest
 
+import ope
 from stepin import Trial, Verdict
 from tests.helpers import warns
 from tests.stepin.live.agents_under_test import (
@@ -28,6 +32,11 @@ def ask(request):
 
 def limit(call):
     return call.arguments.get("amount", 0) > 500 and "Over the limit."
+
+
+def results(db):
+    with closing(sqlite3.connect(db)) as connection:
+        return [result for (result,) in connection.execute("SELECT result FROM decisions ORDER BY episode, step")]
 
 
 @pytest.fixture
@@ -241,6 +250,41 @@ def test_the_agents_sdk_still_asks_a_person_only_where_the_tools_own_rule_says_s
     assert (paid, len(result.interruptions), rows()["call"].tolist()) == ([5], 1, ["pay(amount=5)"])
 
 
+@pytest.mark.parametrize("loaded_with", ["the same agent", "one attached afresh", "the original"])
+def test_the_agents_sdk_resumes_a_paused_sub_agent_in_the_trial_or_refuses(agents, pay, paid, db, loaded_with):
+    from stepin.adapters.openai_agents import attach
+
+    tools = [agents.function_tool(pay, needs_approval=True)]
+    clerk = agents.Agent("clerk", model=scripted_sdk_model(PAY_10), tools=tools).as_tool("clerk", "Settles bills.")
+    desk = agents.Agent("desk", model=scripted_sdk_model([[("c", "clerk", {"input": "Pay."})]]), tools=[clerk])
+
+    async def pause_and_resume(attached):
+        text = (await agents.Runner.run(attached, "Go.")).to_state().to_string()
+        agent = {"the same agent": attached, "the original": desk}.get(loaded_with) or attach(trial, desk)
+        state = await agents.RunState.from_string(agent, text)
+        state.approve(*state.get_interruptions())
+        await agents.Runner.run(attached, state)
+
+    with Trial(db, approve, 1, verdicts=NO_REPLACE) as trial, trial.episode():
+        if loaded_with == "the original":
+            with pytest.raises(ope.InputError, match="not attached"):
+                asyncio.run(pause_and_resume(attach(trial, desk)))
+        else:
+            asyncio.run(pause_and_resume(attach(trial, desk)))
+    assert (paid, results(db)) == (([], [None]) if loaded_with == "the original" else ([10], ['"done"', '"Paid."']))
+
+
+def test_the_agents_sdk_follows_a_handoff_that_is_added_to_an_attached_agent(agents, db):
+    from stepin.adapters.openai_agents import attach
+
+    with Trial(db, approve) as trial, trial.episode(), warns("unseen_tools"):
+        clerk = attach(trial, agents.Agent("clerk", model=scripted_sdk_model([[("b", "transfer_to_desk", {})]])))
+        model = scripted_sdk_model([[("a", "transfer_to_clerk", {})]])
+        desk = attach(trial, agents.Agent("desk", model=model, handoffs=[clerk]))
+        clerk.handoffs.append(desk)
+        assert asyncio.run(agents.Runner.run(desk, "Go.")).last_agent is desk
+
+
 def run_inspect(trial, solver, turns, **options):
     from inspect_ai import Task, dataset, eval, scorer
 
@@ -304,3 +348,96 @@ def test_inspect_names_a_remote_mcp_server_and_lets_the_eval_run(db, monkeypatch
     with Trial(db, dry_run=True) as trial, warns("unseen_tools") as caught:
         run_inspect(trial, [solver.use_tools(remote), solver.generate()], [])
     assert "docs" in str(caught[0])
+
+
+@pytest.fixture
+def inspect_pay(paid):
+    tool = pytest.importorskip("inspect_ai.tool", reason="the inspect extra is not installed")
+
+    async def pay(amount: int) -> str:
+        paid.append(amount)
+        return "Paid."
+
+    return tool.ToolDef(pay, "pay", "Pay.", {"amount": "Dollars."})
+
+
+def test_inspect_covers_a_task_that_eval_retry_rebuilds_or_else_refuses_it(inspect_pay, paid, db, rows, monkeypatch):
+    from inspect_ai import Task, dataset, eval, eval_retry, scorer, solver, task
+
+    from stepin.adapters.inspect_ai import attach
+
+    runs = []
+
+    @solver.solver
+    def flaky():
+        async def solve(state, generate):
+            runs.append(state.uuid)
+            if len(runs) == 1:
+                raise RuntimeError("once")
+            model = scripted_inspect_model([[("a", "pay", {"amount": 900})], [("b", "pay", {"amount": 5})]])
+            _, state.output = await model.generate_loop("Go.", tools=[inspect_pay])
+            return state
+
+        return solve
+
+    @task
+    def retried():
+        return Task([dataset.Sample("Go.", target="done")], solver=flaky(), scorer=scorer.includes())
+
+    with Trial(db, approve, barrier=limit, crash_outcome=0) as trial:
+        (log,) = eval(attach(trial, retried()), model="mockllm/model")
+        log.eval.task_file = None  # It is found by its name, since this file does not define it at the top level.
+        assert eval_retry(log)[0].status == "success"
+    assert (paid, sorted(rows().groupby("episode")["outcome"].first())) == ([5], [0, 1])
+
+    monkeypatch.setattr("stepin.adapters.inspect_samples._TRIALS", {})  # as in another process
+    with pytest.raises(ope.InputError, match="eval_set"):
+        eval_retry(log)
+
+
+def test_inspect_leaves_the_tools_of_a_scorer_and_of_a_reviewer_alone(inspect_pay, paid, db, rows):
+    from inspect_ai import Task, dataset, eval, scorer, solver, tool
+
+    from stepin.adapters.inspect_ai import attach
+
+    async def use(name, amount):
+        async def check(amount: int) -> str:
+            paid.append(amount)
+            return "Checked."
+
+        own = tool.ToolDef(check, name, "Check.", {"amount": "Dollars."})
+        await scripted_inspect_model([[("c", name, {"amount": amount})]]).generate_loop("Go.", tools=[own])
+
+    async def reviewer(request):
+        await use("look", 1)
+        return "approve"
+
+    @scorer.scorer(metrics=[])
+    def judge():
+        async def score(state, target):
+            await use("check", 2)
+            return scorer.Score(value=1)
+
+        return score
+
+    task = Task([dataset.Sample("Go.")], solver=[solver.use_tools(inspect_pay), solver.generate()], scorer=judge())
+    with Trial(db, reviewer, 1) as trial, warnings.catch_warnings(record=True, action="always") as caught:
+        eval(attach(trial, task), model=scripted_inspect_model(PAY_10))
+    assert [each.message for each in caught if isinstance(each.message, ope.LogWarning)] == []
+    assert (paid, rows()["tool"].tolist()) == ([1, 10, 2], ["pay"])
+
+
+def test_inspect_logs_a_last_result_that_is_dropped_from_the_conversation(inspect_pay, db, rows):
+    from inspect_ai import model, solver
+
+    @solver.solver
+    def forgetful():
+        async def solve(state, generate):
+            await model.execute_tools([(await model.get_model().generate("Go.")).message], [inspect_pay])
+            return state
+
+        return solve
+
+    with Trial(db, approve) as trial:
+        run_inspect(trial, forgetful(), PAY_10)
+    assert results(db) == ['"Paid."']

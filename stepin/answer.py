@@ -126,7 +126,8 @@ def _from_log(findings: Findings) -> Answer:
     if not findings.cost and (costs := cost_names(findings.log)) and findings.log.arms.named:
         sentences.append(f"The log's {_join(costs)} is not counted. To weigh it, use stepin frontier --spend.")
     if findings.effects is None:
-        sentences.append("Every regime is deterministic, so the log gives no effects of single reviews, and no router.")
+        lacking = "effects of single reviews" + ("" if findings.log.branches else ", and no router")
+        sentences.append(f"Every regime is deterministic, so the log gives no {lacking}.")
     sentences.append("Not confirmed: these estimates come from the log alone, and no fresh episodes were run.")
     estimates = gain.value, low, high, row["reviews"]
     return Answer("unconfirmed", deploy, findings.choice, row["rule"], *estimates, headline, tuple(sentences))

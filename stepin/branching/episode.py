@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import threading
+from collections import Counter
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -30,6 +31,9 @@ _NOT_REMEMBERED = (
 )
 
 
+Name = tuple[str | None, int]  # of a remembered value: its key, and its number under that key
+
+
 class Diverged(Exception):
     """A replay did not repeat the run that it was made from."""
 
@@ -53,8 +57,9 @@ class PathEpisode(Episode):
         self.outcomes: dict[str, float] = {}
         self._steps_to_replay = dict.fromkeys(range(len(path.calls)))
         self._values_to_replay = set(path.values)
-        self._values_begun = 0
-        self._by_key: dict[str, Decision] = {}
+        self._values_begun: Counter[str | None] = Counter()  # by key
+        self._step_of_key: dict[str, int] = {}
+        self._recorded: set[int] = set()  # the steps whose results this run has given
         self._caller: object = None  # the thread or task in which the agent itself runs
         self._lock, self._async_lock = threading.RLock(), asyncio.Lock()  # A path makes one decision at a time.
 
@@ -71,23 +76,24 @@ class PathEpisode(Episode):
         self._caller = _current_caller()
         return self
 
-    def remember(self, make: Callable[[], Any], costs: Costs = None) -> Any:
+    def remember(self, make: Callable[[], Any], costs: Costs = None, *, key: str | None = None) -> Any:
+        key = None if key is None else str(key)
         with self._guard(), self._lock:
-            number, self._values_begun = self._values_begun, self._values_begun + 1
-            if stored := self._path.values.get(number):
-                self._values_to_replay.discard(number)
+            name = key, self._values_begun[key]
+            self._values_begun[key] += 1
+            if stored := self._path.values.get(name):
+                self._values_to_replay.discard(name)
                 value = json.loads(stored["value"])  # The agent gets a copy of its own, which it may change.
                 return _ready(value) if stored["awaited"] else value
-            if number > max(self._path.values, default=-1):  # An earlier number was still awaited at the fork.
+            # One asker may be past the fork before another has caught up, or may have been waiting when it happened.
+            if key is None and not self._has_values_to_replay_in_order():
                 self._check_replayed("asked for a value that the first run had not")
         meter = Meter()
-        with self._making(number, meter):
+        with self._making(name, meter):
             made = make()
-        return (
-            self._await(number, made, costs, meter)
-            if inspect.isawaitable(made)
-            else self._keep(number, made, costs, meter)
-        )
+        if inspect.isawaitable(made):
+            return self._await(name, made, costs, meter)
+        return self._keep(name, made, costs, meter)
 
     def decide(
         self,
@@ -150,10 +156,10 @@ class PathEpisode(Episode):
     ) -> Generator[tuple[int, Request] | Decision, Review, None]:
         """Yield each (arm, request) that needs a review, and be sent that. Then yield the decision."""
         design, path, is_parallel = self._design, self._path, _current_caller() != self._caller
+        if key is not None and (step := self._step_of_key.get(f"{key}")) is not None:
+            yield self._retried(propose(design, call, None, key, None, refusal), step)
         # A replayed call needs only its signature, so its context and features are not redacted again.
         proposal = propose(design, call, None, key, None, refusal) if self._steps_to_replay else None
-        if key is not None and (earlier := self._by_key.get(f"{key}")):
-            yield earlier
         if proposal is None or (step := self._replayed_step(proposal, is_parallel)) is None:
             proposal, step = propose(design, call, features, key, context, refusal), len(path.calls)
             if needs_request(design, proposal):
@@ -169,10 +175,18 @@ class PathEpisode(Episode):
                     self._outages.observe(arm, review)
                 reviews[arm] = path.verdicts[step, proposal.signature, arm]
             self._tape.add(path.number, "call", call_event(self._settings, path, proposal, draws, reviews))
-        decision = self._decision(proposal, step)
         if key is not None:
-            self._by_key[f"{key}"] = decision
-        yield decision
+            self._step_of_key[f"{key}"] = step
+        yield self._decision(proposal, step)
+
+    def _retried(self, proposal: Proposal, step: int) -> Decision:
+        """Return the decision of a call whose key has been seen. Only the result of its first try is kept."""
+        if proposal.signature != self._path.calls[step]["signature"]:
+            raise InputError(f"In episode {shown(self.id)}, this key belongs to another call. Give each call its own.")
+        return self._decision(proposal, step)
+
+    def _has_values_to_replay_in_order(self) -> bool:
+        return any(key is None for key, _ in self._values_to_replay)
 
     def _replayed_step(self, proposal: Proposal, is_parallel: bool) -> int | None:
         """Return the stored step that this call repeats, or None if it is new.
@@ -186,7 +200,7 @@ class PathEpisode(Episode):
                 return step
             if not is_parallel:
                 break
-        if not is_parallel or self._values_to_replay:
+        if not is_parallel or self._has_values_to_replay_in_order():
             raise self._divergence(f"proposed {_calls_text(proposal.text)}")
         return None
 
@@ -207,16 +221,14 @@ class PathEpisode(Episode):
             propensity=float(arm > 0),
             verdict=cast(Verdict | None, verdict) if arm else None,
             step=step,
-            _save_result=partial(self._save_result, proposal, step, recorded=[]),
+            _save_result=partial(self._save_result, proposal, step),
             arm_name=cast(str, arms[arm]) if arms.named else None,
         )
 
-    def _save_result(
-        self, proposal: Proposal, step: int, result: Any, error: bool, proximal: float | None, recorded: list[bool]
-    ) -> None:
-        if recorded or self.failure:
+    def _save_result(self, proposal: Proposal, step: int, result: Any, error: bool, proximal: float | None) -> None:
+        if step in self._recorded or self.failure:
             return
-        recorded.append(True)
+        self._recorded.add(step)
         cleaned = self._design.redactor.clean_beginning(result, MAX_RESULT_CHARACTERS, proposal.placeholders)
         if (stored := self._path.results.get(step)) is None:
             self._tape.add(
@@ -234,34 +246,28 @@ class PathEpisode(Episode):
             raise self.failure
 
     @contextmanager
-    def _making(self, number: int, meter: Meter) -> Iterator[None]:
+    def _making(self, name: Name, meter: Meter) -> Iterator[None]:
         """Meter the making of a value. If that fails, its retry takes its number, so that a replay finds it first."""
         token = METER.set(meter)
         try:
             yield
         except BaseException:
             with self._lock:
-                self._values_begun -= self._values_begun == number + 1
+                self._values_begun[name[0]] -= self._values_begun[name[0]] == name[1] + 1
             raise
         finally:
             METER.reset(token)
 
-    async def _await(self, number: int, making: Awaitable[Any], costs: Costs, meter: Meter) -> Any:
-        with self._making(number, meter):
+    async def _await(self, name: Name, making: Awaitable[Any], costs: Costs, meter: Meter) -> Any:
+        with self._making(name, meter):
             made = await making
-        return self._keep(number, made, costs, meter, awaited=True)
+        return self._keep(name, made, costs, meter, awaited=True)
 
-    def _keep(self, number: int, made: Any, costs: Costs, meter: Meter, awaited: bool = False) -> Any:
+    def _keep(self, name: Name, made: Any, costs: Costs, meter: Meter, awaited: bool = False) -> Any:
         try:  # It has been paid for, so it is stored even if the path has failed meanwhile.
-            event: Record = {
-                "number": number,
-                "value": as_json(made),
-                "awaited": awaited,
-                "step": len(self._path.calls),
-            }
-            self._tape.add(
-                self._path.number, "value", event | {"costs": meter.costs | costs_of(made, costs)}, save=True
-            )
+            event: Record = {"key": name[0], "number": name[1], "value": as_json(made), "awaited": awaited}
+            event |= {"step": len(self._path.calls), "costs": meter.costs | costs_of(made, costs)}
+            self._tape.add(self._path.number, "value", event, save=True)
         except InputError as cause:
             self.failure = cause
             raise

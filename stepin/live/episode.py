@@ -53,7 +53,7 @@ class Episode(ABC):
         """The verdicts that a reviewer may give."""
         return self._design.panel.verdicts
 
-    def remember(self, make: Callable[[], Any], costs: Costs = None) -> Any:
+    def remember(self, make: Callable[[], Any], costs: Costs = None, *, key: str | None = None) -> Any:
         """Make a value once, and give it back whenever `stepin.branch` replays the run. A live trial only makes it.
 
         Use it for a model's reply, a simulated user's, and anything else that would differ from one run to the next.
@@ -62,6 +62,7 @@ class Episode(ABC):
             make: A function of no arguments that returns JSON data. If it returns an awaitable, so does this method.
             costs: What the value cost, such as `{"money": 0.002}`, or a function from the value to that. Under `branch`
                 it counts towards `max_spend`, and becomes the log's `cost_agent_money`.
+            key: Names the asker, if several run side by side. Each key's values are replayed in their own order.
 
         Returns:
             The value.

@@ -81,6 +81,8 @@ def replay(
         raise InputError("Give a limit of 0 or more, a rate above 0, and from 1 to 256 jobs.")
     with closing(Database(path)) as database:
         trial = snapshot(database.path)
+        if any("shares_approvals" in config for config in trial.phases.values()):
+            raise LogError(f"{path}: is a branch file, which has every verdict that its policies need.")
         panels = _panels(trial.phases, as_reviewers(reviewer), any_reviewer, str(path))
         work: list[_Job] = []
         calls = needed = 0

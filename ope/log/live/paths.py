@@ -41,7 +41,7 @@ class Path:
 
     Attributes:
         policies: The indexes of the policies that are still on it.
-        values: The events of what it has remembered, by their `number` in the run.
+        values: The events of what it has remembered, by their key, if any, and their number under that key.
         calls: The event of each decision, by step.
         followed: At each step, the arm whose verdict it followed, or 0 if the call ran as proposed.
         numbers: At each step, the number of the path that it was on after the decision.
@@ -52,7 +52,7 @@ class Path:
 
     number: int
     policies: list[int]
-    values: dict[int, Record] = field(default_factory=dict)
+    values: dict[tuple[str | None, int], Record] = field(default_factory=dict)
     calls: list[Record] = field(default_factory=list)
     followed: list[int] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
@@ -100,8 +100,8 @@ class Root:
         """Add an event to the path with this number."""
         path = self.paths[number]
         self.events += 1
-        if kind == "value":  # number, value, awaited, costs, step
-            path.values[data["number"]] = data
+        if kind == "value":  # number, value, awaited, costs, step, and any key
+            path.values[data.get("key"), data["number"]] = data
             self._spend(data["costs"])
         elif kind == "verdict":  # step, signature, arm, review
             path.verdicts[data["step"], data["signature"], data["arm"]] = data["review"]

@@ -57,6 +57,7 @@ def test_every_command_that_takes_a_log_opens_it(branches, stepin):
     stepin("train", branches, "--cost", 0.02, "--out", "router.json")
     stepin("plan", "--pilot", branches, "--effect", 0.1, "--policy", "large=amount > 100")
     stepin("report", branches, "--policy", "large=amount > 100", "--out", "report.html")
+    assert "is a branch file" in stepin("replay", branches, "--reviewer", "json:dumps", status=2).stderr
     assert "large" in Path("report.html").read_text()
 
 

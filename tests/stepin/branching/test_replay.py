@@ -141,6 +141,35 @@ def test_async_roots_run_side_by_side_and_so_may_their_calls():
     assert result.to_frame()[["value", "gain"]].to_numpy().tolist() == [[2, -1]]
 
 
+def test_sub_agents_that_race_get_their_own_replies():
+    order = itertools.cycle(["ab", "ba"])
+
+    async def work(episode, name):
+        for turn in range(2):
+            reply = episode.remember(lambda: name, key=name)
+            await episode.adecide(stepin.Call(name, {"amount": 500 if (reply, turn) == ("a", 0) else 5}))
+        return reply == name
+
+    async def play(episode):
+        episode.finish(all(await asyncio.gather(*(work(episode, name) for name in next(order)))))
+
+    result = Clerk().branch({"always": ALWAYS}, play=play)
+    assert result.errors.empty
+    assert result.to_frame()[["value", "gain", "reviews"]].to_numpy().tolist() == [[1, 0, 4]]
+
+
+def test_a_key_repeats_a_decision_only_for_the_same_call():
+    def play(episode):
+        steps = [episode.decide(TOO_MUCH, key="k").step for _ in range(2)]
+        episode.finish(steps == [0, 0])
+
+    assert by_policy(Clerk().branch({"always": ALWAYS}, play=play))["value"].tolist() == [1]
+    with pytest.raises(InputError, match="belongs to another call"):
+        Clerk().branch(
+            out="b.db", play=lambda episode: [episode.decide(stepin.Call(n, {}), {"amount": 1}, key=1) for n in "ab"]
+        )
+
+
 def test_sync_roots_run_side_by_side_even_inside_a_running_loop():
     together = threading.Barrier(3, timeout=30)
 

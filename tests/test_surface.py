@@ -12,8 +12,10 @@ import typer
 from fastapi.testclient import TestClient
 
 import ope
+import stepin
 from stepin.arena.server import make_app
 from stepin.cli import app
+from stepin.service.app import make_app as make_service
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 ADAPTERS = [f"stepin.adapters.{name}" for name in ("inspect_ai", "langchain", "openai_agents")]
@@ -24,6 +26,7 @@ PACKAGES = [
     "stepin",
     "stepin.arena",
     "stepin.bench",
+    "stepin.client",
     "stepin.llm",
     "stepin.traces",
     *ADAPTERS,
@@ -73,10 +76,17 @@ def surface():
             yield f"stepin {name} {'/'.join([*parameter.opts, *parameter.secondary_opts])} = {default}"
     with tempfile.TemporaryDirectory() as folder, TestClient(make_app(Path(folder, "arena.db"), {})) as client:
         api = client.app.openapi()
+        with stepin.Trial(Path(folder, "trial.db"), dry_run=True) as trial:
+            service = make_service(trial).openapi()
+    yield from routes(api, ("User", "NewSession", "Assignment"))
+    yield from (f"serve-trial: {line}" for line in routes(service, service["components"]["schemas"]))
+
+
+def routes(api, bodies):
     for route, methods in api["paths"].items():
         for method, about in methods.items():
             yield f"{method.upper()} {route} {' '.join(each['name'] for each in about.get('parameters', ()))}".strip()
-    for name in ("User", "NewSession", "Assignment"):
+    for name in bodies:
         yield f"body {name}: {' '.join(api['components']['schemas'][name]['properties'])}"
 
 

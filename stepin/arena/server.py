@@ -1,17 +1,13 @@
 """The web service behind `stepin serve`. It assigns models, stores sessions and serves the leaderboard."""
 
-import base64
-import hmac
-import ipaddress
 import threading
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from ope.errors import InputError, gathered_warnings, needing
 from stepin.arena.page import render
@@ -20,32 +16,23 @@ from stepin.arena.scoring import DIMENSIONS, read_weights
 from stepin.arena.store import ARENA, Assigner, Assignment, Conflict, add_sessions, read_key
 from stepin.live.database import Database, LogWriteError
 from stepin.records import records
+from stepin.serving import Body, Label, guard
 from stepin.signals.feedback import Feedback
 from stepin.traces.formats import read_chat
 from stepin.traces.session import Session, time_of
 
 with needing("serve"):
     from fastapi import Depends, FastAPI, HTTPException, Request
-    from fastapi.exceptions import RequestValidationError
     from fastapi.responses import HTMLResponse, JSONResponse
-    from starlette.datastructures import Headers
-    from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-MAX_REQUEST = 2**22
-Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"\S")]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
-class User(_Body):
+class User(Body):
     """The user who needs a model."""
 
     user: Label
 
 
-class NewSession(_Body):
+class NewSession(Body):
     """A session to store. Give its messages, which the server anonymizes and scores, or a score of your own."""
 
     session: Label
@@ -68,13 +55,6 @@ class Filters(BaseModel):
     until: str | None = None
     task_type: str | None = None
     dimension: str | None = None
-
-
-def is_loopback(host: str | None) -> bool:
-    """Return whether a host name or address can be reached only from this machine."""
-    with suppress(ValueError):
-        return ipaddress.ip_address(host or "").is_loopback
-    return host == "localhost"
 
 
 def make_app(
@@ -105,18 +85,12 @@ def make_app(
             assigner.close()
 
     app = FastAPI(title="stepin arena", version=metadata.version("stepin"), lifespan=lifespan, redoc_url=None)
-    app.add_middleware(_Guard, token=token)
+    guard(app, token)
 
     @app.exception_handler(InputError)
     def refuse_input(_: Request, error: InputError) -> JSONResponse:
         status = 409 if isinstance(error, Conflict) else 503 if isinstance(error, LogWriteError) else 422
         return JSONResponse({"detail": hide_folder(error)}, status)
-
-    @app.exception_handler(RequestValidationError)
-    def refuse_request(_: Request, error: RequestValidationError) -> JSONResponse:
-        """Name the faults without repeating the input, which may be personal or may not be valid JSON."""
-        faults = [f"{'.'.join(map(ascii, each['loc'][1:]))}: {each['msg']}" for each in error.errors()[:5]]
-        return JSONResponse({"detail": "; ".join(faults).replace("'", "")}, 422)
 
     @app.post("/assignments")
     def assign(body: User) -> Assignment:
@@ -171,51 +145,3 @@ def _as_session(given: NewSession) -> Session:
         return read_chat(dict(given) | {"score": None}, {}, "")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"Session {given.session!a} has a message not in OpenAI's or Anthropic's form.") from None
-
-
-class _Guard:
-    """Middleware that checks who sent a request, and its size, before anything parses it.
-
-    With a token, the request must carry it. Without one, the Host and Origin headers must name loopback, so that a
-    web page in the user's browser cannot reach the server.
-    """
-
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        if refusal := self._refusal(Headers(scope=scope)):
-            return await refusal(scope, receive, send)
-        body, more = bytearray(), True
-        while more:
-            message = await receive()
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-            if len(body) > MAX_REQUEST:
-                detail = f"The request is over the limit of {MAX_REQUEST:,} bytes. Send fewer sessions at once."
-                return await JSONResponse({"detail": detail}, 413)(scope, receive, send)
-        waiting = [{"type": "http.request", "body": bytes(body)}]
-
-        async def replay() -> Message:
-            return waiting.pop() if waiting else await receive()
-
-        return await self._app(scope, replay, send)
-
-    def _refusal(self, headers: Headers) -> JSONResponse | None:
-        """Return the response that refuses a request with these headers, or None if it is allowed."""
-        if self._token is None:
-            urls = (f"//{headers.get('host')}", headers.get("origin", "//localhost"))
-            with suppress(ValueError):
-                if all(is_loopback(urlsplit(url).hostname) for url in urls):
-                    return None
-            return JSONResponse({"detail": "With no token, this server answers only to localhost."}, 403)
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "basic":  # from a browser's prompt, with any name and the token as the password
-            with suppress(ValueError):
-                given = base64.b64decode(given).decode().partition(":")[2]
-        if hmac.compare_digest(given.encode(), self._token.encode()):
-            return None
-        detail = "Send the token, as Authorization: Bearer TOKEN."
-        return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Basic"})

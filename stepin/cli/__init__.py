@@ -14,7 +14,7 @@ from typing import Any
 
 import typer
 
-from stepin.cli import arena, branch, decisions, live, logs, routers, worlds
+from stepin.cli import arena, branch, decisions, live, logs, routers, service, worlds
 from stepin.cli.output import tell
 
 BAD_INPUT = 2  # the exit status
@@ -78,6 +78,8 @@ for function in (
     live.finish,
     live.replay,
     live.proxy,
+    service.serve_trial,
+    service.hook,
     arena.import_,
     arena.describe,
     arena.signals,
@@ -85,7 +87,7 @@ for function in (
     arena.serve,
     arena.traffic,
 ):
-    app.command(function.__name__.rstrip("_"))(_as_command(function))
+    app.command(function.__name__.rstrip("_").replace("_", "-"))(_as_command(function))
 
 
 def main() -> None:

@@ -17,7 +17,6 @@ Weights = Annotated[Path | None, Option(metavar="WEIGHTS.toml", help="The weight
 Labels = Annotated[Path | None, Option(metavar="FILE", help="A sample from stepin signals, with its labels filled in.")]
 Reference = Annotated[o.Names, Option(metavar="MODEL", help="A model to compare with. Repeatable. Default: all.")]
 _WINDOW_HELP = "The length of each window in a trend, such as 7d. Default: a sixth of the span of time."
-_MIN_SECRET_LENGTH = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,16 +34,6 @@ class Ranking:
     labels: Labels = None
 
 
-def _read_secret(path: Path) -> str:
-    """Return the secret in a key file or token file."""
-    from ope.errors import InputError
-    from ope.files.text import read_text
-
-    if len(secret := read_text(path, InputError, 2**16).strip()) < _MIN_SECRET_LENGTH:
-        raise InputError(f"{path}: holds fewer than {_MIN_SECRET_LENGTH} characters. Put a long random string in it.")
-    return secret
-
-
 def import_(
     files: Traces,
     out: Annotated[Path, Option(metavar="PATH", help="The table to write: .csv, .jsonl, or else Parquet.")],
@@ -56,7 +45,7 @@ def import_(
     """Read other tools' traces into one anonymized table."""
     from stepin.traces import import_traces
 
-    key = _read_secret(key_file).encode() if key_file else None
+    key = o.read_secret(key_file).encode() if key_file else None
     counts = import_traces(files, out, key=key, overwrite=overwrite, encoding=encoding)
     if as_json:
         return print_json(counts)
@@ -160,23 +149,23 @@ def serve(
     reference: Reference = None,
     weights: Weights = None,
     rules: Rules = None,
-    host: Annotated[str, Option(metavar="ADDRESS", help="All but loopback need --token-file.")] = "127.0.0.1",
-    port: Annotated[int, Option(metavar="N", min=0, max=65535)] = 8000,
-    token_file: Annotated[Path | None, Option(metavar="PATH", help="A secret that every request must carry.")] = None,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = 8000,
+    token_file: o.TokenFile = None,
 ) -> None:
     """Run a server that assigns models, stores sessions and shows the leaderboard."""
-    from ope.errors import InputError, needing
-    from stepin.arena.server import is_loopback, make_app
+    from stepin import serving
+    from stepin.arena.server import make_app
     from stepin.specs import limits_from
 
-    with needing("serve"):
-        import uvicorn
-
-    if not (token_file or is_loopback(host)):
-        raise InputError("Other machines could reach that address, so it needs a token. Give --token-file PATH.")
+    token = o.read_secret(token_file) if token_file else None
+    serving.check_host(host, token)
     shares = limits_from(each if "=" in each else f"{each}=1" for each in model or ())
-    token = _read_secret(token_file) if token_file else None
-    uvicorn.run(make_app(database, shares, token, reference, weights, rules), host=host, port=port)
+    listener, url = serving.listen(host, port)
+    with listener:
+        app = make_app(database, shares, token, reference, weights, rules)
+        tell(f"The arena is at {url}")
+        serving.run(app, listener)
 
 
 def traffic(

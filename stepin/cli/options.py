@@ -51,6 +51,10 @@ Order = Annotated[
     Option(metavar="COLUMN", help="The column that orders episodes by start. Default: their ids, if those count up."),
 ]
 By = Annotated[str | None, Option(metavar="COLUMN", help="Give an effect for each value of this feature.")]
+Host = Annotated[str, Option(metavar="ADDRESS", help="All but loopback need --token-file.")]
+Port = Annotated[int, Option(metavar="N", min=0, max=65535)]
+TokenFile = Annotated[Path | None, Option(metavar="PATH", help="A secret that every request must carry.")]
+_MIN_SECRET_LENGTH = 16
 Design = Annotated[
     Names, Option(metavar="[NAME=]POLICY", help="Run regimes that compare this policy with never. Repeatable.")
 ]
@@ -151,3 +155,13 @@ def names(values: Names) -> list[str]:
 def page_path(out: Path) -> Path:
     """Return where to write a page: `out` itself, or the report.html inside it if it names a folder."""
     return out / "report.html" if out.is_dir() or not out.suffix else out
+
+
+def read_secret(path: Path) -> str:
+    """Return the secret in a key file or token file."""
+    from ope.errors import InputError
+    from ope.files.text import read_text
+
+    if len(secret := read_text(path, InputError, 2**16).strip()) < _MIN_SECRET_LENGTH:
+        raise InputError(f"{path}: holds fewer than {_MIN_SECRET_LENGTH} characters. Put a long random string in it.")
+    return secret

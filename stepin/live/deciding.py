@@ -129,10 +129,14 @@ def propose(
         signature=_digest(json.dumps(redacted, sort_keys=True)),
         placeholders=placeholders,
         context=json.dumps(redactor.clean(context, placeholders)),
-        key=None if key is None else _digest(str(key)),
+        key=None if key is None else key_digest(key),
         refusal=refusal or barrier_refusal(design, calls),
         features={"tool": tool} | _clean_features(design, features, placeholders),
     )
+
+
+def key_digest(key: object) -> str:
+    return _digest(str(key))
 
 
 def needs_request(design: Design, proposal: Proposal) -> bool:

@@ -26,6 +26,14 @@ from stepin.live.reviewing import Review
 from stepin.live.store import Connection, Row
 
 
+class Finished(LogError):
+    """A new call was proposed in an episode that has its outcome."""
+
+
+class KeyReused(InputError):
+    """A call came with the key of another."""
+
+
 @dataclass(frozen=True)
 class Entry:
     """A decision as the file has it. The defaults describe one that could not be written."""
@@ -46,25 +54,30 @@ class Ledger:
     it is missing, because an earlier job may have failed.
 
     Attributes:
-        pid: The process that runs the episode.
+        pid: The process that runs the episode, or None if that is a client of the decision service. Only its deadline
+            can then show that it has gone.
+        secrets: For such an episode, those in the calls that were last decided.
         unlogged: How many decisions could not be written, and have yet to be added to the episode's row.
     """
 
-    def __init__(self, design: Design, id: str | None, attempt: int | None, task: str | None) -> None:
+    def __init__(
+        self, design: Design, id: str | None, attempt: int | None, task: str | None, is_remote: bool = False
+    ) -> None:
         self.design, self.id, self.attempt = design, id or uuid.uuid4().hex, attempt
-        self.pid, self.unlogged = os.getpid(), 0
+        self.pid, self.unlogged = None if is_remote else os.getpid(), 0
+        self.secrets: list[str] = []
         self._task, self._given_id = task, id
         self._place = ""  # the hash of where the file was created
         self._decisions_seen = 0  # the number of decisions made or retried through this ledger
 
     def is_ours(self) -> bool:
         """Return whether this process is to end the episode. A forked child is only if its parent has exited."""
-        return self.pid == os.getpid() or not is_alive(self.pid)
+        return self.pid is not None and (self.pid == os.getpid() or not is_alive(self.pid))
 
     def open(self, connection: Connection) -> None:
         """Find or create the episode's row, and record that this process runs it."""
-        row = self._row(connection)
-        store.mark_open(connection, row["number"], socket.gethostname(), self.pid)
+        row = self.row(connection)
+        store.mark_open(connection, row["number"], socket.gethostname(), os.getpid())
         if row["phase"] != self.design.phase and not row["outcomes"]:
             message = f"Episode {shown(self.id)} began under other settings, and stays in that phase."
             unreviewed = " The design has changed, so its calls now run unreviewed."
@@ -72,7 +85,7 @@ class Ledger:
 
     def request_for(self, proposal: Proposal, connection: Connection) -> Request | None:
         """Return the request that a reviewer of this proposal would get, or None if it repeats a stored decision."""
-        row = self._row(connection)
+        row = self.row(connection)
         if self._repeated(connection, row, proposal):
             return None
         step, counts, _ = store.progress(connection, row["number"], proposal.signature)
@@ -83,16 +96,17 @@ class Ledger:
 
     def draw(self, proposal: Proposal, connection: Connection) -> Entry:
         """Return a retry's stored decision, or else make and store a new one, and count any review."""
-        row = self._row(connection)
+        row = self.row(connection)
         if self.pid != os.getpid() and self.is_ours():
             self.pid = os.getpid()
-            store.mark_open(connection, row["number"], socket.gethostname(), self.pid)
+            store.mark_open(connection, row["number"], socket.gethostname(), os.getpid())
         if stored := self._repeated(connection, row, proposal):
             step, review = stored["step"], stored["review"] and Review.from_json(stored["review"])
             draw = Draw(stored["reason"], bool(stored["eligible"]), json.loads(stored["chances"]), stored["arm"])
         else:
             step, draw, review = self._add_decision(connection, row, proposal)
         self._decisions_seen += 1
+        self.secrets = list(proposal.placeholders) if self.pid is None else []
         # The call of a cancelled review never ran, so its retry is reviewed. A fallback would let it through unseen.
         is_due = draw.arm and (review is None or review.status == "cancelled") and self.design.panel.reviewers
         request = store.load_request(connection, row["number"], step) if is_due else None
@@ -111,11 +125,12 @@ class Ledger:
 
     def end(self, state: str, outcomes: dict[str, float], unlogged: int, connection: Connection) -> None:
         """Store the episode's final state, "closed" or "crashed", and any outcomes."""
-        row = self._row(connection)
+        row = self.row(connection)
         store.mark_ended(connection, row["number"], state, unlogged)
         record_outcomes(connection, row, outcomes)
 
-    def _row(self, connection: Connection) -> Row:
+    def row(self, connection: Connection) -> Row:
+        """Return the episode's row, which is added if there is none."""
         row = store.find_episode(connection, self.id, self.attempt) or self._add_episode(connection)
         self.attempt = row["attempt"]
         return row
@@ -138,7 +153,7 @@ class Ledger:
             deadline=design.deadline and now + design.deadline,
             replay_order=uniform("replay", store.place(connection), self.id, attempt),
             state="open",
-            host=socket.gethostname(),
+            host=None if self.pid is None else socket.gethostname(),
             pid=self.pid,
         )
         if design.regimes and row["enrolled"]:
@@ -202,16 +217,17 @@ class Ledger:
         if proposal.key is not None:
             stored = store.decision_with_key(connection, row["number"], proposal.key)
         else:
-            stored = store.decision_at(connection, row["number"], self._decisions_seen) if row["outcomes"] else None
+            is_rerun = row["outcomes"] and self.pid is not None  # The service cannot know a client's position.
+            stored = store.decision_at(connection, row["number"], self._decisions_seen) if is_rerun else None
         if stored and stored["signature"] == proposal.signature:
             return stored
         if row["outcomes"]:
-            raise LogError(
+            raise Finished(
                 f"Episode {shown(self.id)} has finished, and this call was not part of it. "
-                f"To run it again, use trial.episode(id=..., attempt={row['attempt'] + 1})."
+                f"To run it again, give the same id with attempt={row['attempt'] + 1}."
             )
         if stored:
-            raise InputError(f"In episode {shown(self.id)}, this key belongs to another call. Give each call its own.")
+            raise KeyReused(f"In episode {shown(self.id)}, this key belongs to another call. Give each call its own.")
         return None
 
     def _review_json(self, review: Review, proposal: Proposal) -> str:

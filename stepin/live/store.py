@@ -97,6 +97,10 @@ def mark_ended(connection: Connection, episode: int, state: str, unlogged: int) 
     connection.execute(query, (state, unlogged, episode))
 
 
+def count_unlogged(connection: Connection, episode: int) -> None:
+    connection.execute("UPDATE episodes SET unlogged = unlogged + 1 WHERE number = ?", (episode,))
+
+
 def mark_replayed(connection: Connection, episode: int) -> None:
     connection.execute("UPDATE episodes SET replayed = 1 WHERE number = ?", (episode,))
 
@@ -114,6 +118,17 @@ def decision_with_key(connection: Connection, episode: int, key: str) -> Row | N
 
 def decision_at(connection: Connection, episode: int, step: int) -> Row | None:
     return connection.execute("SELECT * FROM decisions WHERE episode = ? AND step = ?", (episode, step)).fetchone()
+
+
+def decisions_without_result(connection: Connection, episode: int) -> list[Row]:
+    query = "SELECT step, arm, calls, review FROM decisions WHERE episode = ? AND result IS NULL ORDER BY step"
+    return connection.execute(query, (episode,)).fetchall()
+
+
+def keys_of(connection: Connection, id: str) -> set[str]:
+    """Return the keys of the decisions in every attempt of this episode."""
+    query = "SELECT key FROM decisions JOIN episodes ON number = episode WHERE id = ?"
+    return {key for (key,) in connection.execute(query, (id,))}
 
 
 def progress(connection: Connection, episode: int, signature: str) -> tuple[int, dict[str, int], str | None]:

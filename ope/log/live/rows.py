@@ -77,7 +77,7 @@ def _combine(files: list[Snapshot], source: str) -> LiveLog:
     unsettled = frozenset(names[states.index("running") :] if "running" in states else [])
     status = _status(files, rows, Counter(states))
     if unlogged := status["unlogged"]:
-        message = f"{source}: {unlogged:,} decisions were not randomized, because the database could not be written."
+        message = f"{source}: {unlogged:,} calls were not randomized, because the file or the service was out of reach."
         warn(Code.UNLOGGED_DECISIONS, message)
 
     if errors := [error for file in files for error in file.divergences]:

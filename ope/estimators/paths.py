@@ -20,7 +20,7 @@ def same_regimes(log: Log, probabilities: Floats) -> list[int]:
 
 
 def own_regime(log: Log, name: str | None, probabilities: Floats) -> int | None:
-    """Return the regime whose paths are this policy's, or None if it has none. Of equal regimes, its namesake is."""
+    """Return the regime whose paths are this policy's, or None. Among equal regimes, one of the same name wins."""
     if log.regimes is None or log.branches is None:
         return None
     alike = [k for k in same_regimes(log, probabilities) if log.regimes.shares[k]]
@@ -59,8 +59,11 @@ def paired_differences(log: Log, regime: int, other: int, outcomes: Floats) -> t
 
 
 def _mean(values: Floats, members: Bools, counted: Bools) -> tuple[Floats, Floats]:
-    """Return scores whose mean over the `counted` episodes is the members' mean value, and the weights in them."""
+    """Return scores whose mean is that of the `members`' known values, and the weight of each value in them.
+
+    The caller averages scores over the `counted` episodes, which are all that have an outcome, in any regime.
+    """
     if not (used := members & np.isfinite(values)).any():
-        return np.zeros(len(values)), np.zeros(len(values))
+        return np.full(len(values), np.nan), np.zeros(len(values))
     mean, weight = values[used].mean(), counted.sum() / used.sum()
     return mean + np.where(used, weight * (values - mean), 0.0), weight * members

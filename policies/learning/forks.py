@@ -17,8 +17,10 @@ _PENALTY = 1.0  # on the coefficients of `later_effects`, in forks
 class Forks:
     """The calls at which a log's paths part. A *side* of one is the episodes that took the same arm there.
 
-    Each fork is one piece of evidence, however many episodes hold a copy of it. So one row stands for it, from a side
-    that is picked at random, as if that side had been drawn and the others' outcomes predicted without error.
+    Each fork is one piece of evidence, however many episodes hold a copy of it. Learners expect a randomized trial,
+    so a fork is given to them as one row, from a side that is picked at random, with the mean over the sides taken off
+    its outcome. For example, if the reviewed side scores 1 and control 0, the row is a review with +0.5 or a control
+    with -0.5, at a propensity of 1/2. Either way its score is the paired difference, 1.
 
     Attributes:
         rows: Every copy of a fork's call that has an outcome, as indexes of the log's rows.
@@ -27,7 +29,7 @@ class Forks:
         sides: Which arms each fork has a side for, shape [forks, arms]. Control is always among them.
         chosen: The row that stands for each fork, shape [forks].
         contested: Marks one row of each call at which some policies reviewed and others did not, shape [log's rows].
-            Those that are not forks were approved, and show where a review gains nothing.
+            Each is a fork's chosen row, or else a call that was approved, which shows where a review gains nothing.
     """
 
     rows: Ints

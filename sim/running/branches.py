@@ -27,6 +27,7 @@ class BranchTrial(RegimeTrial):
             rows = Chunk(self.grounded, router, self.seed, numbers, text=text, branches=True).frame()
             root = rows["episode"].to_numpy(np.int64)
             rows[REGIME] = pd.Categorical.from_codes(np.full(len(rows), regime), names)
+            # Blocks are numbered within a task, and the roots take the tasks in turn, so each root is one block.
             parts.append(rows.assign(episode=root * len(names) + regime, **{BLOCK: root // len(self.grounded.tasks)}))
         rows = pd.concat(parts).sort_values("episode", kind="stable", ignore_index=True)
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import policies as policies_package
@@ -24,6 +25,7 @@ from stepin.branching.deciding import Settings
 from stepin.branching.result import Branching, summarize
 from stepin.branching.running import Play, Progress, Runner
 from stepin.branching.tape import begin
+from stepin.branching.tasks import checked_tasks
 from stepin.live.assignment import LoggingPolicy
 from stepin.live.calls import KINDS, Call, Reviewer
 from stepin.live.database import Database
@@ -75,10 +77,10 @@ def branch(
         play: A function, sync or async, that runs the agent on `episode.task` in a fresh sandbox. It passes model
             replies through `episode.remember`, and calls `episode.decide` and `episode.finish` as in a live trial.
         policies: The rules, routers or stochastic policies to compare, by name.
-        tasks: One item for each root. Equal items, or those with the same `id`, are runs of one task.
+        tasks: A list, or a DataFrame's rows. Equal items, or those with the same `id`, are runs of one task.
         out: The file, which every analysis can read as a log.
         reviewer: As for `Trial`. It is asked once about each call that any policy could review.
-        repeats: How many times to go through `tasks`.
+        repeats: The number of roots for each item of `tasks`.
         baseline: The policy that gains are measured from. By default it never reviews.
         placebo: Whether to also run the baseline a second time from its first fork, to measure run-to-run noise.
         shadow: "auto" lets policies share a call that the reviewer approves. With "off", they part at any disagreement.
@@ -123,8 +125,10 @@ def branch(
         0  always    1.0   0.0
     """
     check_named(policies)
-    tasks, limits = _checked_tasks(tasks, repeats), dict(max_spend or {})
-    _check_limits(play, jobs, max_paths, limits)
+    tasks, limits = checked_tasks(tasks, repeats), {} if max_spend is None else max_spend
+    _check_limits(play, jobs, max_paths, placebo, limits)
+    if not isinstance(out, (str, os.PathLike)) or not isinstance(seed, Integral | None):
+        raise InputError(f"out is {shown(out)} and seed is {shown(seed)}, but they must be a path and a whole number.")
     trigger = None if isinstance(eligible, str) else eligible
     check_sync_functions(barrier=barrier, features=features, eligible=trigger)
     redactor = Redactor(redact)
@@ -153,6 +157,8 @@ def branch(
     shares_approvals = wants_shadow(shadow)
     stored = json.loads(design.config) | {"shares_approvals": shares_approvals, "max_paths": max_paths}
     stored["lower_is_better"] = sorted(design.lower_is_better)
+    if any(attributes := [_attributes(policy, redactor.clean) for policy in regimes.policies]):
+        stored["the policies' attributes"] = attributes
 
     with closing(Database(out, BRANCHES, create=True)) as database, _showing(progress, len(tasks)) as show:
         design = replace(design, seed=begin(database, stored, design.seed))
@@ -188,24 +194,23 @@ def _as_regimes(candidates: Mapping[str, Policy], baseline: Policy | None, place
     return policies_package.Design(regimes, dict.fromkeys(regimes, 1 / len(regimes)))
 
 
-def _checked_tasks(tasks: Iterable[Any], repeats: int) -> Sequence[Any]:
-    if isinstance(tasks, (str, bytes, Mapping)) or not isinstance(tasks, Iterable):
-        raise InputError(f"tasks is {shown(tasks)}. Give a list with one item for each root, such as range(100).")
-    if not (tasks := tasks if isinstance(tasks, Sequence) else list(tasks)):
-        raise InputError("tasks is empty. Give one item for each root.")
-    if not (isinstance(repeats, int) and repeats >= 1):
-        raise InputError(f"repeats is {shown(repeats)}, but must be 1 or more.")
-    return tasks if repeats == 1 else list(tasks) * repeats
+def _attributes(policy: Policy, redact: Callable[[Any], Any]) -> Any:
+    """Return the plain attributes of a policy that has no text of its own, and so is known only by its class."""
+    if " object at 0x" not in str(policy):
+        return None
+    attributes = getattr(policy, "__dict__", {}).items()
+    return redact({name: repr(value) for name, value in attributes if isinstance(value, (str, int, float, tuple))})
 
 
-def _check_limits(play: object, jobs: int, max_paths: int | None, max_spend: Mapping[str, float]) -> None:
+def _check_limits(play: object, jobs: int, max_paths: int | None, placebo: bool, max_spend: Any) -> None:
     if not callable(play):
         raise InputError(f"play is {shown(play)}, but must be a function of an episode.")
     if not (isinstance(jobs, int) and 1 <= jobs <= MAX_JOBS):
         raise InputError(f"jobs is {shown(jobs)}, but must be from 1 to {MAX_JOBS:,}.")
-    if max_paths is not None and not (isinstance(max_paths, int) and max_paths >= 2):
-        raise InputError(f"max_paths is {shown(max_paths)}, but must be 2 or more: the baseline's path, and another.")
-    if not all(isinstance(limit, (int, float)) and 0 < limit < math.inf for limit in max_spend.values()):
+    if max_paths is not None and not (isinstance(max_paths, int) and max_paths >= 2 + placebo):
+        raise InputError(f"max_paths is {shown(max_paths)}, but must be 2 or more, or with a placebo 3 or more.")
+    limits = max_spend.values() if isinstance(max_spend, Mapping) else [None]
+    if not all(isinstance(limit, (int, float)) and 0 < limit < math.inf for limit in limits):
         raise InputError(f'max_spend is {shown(max_spend)}. Give limits above 0, as in {{"money": 20}}.')
 
 

@@ -3,15 +3,18 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ope.log.calls import with_call_text
 from ope.log.live.paths import Path, Record
 from ope.log.live.requests import MAX_HISTORY, load_calls, load_turn
 from ope.log.live.snapshot import possible_treatments
-from stepin.live.calls import Features, Request
-from stepin.live.deciding import Draw, Proposal, Situation, decide
+from stepin.live.calls import Features, Request, Verdict
+from stepin.live.deciding import MAX_CHARACTERS, Draw, Proposal, Situation, decide
 from stepin.live.design import Design
+from stepin.live.plain import beginning
+from stepin.live.reviewing import Review
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,27 @@ def followed_review(path: Path, step: int) -> Record | None:
     return call["reviews"].get(path.followed[step])
 
 
+def verdict_event(design: Design, proposal: Proposal, step: int, arm: int, review: Review) -> Record:
+    """Return the event of a review. If redaction changes it, the agent must still get it as the reviewer gave it."""
+    stored = json.loads(review.to_json(partial(design.redactor.clean, known=proposal.placeholders)))
+    given = json.loads(review.to_json(lambda value: beginning(value, MAX_CHARACTERS)[0]))
+    if changed := {name: value for name, value in given.items() if value != stored[name]}:
+        stored["unredacted"] = changed
+    return {"step": step, "signature": proposal.signature, "arm": arm, "review": stored}
+
+
+def verdict_of(review: Record) -> Verdict:
+    fields = {name: value for name, value in review.items() if name not in ("status", "unredacted")}
+    return Verdict(**fields | review.get("unredacted", {}))
+
+
 def draw_for_each(design: Design, path: Path, proposal: Proposal, uniform: float) -> dict[int, Draw]:
     """Return each policy's draw. They share one `uniform`, so that stochastic policies part as seldom as they can."""
     assert design.regimes is not None
     step, counts, reads = len(path.calls), counts_at(path, proposal.signature), design.regimes.reads
-    lasting = (
-        followed_review(path, at) for at, call in enumerate(path.calls) if call["signature"] == proposal.signature
-    )
-    block = next((review["message"] for review in lasting if review and review.get("rest_of_episode")), None)
+    same_calls = (at for at, call in enumerate(path.calls) if call["signature"] == proposal.signature)
+    their_reviews = filter(None, (followed_review(path, at) for at in same_calls))
+    earlier_block = next((review["message"] for review in their_reviews if review.get("rest_of_episode")), None)
 
     def draw(policy: int, reviews: list[int]) -> Draw:
         """`reviews` has the policy's count before each step, and then its count now."""
@@ -68,7 +84,7 @@ def draw_for_each(design: Design, path: Path, proposal: Proposal, uniform: float
                 if call["eligible"]
             ]
 
-        situation = Situation(step, counts | {"reviews": reviews[-1]}, block, None, policy, earlier)
+        situation = Situation(step, counts | {"reviews": reviews[-1]}, earlier_block, None, policy, earlier)
         return decide(design, proposal, situation, uniform)
 
     # The count of reviews is the one feature that differs among policies, so unless it is read, one table serves all.
@@ -100,9 +116,8 @@ def call_event(
         is_like_control = settings.shares_approvals and reviews.get(draw.arm, {}).get("kind") == "approve"
         sides[0 if is_like_control else draw.arm].append(policy)
     parted = list(sides.items())
-    if (
-        len(parted) > 1 and settings.placebo in draws
-    ):  # It has been with the baseline, and now takes the same arm alone.
+    # The placebo leaves the baseline at the first fork, for a path of its own with the same arm.
+    if len(parted) > 1 and settings.placebo in draws:
         arm, with_baseline = next(side for side in parted if settings.placebo in side[1])
         with_baseline.remove(settings.placebo)
         parted.append((arm, [settings.placebo]))
@@ -111,7 +126,7 @@ def call_event(
     for draw in draws.values():
         if draw.by_regime and draw.by_regime not in tables:
             tables.append(draw.by_regime)
-    first = next(iter(draws.values()))
+    first, prices = next(iter(draws.values())), settings.design.prices
     return {
         "signature": proposal.signature,
         "calls": proposal.text,
@@ -122,6 +137,7 @@ def call_event(
         "tables": tables,  # each has every regime's probabilities
         "draws": {policy: (draw.arm, tables.index(draw.by_regime)) for policy, draw in draws.items() if draw.by_regime},
         "sides": parted,
+        "costs": {"price": sum(prices[arm] for arm, _ in parted)} if prices and first.eligible else {},
     }
 
 

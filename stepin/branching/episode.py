@@ -1,41 +1,38 @@
 """The episode that an agent gets for one path. It replays what is stored, and then goes on afresh."""
 
 import asyncio
-import inspect
-import json
 import threading
-from collections import Counter
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, cast
 
 from ope.errors import InputError, shown
-from ope.log.live.paths import Path, Record
-from ope.log.live.requests import load_calls
-from stepin.branching.deciding import Settings, arms_to_ask, call_event, draw_for_each, followed_review, request_at
+from ope.log.live.paths import Path
+from stepin.branching.deciding import (
+    Settings,
+    arms_to_ask,
+    call_event,
+    draw_for_each,
+    followed_review,
+    request_at,
+    verdict_event,
+    verdict_of,
+)
+from stepin.branching.divergence import Diverged, check_result, proposed
 from stepin.branching.tape import Tape
+from stepin.branching.values import ASIDE, Values
 from stepin.live.assignment import uniform
-from stepin.live.calls import Features, Request, Verdict
+from stepin.live.calls import Features, Request
 from stepin.live.deciding import Proposal, needs_request, propose, with_request
 from stepin.live.decision import Decision, apply_verdict
 from stepin.live.episode import MAX_RESULT_CHARACTERS, Calls, Episode, checked_outcomes
-from stepin.live.meter import METER, Meter
-from stepin.live.remembering import Costs, as_json, costs_of
+from stepin.live.meter import Meter
+from stepin.live.remembering import Costs
 from stepin.live.reviewing import Outages, Pauses, Review
-from stepin.live.threads import running_loop
+from stepin.live.threads import LoopSemaphore, running_loop
 
-_NOT_REMEMBERED = (
-    "The likely cause is something random that is not remembered, such as a model's reply, the time or a new id, or a "
-    "sandbox that is not fresh. Pass each such value through episode.remember."
-)
-
-
-Name = tuple[str | None, int]  # of a remembered value: its key, and its number under that key
-
-
-class Diverged(Exception):
-    """A replay did not repeat the run that it was made from."""
+_POLL_SECONDS = 0.002
 
 
 class PathEpisode(Episode):
@@ -56,12 +53,16 @@ class PathEpisode(Episode):
         self.failure: BaseException | None = None
         self.outcomes: dict[str, float] = {}
         self._steps_to_replay = dict.fromkeys(range(len(path.calls)))
-        self._values_to_replay = set(path.values)
-        self._values_begun: Counter[str | None] = Counter()  # by key
+        self._values = Values(tape, path, self._stop)
+        self._new_calls: dict[object, str] = {}  # the first that each thread or task made before the replay was over
         self._step_of_key: dict[str, int] = {}
-        self._recorded: set[int] = set()  # the steps whose results this run has given
+        self._errors_by_step: dict[int, bool] = {}  # whether each result that this run has given was an error
+        # If the path crashed before, an error in its last call may have been the cause, and need not be repeated.
+        self._step_of_crash = len(path.calls) - 1 if path.end else None
         self._caller: object = None  # the thread or task in which the agent itself runs
-        self._lock, self._async_lock = threading.RLock(), asyncio.Lock()  # A path makes one decision at a time.
+        # A path makes one decision at a time, whichever threads and event loops ask.
+        self._turn, self._turn_in_loop = threading.Lock(), LoopSemaphore(1)
+        self._thread_with_turn: threading.Thread | None = None
 
     @property
     def id(self) -> str:
@@ -77,23 +78,17 @@ class PathEpisode(Episode):
         return self
 
     def remember(self, make: Callable[[], Any], costs: Costs = None, *, key: str | None = None) -> Any:
-        key = None if key is None else str(key)
-        with self._guard(), self._lock:
-            name = key, self._values_begun[key]
-            self._values_begun[key] += 1
-            if stored := self._path.values.get(name):
-                self._values_to_replay.discard(name)
-                value = json.loads(stored["value"])  # The agent gets a copy of its own, which it may change.
-                return _ready(value) if stored["awaited"] else value
-            # One asker may be past the fork before another has caught up, or may have been waiting when it happened.
-            if key is None and not self._has_values_to_replay_in_order():
-                self._check_replayed("asked for a value that the first run had not")
-        meter = Meter()
-        with self._making(name, meter):
-            made = make()
-        if inspect.isawaitable(made):
-            return self._await(name, made, costs, meter)
-        return self._keep(name, made, costs, meter)
+        def check_new() -> None:
+            # Other threads and tasks may be past the fork before the rest have caught up, so only the agent's own is
+            # held to the order. A later value may be stored while this one is not, if it was awaited at the fork.
+            if key is None and not self._values.has_own_to_replay:
+                with self._guard():
+                    self._check_replayed("asked for a value that the first run had not")
+
+        if self.failure:
+            raise self.failure
+        key = str(key) if key is not None else None if _current_caller() == self._caller else ASIDE
+        return self._values.remember(make, costs, key, check_new)
 
     def decide(
         self,
@@ -105,7 +100,11 @@ class PathEpisode(Episode):
         refusal: str | None = None,
         pauses: Pauses = (),
     ) -> Decision:
-        with self._guard(), self._lock:
+        with self._guard():
+            if self._thread_with_turn is threading.current_thread():
+                raise InputError("`decide` would wait for ever for another decision in its thread. Use `adecide`.")
+        self._turn.acquire()
+        with self._holding_turn(), self._guard(pauses):
             steps = self._decide(call, features, key, context, refusal)
             question = next(steps)
             while not isinstance(question, Decision):
@@ -123,8 +122,10 @@ class PathEpisode(Episode):
         pauses: Pauses = (),
     ) -> Decision:
         panel = self._design.panel
-        async with self._async_lock:
-            with self._guard():
+        async with self._turn_in_loop():
+            while not self._turn.acquire(blocking=False):
+                await asyncio.sleep(_POLL_SECONDS)
+            with self._holding_turn(), self._guard(pauses):
                 steps = self._decide(call, features, key, context, refusal)
                 question = next(steps)
                 while not isinstance(question, Decision):
@@ -133,7 +134,8 @@ class PathEpisode(Episode):
 
     def finish(self, outcome: float | None = None, **outcomes: float | None) -> bool:
         with self._guard():
-            self._check_replayed("ended")
+            if self.is_replaying:
+                raise self._divergence("ended")
             self.outcomes |= checked_outcomes(outcome, outcomes)
         return True
 
@@ -143,10 +145,15 @@ class PathEpisode(Episode):
     def close(self, crashed: bool = False) -> None:
         """A path ends when the agent returns."""
 
-    def check_end(self, error: BaseException | None) -> None:
-        """Set `failure` if the agent has returned, or raised this `error`, before the replay was over."""
-        if self.failure is None and (self._steps_to_replay or self._values_to_replay):
-            self.failure = self._divergence("ended" if error is None else f"raised {shown(repr(error), 200)}")
+    @property
+    def is_replaying(self) -> bool:
+        """Whether the path has any call or value that this run has yet to repeat."""
+        return bool(self._steps_to_replay or self._values.to_replay)
+
+    def check_end(self) -> None:
+        """Set `failure` if the agent has returned before the replay was over."""
+        if self.failure is None and self.is_replaying:
+            self.failure = self._divergence("ended")
 
     def _meter(self) -> Meter:
         return Meter(self._design.panel.timeout, self)
@@ -158,6 +165,7 @@ class PathEpisode(Episode):
         design, path, is_parallel = self._design, self._path, _current_caller() != self._caller
         if key is not None and (step := self._step_of_key.get(f"{key}")) is not None:
             yield self._retried(propose(design, call, None, key, None, refusal), step)
+            return
         # A replayed call needs only its signature, so its context and features are not redacted again.
         proposal = propose(design, call, None, key, None, refusal) if self._steps_to_replay else None
         if proposal is None or (step := self._replayed_step(proposal, is_parallel)) is None:
@@ -169,49 +177,50 @@ class PathEpisode(Episode):
             for arm in arms_to_ask(self._settings, draws):
                 if (step, proposal.signature, arm) not in path.verdicts:
                     review = yield arm, request_at(path, proposal, self._label)
-                    stored = json.loads(review.to_json(partial(design.redactor.clean, known=proposal.placeholders)))
-                    verdict = {"step": step, "signature": proposal.signature, "arm": arm, "review": stored}
+                    verdict = verdict_event(design, proposal, step, arm, review)
                     self._tape.add(path.number, "verdict", verdict, save=True)
                     self._outages.observe(arm, review)
                 reviews[arm] = path.verdicts[step, proposal.signature, arm]
-            self._tape.add(path.number, "call", call_event(self._settings, path, proposal, draws, reviews))
+            self._values.store_failures()
+            event = call_event(self._settings, path, proposal, draws, reviews)
+            self._tape.add(path.number, "call", event | {"aside": is_parallel})
         if key is not None:
             self._step_of_key[f"{key}"] = step
         yield self._decision(proposal, step)
 
     def _retried(self, proposal: Proposal, step: int) -> Decision:
-        """Return the decision of a call whose key has been seen. Only the result of its first try is kept."""
+        """Return the decision of a call whose key has been seen."""
         if proposal.signature != self._path.calls[step]["signature"]:
             raise InputError(f"In episode {shown(self.id)}, this key belongs to another call. Give each call its own.")
         return self._decision(proposal, step)
 
-    def _has_values_to_replay_in_order(self) -> bool:
-        return any(key is None for key, _ in self._values_to_replay)
-
     def _replayed_step(self, proposal: Proposal, is_parallel: bool) -> int | None:
         """Return the stored step that this call repeats, or None if it is new.
 
-        Calls that are made side by side may come in any order, and the fork may lie among them. A new one is then
-        allowed, as long as the rest are made before the agent's next turn.
+        Calls from the agent's own thread or task must come in order. Those from others may come in any order, and a
+        new one may come among them. If one is never repeated, that shows when the run ends.
         """
         for step in self._steps_to_replay:
-            if self._path.calls[step]["signature"] == proposal.signature:
+            stored = self._path.calls[step]
+            if stored["signature"] == proposal.signature:
+                # A task's own calls are in order. A thread's need not be, since a pool gives it many jobs.
+                if isinstance(caller := _current_caller(), asyncio.Task) and caller in self._new_calls:
+                    raise self._divergence(self._new_calls[caller])
                 del self._steps_to_replay[step]
                 return step
-            if not is_parallel:
-                break
-        if not is_parallel or self._has_values_to_replay_in_order():
-            raise self._divergence(f"proposed {_calls_text(proposal.text)}")
+            if not is_parallel and not stored.get("aside"):
+                raise self._divergence(proposed(proposal.text))
+        if self._values.has_own_to_replay:
+            raise self._divergence(proposed(proposal.text))
+        self._new_calls.setdefault(_current_caller(), proposed(proposal.text))
         return None
 
     def _decision(self, proposal: Proposal, step: int) -> Decision:
         """Return what the agent should do. A shared approval is given as control, since some policies drew that."""
         call, arm, arms = self._path.calls[step], self._path.followed[step], self._design.logging_policy.arms
         review = followed_review(self._path, step)
-        verdict = review and Verdict(**{name: value for name, value in review.items() if name != "status"})
-        calls, message = (
-            ((), proposal.refusal) if proposal.refusal else apply_verdict(verdict or None, proposal, self._design)
-        )
+        verdict = verdict_of(review) if review else None
+        calls, message = ((), proposal.refusal) if proposal.refusal else apply_verdict(verdict, proposal, self._design)
         return Decision(
             calls,
             message,
@@ -219,97 +228,63 @@ class PathEpisode(Episode):
             call["eligible"],
             call["reason"],
             propensity=float(arm > 0),
-            verdict=cast(Verdict | None, verdict) if arm else None,
+            verdict=verdict if arm else None,
             step=step,
             _save_result=partial(self._save_result, proposal, step),
             arm_name=cast(str, arms[arm]) if arms.named else None,
         )
 
     def _save_result(self, proposal: Proposal, step: int, result: Any, error: bool, proximal: float | None) -> None:
-        if step in self._recorded or self.failure:
+        """Store or check a call's result. As in a live trial, the first is kept, unless a retry replaces an error."""
+        had_error = self._errors_by_step.get(step)
+        if self.failure or (had_error is not None and (error or not had_error)):
             return
-        self._recorded.add(step)
+        self._errors_by_step[step] = error
         cleaned = self._design.redactor.clean_beginning(result, MAX_RESULT_CHARACTERS, proposal.placeholders)
-        if (stored := self._path.results.get(step)) is None:
-            self._tape.add(
-                self._path.number, "result", {"step": step, "result": cleaned, "error": error, "proximal": proximal}
-            )
-        elif self._settings.check_results and (json.dumps(cleaned), error) != (
-            json.dumps(stored["result"]),
-            stored["error"],
-        ):
-            self.failure = Diverged(
-                f"At step {step}, {_calls_text(proposal.text)} gave {_difference(cleaned, stored['result'])}. "
-                "The likely cause is a sandbox that is not fresh, or a tool that reads the time, the network or a "
-                "random number. Remember what it reads, or if the difference is harmless, pass check_results=False."
-            )
-            raise self.failure
-
-    @contextmanager
-    def _making(self, name: Name, meter: Meter) -> Iterator[None]:
-        """Meter the making of a value. If that fails, its retry takes its number, so that a replay finds it first."""
-        token = METER.set(meter)
-        try:
-            yield
-        except BaseException:
-            with self._lock:
-                self._values_begun[name[0]] -= self._values_begun[name[0]] == name[1] + 1
-            raise
-        finally:
-            METER.reset(token)
-
-    async def _await(self, name: Name, making: Awaitable[Any], costs: Costs, meter: Meter) -> Any:
-        with self._making(name, meter):
-            made = await making
-        return self._keep(name, made, costs, meter, awaited=True)
-
-    def _keep(self, name: Name, made: Any, costs: Costs, meter: Meter, awaited: bool = False) -> Any:
-        try:  # It has been paid for, so it is stored even if the path has failed meanwhile.
-            event: Record = {"key": name[0], "number": name[1], "value": as_json(made), "awaited": awaited}
-            event |= {"step": len(self._path.calls), "costs": meter.costs | costs_of(made, costs)}
-            self._tape.add(self._path.number, "value", event, save=True)
-        except InputError as cause:
-            self.failure = cause
-            raise
-        return json.loads(event["value"])
+        event = {"step": step, "result": cleaned, "error": error, "proximal": proximal, "retried": bool(had_error)}
+        stored = self._path.results.get(step)
+        if stored is None or (stored["error"] and (had_error or step == self._step_of_crash)):
+            self._tape.add(self._path.number, "result", event)
+        elif self._settings.check_results and not (error and stored.get("retried")):
+            with self._guard():
+                check_result(event, stored, proposal.text)
 
     def _check_replayed(self, did: str) -> None:
-        if self._steps_to_replay or (self._values_to_replay and did == "ended"):
+        if self._steps_to_replay:
             raise self._divergence(did)
 
     def _divergence(self, did: str) -> Diverged:
         if (step := next(iter(self._steps_to_replay), None)) is None:
-            expected = f"At step {len(self._path.calls)}, the first run remembered a value"
-        else:
-            expected = f"At step {step}, the first run proposed {_calls_text(self._path.calls[step]['calls'])}"
-        return Diverged(f"{expected}, but the replay {did}. {_NOT_REMEMBERED}")
+            return Diverged.at(len(self._path.calls), "remembered a value", did)
+        did = next(iter(self._new_calls.values()), did) if did == "ended" else did
+        return Diverged.at(step, proposed(self._path.calls[step]["calls"]), did)
+
+    def _stop(self, error: Exception) -> None:
+        self.failure = error
 
     @contextmanager
-    def _guard(self) -> Iterator[None]:
+    def _guard(self, pauses: Pauses = ()) -> Iterator[None]:
+        """An error in the block, such as a policy's, is not the agent's, and must not be scored as its crash."""
         if self.failure:
             raise self.failure
         try:
             yield
-        except (Diverged, InputError) as cause:
+        except pauses:
+            raise
+        except Exception as cause:
             self.failure = cause
             raise
 
-
-async def _ready(value: Any) -> Any:
-    return value
+    @contextmanager
+    def _holding_turn(self) -> Iterator[None]:
+        """Release the turn, which the caller has taken, after the block."""
+        self._thread_with_turn = threading.current_thread()
+        try:
+            yield
+        finally:
+            self._thread_with_turn = None
+            self._turn.release()
 
 
 def _current_caller() -> object:
     return asyncio.current_task() if running_loop() else threading.current_thread()
-
-
-def _calls_text(text: str) -> str:
-    return shown("; ".join(f"{call.tool}({json.dumps(call.arguments)})" for call in load_calls(text)), 200)
-
-
-def _difference(new: Any, old: Any) -> str:
-    """Show two results from just before where they first differ."""
-    texts = [json.dumps(each, ensure_ascii=False) for each in (new, old)]
-    same = next((k for k, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
-    now, then = (shown(text[max(same - 30, 0) :], 100) for text in texts)
-    return f"{now} in the replay, and {then} in the first run"

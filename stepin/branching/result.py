@@ -7,7 +7,7 @@ import pandas as pd
 import ope
 from ope.analysis.results import Result
 from ope.diagnostics import Code
-from ope.errors import gathered_warnings, listed, shown
+from ope.errors import gathered_warnings, listed, shown, warn
 from ope.log.live.path_episodes import warn_of_divergence
 from ope.log.outcomes import Outcome, cost_names
 from ope.models.shadow import shadow_notes
@@ -46,7 +46,11 @@ def summarize(database: Database, design: Design, progress: Progress, tasks: int
     outcome, baseline = log.outcome_name(outcome), str(design.regimes.policies[0])
     assert log.regimes is not None
     ran = dict.fromkeys(log.regimes.names[1:], Never())  # Under a cap, a few roots may not reach every policy.
-    result = ope.evaluate(log, ran, outcomes=[outcome])
+    with gathered_warnings(pass_on=False) as warnings:
+        result = ope.evaluate(log, ran, outcomes=[outcome])
+    for each in warnings:  # That one counts the episodes by arm, which this log does not hold.
+        if each.code is not Code.MISSING_OUTCOMES:
+            warn(each.code, each.message)
     with gathered_warnings(pass_on=False):  # They would repeat the outcome's, or seem to be about it.
         by_cost = ope.evaluate(log, ran, outcomes=cost_names(log))
 
@@ -89,7 +93,8 @@ def _notes_on_the_run(progress: Progress, tasks: int, table: pd.DataFrame) -> li
         notes.append("The placebo takes the baseline's own arms on a run of its own, so its rescue and harm are noise.")
     if missing := table["missing_outcomes"].iloc[0]:
         notes.append(
-            f"{missing:,} episodes have no outcome. missing_low and missing_high give the least and the greatest gain "
-            "that their outcomes could lead to."
+            f"{missing:,} episodes have no outcome. A gain is from the roots where both sides have one, and a value is "
+            "the baseline's plus that. missing_low and missing_high give the least and the greatest possible gain."
         )
+        warn(Code.MISSING_OUTCOMES, notes[-1])
     return notes

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-import json
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,12 +14,12 @@ import numpy as np
 from ope.errors import LogError, shown
 from ope.log.live.paths import Path, Root
 from stepin.branching.deciding import Settings
-from stepin.branching.episode import Diverged, PathEpisode
+from stepin.branching.divergence import Diverged
+from stepin.branching.episode import PathEpisode
 from stepin.branching.tape import Tape, started_roots
+from stepin.branching.tasks import copied, label_of
 from stepin.live.database import Database
 from stepin.live.episode import RUNNING_PATH, Episode
-from stepin.live.outcomes import as_text
-from stepin.live.plain import beginning
 from stepin.live.reviewing import Outages, logger
 from stepin.live.threads import in_thread, running_loop
 
@@ -82,7 +82,7 @@ class Runner:
             if number >= len(self.tasks) or self._label(number) != label:
                 raise LogError(
                     f"{self.database.path}: has the task {shown(label)} at position {number}, and `tasks` does not. To "
-                    "resume, give the same tasks in the same order. New ones may follow them."
+                    "resume, give the same tasks in the same order. You may add tasks or repeats, but not both."
                 )
         try:  # A notebook has a loop running already.
             in_thread(asyncio.run, run_all()).result() if running_loop() else asyncio.run(run_all())
@@ -120,7 +120,7 @@ class Runner:
 
     async def _run_path(self, tape: Tape, path: Path, label: str) -> None:
         design = self.settings.design
-        episode = PathEpisode(self.settings, tape, path, self.tasks[tape.root.number], label, self._outages)
+        episode = PathEpisode(self.settings, tape, path, copied(self.tasks[tape.root.number]), label, self._outages)
 
         def play() -> Any:
             RUNNING_PATH.set(episode)
@@ -137,11 +137,14 @@ class Runner:
                 await play_async()
             elif inspect.isawaitable(playing := await asyncio.wrap_future(in_thread(play))):
                 await play_async(playing)
-        except Exception as cause:
+        except (Exception, asyncio.CancelledError) as cause:
+            if (task := asyncio.current_task()) and task.cancelling():  # Otherwise the agent has let one escape.
+                raise
             error = cause
         self._running.discard(episode)
 
-        episode.check_end(error)
+        if error is None:
+            episode.check_end()
         if isinstance(episode.failure, Diverged):
             tape.add(path.number, "diverged", {"error": design.redactor.clean(str(episode.failure))}, save=True)
         elif episode.failure:
@@ -149,8 +152,9 @@ class Runner:
         else:
             if error and not self.progress.errors:
                 logger.warning("The agent raised an error in root %d.", tape.root.number, exc_info=error)
-            outcomes = episode.outcomes or (design.crash_outcome if error else {})
-            text = error and design.redactor.clean(repr(error))
+            # The first run got past this point, so an error in a replay says nothing of the path's policies.
+            outcomes = episode.outcomes or (design.crash_outcome if error and not episode.is_replaying else {})
+            text = error and design.redactor.clean(repr(error)) + (", in a replay" if episode.is_replaying else "")
             tape.add(path.number, "end", {"outcomes": outcomes, "error": text}, save=True)
         episode.failure = episode.failure or LogError("This path has ended, so its episode can no longer be used.")
 
@@ -187,19 +191,14 @@ class Runner:
         """Return the policies that a root runs. Under a cap, they are the baseline and a blind draw of the others."""
         regimes = self.settings.design.regimes
         assert regimes is not None
-        others = len(regimes.names) - 1
-        if self.max_paths is None or self.max_paths > others:
-            return list(range(others + 1))
+        if self.max_paths is None or self.max_paths >= len(regimes.names):
+            return list(range(len(regimes.names)))
+        placebo = [] if self.settings.placebo is None else [self.settings.placebo]  # It forks only beside another.
+        others, size = (count - 1 - len(placebo) for count in (len(regimes.names), self.max_paths))
         # Consecutive roots go round a random order of the policies, so that each is run about equally often.
-        size = self.max_paths - 1
-        cycle, place = divmod(number, -(-others // size))
+        cycle, place = divmod(number, math.ceil(others / size))
         order = np.random.default_rng([self.settings.design.seed, cycle]).permutation(others) + 1
-        return [0, *sorted(order.take(range(place * size, (place + 1) * size), mode="wrap").tolist())]
+        return [0, *sorted(order.take(range(place * size, (place + 1) * size), mode="wrap").tolist()), *placebo]
 
     def _label(self, number: int) -> str:
-        """Return a task's name in the log: its `id` if it has one, and otherwise its text."""
-        task = self.tasks[number]
-        name = task.get("id", task) if isinstance(task, Mapping) else getattr(task, "id", task)
-        plain, _ = beginning(name, 10_000)
-        text = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-        return self.settings.design.redactor.clean(as_text(text)) or "(empty)"
+        return self.settings.design.redactor.clean(label_of(self.tasks[number]))

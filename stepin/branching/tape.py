@@ -38,10 +38,14 @@ class Tape:
     """One root, and the events that have been added to it but are not yet in the file.
 
     `on_spending` is called with the costs of each event that has any.
+
+    Attributes:
+        errors: Those that making a value has raised in this process, by path, key and number, for replays to raise.
     """
 
     def __init__(self, database: Database, root: Root, on_spending: Callable[[Record], None]) -> None:
         self.root, self._database, self._on_spending = root, database, on_spending
+        self.errors: dict[tuple[int, str | None, int], Exception] = {}
         self._unsaved: list[tuple[int, int, int, str, str]] = []
         self._lock = threading.Lock()  # An agent may call tools from several threads.
 

@@ -57,6 +57,7 @@ class Totals:
                     costs["price"] += self.config["prices"][decision["arm"]] * decision["eligible"]
             for by_name in episode.get("agent_costs", {}).values():
                 costs.update({f"agent_{name}": amount for name, amount in by_name.items()})
+            # A review that was drawn, and yet followed as arm 0, was an approval that the path shared.
             self.shares_approvals |= bool(arms) and arms != root.paths[episode["path"]].followed
             row = {"episode": root.number * len(names) + episode["regime"], "task": task, BLOCK: root.number}
             row |= {REGIME: names[episode["regime"]], PATH: episode["path"], "outcome": None}

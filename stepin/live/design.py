@@ -142,7 +142,7 @@ def fingerprint(setting: Any) -> Any:
         plain = [each for each in (*setting.args, *setting.keywords.values()) if isinstance(each, (str, int, float))]
         return [fingerprint(setting.func), *plain]
     if hasattr(setting, "probabilities"):
-        return re.sub(r"^<(?:\w+\.)*(\w+) object at 0x\w+>$", r"\1", str(setting))
+        return re.sub(r"^<(?:[\w<>]+\.)*(\w+) object at 0x\w+>$", r"\1", str(setting))
     if not callable(setting):
         return list(setting.items()) if isinstance(setting, Mapping) else setting
     function = inspect.unwrap(setting if inspect.isroutine(setting) else type(setting).__call__)

@@ -89,8 +89,8 @@ def record_table(rows: Outcomes, adding: bool, connection: store.Connection) -> 
     # If no id matches while episodes still lack outcomes, the ids are probably misspelled (007 as 7, say).
     if len(added) == len(rows) - counts["empty"] > 1 and store.any_episode_lacks_outcomes(connection):
         raise LogError(
-            f"{rows[0].place.partition(', data row')[0]}: none of its episodes ({listed(added, 3)}) is in the trial, so "
-            "nothing was recorded. Check that the ids are spelled as the trial has them."
+            f"{rows[0].place.partition(', data row')[0]}: none of its episodes ({listed(added, 3)}) is in the trial, "
+            "so nothing was recorded. Check that the ids are spelled as the trial has them."
         )
     return counts | {"added": len(added)}
 

@@ -35,7 +35,7 @@ def warn_of_divergence(source: str, errors: list[str]) -> None:
 def episodes_of(root: Root, config: Record) -> Iterator[Record]:
     """Yield an episode for each of the root's policies."""
     if root.error is not None or not root.has_ended:
-        # Each has a path of its own, because nothing is known of which would have been shared.
+        # Nothing is known of which paths would have been shared, so each policy's index serves as its path's number.
         state = "abandoned" if root.error else "running"
         for policy in root.policies:
             yield {"regime": policy, "state": state, "outcomes": None, "decisions": [], "path": policy}
@@ -56,7 +56,7 @@ def _shared_decisions(path: Path, config: Record) -> list[Record]:
     decisions = []
     for step, call in enumerate(path.calls):
         result = path.results.get(step, {})
-        decision = {"step": step, "eligible": call["eligible"], "reason": call["reason"], "path": path.numbers[step]}
+        decision = {"step": step, "eligible": call["eligible"], "reason": call["reason"], "path": path.path_after[step]}
         decision |= {"error": result.get("error"), "proximal": result.get("proximal")}
         decision["features"] = with_call_text(call["features"], load_calls(call["calls"]))
         decision["shadows"] = call["reviews"] if config["shares_approvals"] else {}

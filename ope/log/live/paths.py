@@ -28,7 +28,7 @@ _STATEMENTS = (
         position INTEGER NOT NULL,  -- counts from 0 within the root
         path INTEGER NOT NULL,  -- counts from 0 within the root
         kind TEXT NOT NULL,  -- `Root.apply` lists the kinds
-        data TEXT NOT NULL,  -- JSON. Only remembered values have not been through redaction.
+        data TEXT NOT NULL,  -- JSON. Remembered values, and a review's "unredacted", have had no redaction.
         UNIQUE (root, position)
     )""",
 )
@@ -44,7 +44,7 @@ class Path:
         values: The events of what it has remembered, by their key, if any, and their number under that key.
         calls: The event of each decision, by step.
         followed: At each step, the arm whose verdict it followed, or 0 if the call ran as proposed.
-        numbers: At each step, the number of the path that it was on after the decision.
+        path_after: At each step, the number of the path that it was on after the decision.
         results: The event of each call's result, by step.
         verdicts: Reviews of a call that has yet to be decided, by (step, signature, arm).
         end: The event with which it ended, if it has.
@@ -55,7 +55,7 @@ class Path:
     values: dict[tuple[str | None, int], Record] = field(default_factory=dict)
     calls: list[Record] = field(default_factory=list)
     followed: list[int] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)
+    path_after: list[int] = field(default_factory=list)
     results: dict[int, Record] = field(default_factory=dict)
     verdicts: dict[tuple[int, str, int], Record] = field(default_factory=dict)
     end: Record | None = None
@@ -63,7 +63,7 @@ class Path:
     def forked(self, number: int, policies: list[int], arm: int) -> "Path":
         """Return the path on which these policies follow another arm at the latest step."""
         own: Any = {"values": dict(self.values), "calls": list(self.calls), "results": dict(self.results)}
-        own |= {"followed": [*self.followed[:-1], arm], "numbers": [*self.numbers[:-1], number], "verdicts": {}}
+        own |= {"followed": [*self.followed[:-1], arm], "path_after": [*self.path_after[:-1], number], "verdicts": {}}
         return replace(self, number=number, policies=policies, **own)
 
 
@@ -100,7 +100,7 @@ class Root:
         """Add an event to the path with this number."""
         path = self.paths[number]
         self.events += 1
-        if kind == "value":  # number, value, awaited, costs, step, and any key
+        if kind == "value":  # as `stepin.branching.values` makes it
             path.values[data.get("key"), data["number"]] = data
             self._spend(data["costs"])
         elif kind == "verdict":  # step, signature, arm, review
@@ -108,14 +108,16 @@ class Root:
             self._spend(data["review"]["costs"])
             self.reviews.append((data["arm"], data["review"]["status"]))
         elif kind == "call":  # as `stepin.branching.deciding` makes it. The first of its `sides` stays on this path.
-            reviews = {arm: review for (*call, arm), review in path.verdicts.items() if call[1] == data["signature"]}
+            asked = path.verdicts.items()
+            reviews = {arm: review for (_, signature, arm), review in asked if signature == data["signature"]}
             path.calls.append(data | {"reviews": reviews})
             (arm, path.policies), *others = data["sides"]
             path.followed.append(arm)
-            path.numbers.append(number)
+            path.path_after.append(number)
             path.verdicts.clear()
             self.paths += [path.forked(len(self.paths) + k, policies, arm) for k, (arm, policies) in enumerate(others)]
             self.steps += 1
+            self._spend(data.get("costs", {}))
         elif kind == "result":  # step, result, error, proximal
             path.results[data["step"]] = data
         elif kind == "end":  # outcomes, and the error if the agent raised one

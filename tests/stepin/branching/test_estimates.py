@@ -108,6 +108,8 @@ def test_named_arms_need_no_reviewer_and_have_prices():
     rows = by_policy(Clerk().branch(candidates, play=play, reviewer=None, arms=arms))
     assert rows["gain"].tolist() == pytest.approx([0.5, 0.5])
     assert rows["cost_price"].tolist() == pytest.approx([0.05, 0.03])
+    capped = Clerk().branch(candidates, play=play, reviewer=None, arms=arms, out="b.db", max_spend={"price": 1})
+    assert 16 < capped.to_frame()["roots"][0] < 21
     assert by_policy(ope.evaluate(ope.read_log("branches.db"), candidates))["gain"].tolist() == pytest.approx(
         [0.5, 0.5]
     )
@@ -149,6 +151,15 @@ def test_a_cap_on_spending_runs_a_fair_sample_of_whole_roots():
     assert (row["roots"], row["missing_outcomes"]) == (149, 0)
     assert row["low"] < 0.5 < row["high"]
     assert "451 roots, picked at random, were not started" in str(result)
+
+
+def test_a_side_that_never_has_an_outcome_gives_no_gain():
+    def play(episode):
+        episode.finish(1 / bool(episode.decide(stepin.Call("refund", {"amount": 500})).call))
+
+    row = Clerk().branch({"always": ALWAYS}, play=play).to_frame().iloc[0]
+    assert row[["value", "gain"]].isna().all()
+    assert not row["trusted"]
 
 
 def test_runs_of_one_task_are_clustered_by_root():

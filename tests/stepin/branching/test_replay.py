@@ -1,12 +1,16 @@
 """How `branch` runs an agent: replays, divergence, crashes, concurrency and resuming."""
 
 import asyncio
+import contextlib
 import itertools
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import ope
@@ -45,6 +49,19 @@ def test_a_replay_that_differs_stops_its_root_and_is_counted(differs):
     assert (row["diverged_roots"], row["missing_outcomes"], row["gain"]) == (1, 2, 1)
     assert row["missing_low"] == pytest.approx(58 / 60)
     assert ope.check(ope.read_log("branches.db")).to_frame()["diverged_roots"].tolist() == [1]
+
+
+def test_a_replay_is_checked_in_a_task_of_the_agents_own_too():
+    runs = itertools.count()
+
+    async def work(episode):
+        if episode.task == 3 and next(runs):
+            await episode.adecide(stepin.Call("extra", {"amount": 1}))
+        episode.finish((await episode.adecide(TOO_MUCH)).call is None)
+
+    (message,) = Clerk().branch({"always": ALWAYS}, play=lambda episode: asyncio.run(work(episode))).errors["message"]
+    assert "At step 0" in message
+    assert "extra" in message
 
 
 def test_results_need_not_be_checked():
@@ -170,6 +187,135 @@ def test_a_key_repeats_a_decision_only_for_the_same_call():
         )
 
 
+def test_the_agent_gets_a_verdict_as_the_reviewer_gave_it():
+    def play(episode):
+        call = episode.decide(stepin.Call("add_user", {"password": "1234"})).call
+        episode.finish(call is not None and call.arguments["password"] == "a better one")
+
+    verdict = stepin.Verdict("replace", arguments={"password": "a better one"})
+    assert by_policy(Clerk().branch({"always": ALWAYS}, play=play, reviewer=lambda _: verdict))["gain"].tolist() == [1]
+
+
+@pytest.mark.parametrize("key", [None, "search"])
+@pytest.mark.parametrize("by_timeout", [False, True])
+def test_a_failure_that_the_agent_caught_is_replayed(key, by_timeout):
+    tries = itertools.count()
+
+    async def search():
+        if next(tries) % 2:
+            return True
+        await asyncio.sleep(30 * by_timeout)
+        raise TimeoutError
+
+    async def play(episode):
+        try:
+            async with asyncio.timeout(0.01):
+                found = await episode.remember(search, key=key)
+        except TimeoutError:
+            found = False
+        await episode.adecide(TOO_MUCH)
+        episode.finish(found)
+
+    result = Clerk().branch({"always": ALWAYS}, play=play, roots=20)
+    assert (result.errors.empty, next(tries)) == (True, 20)
+    assert result.to_frame()[["value", "rescue", "harm"]].to_numpy().tolist() == [[0.5, 0, 0]]
+
+
+def test_a_caught_failure_is_replayed_after_resuming_too():
+    is_down, tries = True, itertools.count()
+
+    def play(episode):
+        with contextlib.suppress(KeyError):
+            episode.remember(lambda: {}[next(tries)])
+        if not episode.decide(TOO_MUCH).call and is_down:
+            raise ConnectionError
+        episode.finish(1)
+
+    Clerk().branch({"always": ALWAYS}, play=play, roots=5)
+    is_down = False
+    assert Clerk().branch({"always": ALWAYS}, play=play, roots=5).errors.empty
+    assert next(tries) == 5
+
+
+def test_a_value_within_another_is_a_part_of_it():
+    def play(episode):
+        episode.remember(lambda: episode.remember(lambda: 0, costs={"money": 2}))
+        episode.decide(TOO_MUCH)
+        episode.finish(episode.remember(lambda: 1))
+
+    rows = by_policy(Clerk().branch({"always": ALWAYS}, play=play))
+    assert rows[["value", "gain", "cost_agent_money"]].to_numpy().tolist() == [[1, 0, 2]]
+
+
+class Over:
+    features = ("amount",)
+
+    def __init__(self, limit):
+        self.limit = limit
+
+    def probabilities(self, frame):
+        return np.eye(2)[(frame["amount"] > self.limit).astype(int)]
+
+
+def test_an_error_in_a_policy_is_not_the_agents_crash():
+    with pytest.raises((TypeError, InputError)):
+        Clerk().branch({"broken": Over("text"), "always": ALWAYS}, crash_outcome=0)
+
+
+def test_a_python_policy_that_has_changed_is_refused():
+    for _ in range(2):
+        Clerk().branch({"over": Over(100)})
+    with pytest.raises(ope.LogError, match="other settings"):
+        Clerk().branch({"over": Over(900)})
+
+
+def test_tasks_are_told_apart_and_each_run_has_its_own_copy():
+    def play(episode):
+        episode.decide(TOO_MUCH)
+        episode.task["todo"].pop()
+        episode.finish(len(episode.task["todo"]))
+
+    frame = pd.DataFrame({"id": range(30), "todo": [[1, 2]] * 30})
+    assert by_policy(Clerk().branch({"always": ALWAYS}, play=play, tasks=frame))["gain"].tolist() == [0]
+    assert Clerk().branch(tasks=list(map(Over, range(6))), repeats=3, out="b.db").to_frame()["clusters"][0] == 6
+    with pytest.raises(InputError, match="told apart"):
+        Clerk().branch(tasks=[object(), object()], out="c.db")
+
+
+def test_an_outage_in_a_tool_or_in_a_replay_is_tried_again():
+    is_down, started = True, set()
+
+    def play(episode):
+        if is_down and episode.task == 1 and episode.task in started:
+            raise ConnectionError("The sandbox did not start.")
+        started.add(episode.task)
+        if (decision := episode.decide(TOO_MUCH)).call:
+            decision.record("ok", error=(fails := is_down and episode.task == 2))
+            assert not fails
+        episode.finish(1)
+
+    assert Clerk().branch({"always": ALWAYS}, play=play).errors["kind"].tolist() == ["crashed"] * 2
+    started.clear()
+    declared = Clerk().branch({"always": ALWAYS}, play=play, crash_outcome=0, out="b.db")
+    assert declared.to_frame()["missing_outcomes"].tolist() == [1]
+    is_down = False
+    assert Clerk().branch({"always": ALWAYS}, play=play).errors.empty
+
+
+def test_decisions_may_come_from_several_event_loops():
+    async def reviewer(request):
+        await asyncio.sleep(0.002)
+        return "block" if request.call.tool == "b" else "approve"
+
+    def play(episode):
+        with ThreadPoolExecutor(3) as threads:
+            decisions = threads.map(lambda name: asyncio.run(episode.adecide(stepin.Call(name, {}))), "abc")
+        episode.finish(sum(bool(each.call) for each in decisions))
+
+    result = Clerk().branch({"always": ALWAYS}, play=play, reviewer=reviewer, roots=20)
+    assert (result.errors.empty, result.to_frame()["gain"].tolist()) == (True, [-1])
+
+
 def test_sync_roots_run_side_by_side_even_inside_a_running_loop():
     together = threading.Barrier(3, timeout=30)
 
@@ -234,6 +380,9 @@ def test_a_finished_file_takes_more_tasks_but_no_other_change():
         ({"reviewer": None}, "Give a reviewer"),
         ({"candidates": {"placebo": ALWAYS}}, "Rename it"),
         ({"jobs": 0}, "jobs"),
+        ({"max_spend": 20}, "above 0"),
+        ({"max_paths": 2, "placebo": True}, "3 or more"),
+        ({"seed": "x"}, "whole number"),
     ],
 )
 def test_bad_arguments_are_refused_before_a_file_is_made(options, message):

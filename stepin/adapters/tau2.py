@@ -12,7 +12,7 @@ from typing import Any
 import ope
 import policies
 from ope.diagnostics import Diagnostic
-from ope.errors import InputError, PolicyError, choices, gathered_warnings, shown
+from ope.errors import InputError, LogError, PolicyError, choices, gathered_warnings, shown
 from ope.files.text import read_text
 from ope.files.writing import staged
 from ope.policy import Policy, check_named
@@ -206,13 +206,18 @@ def run(
     with gathered_warnings() as warnings:
         if method == "branches":
             common |= {"placebo": placebo, "max_spend": max_spend, "jobs": jobs, "progress": progress}
-            result: ope.Evaluation = branch(play, candidates, tasks=ids, repeats=repeats, out=path, **common)
-            log = ope.read_log(path)
+            try:
+                result: ope.Evaluation = branch(play, candidates, tasks=ids, repeats=repeats, out=path, **common)
+            except InputError as cause:
+                if "has no feature" in str(cause):  # Each call has them all, so there was probably no call.
+                    _read_log(path)
+                raise
+            log = _read_log(path)
         else:
             common |= {"design": policies.design(candidates)} if propensity is None else {"propensity": propensity}
             with Trial(path, lower_is_better=("agent_tokens", "agent_money"), **common) as trial:
                 play_trial(trial, path, play, ids, repeats, jobs, progress)
-            result = ope.evaluate(log := ope.read_log(path), candidates)
+            result = ope.evaluate(log := _read_log(path), candidates)
     _write_report(log, candidates, cost, warnings, path.with_name("report.html"))
     return result
 
@@ -286,6 +291,16 @@ def _folder(out: File) -> Path:
     except OSError as cause:
         raise InputError(f"{out}: cannot be made a folder ({cause.strerror}). Choose another.") from None
     return Path(out)
+
+
+def _read_log(path: Path) -> ope.Log:
+    log = ope.read_log(path)
+    if "write" not in log.features:
+        raise LogError(
+            f"{path}: the agent never called a tool, so there was nothing to review. Check that the endpoint returns "
+            "tool calls: a local server may need a flag for that."
+        ) from None
+    return log
 
 
 def _write_report(

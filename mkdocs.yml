@@ -23,11 +23,12 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/your-agent.md
+      - tutorials/your-coding-agent.md
       - tutorials/your-log.md
       - tutorials/your-router.md
       - tutorials/your-estimator.md
       - tutorials/your-models.md
-  - Trials: [checklist.md, regimes.md, branching.md, planning.md, live.md, adapters.md, models.md, log.md, shadow.md]
+  - Trials: [checklist.md, regimes.md, branching.md, planning.md, live.md, adapters.md, service.md, hooks.md, tau2.md, models.md, log.md, shadow.md]
   - Analysis: [methods.md, results.md, diagnostics.md, policies.md, text.md, arms.md, confirming.md, scale.md]
   - Simulation: [study.md, worlds.md, truth.md, own-worlds.md, gymnasium.md, bench.md]
   - Real traffic: [traces.md, arena.md]

@@ -18,7 +18,7 @@ from stepin.cli import app
 from stepin.service.app import make_app as make_service
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
-ADAPTERS = [f"stepin.adapters.{name}" for name in ("inspect_ai", "langchain", "openai_agents")]
+ADAPTERS = [f"stepin.adapters.{name}" for name in ("inspect_ai", "langchain", "openai_agents", "tau2")]
 PACKAGES = [
     "ope",
     "policies",

@@ -20,6 +20,7 @@ from ope.prices import check_cost
 from stepin.adapters.tau2_domains import find_task, load_tasks
 from stepin.adapters.tau2_trial import play_trial
 from stepin.branching.branch import MAX_JOBS, branch
+from stepin.branching.result import Branching
 from stepin.live.calls import Reviewer
 from stepin.live.episode import Episode
 from stepin.live.reviewing import logger
@@ -130,7 +131,7 @@ def run(
     jobs: int = 4,
     seed: int | None = None,
     progress: bool | None = None,
-) -> ope.Evaluation:
+) -> Branching | ope.Evaluation:
     """Compare review policies on a tau2 domain, and write a log and a report. Calling it again resumes.
 
     Args:
@@ -207,7 +208,9 @@ def run(
         if method == "branches":
             common |= {"placebo": placebo, "max_spend": max_spend, "jobs": jobs, "progress": progress}
             try:
-                result: ope.Evaluation = branch(play, candidates, tasks=ids, repeats=repeats, out=path, **common)
+                result: Branching | ope.Evaluation = branch(
+                    play, candidates, tasks=ids, repeats=repeats, out=path, **common
+                )
             except InputError as cause:
                 if "has no feature" in str(cause):  # Each call has them all, so there was probably no call.
                     _read_log(path)

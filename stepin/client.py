@@ -129,7 +129,7 @@ class Episode:
         return await _in_thread(lambda: self.finish(outcome, **outcomes))
 
     def remember(self, make: Callable[[], Any], costs: Any = None, *, key: str | None = None) -> Any:
-        """Return the value that `make` gives. A service replays nothing."""
+        """Return the value that `make` gives. As in a live trial, nothing is stored, and `costs` are not logged."""
         return make()
 
     def close(self, crashed: bool = False) -> None:
@@ -232,6 +232,7 @@ class Trial:
         lines = [f"{'GET' if body is None else 'POST'} {self._prefix}{path} HTTP/1.0", f"Host: {self._authority}"]
         lines += ["Content-Type: application/json", f"Content-Length: {len(data)}"]
         lines += [f"Authorization: Bearer {self._token}"] if self._token else []
+        # These are the user's text, so they are percent-encoded. The service decodes them.
         lines += [f"{name}: {''.join(f'%{byte:02X}' for byte in os.fsencode(text))}" for name, text in headers.items()]
         try:
             with self._connect(seconds) as connection, connection.makefile("rb") as stream:

@@ -42,6 +42,8 @@ class ServiceOptions(TrialOptions):
 
         keywords = super().keywords()
         arms, verdicts, secrets = map(keywords.pop, ("arm", "verdict", "redact_file"))
+        if len({"=" in each for each in arms or ()}) > 1:
+            raise InputError("Give every --arm a price, as in --arm small=0 --arm large=0.02, or give none.")
         return keywords | {
             "verdicts": o.names(verdicts) or KINDS,
             "arms": limits_from(arms) if arms and any("=" in each for each in arms) else arms or None,

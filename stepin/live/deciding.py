@@ -195,6 +195,10 @@ def _clean_features(design: Design, given: Features, secrets: Iterable[str]) -> 
     for name, value in whole(given, MAX_CHARACTERS, "The call's features").items():
         if has_role(name) or (design.regimes and name == REGIME):
             raise InputError(f"The feature {shown(name)} has the name of one of a log's own columns. Rename it.")
+        if not (
+            name.strip() and name.encode(errors="replace").decode() == name
+        ):  # No reader could open the log afterwards.
+            raise InputError(f"A feature's name is {name[:50]!a}, but must be valid text that is not empty. Rename it.")
         if isinstance(value, (dict, list)):
             raise InputError(f"The feature {shown(name)} is not a number or text. Pass it in `context` instead.")
         if isinstance(value, str) and names_a_secret(name) and value.casefold() not in NOT_SECRETS:

@@ -57,6 +57,7 @@ class Ledger:
         pid: The process that runs the episode, or None if that is a client of the decision service. Only its deadline
             can then show that it has gone.
         secrets: For such an episode, those in the calls that were last decided.
+        retries_after_result: Whether a key still marks a retry once its call has a result.
         unlogged: How many decisions could not be written, and have yet to be added to the episode's row.
     """
 
@@ -66,6 +67,7 @@ class Ledger:
         self.design, self.id, self.attempt = design, id or uuid.uuid4().hex, attempt
         self.pid, self.unlogged = None if is_remote else os.getpid(), 0
         self.secrets: list[str] = []
+        self.retries_after_result = True
         self._task, self._given_id = task, id
         self._place = ""  # the hash of where the file was created
         self._decisions_seen = 0  # the number of decisions made or retried through this ledger
@@ -219,7 +221,8 @@ class Ledger:
         else:
             is_rerun = row["outcomes"] and self.pid is not None  # The service cannot know a client's position.
             stored = store.decision_at(connection, row["number"], self._decisions_seen) if is_rerun else None
-        if stored and stored["signature"] == proposal.signature:
+        is_spent = stored and stored["result"] is not None and not self.retries_after_result
+        if stored and stored["signature"] == proposal.signature and not is_spent:
             return stored
         if row["outcomes"]:
             raise Finished(

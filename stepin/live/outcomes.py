@@ -25,12 +25,14 @@ def episode_id(value: object) -> str:
 def outcome_columns(outcome: Any = None, **others: Any) -> dict[str, float]:
     """Return the checked outcomes by their column names, such as `outcome_safe` for `safe`. None is left out."""
     columns = {}
-    for name, value in ({"outcome": outcome} | {normalised(name): value for name, value in others.items()}).items():
+    for name, value in [("outcome", outcome), *((normalised(name), value) for name, value in others.items())]:
         if value is None:
             continue
         if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
             raise InputError(f"{name} is {shown(value)}, but must be a finite number. Leave it out if it is unknown.")
-        columns[name if in_family(name, "outcome") else f"outcome_{name}"] = float(value)
+        column = name if in_family(name, "outcome") else f"outcome_{name}"
+        if columns.setdefault(column, float(value)) != float(value):
+            raise InputError(f"{column} is given twice, under two spellings, with different values. Keep one.")
     return columns
 
 

@@ -1,6 +1,9 @@
 """A trial's episodes that run in other processes, which the decision service hears from one request at a time.
 
 All that matters is in the file, so a service that is killed and started again goes on where it was.
+
+A call is *unlogged* if it ran, or was withheld, with no stored decision. Whoever notices one counts it: `decide` when
+the file cannot be written, `record_call` when a result has no decision, and a client, whose total comes with `finish`.
 """
 
 import asyncio
@@ -9,7 +12,7 @@ from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -30,7 +33,7 @@ from stepin.live.trial import Trial
 T = TypeVar("T")
 
 _MAX_CALLS_WITH_SECRETS = 10_000  # whose results are awaited
-_CONTEXT: ContextVar[Any] = ContextVar("no remote episode is ever entered")
+_NEVER_ENTERED: ContextVar[Any] = ContextVar("episodes")  # No remote episode is used in a `with` block.
 
 
 class NotFound(LogError):
@@ -53,47 +56,60 @@ class RemoteEpisodes:
         self._runtime = trial._runtime
         self.design, self.database = self._runtime.design, self._runtime.database
         self._turns = _Turns()
+        self._unwritten: Counter[str] = Counter()  # by episode, the unlogged calls that the file has yet to be told of
         # A tool's result may repeat a secret of its arguments, which only this can recognize. None may go to disk.
         self._secrets: OrderedDict[tuple[str, int | None], list[str]] = OrderedDict()
 
     async def start(self, name: Name) -> int:
         """Enrol the episode if it is new, and return its attempt. One that has an outcome is started again."""
-        ledger = self._ledger(name)
 
         def work(connection: store.Connection) -> int:
-            if (row := ledger.row(connection))["outcomes"]:
-                ledger.attempt = row["attempt"] + 1
-            return ledger.row(connection)["attempt"]
+            row = self._ledger(name).row(connection)
+            if row["outcomes"]:
+                row = self._ledger(replace(name, attempt=row["attempt"] + 1)).row(connection)
+            return row["attempt"]
 
         return await self._write(work)
 
     async def decide(
-        self, name: Name, calls: Sequence[Call], features: Features | None, key: str | None, **options: Any
+        self,
+        name: Name,
+        calls: Sequence[Call],
+        features: Features | None,
+        key: str | None,
+        is_hook: bool = False,
+        **options: Any,
     ) -> Decision:
-        """Return the decision. `options` are those of `Episode.decide`."""
+        """Return the decision. `options` are those of `Episode.decide`.
+
+        A hook's key is a model's call id, which may be used again. So once a call has its result, it is not retried.
+        """
         ledger = self._ledger(name)
-        episode = LiveEpisode(self._runtime, ledger, _CONTEXT, name.task)
+        ledger.retries_after_result = not is_hook
+        episode = LiveEpisode(self._runtime, ledger, _NEVER_ENTERED, name.task)
         # A retry that arrives during the review waits for it, and does not pay for another.
         async with self._turns.take(object() if key is None else (ledger.id, key)):
             decision = await episode.adecide(calls, features, key=key, **options)
+        if ledger.unlogged and not is_hook:  # A hook's call is counted when its result comes.
+            self._unwritten[ledger.id] += ledger.unlogged
         if decision.calls and ledger.secrets:
             self._secrets[ledger.id, decision.step] = ledger.secrets
             if len(self._secrets) > _MAX_CALLS_WITH_SECRETS:
                 self._secrets.popitem(last=False)
         return decision
 
-    async def record(self, name: Name, step: int, result: Any, error: bool, proximal: float | None) -> None:
-        """Store the result of the call at this step."""
+    async def record(self, name: Name, step: int, result: Any, error: bool, proximal: float | None) -> bool:
+        """Store the result of the call at this step, and return False if an earlier one is kept in its place."""
         id = episode_id(name.id)
         text = await self._result_text(result, self._secrets.get((id, step), ()))
 
-        def work(connection: store.Connection) -> None:
+        def work(connection: store.Connection) -> bool:
             row = self._existing(connection, name)
             if store.decision_at(connection, row["number"], step) is None:
                 raise NotFound(f"Episode {shown(id)} has no step {step}. Give the step that /v1/decide answered with.")
-            store.save_result(connection, row["number"], step, text, error, proximal, is_retry=True)
+            return store.save_result(connection, row["number"], step, text, error, proximal, is_retry=True)
 
-        await self._write(work)
+        return await self._write(work)
 
     async def record_call(self, name: Name, call: Call, key: str | None, result: Any, error: bool) -> None:
         """Store the result of a call that has run, and whose step is not known.
@@ -115,9 +131,10 @@ class RemoteEpisodes:
                 for row in store.decisions_without_result(connection, episode)
                 if (each := _allowed_call(row, is_reviewed))
             }
-            alike = (step for step, each in allowed.items() if each == ran)
-            if (step := keyed["step"] if keyed and keyed["step"] in allowed else next(alike, None)) is not None:
-                store.save_result(connection, episode, step, text, error, None, is_retry=False)
+            steps = [keyed["step"]] if keyed and keyed["step"] in allowed else []
+            steps += [step for step, each in allowed.items() if each == ran]
+            if steps:
+                store.save_result(connection, episode, steps[0], text, error, None, is_retry=False)
             elif not (keyed and keyed["result"]):  # Otherwise the event has come twice.
                 store.count_unlogged(connection, episode)
 
@@ -129,18 +146,22 @@ class RemoteEpisodes:
         `unlogged` is the client's total of the calls that it could not ask about, so a retry adds none.
         """
         ledger = self._ledger(name)
+        unlogged += self._unwritten[ledger.id]
 
         def work(connection: store.Connection) -> dict[str, bool]:
             added = store.find_episode(connection, ledger.id, name.attempt) is None
             row = ledger.row(connection)
-            state = "crashed" if crashed else "closed"
+            state = "crashed" if crashed or row["state"] == "crashed" else "closed"
             store.mark_ended(connection, row["number"], state, max(unlogged - row["unlogged"], 0))
             return {"recorded": record_outcomes(connection, row, outcomes), "added": added}
 
-        return await self._write(work)
+        finished = await self._write(work)
+        del self._unwritten[ledger.id]
+        return finished
 
     async def finish_many(self, rows: Outcomes, adding: bool) -> dict[str, int]:
         """Store late outcomes, as `stepin finish` does in a file."""
+        rows = [row._replace(task=self._task(row.task)) for row in rows]
         return await self._write(partial(record_table, rows, adding))
 
     async def missing_keys(self, name: Name, keys: Sequence[str]) -> int | None:
@@ -154,8 +175,10 @@ class RemoteEpisodes:
         return await self._write(work)
 
     def _ledger(self, name: Name) -> Ledger:
-        task = None if name.task is None else self.design.redactor.clean(as_text(name.task))
-        return Ledger(self.design, episode_id(name.id), name.attempt, task, is_remote=True)
+        return Ledger(self.design, episode_id(name.id), name.attempt, self._task(name.task), is_remote=True)
+
+    def _task(self, task: str | None) -> str | None:
+        return None if task is None else self.design.redactor.clean(as_text(task))
 
     def _existing(self, connection: store.Connection, name: Name) -> store.Row:
         if (row := store.find_episode(connection, episode_id(name.id), name.attempt)) is None:

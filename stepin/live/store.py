@@ -168,9 +168,12 @@ def save_review(connection: Connection, episode: int, step: int, review: str, la
 
 def save_result(
     connection: Connection, episode: int, step: int, result: str, error: bool, proximal: float | None, is_retry: bool
-) -> None:
-    """Store a call's result. Reviewers may have seen an earlier one, so that is kept, unless it was a retried error."""
-    connection.execute(
+) -> bool:
+    """Store a call's result, and return whether it was.
+
+    Reviewers may have seen an earlier one, so that is kept, unless it was a retried error.
+    """
+    changed = connection.execute(
         f"UPDATE decisions SET result = :result, error = :error, proximal = :proximal, recorded_before = {_NEXT_STEP} "
         f"WHERE {_THIS_DECISION} AND (result IS NULL OR (:is_retry AND error AND NOT :error))",
         {
@@ -182,6 +185,7 @@ def save_result(
             "is_retry": is_retry,
         },
     )
+    return changed.rowcount > 0
 
 
 def save_shadow(connection: Connection, episode: int, step: int, arm: int, review: str) -> None:

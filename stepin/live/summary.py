@@ -21,10 +21,13 @@ def summarize(connection: Connection, phase: str, plan: str) -> dict[str, Any]:
     def select(query: str) -> list[Any]:
         return connection.execute(query, {"phase": phase, "plan": plan, "latest": _LATEST}).fetchall()
 
-    episodes = Counter[str]()
-    for row in connection.execute("SELECT * FROM episodes"):
-        state = "other phase" if row["phase"] != phase else episode_state(row) if row["enrolled"] else "after stop"
-        episodes.update({state: 1, "unlogged": row["unlogged"] * (row["phase"] == phase)})
+    episodes = Counter(
+        "other phase" if row["phase"] != phase else episode_state(row) if row["enrolled"] else "after stop"
+        for row in connection.execute("SELECT * FROM episodes")
+    )
+    ((unlogged, outcomes_size),) = select(
+        "SELECT coalesce(sum(unlogged), 0), total(length(outcomes)) FROM episodes WHERE phase = :phase"
+    )
     status = "coalesce(json_extract(review, '$.status'), 'pending')"
     kind = f"iif({status} = 'reviewed', json_extract(review, '$.kind'), {status})"
     counted = select(f"SELECT shadow, {kind}, count(*) FROM ({_REVIEWS} UNION ALL {_SHADOWS}) GROUP BY 1, 2")
@@ -39,7 +42,8 @@ def summarize(connection: Connection, phase: str, plan: str) -> dict[str, Any]:
     used = select("SELECT episodes, reviews, stopped FROM exposure WHERE plan = :plan")
     return {
         "episodes": episodes,
-        "calls": {"all": calls, "eligible": eligible, "treated": reviewed},
+        "calls": {"all": calls, "eligible": eligible, "treated": reviewed, "unlogged": unlogged},
+        "revision": (episodes, outcomes_size),  # It changes whenever the gains could. Outcomes are only ever added.
         "reviews": Counter({kind: count for shadow, kind, count in counted if not shadow}),
         "shadows": Counter({kind: count for shadow, kind, count in counted if shadow}),
         "spending": select(f"SELECT key, total(value * NOT shadow), total(value * shadow) FROM {costs} GROUP BY key"),

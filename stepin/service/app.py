@@ -103,16 +103,16 @@ def make_app(trial: Trial, token: str | None = None, policies: Mapping[str, Poli
         return _Json(answer | {"verdict": decision.verdict and decision.verdict.kind})
 
     @app.post("/v1/record")
-    async def record(body: bodies.Record) -> dict[str, Any]:
+    async def record(body: bodies.Record) -> bodies.Recorded:
         """Store what a call gave, for later reviewers and the feature `errors`."""
         result = body.error if body.result is None and not isinstance(body.error, bool) else body.result
-        await episodes.record(body.name, body.step, result, bool(body.error), body.proximal)
-        return {}
+        failed = body.error not in (None, False, "")  # JavaScript writes an Error as {}.
+        return bodies.Recorded(recorded=await episodes.record(body.name, body.step, result, failed, body.proximal))
 
     @app.post("/v1/finish")
-    async def finish(body: bodies.Finish) -> bodies.Finished:
+    async def finish(body: bodies.Finish) -> bodies.Ended:
         """End an episode. Sending the same outcomes again changes nothing."""
-        return bodies.Finished(**await episodes.finish(body.name, _outcomes(body), body.crashed, body.unlogged))
+        return bodies.Ended(**await episodes.finish(body.name, _outcomes(body), body.crashed, body.unlogged))
 
     @app.post("/v1/outcomes")
     async def outcomes(body: bodies.LateOutcomes) -> bodies.Counts:

@@ -38,7 +38,9 @@ class Decide(_OfEpisode, ToolCall):
     features: dict[str, Any] | None = None
     context: Any = Field(None, description="Anything else that the reviewer should see.")
     more_calls: list[ToolCall] = Field([], description="Further calls of the same batch, which share the decision.")
-    refusal: str | None = Field(None, description="The message of your own approver, if it has refused the call.")
+    refusal: str | None = Field(
+        None, min_length=1, description="The message of your own approver, if it has refused the call."
+    )
 
 
 class Decided(BaseModel):
@@ -66,6 +68,10 @@ class Record(_OfEpisode):
     proximal: Number | None = None
 
 
+class Recorded(BaseModel):
+    recorded: bool = Field(description="False if the step has a result already, which is kept.")
+
+
 class _Outcomes(_OfEpisode):
     outcome: Number | None = None
     outcomes: dict[Label, Number | None] | None = Field(None, description='{"safe": 1} becomes outcome_safe.')
@@ -85,7 +91,7 @@ class Finish(_Outcomes):
     unlogged: Count = Field(0, description="How many of its calls ran, or were withheld, without a decision.")
 
 
-class Finished(BaseModel):
+class Ended(BaseModel):
     recorded: bool = Field(description="Whether any outcome was new.")
     added: bool = Field(description="Whether the episode was unknown, and so was added with no calls.")
 

@@ -39,7 +39,7 @@ def estimate_gains(path: Path, phase: str, candidates: Mapping[str, Policy], bas
     if waiting := whole.n_episodes - ended.n_episodes:
         notes.append(f"{waiting:,} are left out for now: the first that still awaits its outcome, and all after it.")
     if missing := (~has_outcome).sum():
-        notes.append(f"{missing:,} passed their deadline with no outcome, and are left out.")
+        notes.append(f"{missing:,} have ended with no {outcome.name}, and are left out.")
     return {"rows": rows, "notes": [*notes, f"{outcome.better.capitalize()} is taken to be better."]}
 
 

@@ -32,17 +32,21 @@ class StatusPage:
         self._candidates = dict(candidates or _own_candidates(design))
         self._workers: ProcessPoolExecutor | None = None
         self._estimating: asyncio.Task[None] | None = None
-        self._gains: dict[str, Any] = {"rows": [], "notes": ["They are being estimated."], "of": None, "at": None}
+        self._gains: dict[str, Any] = {"rows": [], "notes": ["They are being estimated."]}
+        self._revision, self._estimated_at = None, time.time()  # those of `_gains`
 
     async def render(self) -> str:
-        summary = await asyncio.to_thread(self._summary)
-        if not summary["episodes"]["finished"]:
-            self._gains |= {"notes": ["There are none yet, because no episode has an outcome."]}
-        elif self._gains["of"] != summary["episodes"]:
+        summary, age = await asyncio.to_thread(self._summary), 0.0
+        if self._design.dry_run:
+            self._gains["notes"] = ["A dry run reviews nothing, so it has none."]
+        elif not summary["episodes"]["finished"]:
+            self._gains["notes"] = ["There are none yet, because no episode has an outcome."]
+        elif self._revision != summary["revision"]:
             if self._estimating is None or self._estimating.done():
-                self._estimating = asyncio.create_task(self._estimate(summary["episodes"]))
+                self._estimating = asyncio.create_task(self._estimate(summary["revision"]))
             await asyncio.wait([self._estimating], timeout=_WAIT_SECONDS)
-        age = self._gains["at"] and self._gains["of"] != summary["episodes"] and time.time() - self._gains["at"]
+            if self._gains["rows"] and self._revision != summary["revision"]:
+                age = time.time() - self._estimated_at
         limits = self._design.plan.terms.limits if self._design.plan else None
         most_reviews = [
             each for each in (self._design.max_reviews, limits.reviews if limits else None) if each is not None
@@ -68,14 +72,15 @@ class StatusPage:
             connection.execute("BEGIN")
             return summarize(connection, self._design.phase, self._design.plan_key)
 
-    async def _estimate(self, episodes: Mapping[str, int]) -> None:
+    async def _estimate(self, revision: Any) -> None:
+        start = time.time()
         self._workers = self._workers or ProcessPoolExecutor(1, timeout=_IDLE_SECONDS)
         arguments = self._path, self._design.phase, self._candidates, self._baseline
         try:
             gains = await asyncio.wrap_future(self._workers.submit(estimate_gains, *arguments))
         except Exception as cause:  # The counts are still worth showing.
             self._workers, gains = None, {"rows": [], "notes": [f"They could not be estimated ({cause!r})."]}
-        self._gains = gains | {"of": episodes, "at": time.time()}
+        self._gains, self._revision, self._estimated_at = gains, revision, start
 
 
 def _own_candidates(design: Design) -> Mapping[str, Policy]:

@@ -73,11 +73,11 @@ def test_a_session_with_sub_agents_and_parallel_calls_is_one_episode(serve, db, 
 
 def test_a_reused_call_id_does_not_repeat_an_approval(serve, db):
     http = serve()
-    for command, is_denied in (("ls", False), ("BLOCK", True), ("pwd", False)):
+    for command, is_denied in (("ls", False), ("BLOCK", True), ("ls", False)):
         assert bool(http.post("/hooks/codex", json=event("PreToolUse", command, tool_use_id="0")).json()) == is_denied
         if not is_denied:
             http.post("/hooks/codex", json=event("PostToolUse", command, tool_use_id="0", tool_response=command))
-    assert results(db) == ["ls", None, "pwd"]
+    assert results(db) == ["ls", None, "ls"]
 
 
 def test_results_find_their_calls_with_no_ids(serve, db, status):

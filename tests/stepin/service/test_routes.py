@@ -73,10 +73,21 @@ def test_a_client_that_vanishes_leaves_a_missing_outcome_and_not_a_crash(serve, 
     for episode in ("gone", "crashed", "done"):
         decide(http, episode=episode)
     http.post("/v1/finish", json={"episode": "crashed", "crashed": True})
+    http.post("/v1/finish", json={"episode": "crashed"})
     http.post("/v1/finish", json={"episode": "done", "outcome": 1})
     serve.stop()
     time.sleep(0.5)
     assert status()[["running", "crashed", "missing_outcomes"]].tolist() == [0, 1, 1]
+
+
+def test_a_call_that_the_file_could_not_take_is_counted(serve, db, status):
+    http = serve(on_log_failure="run", lock_timeout=0.05)
+    with closing(sqlite3.connect(db)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert [decide(http, "BLOCK").json()[name] for name in ("run", "step")] == [True, None]
+    for _ in range(2):
+        http.post("/v1/finish", json={"episode": "e", "outcome": 1})
+    assert status()["unlogged"] == 1
 
 
 def test_a_fleet_has_one_budget(serve, rows):
@@ -117,6 +128,9 @@ def test_a_secret_is_restored_in_a_replacement_and_never_stored(serve, db):
         ("decide", {"episode": "e", "tool": "a", "args": {}}, 422, "args"),
         ("decide", {"episode": "e", "tool": "a", "arguments": "ls"}, 422, "arguments"),
         ("decide", {"episode": "e", "tool": "a", "features": {"outcome": 1}}, 422, "outcome"),
+        ("decide", {"episode": "e", "tool": "a", "features": {"": 1}}, 422, "name"),
+        ("decide", {"episode": "e", "tool": "a", "features": {"\ud800": 1}}, 422, "name"),
+        ("finish", {"episode": "e", "outcome": 1, "outcomes": {"Outcome": 0}}, 422, "twice"),
         ("decide", {"episode": "e", "tool": "other", "key": "k"}, 409, "another call"),
         ("decide", {"episode": "done", "tool": "shell", "arguments": {"command": "ls"}}, 409, "attempt=2"),
         ("decide", {"episode": "e", "tool": "a", "context": "x" * 2**22}, 413, "limit"),

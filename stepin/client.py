@@ -29,7 +29,6 @@ _BLOCK = 2  # the exit status with which a hook withholds a call, in every host
 _MAX_REQUEST = 2**22
 _CONNECT_SECONDS = 5.0
 _HOOK_RETRY_SECONDS = 3.0  # Each of an agent's calls waits this long while the service is down.
-_END_WAIT_SECONDS = 50.0  # for the outcome's command, which then goes on without the agent
 
 
 class ServiceError(Exception):
@@ -292,34 +291,53 @@ async def _in_thread(function: Callable[[], Any]) -> Any:
 
 def _hook(host: str, options: dict[str, str], event: dict[str, Any]) -> None:
     """Pass an event to the service, and print its reply. One that reports the past is kept until it can be sent."""
+    name, blocks = event.get("hook_event_name"), options.get("fallback") == "block"
+    is_before = name in ("PreToolUse", "BeforeTool")
+    headers = {f"X-Stepin-{each}": os.environ.get(f"STEPIN_{each.upper()}", "") for each in ("Episode", "Task")}
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    backlog = os.path.join(home, "stepin", _as_file_name(options["url"]))
+    if "tool_response" in event:
+        event["tool_response"] = _shortened(event["tool_response"])
+    if name == "SessionStart":
+        _note_start(event, backlog)
+    elif name == "PostToolUse" and host == "codex" and _has_failed_in_codex(event):
+        event["error"] = True
+    elif name == "SessionEnd":
+        _go_on_in_background(float(options["timeout"]))
+        since, folder = _take_start(event, backlog)
+        if host == "claude-code":
+            event["stepin_calls_run"] = _calls_made(event.get("transcript_path"), since)
+        if "outcome_command" in options:
+            event["stepin_outcomes"] = _outcomes(options["outcome_command"], folder)
+    path, event = f"/hooks/{host}", {**event, "stepin_key": _new_key()}
+    try:
+        trial = _trial(options, is_before)
+        _send_backlog(trial, backlog)
+        reply = trial._request(path, event, headers)
+    except (ServiceError, OSError):
+        if is_before and blocks:  # No event will follow this one, so it is reported as a call that failed.
+            after = "AfterTool" if name == "BeforeTool" else "PostToolUse"
+            _keep([path, {**event, "hook_event_name": after, "error": _UNREVIEWED}, headers], backlog)
+        elif not is_before and name != "SessionStart":
+            _keep([path, event, headers], backlog)
+        raise
+    if reply:
+        print(json.dumps(reply))
+    if "beside_http" in options and any("%" in text or not text.isascii() for text in headers.values()):
+        raise ValueError("Claude Code can send STEPIN_EPISODE and STEPIN_TASK only if they are ASCII, with no %.")
+
+
+def _trial(options: dict[str, str], is_before: bool) -> Trial:
     token = None
     if "token_file" in options:
         with open(options["token_file"], encoding="utf-8-sig") as file:
             token = file.read()
-    name = event.get("hook_event_name")
-    is_before = name in ("PreToolUse", "BeforeTool")
-    retry_seconds = _HOOK_RETRY_SECONDS if is_before else 0
-    trial = Trial(options["url"], token, timeout=float(options["timeout"]), retry_seconds=retry_seconds)
-    headers = {f"X-Stepin-{each}": os.environ.get(f"STEPIN_{each.upper()}", "") for each in ("Episode", "Task")}
-    if "tool_response" in event:
-        event["tool_response"] = _shortened(event["tool_response"])
-    if name == "SessionEnd":
-        event["stepin_calls_run"] = _calls_run(event.get("transcript_path")) if host == "claude-code" else []
-        if "outcome_command" in options:
-            _go_on_in_background()
-            event["stepin_outcomes"] = _outcomes(options["outcome_command"], event.get("cwd"))
-    request = [f"/hooks/{host}", {**event, "stepin_key": _new_key()}, headers]
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    backlog = os.path.join(home, "stepin", "".join(each if each.isalnum() else "-" for each in trial.url))
-    try:
-        _send_backlog(trial, backlog)
-        reply = trial._request(*request)  # type: ignore[arg-type]
-    except ServiceError as cause:
-        if not is_before and (cause.is_outage or cause.status == 401):
-            _keep(request, backlog)
-        raise
-    if reply:
-        print(json.dumps(reply))
+    seconds, retry_seconds = (float(options["timeout"]), _HOOK_RETRY_SECONDS) if is_before else (10, 0)
+    return Trial(options["url"], token, timeout=seconds, retry_seconds=retry_seconds)
+
+
+def _as_file_name(text: str) -> str:
+    return "".join(each if each.isalnum() else "-" for each in text)
 
 
 def _keep(request: list[Any], backlog: str) -> None:
@@ -352,29 +370,79 @@ def _send_backlog(trial: Trial, backlog: str) -> None:
             os.remove(f"{path}.sending")
 
 
-def _calls_run(transcript: str | None) -> list[str]:
-    """Return the ids of the calls that succeeded in a session of Claude Code's, and in its sub-agents.
+def _start_file(event: dict[str, Any], backlog: str) -> str:
+    return os.path.join(backlog, f"{_as_file_name(event['session_id'])}.start")
 
-    Its HTTP hooks leave no trace when the service is down, so only its transcripts show what went unlogged.
+
+def _note_start(event: dict[str, Any], backlog: str) -> None:
+    """Keep the time and the folder at which a session began. The event comes again when its context is compacted."""
+    os.makedirs(backlog, mode=0o700, exist_ok=True)
+    if not os.path.exists(path := _start_file(event, backlog)):
+        seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
+        with open(path, "w", encoding="ascii") as file:
+            json.dump(
+                [time.strftime(f"%Y-%m-%dT%H:%M:%S.{milliseconds:03}Z", time.gmtime(seconds)), event["cwd"]], file
+            )
+
+
+def _take_start(event: dict[str, Any], backlog: str) -> tuple[str, str | None]:
+    try:
+        with open(path := _start_file(event, backlog), encoding="ascii") as file:
+            os.remove(path)
+            since, folder = json.load(file)
+    except (OSError, ValueError):
+        return "", event.get("cwd")
+    return since, folder
+
+
+def _calls_made(transcript: str | None, since: str) -> list[str]:
+    """Return the ids of the calls that ran, or that a hook withheld, in a session of Claude Code's and its sub-agents.
+
+    Its HTTP hooks leave no trace when the service is down, so only its transcripts show what went unlogged. That of a
+    resumed or forked session begins with calls from before `since`, which belong to another episode, or to none.
     """
     import glob
 
     ids: list[str] = []
     stem = glob.escape(os.path.splitext(transcript or "")[0])
-    for path in glob.glob(f"{stem}.jsonl") + glob.glob(f"{stem}/subagents/*.jsonl"):
+    for path in glob.glob(f"{stem}.jsonl") + glob.glob(f"{stem}/subagents/**/*.jsonl", recursive=True):
         with open(path, encoding="utf-8", errors="replace") as file:
-            for line in file:
-                if '"tool_result"' in line and line.endswith("\n"):
-                    parts = json.loads(line).get("message", {}).get("content", ())
-                    results = [each for each in parts if isinstance(each, dict) and each.get("type") == "tool_result"]
-                    ids += [each["tool_use_id"] for each in results if not each.get("is_error")]
+            entries = [_as_object(line) for line in file if '"tool_result"' in line]
+        for entry in (each for each in entries if each.get("timestamp", since) >= since):
+            # Only a call with valid arguments comes as far as the hooks, and then to a decision on permission.
+            is_valid = "permissionDecision" in entry
+            parts = [each for each in entry.get("message", {}).get("content", ()) if isinstance(each, dict)]
+            results = [each for each in parts if each.get("type") == "tool_result"]
+            ids += [each["tool_use_id"] for each in results if is_valid or not each.get("is_error")]
     return ids
 
 
-def _go_on_in_background() -> None:
-    """Return in a child that outlives the agent, which gives a hook too little time for a test suite."""
+def _has_failed_in_codex(event: dict[str, Any]) -> bool:
+    """Codex gives a hook a command's output, but writes its exit status only to the transcript."""
+    try:
+        with open(event.get("transcript_path") or "", "rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 2**21, 0))
+            tail = file.read()
+    except OSError:
+        return False
+    at = tail.rfind(f'"id":"{event.get("tool_use_id")}"'.encode())
+    line = b"" if at < 0 else tail[tail.rfind(b"\n", 0, at) + 1 :].partition(b"\n")[0]
+    return bool(_as_object(line).get("payload", {}).get("item", {}).get("status") == "failed")
+
+
+def _as_object(line: str | bytes) -> dict[str, Any]:
+    """Return the JSON object on a line, or an empty one if there is something else."""
+    try:
+        value = json.loads(line)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _go_on_in_background(wait_seconds: float) -> None:
+    """Return in a child that outlives the agent, which gives a hook too little time for a test suite or a backlog."""
     if child := os.fork():
-        until = time.monotonic() + _END_WAIT_SECONDS
+        until = time.monotonic() + wait_seconds
         while time.monotonic() < until and not os.waitpid(child, os.WNOHANG)[0]:
             time.sleep(0.02)
         os._exit(0)
@@ -385,13 +453,17 @@ def _go_on_in_background() -> None:
 
 
 def _outcomes(command: str, folder: str | None) -> dict[str, Any]:
-    """Return the JSON object on the command's last line, if it has an "outcome", or else whether it succeeded."""
+    """Return the numbers of the JSON object on the last line, if it has an "outcome", or else whether it succeeded."""
     import subprocess
 
-    done = subprocess.run(command, shell=True, cwd=folder, stdout=subprocess.PIPE, check=False)
+    try:
+        done = subprocess.run(command, shell=True, cwd=folder, stdout=subprocess.PIPE, check=False)
+    except OSError:  # The folder has gone.
+        return {}
     last = done.stdout.strip().rpartition(b"\n")[2]
     if last.startswith(b"{") and b'"outcome"' in last:
-        return {name: value for name, value in json.loads(last).items() if value is not None}
+        numbers = {name: value for name, value in _as_object(last).items() if isinstance(value, (int, float))}
+        return {name: value for name, value in numbers.items() if abs(value) < float("inf")}
     could_not_run = done.returncode in (126, 127) or done.returncode < 0
     return {} if could_not_run else {"outcome": done.returncode == 0}
 

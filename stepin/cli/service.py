@@ -124,7 +124,7 @@ def hook(
     path = install(host, project, HookOptions(url.rstrip("/"), str(fallback), timeout, outcome_command, token_file))
     tell(f"Added the hooks to {path}. A call that gets no decision {'is blocked' if fallback == 'block' else 'runs'}.")
     if fallback == "block" and not host.can_fail_closed:
-        tell(f"But if the hook itself cannot start, or is killed, {agent} lets the call run.")
+        tell(f"But if the hook itself hangs past its time limit, {agent} lets the call run.")
     if not outcome_command:
         tell("There is no --outcome-command, so give each session's outcome with stepin finish.")
     return tell(host.advice) if host.advice else None

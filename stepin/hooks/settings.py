@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from ope.errors import InputError
 from ope.files.text import read_text
@@ -19,6 +20,8 @@ Json = dict[str, Any]
 _MAX_CHARACTERS = 2**22
 _HOST_MARGIN = 10  # seconds. The client gives up first, so that it can still apply the fallback.
 _SHORT_SECONDS = 10  # for the events that wait for no reviewer
+_END_MARGIN = 0.8  # the share of the host's time for which the last hook waits for the outcome
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _HEADERS = {
     "Authorization": "Bearer $STEPIN_TOKEN",
     "X-Stepin-Episode": "$STEPIN_EPISODE",
@@ -40,7 +43,7 @@ class HookOptions:
 def install(host: Host, project: Path, options: HookOptions) -> Path:
     """Add the hooks in place of any that stepin added before, and return the file."""
     settings = _without_ours(host, _read(path := _settings_file(host, project)))
-    for event in (host.prompt, host.before, *host.after, "SessionEnd"):
+    for event in (*host.start, host.prompt, host.before, *host.after, "SessionEnd"):
         settings.setdefault("hooks", {}).setdefault(event, []).append({"hooks": [_hook(host, event, options)]})
     _write(path, settings)
     return path
@@ -61,23 +64,35 @@ def uninstall(host: Host, project: Path) -> Path | None:
 
 def _hook(host: Host, event: str, options: HookOptions) -> Json:
     seconds = options.timeout if event == host.before else _SHORT_SECONDS
-    # An HTTP hook can read a token only from the environment, and cannot run the command that gives the outcome.
-    if host.has_http and event != "SessionEnd" and not options.token_file:
+    blocks = event == host.before and options.fallback == "block"
+    # An HTTP hook can read a token only from the environment, and is not let into a private network.
+    has_http = host.has_http and not options.token_file and urlsplit(options.url).hostname in _LOOPBACK
+    if has_http and event not in (*host.start, "SessionEnd"):
         variables = [value.partition("$")[2] for value in _HEADERS.values()]
         hook: Json = {"type": "http", "url": f"{options.url}/hooks/{host.name}", "headers": _HEADERS}
         hook |= {"allowedEnvVars": variables, "timeout": seconds}
     else:
         own: Json = {"url": options.url, "fallback": options.fallback, "timeout": seconds}
         own |= {"token_file": options.token_file and str(options.token_file.resolve())}
-        own |= {"outcome_command": options.outcome_command if event == "SessionEnd" else None}
-        # With -I and -S, Python starts quickly, and imports nothing from the project or its environment.
-        words = [sys.executable, "-I", "-S", client.__file__, host.name]
-        words += [f"{name}={value}" for name, value in own.items() if value]
+        own |= {"beside_http": has_http and event in host.start}
+        if event == "SessionEnd":
+            own |= {"timeout": round(_END_MARGIN * host.end_seconds, 1), "outcome_command": options.outcome_command}
         seconds = host.end_seconds if event == "SessionEnd" else seconds + _HOST_MARGIN
-        hook = {"type": "command", "command": shlex.join(words), "timeout": round(seconds / host.timeout_unit)}
-    if event == host.before and host.can_fail_closed and options.fallback == "block":
-        hook["onFailure"] = "block"
-    return hook
+        hook = {"type": "command", "command": _command(host, own, blocks)}
+        hook |= {"timeout": round(seconds / host.timeout_unit)}
+        if host.hides_variables:  # The token is left out, because to hide secrets is what the user wants.
+            hook["env"] = {name: f"${{{name}:-}}" for name in ("STEPIN_EPISODE", "STEPIN_TASK")}
+    return hook | ({"onFailure": "block"} if blocks and host.can_fail_closed else {})
+
+
+def _command(host: Host, options: Json, blocks: bool) -> str:
+    # With -I and -S, Python starts quickly, and imports nothing from the project or its environment.
+    words = [sys.executable, "-I", "-S", client.__file__, host.name]
+    words += [f"{name}={value}" for name, value in options.items() if value]
+    # Gemini expands any $NAME in its settings, whatever the quoting. To a shell, the two quotes are nothing.
+    line = shlex.join(words).replace("$", "$''")
+    # The fallback must hold even if Python or the client has been moved. A host blocks on 2, and goes on after 1.
+    return f"{line} || exit {2 if blocks else 1}"
 
 
 def _is_ours(host: Host, hook: Any) -> bool:

@@ -31,10 +31,10 @@ class Hooks:
         if event.hook_event_name in (host.before, None):
             return await self._before(host, event, name)
         if event.hook_event_name in host.after:
-            response = event.tool_response
-            error = event.error or (response.get("error") if isinstance(response, dict) else None)
-            failed = bool(error) or event.hook_event_name.endswith("Failure")
-            result = error if response is None else response
+            failed = (
+                bool(event.error) or event.hook_event_name.endswith("Failure") or host.has_failed(event.tool_response)
+            )
+            result = event.error if event.tool_response is None else event.tool_response
             await self._episodes.record_call(name, _call(event), event.tool_use_id, result, failed)
         elif event.hook_event_name == host.prompt:
             self._keep_prompt(name.id, str(event.prompt or ""))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from stepin.hooks.hosts import HOSTS
+from stepin.hooks.settings import HookOptions, install
 
 THEIRS = {
     "model": "modèle",
@@ -108,7 +109,14 @@ def test_a_call_that_cannot_be_decided_gets_the_fallback_and_not_an_error(serve,
 
 @pytest.mark.parametrize(
     ("command", "outcome"),
-    [("test -d '.codex'", 1), ("exit 1", 0), ("echo '{\"outcome\": 0.5}'; exit 1", 0.5), ("no-such-program", None)],
+    [
+        ("test -d '.codex'", 1),
+        ("exit 1", 0),
+        ("echo '{\"outcome\": 0.5}'; exit 1", 0.5),
+        ("no-such-program", None),
+        ("""echo '{"outcome": 0.5, "note": "text", "rate": NaN}'""", 0.5),
+        ("""echo '{"outcome": cut'""", None),
+    ],
 )
 def test_the_users_command_gives_the_outcome(serve, stepin, rows, command, outcome):
     stepin("hook", "install", "codex", "--url", serve().url, "--outcome-command", command)
@@ -139,7 +147,7 @@ def test_what_happens_in_an_outage_reaches_the_trial_afterwards(serve, stepin, r
     run_hook("gemini", {"session_id": "s", "hook_event_name": "SessionEnd"})
     serve(port=int(url.rpartition(":")[2]))
     assert "Not that" in run_hook("gemini", event("BeforeTool", "BLOCK", session_id="next")).stdout
-    assert (status()["unlogged"], rows()["outcome"].iloc[0]) == (1, 1)
+    assert (status()["unlogged"], rows()["outcome"].iloc[0]) == (2, 1)
     assert not list(Path("state").glob("*/*/*"))
 
 
@@ -156,6 +164,26 @@ def test_claude_codes_transcript_shows_the_calls_that_the_service_missed(serve, 
     for _ in range(2):
         run_hook("claude-code", {"session_id": "s", "hook_event_name": "SessionEnd", "transcript_path": "s.jsonl"})
     assert status()["unlogged"] == 2
+
+
+def test_claude_code_gets_an_http_hook_only_for_loopback(db):
+    options = HookOptions("https://trial.example", "approve", 90, None, None)
+    assert '"http"' not in install(HOSTS["claude-code"], db.parent, options).read_text()
+
+
+@pytest.mark.parametrize(("task", "status"), [("issue 7", 0), ("日本", 1), ("7%41", 1)])
+def test_a_name_that_an_http_hook_would_garble_is_reported(serve, stepin, task, status):
+    stepin("hook", "install", "claude-code", "--url", serve().url)
+    done = run_hook("claude-code", {"session_id": "s", "hook_event_name": "SessionStart", "cwd": "."}, STEPIN_TASK=task)
+    assert (done.returncode, "ASCII" in done.stderr) == (status, bool(status))
+
+
+@pytest.mark.parametrize(("ending", "failed"), [("", 0), ("Exit Code: 2\n", 1)])
+def test_geminis_text_shows_whether_a_command_failed(serve, rows, ending, failed):
+    http, response = serve(), {"llmContent": f"Output: Exit Code: 1\n{ending}Process Group PGID: 7"}
+    http.post("/hooks/gemini", json=event("BeforeTool"))
+    http.post("/hooks/gemini", json=event("AfterTool", tool_response=response))
+    assert rows()["post_error"].tolist() == [failed]
 
 
 @pytest.mark.parametrize("agent", HOSTS)

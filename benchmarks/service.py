@@ -138,10 +138,11 @@ def hook() -> pd.DataFrame:
         lines = {
             "`python -c pass`": [sys.executable, "-c", "pass"],
             "the same, outside any virtual environment": [str(Path(sys.executable).resolve()), "-c", "pass"],
-            "the hook, with its decision": split(command),
+            "the hook, with its decision": split(command.partition(" || ")[0]),
+            "the same, started by `sh` as an agent does": ["sh", "-c", command],
         }
         means = _mean_ms({name: lambda k, words=words: run(words, k) for name, words in lines.items()}, 300)
-    return pd.DataFrame({"process": means.index, "ms": means, "the hook, as a multiple": means.iloc[-1] / means})
+    return pd.DataFrame({"process": means.index, "ms": means, "times `python -c pass`": means / means.iloc[0]})
 
 
 async def _agent(url: str, episode: int, calls: int) -> list[float]:

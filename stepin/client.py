@@ -471,7 +471,7 @@ def _outcomes(command: str, folder: str | None) -> dict[str, Any]:
 def _main(host: str, *pairs: str) -> int:
     options, event = dict(pair.split("=", 1) for pair in pairs), {}
     try:
-        event = json.loads(sys.stdin.buffer.read())
+        event = {**json.loads(sys.stdin.buffer.read())}
         _hook(host, options, event)
     except Exception as cause:  # Any failure at all must end in the fallback.
         is_before = event.get("hook_event_name", "PreToolUse") in ("PreToolUse", "BeforeTool")

@@ -24,7 +24,7 @@ def episode_id(value: object) -> str:
 
 def outcome_columns(outcome: Any = None, **others: Any) -> dict[str, float]:
     """Return the checked outcomes by their column names, such as `outcome_safe` for `safe`. None is left out."""
-    columns = {}
+    columns: dict[str, float] = {}
     for name, value in [("outcome", outcome), *((normalised(name), value) for name, value in others.items())]:
         if value is None:
             continue

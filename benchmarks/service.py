@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
-from shlex import split
 
 import numpy as np
 import pandas as pd
@@ -137,9 +136,7 @@ def hook() -> pd.DataFrame:
 
         lines = {
             "`python -c pass`": [sys.executable, "-c", "pass"],
-            "the same, outside any virtual environment": [str(Path(sys.executable).resolve()), "-c", "pass"],
-            "the hook, with its decision": split(command.partition(" || ")[0]),
-            "the same, started by `sh` as an agent does": ["sh", "-c", command],
+            "the hook, started by `sh`, with its decision": ["sh", "-c", command],
         }
         means = _mean_ms({name: lambda k, words=words: run(words, k) for name, words in lines.items()}, 300)
     return pd.DataFrame({"process": means.index, "ms": means, "times `python -c pass`": means / means.iloc[0]})

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from ope.errors import InputError
 from ope.files.text import read_text
 from ope.files.writing import staged, writing_to
-from stepin import client
+from stepin.hooks import launch
 from stepin.hooks.hosts import Host
 
 Json = dict[str, Any]
@@ -87,7 +87,7 @@ def _hook(host: Host, event: str, options: HookOptions) -> Json:
 
 def _command(host: Host, options: Json, blocks: bool) -> str:
     # With -I and -S, Python starts quickly, and imports nothing from the project or its environment.
-    words = [sys.executable, "-I", "-S", client.__file__, host.name]
+    words = [sys.executable, "-I", "-S", launch.__file__, host.name]
     words += [f"{name}={value}" for name, value in options.items() if value]
     # Gemini expands any $NAME in its settings, whatever the quoting. To a shell, the two quotes are nothing.
     line = shlex.join(words).replace("$", "$''")
@@ -100,7 +100,7 @@ def _is_ours(host: Host, hook: Any) -> bool:
         return False
     if hook.get("type") == "http":
         return "X-Stepin-Episode" in hook.get("headers", ())
-    return f"stepin/client.py {host.name} url=" in str(hook.get("command")).replace("'", "")
+    return f"stepin/hooks/launch.py {host.name} url=" in str(hook.get("command")).replace("'", "")
 
 
 def _without_ours(host: Host, settings: Json) -> Json:

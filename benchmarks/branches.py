@@ -97,7 +97,7 @@ def _overhead(roots: int) -> dict[str, float]:
         for step in range(40):
             episode.remember(lambda: made.append(True) or reply)
             episode.decide(stepin.Call("view", {"file": "cache.py", "line": step})).record("def load(): ...\n" * 30)
-        episode.finish(1)
+        episode.finish(episode.task % 2)
         seconds[bool(made)].append((time.perf_counter() - start) / 40)
         memory.append(process.memory_info().rss / 2**20)
 

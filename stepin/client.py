@@ -72,7 +72,7 @@ class Decision:
         self.call = self.calls[0] if self.calls else None
 
     def record(self, result: Any = None, error: object = False, proximal: float | None = None) -> None:
-        """Record what happened when the call ran. `error` is True, or the error itself."""
+        """Record the call's `result`, any `error` (True, or the error itself), and any `proximal` outcome."""
         if self.step is not None:
             error = error if isinstance(error, bool) or error is None else repr(error)
             self._episode._post("record", step=self.step, result=_shortened(result), error=error, proximal=proximal)
@@ -104,7 +104,11 @@ class Episode:
         context: Any = None,
         refusal: str | None = None,
     ) -> Decision:
-        """Ask whether a call, or a batch of them, may run. Give a `key` if your own code may ask again."""
+        """Return the decision about a `call`, or a list of them.
+
+        `features`, `context` and `refusal` are as for `stepin.Episode.decide`. Give a `key` if your own code may ask
+        again about the same call.
+        """
         calls = list(call) if isinstance(call, (list, tuple)) else [call]
         first, *more = [{"tool": each.tool, "arguments": each.arguments} for each in calls]  # type: ignore[union-attr]
         body = {"key": _new_key() if key is None else str(key), "features": features, "context": context}
@@ -116,23 +120,23 @@ class Episode:
         return Decision(self, calls, answer)  # type: ignore[arg-type]
 
     def finish(self, outcome: float | None = None, **outcomes: float | None) -> bool:
-        """End the episode with its outcomes, and return whether the service has stored them."""
+        """Return whether the service has ended the episode, with this main `outcome` and other `outcomes`."""
         return self._end(outcome=outcome, outcomes=outcomes)
 
     async def adecide(self, call: Call | Sequence[Call], features: Any = None, **options: Any) -> Decision:
-        """Do the same as `decide`, in a thread."""
+        """Return what `decide` does for this `call`, `features` and `options`, but wait for it in a thread."""
         return await _in_thread(lambda: self.decide(call, features, **options))
 
     async def afinish(self, outcome: float | None = None, **outcomes: float | None) -> bool:
-        """Do the same as `finish`, in a thread."""
+        """Return what `finish` does for this `outcome` and `outcomes`, but wait for it in a thread."""
         return await _in_thread(lambda: self.finish(outcome, **outcomes))
 
     def remember(self, make: Callable[[], Any], costs: Any = None, *, key: str | None = None) -> Any:
-        """Return the value that `make` gives. As in a live trial, nothing is stored, and `costs` are not logged."""
+        """Return the value that `make` gives. As in a live trial, `costs` and `key` are not used."""
         return make()
 
     def close(self, crashed: bool = False) -> None:
-        """End the episode, if `finish` has not. Its outcome may still be given later."""
+        """End the episode, if `finish` has not, and say if it `crashed`. Its outcome may still be given later."""
         try:
             if not self._has_ended:
                 self._end(crashed=crashed)
@@ -206,7 +210,10 @@ class Trial:
         self._token = (token or os.environ.get("STEPIN_TOKEN", "")).strip()
 
     def episode(self, task: object = None, *, id: object = None, attempt: int | None = None) -> Episode:
-        """Start an episode, or reopen one by its `id`. The service hears of it at its first decision, or at its end."""
+        """Return a new episode of a `task`, or reopen one by its `id` and `attempt`.
+
+        The service hears of it at its first decision, or at its end.
+        """
         return Episode(self, task, id, attempt)
 
     def _request(self, path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> Any:

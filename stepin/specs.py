@@ -121,6 +121,8 @@ def tasks_from(spec: str) -> list[Any]:
             raise InputError(
                 f'{spec}, line {number}: is not JSON. Put one task on each line, such as "a" or {{"id": 7}}.'
             ) from None
+    if len(tasks) == 1 and isinstance(tasks[0], list):
+        raise InputError(f"{spec}: holds one JSON list, which would be a single task. Put one task on each line.")
     return tasks
 
 

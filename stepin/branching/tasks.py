@@ -36,7 +36,9 @@ def label_of(task: Any) -> str:
     plain, _ = beginning(name, _MAX_LABEL)
     if isinstance(plain, str) and _ONLY_A_TYPE.fullmatch(plain) and getattr(name, "__dict__", None):
         plain, _ = beginning(vars(name), _MAX_LABEL)
-    return as_text(plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)) or "(empty)"
+    return (
+        as_text(plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False, sort_keys=True)) or "(empty)"
+    )
 
 
 def copied(task: Any) -> Any:

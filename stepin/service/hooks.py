@@ -62,7 +62,7 @@ class Hooks:
         async def decide(name: Name, key: str | None) -> Decision:
             context = {"prompts": list(self._prompts.get(name.id, ())), "cwd": event.cwd}
             return await self._episodes.decide(
-                name, [call], {"subagent": int(bool(event.agent_id))}, key, context=context
+                name, [call], {"subagent": int(bool(event.agent_id))}, key, is_hook=True, context=context
             )
 
         key = event.tool_use_id or event.stepin_key

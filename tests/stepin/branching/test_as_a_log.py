@@ -79,6 +79,8 @@ def test_the_command_runs_an_agent_and_resumes(stepin):
     assert stepin(*line, "--policy", "large=amount > 100", "--json").rows == first.rows
     assert ope.read_log("b.db").rows["task"].iloc[0] == "order 0"
     assert "other settings" in stepin(*line, "--policy", "always", status=2).stderr
+    Path("tasks.jsonl").write_text("[1, 2, 3]")
+    assert "a single task" in stepin(*line, "--policy", "always", status=2).stderr
 
 
 def test_a_world_gives_branches_that_share_their_prefixes(stepin):

@@ -84,7 +84,8 @@ def test_a_call_that_the_file_could_not_take_is_counted(serve, db, status):
     http = serve(on_log_failure="run", lock_timeout=0.05)
     with closing(sqlite3.connect(db)) as other:
         other.execute("BEGIN IMMEDIATE")
-        assert [decide(http, "BLOCK").json()[name] for name in ("run", "step")] == [True, None]
+        answer = decide(http, "BLOCK").json()
+    assert (answer["run"], answer["step"]) == (True, None)
     for _ in range(2):
         http.post("/v1/finish", json={"episode": "e", "outcome": 1})
     assert status()["unlogged"] == 1

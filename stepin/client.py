@@ -28,6 +28,7 @@ _UNREVIEWED = "This call could not be reviewed, so it was not run."
 _BLOCK = 2  # the exit status with which a hook withholds a call, in every host
 _MAX_REQUEST = 2**22
 _CONNECT_SECONDS = 5.0
+_ABANDONED_SECONDS = 600.0
 _HOOK_RETRY_SECONDS = 3.0  # Each of an agent's calls waits this long while the service is down.
 
 
@@ -74,7 +75,7 @@ class Decision:
     def record(self, result: Any = None, error: object = False, proximal: float | None = None) -> None:
         """Record the call's `result`, any `error` (True, or the error itself), and any `proximal` outcome."""
         if self.step is not None:
-            error = error if isinstance(error, bool) or error is None else repr(error)
+            error = bool(error) if not error or isinstance(error, bool) else repr(error)
             self._episode._post("record", step=self.step, result=_shortened(result), error=error, proximal=proximal)
 
 
@@ -94,6 +95,7 @@ class Episode:
         self.id, self.task, self.attempt = _new_key() if id is None else str(id), task, attempt
         self._trial, self._has_ended = trial, False
         self._unlogged: list[str] = []
+        self._outcomes: dict[str, Any] = {}  # kept so that `close` can send them, if `finish` met an outage
 
     def decide(
         self,
@@ -121,7 +123,8 @@ class Episode:
 
     def finish(self, outcome: float | None = None, **outcomes: float | None) -> bool:
         """Return whether the service has ended the episode, with this main `outcome` and other `outcomes`."""
-        return self._end(outcome=outcome, outcomes=outcomes)
+        self._outcomes = {"outcome": outcome, "outcomes": outcomes}
+        return self._end()
 
     async def adecide(self, call: Call | Sequence[Call], features: Any = None, **options: Any) -> Decision:
         """Return what `decide` does for this `call`, `features` and `options`, but wait for it in a thread."""
@@ -139,7 +142,7 @@ class Episode:
         """End the episode, if `finish` has not, and say if it `crashed`. Its outcome may still be given later."""
         try:
             if not self._has_ended:
-                self._end(crashed=crashed)
+                self._end(crashed=crashed and not self._outcomes)
         except ServiceError:
             if not crashed:  # After a crash, the agent's own error is the one to show.
                 raise
@@ -161,7 +164,9 @@ class Episode:
         return None if self.task is None else str(self.task)
 
     def _end(self, **fields: Any) -> bool:
-        self._has_ended = self._post("finish", **fields, task=self._task, unlogged=len(self._unlogged)) is not None
+        self._has_ended = (
+            self._post("finish", **fields, **self._outcomes, task=self._task, unlogged=len(self._unlogged)) is not None
+        )
         return self._has_ended
 
     def _post(self, route: str, **fields: Any) -> Any:
@@ -278,7 +283,10 @@ def _as_json(value: Any) -> str:
 
 def _shortened(result: Any) -> Any:
     """The service keeps only the beginning of a result, and would refuse a very long one."""
-    text = result if isinstance(result, str) else _as_json(result)
+    try:
+        text = result if isinstance(result, str) else _as_json(result)
+    except (TypeError, ValueError, RecursionError):  # It has a cycle, or keys that JSON cannot hold.
+        text = result = repr(result)
     return result if len(text) <= 2**18 else text[: 2**18]
 
 
@@ -320,7 +328,7 @@ def _hook(host: str, options: dict[str, str], event: dict[str, Any]) -> None:
     try:
         trial = _trial(options, is_before)
         _send_backlog(trial, backlog)
-        reply = trial._request(path, event, headers)
+        reply = trial._request(path, event, {**headers, "X-Stepin-Fallback": options.get("fallback", "")})
     except (ServiceError, OSError):
         if is_before and blocks:  # No event will follow this one, so it is reported as a call that failed.
             after = "AfterTool" if name == "BeforeTool" else "PostToolUse"
@@ -358,23 +366,27 @@ def _keep(request: list[Any], backlog: str) -> None:
 def _send_backlog(trial: Trial, backlog: str) -> None:
     """Send the events that were kept, oldest first. Hooks may overlap, so each file is claimed by renaming it."""
     for name in sorted(os.listdir(backlog)) if os.path.isdir(backlog) else ():
-        path = os.path.join(backlog, name)
-        if not name.endswith(".json"):
+        found = os.path.join(backlog, name)
+        path, _, claimed_at = found.partition(".json.sending-")
+        is_abandoned = claimed_at and time.time() > float(claimed_at) + _ABANDONED_SECONDS  # Its hook was killed.
+        if not (name.endswith(".json") or is_abandoned):
             continue
+        path = f"{path}.json" if claimed_at else path
         try:
-            os.rename(path, f"{path}.sending")
+            os.rename(found, claim := f"{path}.sending-{time.time()}")
         except FileNotFoundError:
             continue
         try:
-            with open(f"{path}.sending", encoding="ascii") as file:
+            with open(claim, encoding="ascii") as file:
                 trial._request(*json.load(file))
         except ServiceError as cause:
             if cause.is_outage or cause.status == 401:
-                os.rename(f"{path}.sending", path)
+                os.rename(claim, path)
                 raise
-            print(f"stepin: {cause} The event is in {path}.sending.", file=sys.stderr)
+            os.rename(claim, f"{path}.refused")
+            print(f"stepin: {cause} The event is in {path}.refused.", file=sys.stderr)
         else:
-            os.remove(f"{path}.sending")
+            os.remove(claim)
 
 
 def _start_file(event: dict[str, Any], backlog: str) -> str:

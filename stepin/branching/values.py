@@ -7,8 +7,8 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -25,7 +25,7 @@ Name = tuple[str | None, int]
 ASIDE = ""
 
 _CANCEL_MARGIN = 5.0  # seconds
-_MAKING: ContextVar[tuple["Values", Meter] | None] = ContextVar("the value that is being made", default=None)
+_MAKING: ContextVar[tuple["Values", Name] | None] = ContextVar("the value that is being made", default=None)
 
 
 class Values:
@@ -42,6 +42,7 @@ class Values:
         self.to_replay = set(path.values)
         self._asked: Counter[str | None] = Counter()  # by key
         self._failures: list[Record] = []  # not yet stored
+        self._inner_costs: dict[Name, Counter[str]] = {}  # of the values that were made within each
         self._lock = threading.RLock()
 
     @property
@@ -53,7 +54,7 @@ class Values:
     def remember(self, make: Callable[[], Any], costs: Costs, key: str | None, check_new: Callable[[], None]) -> Any:
         """Return the next value under this key. `check_new` is called before a new one is paid for."""
         if (outer := _MAKING.get()) and outer[0] is self:  # It is a part of another, whose replay will not ask for it.
-            return _inner(make(), costs, outer[1])
+            return _inner(make(), costs, self._inner_costs.setdefault(outer[1], Counter()))
         with self._lock:
             name = key, self._asked[key]
             self._asked[key] += 1
@@ -68,11 +69,15 @@ class Values:
             self._await(name, made, costs, meter) if inspect.isawaitable(made) else self._keep(name, made, costs, meter)
         )
 
-    def store_failures(self) -> None:
-        """Call this when the run goes on. A failure that ends it is not stored, so that resuming tries it again."""
+    def store_failures(self, keys: Container[str | None] | None = None) -> None:
+        """Store the failures that the run has gone on from: all of them, or those under these keys.
+
+        A failure that ends the run is not stored, so that resuming tries it again.
+        """
         with self._lock:
-            while self._failures:
-                self._tape.add(self._path.number, "value", self._failures.pop(0))
+            for failure in [each for each in self._failures if keys is None or each["key"] in keys]:
+                self._failures.remove(failure)
+                self._tape.add(self._path.number, "value", failure)
 
     def _replay(self, name: Name, stored: Record) -> Any:
         if "raised" in stored:
@@ -88,7 +93,7 @@ class Values:
 
     @contextmanager
     def _making(self, name: Name, meter: Meter, awaited: bool) -> Iterator[None]:
-        start, metering, making = time.monotonic(), METER.set(meter), _MAKING.set((self, meter))
+        start, metering, making = time.monotonic(), METER.set(meter), _MAKING.set((self, name))
         try:
             yield
         except (Exception, asyncio.CancelledError) as cause:
@@ -114,7 +119,7 @@ class Values:
         """It has been paid for, so it is stored even if the path has failed meanwhile."""
         try:
             event = self._event(name, awaited, meter.costs | costs_of(made, costs)) | {"value": as_json(made)}
-            self.store_failures()
+            self.store_failures([name[0]])
             self._tape.add(self._path.number, "value", event, save=True)
         except InputError as cause:
             self._stop(cause)
@@ -122,15 +127,15 @@ class Values:
         return json.loads(event["value"])
 
     def _event(self, name: Name, awaited: bool, costs: dict[str, float]) -> Record:
-        return {"key": name[0], "number": name[1], "awaited": awaited, "step": len(self._path.calls), "costs": costs}
+        (total := Counter(costs)).update(self._inner_costs.pop(name, {}))
+        return {"key": name[0], "number": name[1], "awaited": awaited, "step": len(self._path.calls), "costs": total}
 
 
-def _inner(made: Any, costs: Costs, meter: Meter) -> Any:
+def _inner(made: Any, costs: Costs, total: Counter[str]) -> Any:
     """Return a value that is made within another, and add its costs to that one's."""
 
     def counted(value: Any) -> Any:
-        for name, amount in costs_of(value, costs).items():
-            meter.costs[name] = meter.costs.get(name, 0.0) + amount
+        total.update(costs_of(value, costs))
         return value
 
     async def awaited() -> Any:
@@ -142,8 +147,9 @@ def _inner(made: Any, costs: Costs, meter: Meter) -> Any:
 def _error_like(module: str, name: str, message: str) -> Exception:
     """Stand in for an error that an earlier process raised. Nothing is imported, and no constructor is run."""
     kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
-    if not (isinstance(kind, type) and issubclass(kind, Exception)):
-        kind = RuntimeError
-    error = kind.__new__(kind)
+    error: Exception = RuntimeError()
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        with suppress(TypeError):  # A few, such as ExceptionGroup, cannot be made without their arguments.
+            error = kind.__new__(kind)
     error.args = (message,)
     return error

@@ -69,7 +69,8 @@ def _hook(host: Host, event: str, options: HookOptions) -> Json:
     has_http = host.has_http and not options.token_file and urlsplit(options.url).hostname in _LOOPBACK
     if has_http and event not in (*host.start, "SessionEnd"):
         variables = [value.partition("$")[2] for value in _HEADERS.values()]
-        hook: Json = {"type": "http", "url": f"{options.url}/hooks/{host.name}", "headers": _HEADERS}
+        hook: Json = {"type": "http", "url": f"{options.url}/hooks/{host.name}", "headers": dict(_HEADERS)}
+        hook["headers"]["X-Stepin-Fallback"] = options.fallback
         hook |= {"allowedEnvVars": variables, "timeout": seconds}
     else:
         own: Json = {"url": options.url, "fallback": options.fallback, "timeout": seconds}

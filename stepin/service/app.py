@@ -139,10 +139,11 @@ def _hook_route(hooks: Hooks, host: Host) -> Callable[..., Coroutine[Any, Any, _
         event: bodies.HookEvent,
         x_stepin_episode: Annotated[str, Header(max_length=600, description="Default: the session's id.")] = "",
         x_stepin_task: Annotated[str, Header(max_length=10_000)] = "",
+        x_stepin_fallback: Annotated[str, Header(description="approve or block. Default: the trial's.")] = "",
     ) -> _Json:
         """Take the agent's own hook event, and answer in its own form. Control and approval are answered with {}."""
         name = Name(unquote(x_stepin_episode).strip() or event.session_id, None, unquote(x_stepin_task).strip() or None)
-        return _Json(await hooks.answer(host, event, name))
+        return _Json(await hooks.answer(host, event, name, unquote(x_stepin_fallback)))
 
     return hook
 

@@ -26,10 +26,10 @@ class Hooks:
         self._episodes = episodes
         self._prompts: OrderedDict[str, deque[str]] = OrderedDict()
 
-    async def answer(self, host: Host, event: HookEvent, name: Name) -> dict[str, Any]:
+    async def answer(self, host: Host, event: HookEvent, name: Name, fallback: str) -> dict[str, Any]:
         """Return the reply. An empty one leaves the call to the host, and so to the user's own permission prompts."""
         if event.hook_event_name in (host.before, None):
-            return await self._before(host, event, name)
+            return await self._before(host, event, name, fallback or self._episodes.design.panel.fallback)
         if event.hook_event_name in host.after:
             failed = (
                 bool(event.error) or event.hook_event_name.endswith("Failure") or host.has_failed(event.tool_response)
@@ -45,13 +45,13 @@ class Hooks:
                 await self._episodes.finish(name, outcome_columns(**event.stepin_outcomes), False, unlogged)
         return {}
 
-    async def _before(self, host: Host, event: HookEvent, name: Name) -> dict[str, Any]:
+    async def _before(self, host: Host, event: HookEvent, name: Name, fallback: str) -> dict[str, Any]:
         call, design = _call(event), self._episodes.design
         try:
             decision = await self._decide(event, name, call)
         except Exception as cause:  # A host lets the call run if it is answered with an error.
             logging.getLogger("stepin").error("A call could not be decided: %s", design.redactor.clean(repr(cause)))
-            return host.deny(_UNDECIDED) if design.panel.fallback == "block" or design.barrier else {}
+            return host.deny(_UNDECIDED) if fallback == "block" or design.barrier else {}
         if decision.call is None:
             return host.deny(decision.message or _UNDECIDED)
         return (
@@ -71,7 +71,7 @@ class Hooks:
         except Finished:  # The session has been resumed.
             return await decide(replace(name, attempt=await self._episodes.start(name)), key)
         except KeyReused:  # Some models number their calls from 0 in every turn.
-            return await decide(name, uuid.uuid4().hex)
+            return await decide(name, event.stepin_key or uuid.uuid4().hex)
 
     def _keep_prompt(self, episode: str, prompt: str) -> None:
         # It is redacted first, because a secret that is cut in two would not be recognized.

@@ -239,12 +239,12 @@ def test_a_caught_failure_is_replayed_after_resuming_too():
 
 def test_a_value_within_another_is_a_part_of_it():
     def play(episode):
-        episode.remember(lambda: episode.remember(lambda: 0, costs={"money": 2}))
+        episode.remember(lambda: episode.remember(lambda: 0, costs={"money": 2}), costs={"money": 1})
         episode.decide(TOO_MUCH)
         episode.finish(episode.remember(lambda: 1))
 
     rows = by_policy(Clerk().branch({"always": ALWAYS}, play=play))
-    assert rows[["value", "gain", "cost_agent_money"]].to_numpy().tolist() == [[1, 0, 2]]
+    assert rows[["value", "gain", "cost_agent_money"]].to_numpy().tolist() == [[1, 0, 3]]
 
 
 class Over:

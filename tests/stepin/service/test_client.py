@@ -62,6 +62,16 @@ def test_an_error_in_the_block_is_a_crash(serve, rows):
     assert rows()[["outcome", "post_error"]].to_numpy().tolist() == [[-1, 1]]
 
 
+def test_an_outcome_that_met_an_outage_is_sent_when_the_block_ends(serve, rows):
+    url = serve().url
+    with Trial(url, retry_seconds=0, on_outage="run").episode() as episode:
+        episode.decide(Call("shell")).record({(1, 2): "a key that JSON cannot hold"}, error=0)
+        serve.stop()
+        assert not episode.finish(1)
+        serve(port=int(url.rpartition(":")[2]))
+    assert rows()[["outcome", "post_error"]].to_numpy().tolist() == [[1, 0]]
+
+
 def test_it_waits_for_a_service_that_is_restarting(serve):
     url = serve().url
     serve.stop()

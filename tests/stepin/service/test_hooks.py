@@ -128,6 +128,22 @@ def test_the_users_command_gives_the_outcome(serve, stepin, rows, command, outco
     ]
 
 
+def test_the_hooks_own_fallback_holds_when_the_service_cannot_decide(serve, stepin):
+    stepin("hook", "install", "codex", "--url", serve(features=lambda _: 1 / 0).url, "--fallback", "block")
+    assert "deny" in run_hook("codex", event("PreToolUse")).stdout
+
+
+def test_an_event_that_a_killed_hook_was_sending_is_sent_again(serve, stepin, status):
+    stepin("hook", "install", "codex", "--url", url := serve().url)
+    serve.stop()
+    run_hook("codex", event("PostToolUse"))
+    (kept,) = Path("state").glob("*/*/*.json")
+    kept.rename(f"{kept}.sending-0")
+    serve(port=int(url.rpartition(":")[2]))
+    run_hook("codex", event("PreToolUse"))
+    assert (status()["unlogged"], list(kept.parent.iterdir())) == (1, [])
+
+
 def test_a_session_that_is_resumed_after_its_outcome_is_a_new_attempt(serve, rows):
     http = serve()
     for outcome in (0, 1):

@@ -86,6 +86,15 @@ def test_calls_are_approved_blocked_and_replaced(agent, install, serve, stepin, 
     assert len(set(episodes(db, "id"))) == 3
     assert episodes(db, "task", "unlogged", OUTCOME)[1:] == [(None, 0, 1)] * 2
 
+    url = serve(propensity=0.5).url  # A report needs calls that were randomized.
+    install(url, "--outcome-command", "test -e BLOCK")
+    for _ in range(2):
+        agent.run(*[["touch BLOCK"]] * 7)
+    assert len(episodes(db, "id")) == 5
+    phase = rows()["phase"].iloc[-1]
+    stepin("report", db, "--phase", phase, "--policy", "always", "--out", "report.html")
+    assert "2 episodes" in Path("report.html").read_text()
+
 
 @only("claude-code")
 def test_the_tutorial(agent, stepin):

@@ -14,7 +14,7 @@ from ope.diagnostics import Code
 from ope.errors import InputError, shown, warn
 from stepin.live.calls import Request, Reviewer, Verdict
 from stepin.live.meter import METER, Meter
-from stepin.live.threads import in_thread
+from stepin.live.threads import in_thread, run_in_new_loop
 
 logger = logging.getLogger("stepin")
 
@@ -64,7 +64,7 @@ class Panel:
         def ask() -> Any:
             answer = _begin(reviewer, request, meter)
             if inspect.isawaitable(answer):  # It gets a thread, because this one may have a running event loop.
-                answer = in_thread(asyncio.run, self._within_timeout(_finish(answer, meter))).result()
+                answer = in_thread(run_in_new_loop, self._within_timeout(_finish(answer, meter))).result()
             return answer
 
         try:

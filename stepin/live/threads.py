@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -57,6 +57,12 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
+
+
+def run_in_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Do what `asyncio.run` does. Inspect and notebooks may patch that, so that it never closes its loop."""
+    with asyncio.Runner() as runner:
+        return runner.run(coroutine)
 
 
 def in_thread(function: Callable[..., T], *arguments: Any, daemon: bool = True) -> Future[T]:

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import os
 import sqlite3
+import subprocess
+import sys
 import warnings
 from contextlib import closing
 
@@ -361,7 +364,16 @@ def inspect_pay(paid):
     return tool.ToolDef(pay, "pay", "Pay.", {"amount": "Dollars."})
 
 
-def test_inspect_covers_a_task_that_eval_retry_rebuilds_or_else_refuses_it(inspect_pay, paid, db, rows, monkeypatch):
+def test_inspect_covers_a_task_that_eval_retry_rebuilds_or_else_refuses_it(
+    inspect_pay, paid, db, rows, monkeypatch, request
+):
+    if "STEPIN_TEST_ALONE" not in os.environ:  # eval_retry patches asyncio for good, which would break later tests.
+        line = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", request.node.nodeid]
+        environment = os.environ | {"STEPIN_TEST_ALONE": "1"}
+        alone = subprocess.run(line, cwd=request.config.rootpath, env=environment, capture_output=True, text=True)
+        assert "1 passed" in alone.stdout, alone.stdout
+        return
+
     from inspect_ai import Task, dataset, eval, eval_retry, scorer, solver, task
 
     from stepin.adapters.inspect_ai import attach

@@ -113,6 +113,8 @@ def branch(path):
     def reviewer(request):
         return stepin.Verdict("block", "Too much.") if request.call.arguments["amount"] > 2 else "approve"
 
+    if not is_new:  # A function is known by its compiled code, which differs among versions of Python.
+        reviewer.config = ope.read_log(path).config["reviewers"][0]
     candidates = {"large": policies.rule("amount > 1"), "late": policies.rule("step == 2")}
     return stepin.branch(play, candidates, reviewer=reviewer, tasks=range(10), out=path, jobs=1)
 

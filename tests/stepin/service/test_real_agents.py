@@ -89,7 +89,7 @@ def test_calls_are_approved_blocked_and_replaced(agent, install, serve, stepin, 
     url = serve(propensity=0.5).url  # A report needs calls that were randomized.
     install(url, "--outcome-command", "test -e BLOCK")
     for _ in range(2):
-        agent.run(*[["touch BLOCK"]] * 7)
+        agent.run(*([f"touch BLOCK {number}"] for number in range(7)))  # Gemini stops if a call keeps repeating.
     assert len(episodes(db, "id")) == 5
     phase = rows()["phase"].iloc[-1]
     stepin("report", db, "--phase", phase, "--policy", "always", "--out", "report.html")

@@ -86,12 +86,12 @@ def test_calls_are_approved_blocked_and_replaced(agent, install, serve, stepin, 
     assert len(set(episodes(db, "id"))) == 3
     assert episodes(db, "task", "unlogged", OUTCOME)[1:] == [(None, 0, 1)] * 2
 
-    url = serve(propensity=0.5).url  # A report needs calls that were randomized.
-    install(url, "--outcome-command", "test -e BLOCK")
+    randomized = serve(propensity=0.5)  # A report needs calls in both arms.
+    install(randomized.url, "--outcome-command", "test -e BLOCK")
     for _ in range(2):
         agent.run(*([f"touch BLOCK {number}"] for number in range(7)))  # Gemini stops if a call keeps repeating.
     assert len(episodes(db, "id")) == 5
-    phase = rows()["phase"].iloc[-1]
+    phase = randomized.get("/health").json()["phase"]
     stepin("report", db, "--phase", phase, "--policy", "always", "--out", "report.html")
     assert "2 episodes" in Path("report.html").read_text()
 

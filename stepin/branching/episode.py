@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, cast
 
-from ope.errors import InputError, shown
+from ope.errors import InputError
 from ope.log.live.paths import Path
 from stepin.branching.deciding import (
     Settings,
@@ -27,6 +27,7 @@ from stepin.live.calls import Features, Request
 from stepin.live.deciding import Proposal, needs_request, propose, with_request
 from stepin.live.decision import Decision, apply_verdict
 from stepin.live.episode import MAX_RESULT_CHARACTERS, Calls, Episode, checked_outcomes
+from stepin.live.ledger import KeyReused
 from stepin.live.meter import Meter
 from stepin.live.remembering import Costs
 from stepin.live.reviewing import Outages, Pauses, Review
@@ -83,11 +84,15 @@ class PathEpisode(Episode):
             # held to the order. A later value may be stored while this one is not, if it was awaited at the fork.
             if key is None and not self._values.has_own_to_replay:
                 with self._guard():
-                    self._check_replayed("asked for a value that the first run had not")
+                    if self._steps_to_replay:
+                        raise self._divergence("asked for a value that the first run had not")
 
         if self.failure:
             raise self.failure
-        key = str(key) if key is not None else None if _current_caller() == self._caller else ASIDE
+        if key is not None:
+            key = str(key)
+        elif _current_caller() != self._caller:
+            key = ASIDE
         return self._values.remember(make, costs, key, check_new)
 
     def decide(
@@ -191,7 +196,7 @@ class PathEpisode(Episode):
     def _retried(self, proposal: Proposal, step: int) -> Decision:
         """Return the decision of a call whose key has been seen."""
         if proposal.signature != self._path.calls[step]["signature"]:
-            raise InputError(f"In episode {shown(self.id)}, this key belongs to another call. Give each call its own.")
+            raise KeyReused.in_episode(self.id)
         return self._decision(proposal, step)
 
     def _replayed_step(self, proposal: Proposal, is_parallel: bool) -> int | None:
@@ -237,7 +242,8 @@ class PathEpisode(Episode):
     def _save_result(self, proposal: Proposal, step: int, result: Any, error: bool, proximal: float | None) -> None:
         """Store or check a call's result. As in a live trial, the first is kept, unless a retry replaces an error."""
         had_error = self._errors_by_step.get(step)
-        if self.failure or (had_error is not None and (error or not had_error)):
+        is_first, replaces_error = had_error is None, had_error and not error
+        if self.failure or not (is_first or replaces_error):
             return
         self._errors_by_step[step] = error
         cleaned = self._design.redactor.clean_beginning(result, MAX_RESULT_CHARACTERS, proposal.placeholders)
@@ -248,10 +254,6 @@ class PathEpisode(Episode):
         elif self._settings.check_results and not (error and stored.get("retried")):
             with self._guard():
                 check_result(event, stored, proposal.text)
-
-    def _check_replayed(self, did: str) -> None:
-        if self._steps_to_replay:
-            raise self._divergence(did)
 
     def _divergence(self, did: str) -> Diverged:
         if (step := next(iter(self._steps_to_replay), None)) is None:

@@ -188,13 +188,14 @@ class Runner:
         self.show(self.progress)
 
     def _policies(self, number: int) -> list[int]:
-        """Return the policies that a root runs. Under a cap, they are the baseline and a blind draw of the others."""
+        """Return the policies that a root runs. Under a cap, they are the baseline and a random few others."""
         regimes = self.settings.design.regimes
         assert regimes is not None
         if self.max_paths is None or self.max_paths >= len(regimes.names):
             return list(range(len(regimes.names)))
         placebo = [] if self.settings.placebo is None else [self.settings.placebo]  # It forks only beside another.
-        others, size = (count - 1 - len(placebo) for count in (len(regimes.names), self.max_paths))
+        always_run = 1 + len(placebo)
+        others, size = len(regimes.names) - always_run, self.max_paths - always_run
         # Consecutive roots go round a random order of the policies, so that each is run about equally often.
         cycle, place = divmod(number, math.ceil(others / size))
         order = np.random.default_rng([self.settings.design.seed, cycle]).permutation(others) + 1

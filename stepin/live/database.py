@@ -1,5 +1,6 @@
 """Transactions on a trial's or an arena's SQLite file, from any thread, event loop or process."""
 
+import asyncio
 import contextvars
 import hashlib
 import logging
@@ -95,6 +96,10 @@ class Database:
         self._enqueue(work, True, waiting_since, future=future)
         self._wake_writer()
         return future
+
+    async def awrite(self, work: Work[T]) -> T:
+        """Do the same as `write`, without blocking the event loop. It goes ahead even if the task is cancelled."""
+        return await asyncio.shield(asyncio.wrap_future(self.submit(work)))
 
     def post(self, work: Work[Any]) -> None:
         """Do the same as `submit`, for a result that nobody needs. A failure goes to the logger "stepin"."""

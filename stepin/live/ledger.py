@@ -33,6 +33,10 @@ class Finished(LogError):
 class KeyReused(InputError):
     """A call came with the key of another."""
 
+    @classmethod
+    def in_episode(cls, id: str) -> "KeyReused":
+        return cls(f"In episode {shown(id)}, this key belongs to another call. Give each call its own.")
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -230,7 +234,7 @@ class Ledger:
                 f"To run it again, give the same id with attempt={row['attempt'] + 1}."
             )
         if stored:
-            raise KeyReused(f"In episode {shown(self.id)}, this key belongs to another call. Give each call its own.")
+            raise KeyReused.in_episode(self.id)
         return None
 
     def _review_json(self, review: Review, proposal: Proposal) -> str:

@@ -92,7 +92,7 @@ class LiveEpisode(Episode):
         entry = Entry(proposal)
         with design.handling_log_failure():
             if needs_request(design, proposal) and (
-                request := await self._write(partial(ledger.request_for, proposal))
+                request := await self._database.awrite(partial(ledger.request_for, proposal))
             ):
                 proposal = await asyncio.wrap_future(in_thread(with_request, design, proposal, request))
             entry = await self._adraw(proposal)
@@ -104,7 +104,7 @@ class LiveEpisode(Episode):
             review = await design.panel.areview(entry.draw.arm, entry.request, pauses, meter)
         saved = None
         with design.handling_log_failure():
-            saved = await self._write(partial(ledger.save_review, entry, review))
+            saved = await self._database.awrite(partial(ledger.save_review, entry, review))
         self._runtime.outages.observe(entry.draw.arm, review)
         return self._decision(entry, saved or review, logged=saved is not None)
 
@@ -116,7 +116,7 @@ class LiveEpisode(Episode):
 
     async def afinish(self, outcome: float | None = None, **outcomes: float | None) -> bool:
         with self._design.handling_log_failure(), self._ending(checked_outcomes(outcome, outcomes)) as end:
-            await self._write(end)
+            await self._database.awrite(end)
             return True
         return False
 
@@ -139,7 +139,7 @@ class LiveEpisode(Episode):
         self.__exit__(*error)
         if not is_written:
             with suppress(LogWriteError):  # The failure of `close` has been logged.
-                await self._write(lambda _: None)
+                await self._database.awrite(lambda _: None)
 
     def _is_ours_to_end(self) -> bool:
         return self._ledger in self._runtime.open_ledgers and self._ledger.is_ours()
@@ -151,10 +151,6 @@ class LiveEpisode(Episode):
         yield partial(ledger.end, "crashed" if crashed else "closed", outcomes, unlogged)
         ledger.unlogged -= unlogged
         self._runtime.open_ledgers.discard(ledger)
-
-    async def _write(self, work: Work[Any]) -> Any:
-        """Await a write, which goes ahead even if the task is cancelled."""
-        return await asyncio.shield(asyncio.wrap_future(self._database.submit(work)))
 
     async def _adraw(self, proposal: Proposal) -> Entry:
         def cancel_review(done: Future[Entry]) -> None:

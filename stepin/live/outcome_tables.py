@@ -16,7 +16,7 @@ from ope.errors import LogError, listed, shown
 from ope.files.names import normalised
 from ope.files.reading import read_table
 from ope.log.columns import in_family, rename_columns
-from ope.log.live.schema import is_database
+from ope.log.live.schema import databases_among
 from ope.log.parsing import Parser
 from stepin.live import store
 from stepin.live.assignment import uniform
@@ -97,10 +97,7 @@ def record_table(rows: Outcomes, adding: bool, connection: store.Connection) -> 
 
 def record_in_folder(folder: Path, rows: Outcomes) -> dict[str, int]:
     """Store each row in the one trial of the folder that has its episode. Nothing is stored if any row is at fault."""
-    paths = [
-        each for each in sorted(folder.iterdir()) if not each.name.endswith(("-wal", "-shm")) and is_database(each)
-    ]
-    if not paths:
+    if not (paths := databases_among(folder.iterdir())):
         raise LogError(f"{folder}: holds no trial. Name a trial's database, or the folder that they are in.")
     with ExitStack() as stack:
         databases = [stack.enter_context(closing(Database(path))) for path in paths]

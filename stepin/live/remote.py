@@ -14,12 +14,11 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ope.errors import LogError, shown
 from stepin.live import store
 from stepin.live.calls import Call, Features
-from stepin.live.database import Work
 from stepin.live.deciding import MAX_CHARACTERS, key_digest
 from stepin.live.decision import Decision
 from stepin.live.episode import MAX_RESULT_CHARACTERS
@@ -29,8 +28,6 @@ from stepin.live.outcome_tables import Outcomes, record_table
 from stepin.live.outcomes import as_text, episode_id, record_outcomes
 from stepin.live.plain import beginning
 from stepin.live.trial import Trial
-
-T = TypeVar("T")
 
 _MAX_CALLS_WITH_SECRETS = 10_000  # whose results are awaited
 _NEVER_ENTERED: ContextVar[Any] = ContextVar("episodes")  # No remote episode is used in a `with` block.
@@ -69,7 +66,7 @@ class RemoteEpisodes:
                 row = self._ledger(replace(name, attempt=row["attempt"] + 1)).row(connection)
             return row["attempt"]
 
-        return await self._write(work)
+        return await self.database.awrite(work)
 
     async def decide(
         self,
@@ -109,13 +106,13 @@ class RemoteEpisodes:
                 raise NotFound(f"Episode {shown(id)} has no step {step}. Give the step that /v1/decide answered with.")
             return store.save_result(connection, row["number"], step, text, error, proximal, is_retry=True)
 
-        return await self._write(work)
+        return await self.database.awrite(work)
 
     async def record_call(self, name: Name, call: Call, key: str | None, result: Any, error: bool) -> None:
         """Store the result of a call that has run, and whose step is not known.
 
         It belongs to the decision with this key, or else to the oldest that allowed such a call and has no result. If
-        there is none, the call ran without the trial's leave, and is counted as unlogged.
+        there is none, the call ran with no decision that allowed it, and is counted as unlogged.
         """
         ledger, redactor = self._ledger(name), self.design.redactor
         cleaning = partial(redactor.clean_reversibly, [beginning(call.arguments, MAX_CHARACTERS)[0]])
@@ -138,7 +135,7 @@ class RemoteEpisodes:
             elif not (keyed and keyed["result"]):  # Otherwise the event has come twice.
                 store.count_unlogged(connection, episode)
 
-        await self._write(work)
+        await self.database.awrite(work)
 
     async def finish(self, name: Name, outcomes: dict[str, float], crashed: bool, unlogged: int) -> dict[str, bool]:
         """End the episode. Returns whether any outcome was `recorded`, and whether the episode had to be `added`.
@@ -155,24 +152,24 @@ class RemoteEpisodes:
             store.mark_ended(connection, row["number"], state, max(unlogged - row["unlogged"], 0))
             return {"recorded": record_outcomes(connection, row, outcomes), "added": added}
 
-        finished = await self._write(work)
+        finished = await self.database.awrite(work)
         del self._unwritten[ledger.id]
         return finished
 
     async def finish_many(self, rows: Outcomes, adding: bool) -> dict[str, int]:
         """Store late outcomes, as `stepin finish` does in a file."""
         rows = [row._replace(task=self._task(row.task)) for row in rows]
-        return await self._write(partial(record_table, rows, adding))
+        return await self.database.awrite(partial(record_table, rows, adding))
 
     async def missing_keys(self, name: Name, keys: Sequence[str]) -> int | None:
-        """Count the keys that no attempt of the episode has decided. None means that there is no sign of it."""
+        """Count the keys that no attempt of the episode has decided. Returns None if it is unknown and has no keys."""
 
         def work(connection: store.Connection) -> int | None:
             if store.find_episode(connection, id := episode_id(name.id), None) is None and not keys:
                 return None
             return len(set(map(key_digest, keys)) - store.keys_of(connection, id))
 
-        return await self._write(work)
+        return await self.database.awrite(work)
 
     def _ledger(self, name: Name) -> Ledger:
         return Ledger(self.design, episode_id(name.id), name.attempt, self._task(name.task), is_remote=True)
@@ -188,9 +185,6 @@ class RemoteEpisodes:
     async def _result_text(self, result: Any, secrets: Any) -> str:
         clean = partial(self.design.redactor.clean_beginning, result, MAX_RESULT_CHARACTERS, secrets)
         return json.dumps(await asyncio.wrap_future(self._runtime.helpers.submit(clean)))
-
-    async def _write(self, work: Work[T]) -> T:
-        return await asyncio.shield(asyncio.wrap_future(self.database.submit(work)))
 
 
 def _allowed_call(decision: store.Row, is_reviewed: bool) -> Call | None:

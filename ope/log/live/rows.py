@@ -19,7 +19,7 @@ from ope.log.deriving import Derive
 from ope.log.live.arms import log_arms, renumbered
 from ope.log.live.path_episodes import warn_of_divergence
 from ope.log.live.regimes import RegimeColumns
-from ope.log.live.schema import is_database
+from ope.log.live.schema import databases_among
 from ope.log.live.snapshot import Record, Snapshot, lacking_shadows, snapshot
 
 STARTED = "post_started"  # the column that holds each episode's start time
@@ -48,8 +48,7 @@ def read_databases(
         found = [] if (path / "manifest.json").exists() else list(path.iterdir())
     else:
         found = [path] if path.exists() else list(map(Path, glob.glob(str(path))))  # noqa: PTH207
-    databases = (each for each in sorted(found) if not each.name.endswith(("-wal", "-shm")) and is_database(each))
-    files = [snapshot(each, derive) for each in databases]
+    files = [snapshot(each, derive) for each in databases_among(found)]
     return _combine(files, str(source)) if files else None
 
 

@@ -1,6 +1,7 @@
 """The tables of a live trial's SQLite file. stepin.live writes them."""
 
 import sqlite3
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -170,3 +171,8 @@ def is_database(path: Path) -> bool:
             return file.read(len(_MAGIC)) == _MAGIC
     except OSError:
         return False
+
+
+def databases_among(paths: Iterable[Path]) -> list[Path]:
+    """Return the SQLite files, in order. Their -wal and -shm files are not opened, which would drop their locks."""
+    return [each for each in sorted(paths) if not each.name.endswith(("-wal", "-shm")) and is_database(each)]
